@@ -1,0 +1,17 @@
+"""Fused activation operators for PyTorch.
+
+The public interface is what this module exports, ``fused_act.nn`` and ``torch.ops.fused_act``.
+"""
+
+from typing import TYPE_CHECKING
+
+from fused_act import activations as _activations
+from fused_act import nn as nn
+from fused_act.activations import *  # noqa: F403
+from fused_act.backends.choice import backend as backend
+from fused_act.ops.definition import define as define
+
+__version__ = "0.1.0"
+
+if not TYPE_CHECKING:
+    __all__ = ["backend", "define", "nn", *_activations.__all__]  # noqa: PLE0604

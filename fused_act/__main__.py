@@ -1,0 +1,80 @@
+"""``python -m fused_act``: lists the back ends, then checks and times SwiGLU on the best device."""
+
+import statistics
+import sys
+import time
+from collections.abc import Callable
+
+import torch
+
+import fused_act as fa
+from fused_act.backends.choice import BACKEND_NAMES, ambient_backend, why_unavailable
+
+_Activation = Callable[[torch.Tensor, torch.Tensor], torch.Tensor]
+
+
+def _eager(gate: torch.Tensor, up: torch.Tensor) -> torch.Tensor:
+    return torch.nn.functional.silu(gate) * up
+
+
+def _step(activation: _Activation, *tensors: torch.Tensor) -> list[torch.Tensor]:
+    """The value and both gradients, from gate, up and the incoming gradient."""
+    gate, up = (tensor.detach().requires_grad_() for tensor in tensors[:2])
+    value = activation(gate, up)
+    return [value.detach(), *torch.autograd.grad(value, (gate, up), tensors[2])]
+
+
+def _worst_ulps(activation: _Activation, tensors: list[torch.Tensor]) -> float:
+    gate, up, grad = (tensor.cpu().double() for tensor in tensors)
+    allowances = (1e-30, 1e-6 * (grad * up).abs(), 1e-30)
+    exact_results = _step(_eager, gate, up, grad)
+    errors = []
+    for result, exact, free in zip(_step(activation, *tensors), exact_results, allowances):
+        ulp = (
+            torch.exp2(exact.abs().clamp(min=1e-38).log2().floor()) * torch.finfo(result.dtype).eps
+        )
+        errors.append((((result.cpu().double() - exact).abs() - free) / ulp).max())
+    return float(torch.stack(errors).max())
+
+
+def _milliseconds(activation: _Activation, tensors: list[torch.Tensor]) -> float:
+    times, steps = [], 5
+    for _ in range(5):
+        start = time.perf_counter()
+        for _ in range(steps):
+            results = _step(activation, *tensors)
+        results[-1][0, 0].item()  # waits for the device
+        times.append((time.perf_counter() - start) / steps)
+    return 1e3 * statistics.median(times)
+
+
+def main() -> int:
+    device = torch.accelerator.current_accelerator(check_available=True) or torch.device("cpu")
+    on_gpu = device.type == "cuda"
+    name = torch.cuda.get_device_name(device) if on_gpu else device.type
+    print(f"fused_act {fa.__version__}, torch {torch.__version__}, on {name}\n")
+    print(f"Back ends (selected: {ambient_backend()})")
+    for backend in BACKEND_NAMES[1:]:
+        reason = why_unavailable(backend, device)
+        print(f"  {backend:7}{f'missing: {reason}' if reason else 'available'}")
+
+    shape = (8192, 4096) if on_gpu else (256, 4096)
+    torch.manual_seed(0)
+    tensors = [(scale * torch.randn(shape, device=device)).bfloat16() for scale in (4, 4, 1e-4)]
+    sample = [tensor[:256] for tensor in tensors]
+    print(f"\nSwiGLU forward and backward, bfloat16, {shape[0]} x {shape[1]}")
+    errors = {}
+    for label, activation in (("fused_act", fa.swiglu), ("eager", _eager)):
+        errors[label] = _worst_ulps(activation, sample)
+        time_taken = _milliseconds(activation, tensors)
+        print(f"  {label:10}{time_taken:8.3f} ms, within {errors[label]:.2f} ulp of float64")
+    if why_unavailable("triton", device):
+        print("  Without Triton, fused_act runs unfused in float32: as exact, but not fast.")
+
+    passed = errors["fused_act"] <= 1
+    print("\nOK" if passed else "\nFAILED: fused_act must be within 1 ulp")
+    return 0 if passed else 1
+
+
+if __name__ == "__main__":
+    sys.exit(main())

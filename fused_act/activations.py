@@ -1,0 +1,175 @@
+"""Every built-in activation. A function added here becomes an op, its kernels and its layer."""
+
+import math
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Annotated, Any, Literal
+
+import torch
+from torch import Tensor
+
+from fused_act.formula.parameters import Domain
+from fused_act.formula.tracing import slope_first
+from fused_act.ops.definition import Op, define
+
+_Approximate = Literal["none", "tanh"]
+_Limit = Annotated[float, Domain("None or at least 0", lambda limit: limit >= 0)]
+_Scale = Annotated[float, Domain("finite and not 0", lambda scale: 0 < abs(scale) < math.inf)]
+
+
+def _define_slope_first(**options: Any) -> Callable[[Callable[..., Tensor]], Op]:
+    """For products with a factor that flattens out, whose plain backward is NaN at huge inputs."""
+    return lambda function: define(function, backward=slope_first(function), **options)
+
+
+def _at_most(x: Tensor, bound: Any) -> Tensor:
+    """Unlike clamp, passes the gradient at the bound itself in every version of PyTorch."""
+    return torch.where(x > bound, bound, x)
+
+
+def _limited(gate: Tensor, up: Tensor, limit: float | None) -> tuple[Tensor, Tensor]:
+    if limit is None:
+        return gate, up
+    return _at_most(gate, limit), torch.where(up < -limit, -limit, _at_most(up, limit))
+
+
+def _gelu(x: Tensor, approximate: _Approximate) -> Tensor:
+    # The usual 1 + erf and 1 + tanh cancel to nothing in the negative tail.
+    if approximate == "none":
+        return x * (0.5 * torch.erfc(x * -math.sqrt(0.5)))
+    # The sigmoid is flat long before this bound, which keeps its argument's slope finite.
+    square = _at_most(x * x, 1000.0)
+    scale = math.sqrt(8 / math.pi)
+    return x * torch.sigmoid(x * (scale + scale * 0.044715 * square))
+
+
+@define(saves="output", backward=lambda grad, y: grad * (y * (1 - y)))
+def sigmoid(x: Tensor) -> Tensor:
+    """The logistic function σ(x) = 1 / (1 + e⁻ˣ)."""
+    return torch.sigmoid(x)
+
+
+@define(saves="output", backward=lambda grad, y: grad * ((1 - y) * (1 + y)))
+def tanh(x: Tensor) -> Tensor:
+    """The hyperbolic tangent."""
+    return torch.tanh(x)
+
+
+@define(saves="output", backward=lambda grad, y: torch.where(y <= 0, 0.0, grad))
+def relu(x: Tensor) -> Tensor:
+    """max(x, 0)."""
+    return torch.relu(x)
+
+
+@define
+def relu_sq(x: Tensor) -> Tensor:
+    """max(x, 0)·x."""
+    positive = torch.relu(x)
+    return positive * positive
+
+
+@_define_slope_first()
+def silu(x: Tensor) -> Tensor:
+    """x·σ(x)."""
+    return x * torch.sigmoid(x)
+
+
+@_define_slope_first()
+def gelu(x: Tensor, *, approximate: _Approximate = "none") -> Tensor:
+    """x·Φ(x), or its tanh approximation."""
+    return _gelu(x, approximate)
+
+
+@_define_slope_first()
+def quick_gelu(x: Tensor) -> Tensor:
+    """x·σ(1.702x)."""
+    return x * torch.sigmoid(1.702 * x)
+
+
+def _softplus_backward(grad: Tensor, x: Tensor, *, beta: float, threshold: float) -> Tensor:
+    return torch.where(beta * x > threshold, grad, grad * torch.sigmoid(beta * x))
+
+
+@define(backward=_softplus_backward)
+def softplus(x: Tensor, *, beta: _Scale = 1.0, threshold: float = 20.0) -> Tensor:
+    """log(1 + exp(beta·x)) / beta, and x itself where beta·x > threshold."""
+    # Past 40 the two agree even in float64, and switching there keeps exp finite.
+    linear = (beta * x > threshold) | (beta * x > 40)
+    return torch.where(linear, x, torch.log1p(torch.exp(beta * x)) * (1 / beta))
+
+
+def _mish_terms(x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """With e = eˣ and n = e·(e + 2), tanh(softplus x) is n / (n + 2), which is 1 past x = 20."""
+    e = torch.exp(_at_most(x, 20.0))
+    n = e * (e + 2)
+    return e, n, torch.reciprocal(n + 2)
+
+
+def _mish_backward(grad: Tensor, x: Tensor) -> Tensor:
+    e, n, inverse = _mish_terms(x)
+    return grad * (inverse * (n + _at_most(x, 20.0) * (4 * e * (e + 1) * inverse)))
+
+
+@define(backward=_mish_backward)
+def mish(x: Tensor) -> Tensor:
+    """x·tanh(softplus x)."""
+    _, n, inverse = _mish_terms(x)
+    return x * (n * inverse)
+
+
+@_define_slope_first()
+def softcap(x: Tensor, *, cap: _Scale) -> Tensor:
+    """cap·tanh(x / cap)."""
+    return cap * torch.tanh(x * (1 / cap))
+
+
+def _gap(a: Tensor, b: Tensor) -> Tensor:
+    """a − b, where equal infinities differ by zero."""
+    return torch.where((a == b) & (a.abs() == math.inf), 0.0, a - b)
+
+
+def _logaddexp_backward(grad: Tensor, a: Tensor, b: Tensor) -> tuple[Tensor, Tensor]:
+    return grad * torch.sigmoid(_gap(a, b)), grad * torch.sigmoid(-_gap(a, b))
+
+
+@define(gated=False, backward=_logaddexp_backward)
+def logaddexp(a: Tensor, b: Tensor) -> Tensor:
+    """log(eᵃ + eᵇ) of its two inputs."""
+    return torch.maximum(a, b) + torch.log1p(torch.exp(-_gap(a, b).abs()))
+
+
+@_define_slope_first()
+def swiglu(gate: Tensor, up: Tensor, *, limit: _Limit | None = None) -> Tensor:
+    """silu(g)·u, with g = min(gate, limit) and u = clamp(up, −limit, limit)."""
+    gate, up = _limited(gate, up, limit)
+    return gate * torch.sigmoid(gate) * up
+
+
+@_define_slope_first()
+def swiglu_oai(
+    gate: Tensor, up: Tensor, *, alpha: float = 1.702, limit: _Limit | None = None
+) -> Tensor:
+    """g·σ(alpha·g)·(u + 1), with g and u limited as in swiglu. gpt-oss uses limit=7."""
+    gate, up = _limited(gate, up, limit)
+    return gate * torch.sigmoid(alpha * gate) * (up + 1)
+
+
+@_define_slope_first()
+def geglu(gate: Tensor, up: Tensor, *, approximate: _Approximate = "tanh") -> Tensor:
+    """gelu(gate)·up."""
+    return _gelu(gate, approximate) * up
+
+
+@define
+def reglu(gate: Tensor, up: Tensor) -> Tensor:
+    """max(gate, 0)·up."""
+    return torch.relu(gate) * up
+
+
+@_define_slope_first(layout="up_gate")
+def glu(gate: Tensor, up: Tensor) -> Tensor:
+    """σ(gate)·up. Packed input has the gate second, as in torch.nn.functional.glu."""
+    return torch.sigmoid(gate) * up
+
+
+if not TYPE_CHECKING:  # type checkers cannot read a computed list, and then export every name
+    __all__ = [name for name, value in globals().items() if isinstance(value, Op)]

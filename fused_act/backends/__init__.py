@@ -1,0 +1,1 @@
+"""The back ends that run a formula over tensors, and the choice among them."""

@@ -1,0 +1,54 @@
+"""What a back end is asked to do, and how a packed tensor divides into gate and up."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+import torch
+
+from fused_act.formula.definition import Math
+
+LAYOUTS = ("gate_up", "up_gate", "interleaved")
+PRECISIONS = ("accurate", "fast")
+
+Tensors = Sequence[torch.Tensor]
+# Takes (inputs, outputs), with the shapes, strides and dtypes that it was prepared for.
+Runner = Callable[[Tensors, Tensors], None]
+
+
+@dataclass(frozen=True)
+class Job:
+    """Apply ``math`` to every element of ``shape``. Inputs broadcast to it; outputs have it.
+
+    With a ``layout``, the first input is packed, and so is its gradient if that is an output.
+    """
+
+    math: Math
+    scalars: tuple[float, ...]
+    layout: str | None
+    precision: str
+    shape: torch.Size
+    dtype: torch.dtype  # of the forward value
+    device: torch.device
+
+    @property
+    def arithmetic_dtype(self) -> torch.dtype:
+        return torch.promote_types(self.dtype, torch.float32)
+
+    @property
+    def packs_output(self) -> bool:
+        return self.layout is not None and self.math.wanted is not None and self.math.wanted[0]
+
+
+def split(packed: torch.Tensor, layout: str) -> tuple[torch.Tensor, torch.Tensor]:
+    """Views of (gate, up)."""
+    if layout == "interleaved":
+        return packed[..., 0::2], packed[..., 1::2]
+    width = packed.shape[-1] // 2
+    first, second = packed.narrow(-1, 0, width), packed.narrow(-1, width, width)
+    return (first, second) if layout == "gate_up" else (second, first)
+
+
+def pack(gate: torch.Tensor, up: torch.Tensor, layout: str) -> torch.Tensor:
+    if layout == "interleaved":
+        return torch.stack((gate, up), -1).reshape(*gate.shape[:-1], 2 * gate.shape[-1])
+    return torch.cat((gate, up) if layout == "gate_up" else (up, gate), -1)

@@ -1,0 +1,109 @@
+"""Compiles and launches the kernel. All use of Triton's internals is here.
+
+Triton's ordinary launch inspects every argument on every call, which alone costs more than an
+eager activation. So we tell the compiler what it may assume, and call its launcher directly.
+"""
+
+import functools
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+import triton
+from triton.backends.compiler import GPUTarget
+from triton.compiler import ASTSource
+
+from fused_act.backends.triton.kernel import elementwise
+
+# Takes the addresses of the inputs and of the outputs.
+Launcher = Callable[[tuple[int, ...], tuple[int, ...]], None]
+
+
+@dataclass(frozen=True)
+class Constant:
+    """A kernel argument that is compiled in."""
+
+    value: Any
+
+
+@dataclass(frozen=True)
+class Runtime:
+    """A kernel argument that is passed at launch. Two are equal if they compile alike."""
+
+    type: str
+    divisor: int
+    value: Any = field(default=None, compare=False)
+
+
+@functools.cache
+def target_of(device: torch.device) -> GPUTarget:
+    if triton.knobs.runtime.interpret:
+        raise RuntimeError("TRITON_INTERPRET is set, so Triton compiles nothing")
+    with torch.cuda.device(device):
+        target = triton.runtime.driver.active.get_current_target()
+    if target.backend == "cuda" and target.arch < 70:
+        raise RuntimeError("Triton needs compute capability 7.0 or newer")
+    return target
+
+
+def capability_of(device: torch.device) -> int:
+    """NVIDIA's compute capability, or 0 for another maker's GPU."""
+    target = target_of(device)
+    return int(target.arch) if target.backend == "cuda" else 0
+
+
+def _map(function: Callable[[Any], Any], argument: Any) -> Any:
+    if isinstance(argument, tuple):
+        return tuple(_map(function, item) for item in argument)
+    return function(argument)
+
+
+def leaves(argument: Any, path: tuple[int, ...] = ()) -> Iterator[tuple[tuple[int, ...], Any]]:
+    if isinstance(argument, tuple):
+        for index, item in enumerate(argument):
+            yield from leaves(item, (*path, index))
+    else:
+        yield path, argument
+
+
+def compile_kernel(arguments: tuple[Any, ...], warps: int, target: GPUTarget) -> Any:
+    """``arguments`` are nested tuples of Constant and Runtime. This needs no GPU."""
+    types = _map(lambda leaf: leaf.type if isinstance(leaf, Runtime) else "constexpr", arguments)
+    constants, hints = {}, {}
+    for path, leaf in leaves(arguments):
+        if isinstance(leaf, Constant):
+            constants[path] = leaf.value
+        elif leaf.divisor > 1:
+            hints[path] = [["tt.divisibility", leaf.divisor]]
+    source = ASTSource(elementwise, dict(zip(elementwise.arg_names, types)), constants, hints)
+    return triton.compile(source, target=target, options={"num_warps": warps})
+
+
+@functools.cache
+def _loaded_kernel(arguments: tuple[Any, ...], warps: int, device: torch.device) -> Any:
+    kernel = compile_kernel(arguments, warps, target_of(device))
+    with torch.cuda.device(device):
+        kernel._init_handles()
+    return kernel
+
+
+def launcher(
+    arguments: tuple[Any, ...], warps: int, grid: tuple[int, int, int], device: torch.device
+) -> Launcher:
+    kernel = _loaded_kernel(arguments, warps, device)
+    run, index = kernel.run, device.index
+    # The Nones are Triton's launch metadata and its two hooks.
+    handles = (kernel.function, kernel.packed_metadata, None, None, None)
+    fixed = _map(lambda leaf: leaf.value, arguments[2:])
+    current_device = triton.runtime.driver.active.get_current_device
+    current_stream = triton.runtime.driver.active.get_current_stream
+
+    def launch(sources: tuple[int, ...], targets: tuple[int, ...]) -> None:
+        if current_device() == index:
+            run(*grid, current_stream(index), *handles, sources, targets, *fixed)
+        else:
+            with torch.cuda.device(index):
+                run(*grid, current_stream(index), *handles, sources, targets, *fixed)
+
+    return launch

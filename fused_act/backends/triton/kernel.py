@@ -1,0 +1,138 @@
+"""The one elementwise kernel: every op, forward and backward, in every layout.
+
+A tensor arrives as a pointer and a view, ``(starts, strides)``. It has one start, or two if it is
+packed: those of gate and up. Its strides run over the row dimensions and then the columns.
+Addresses are always 64-bit, which costs a few instructions for each tile and none for an element.
+"""
+
+from typing import Any
+
+import triton
+import triton.language as tl
+
+# Triton reads a parameter's annotation as its type in the kernel, and knows no name for a tuple.
+# mypy: disable-error-code="no-untyped-def"
+
+
+def _profile_name(specialization: Any) -> str:
+    return str(specialization.constants["MATH"].__name__)
+
+
+@triton.jit(repr=_profile_name)
+def elementwise(
+    inputs,
+    outputs,
+    input_views,
+    output_views,
+    scalars,
+    row_sizes,
+    width,
+    MATH: tl.constexpr,
+    ROWS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+    INTERLEAVED: tl.constexpr,
+    RAGGED: tl.constexpr,
+):
+    """Each program maps a tile of ROWS × COLUMNS elements through ``MATH(operands, scalars)``."""
+    row_indices, row_mask = _locate_rows(row_sizes, ROWS)
+    first_column = tl.program_id(0).to(tl.int64) * COLUMNS
+    columns = tl.minimum(width - first_column, COLUMNS).to(tl.int32)
+    tensors = (inputs, outputs, input_views, output_views)
+    # A mask that may end inside a vector makes every access scalar, so keep it to the last tile.
+    if RAGGED and columns == COLUMNS:
+        whole = (row_indices, row_mask, first_column, COLUMNS)
+        _map_tile(tensors, whole, scalars, MATH, ROWS, COLUMNS, INTERLEAVED)
+    else:
+        clipped = (row_indices, row_mask, first_column, columns)
+        _map_tile(tensors, clipped, scalars, MATH, ROWS, COLUMNS, INTERLEAVED)
+
+
+@triton.jit
+def _locate_rows(row_sizes, ROWS: tl.constexpr):
+    """The tile's index along each row dimension, and which of its rows exist."""
+    row_tile = tl.program_id(2).to(tl.int64) * tl.num_programs(1) + tl.program_id(1)
+    row = row_tile * ROWS + tl.arange(0, ROWS)[:, None]
+    indices = ()
+    mask = tl.full((ROWS, 1), True, tl.int1)
+    if len(row_sizes) > 0:
+        for dim in tl.static_range(len(row_sizes) - 1, 0, -1):
+            indices = (row % row_sizes[dim],) + indices
+            row = row // row_sizes[dim]
+        indices = (row,) + indices
+        mask = row < row_sizes[0]
+    return indices, mask
+
+
+@triton.jit
+def _map_tile(
+    tensors,
+    tile,
+    scalars,
+    MATH: tl.constexpr,
+    ROWS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+    INTERLEAVED: tl.constexpr,
+):
+    inputs, outputs, input_views, output_views = tensors
+    operands = ()
+    for i in tl.static_range(len(inputs)):
+        operands = operands + _load(inputs[i], input_views[i], tile, ROWS, COLUMNS, INTERLEAVED)
+    results = MATH(operands, scalars)
+    # Only the first output can be packed, and then it takes two results.
+    EXTRA: tl.constexpr = len(results) - len(outputs)
+    _store(outputs[0], output_views[0], tile, results, ROWS, COLUMNS, INTERLEAVED)
+    for i in tl.static_range(1, len(outputs)):
+        _store(outputs[i], output_views[i], tile, (results[i + EXTRA],), ROWS, COLUMNS, False)
+
+
+@triton.jit
+def _load(
+    pointer, view, tile, ROWS: tl.constexpr, COLUMNS: tl.constexpr, INTERLEAVED: tl.constexpr
+):
+    """A float32 tile for each of the view's starts."""
+    starts, strides = view
+    if INTERLEAVED and len(starts) == 2:
+        pairs = tl.load(*_address(pointer, strides, tile, COLUMNS, 2))
+        gate, up = tl.split(tl.reshape(pairs, (ROWS, COLUMNS, 2)))
+        loaded = (gate.to(tl.float32), up.to(tl.float32))
+    else:
+        loaded = ()
+        for i in tl.static_range(len(starts)):
+            values = tl.load(*_address(pointer + starts[i], strides, tile, COLUMNS, 1))
+            loaded = loaded + (values.to(tl.float32),)
+    return loaded
+
+
+@triton.jit
+def _store(
+    pointer,
+    view,
+    tile,
+    values,
+    ROWS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+    INTERLEAVED: tl.constexpr,
+):
+    starts, strides = view
+    dtype: tl.constexpr = pointer.dtype.element_ty
+    if INTERLEAVED and len(starts) == 2:
+        pairs = tl.join(values[0].to(dtype), values[1].to(dtype))
+        pointers, mask = _address(pointer, strides, tile, COLUMNS, 2)
+        tl.store(pointers, tl.reshape(pairs, (ROWS, 2 * COLUMNS)), mask)
+    else:
+        for i in tl.static_range(len(starts)):
+            pointers, mask = _address(pointer + starts[i], strides, tile, COLUMNS, 1)
+            tl.store(pointers, values[i].to(dtype), mask)
+
+
+@triton.jit
+def _address(pointer, strides, tile, COLUMNS: tl.constexpr, ADJACENT: tl.constexpr):
+    """The tile's pointers and mask, where a column is ADJACENT neighbouring elements."""
+    row_indices, row_mask, first_column, columns = tile
+    column_stride = strides[len(row_indices)]
+    pointer += first_column * column_stride
+    for dim in tl.static_range(len(row_indices)):
+        pointer += row_indices[dim] * strides[dim]
+    element = tl.arange(0, ADJACENT * COLUMNS)[None, :]
+    offsets = element * column_stride if ADJACENT == 1 else element
+    return pointer + offsets, row_mask & (element < ADJACENT * columns)

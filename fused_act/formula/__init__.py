@@ -1,0 +1,1 @@
+"""A PyTorch function, traced to a small graph with its derivative, and the table that lowers it."""

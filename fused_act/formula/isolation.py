@@ -1,0 +1,45 @@
+"""Runs a formula away from its caller's state.
+
+An op's first call may come under inference mode, fake tensors, a torch.func transform, autocast or
+saved-tensor hooks, or from below autograd. All of those are thread-local.
+"""
+
+import functools
+import os
+import queue
+import threading
+from collections.abc import Callable
+from concurrent.futures import Future
+from typing import Any, TypeVar
+
+_Result = TypeVar("_Result")
+_THREAD_NAME = "fused_act tracer"
+
+
+@functools.cache
+def _requests(process: int) -> "queue.SimpleQueue[tuple[Callable[[], Any], Future[Any]]]":
+    """One thread for each process, since tracing patches torch.fx's globals and must take turns.
+
+    It never ends, as an executor's would: without a GPU, torch 2.11 keeps a global pointer into
+    the first thread that made a fake tensor.
+    """
+    requests: queue.SimpleQueue[tuple[Callable[[], Any], Future[Any]]] = queue.SimpleQueue()
+
+    def serve() -> None:
+        while True:
+            function, future = requests.get()
+            try:
+                future.set_result(function())
+            except BaseException as error:
+                future.set_exception(error)
+
+    threading.Thread(target=serve, name=_THREAD_NAME, daemon=True).start()
+    return requests
+
+
+def in_clean_state(function: Callable[[], _Result]) -> _Result:
+    if threading.current_thread().name == _THREAD_NAME:
+        return function()
+    future: Future[_Result] = Future()
+    _requests(os.getpid()).put((function, future))
+    return future.result()

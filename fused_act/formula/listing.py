@@ -1,0 +1,38 @@
+"""A traced graph as plain data, which can be stored and hashed, and its way back to torch.fx."""
+
+import itertools
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+
+
+class Listing(NamedTuple):
+    """Values are numbered in order: the arguments, then a value for each step.
+
+    A step is ``("constant", number)`` or a primitive's name followed by its operands' numbers.
+    """
+
+    arguments: int
+    steps: Sequence[Sequence[Any]]
+    results: Sequence[int]
+
+
+def constant(value: float, like: torch.Tensor) -> torch.Tensor:
+    return torch.full((), value, dtype=like.dtype, device=like.device)
+
+
+def to_graph(listing: Listing, wanted: Sequence[bool] | None = None) -> torch.fx.Graph:
+    """A graph of torch functions that computes the wanted results, in any floating-point dtype."""
+    graph = torch.fx.Graph()
+    values = [graph.placeholder(f"argument_{i}") for i in range(listing.arguments)]
+    for name, *operands in listing.steps:
+        if name == "constant":
+            values.append(graph.call_function(constant, (operands[0], values[0])))
+        else:
+            arguments = tuple(values[i] for i in operands)
+            values.append(graph.call_function(getattr(torch, name), arguments))
+    results = itertools.compress(listing.results, wanted or itertools.repeat(True))
+    graph.output(tuple(values[i] for i in results))
+    graph.eliminate_dead_code()
+    return graph

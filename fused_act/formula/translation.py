@@ -1,0 +1,164 @@
+"""Translates a traced ATen graph into primitives, and refuses what has none."""
+
+from typing import Any
+
+import torch
+from torch.fx import GraphModule, Node
+
+from fused_act.formula.listing import Listing
+from fused_act.formula.primitives import PRIMITIVES
+
+_IDENTITIES = {"alias", "clone", "lift_fresh_copy", "lift_fresh"}
+_SYNONYMS = {
+    "bitwise_and": "logical_and",
+    "bitwise_or": "logical_or",
+    "bitwise_not": "logical_not",
+}
+
+
+class UnsupportedOperation(Exception):
+    """The message completes "<the op's name>: ..."."""
+
+
+def translate(module: GraphModule) -> Listing:
+    """The graph's last result is the formula's value; any before it are gradients."""
+    (results,) = module.graph.output_node().args
+    assert isinstance(results, (tuple, list))
+    for node in module.graph.nodes:
+        if _name(node) == "copy_":
+            raise UnsupportedOperation("it writes to an input. Use out-of-place functions.")
+    translator = _Translator(module, _ancestors(results[-1]))
+    needed = _ancestors(*results)
+    for node in module.graph.nodes:
+        if node in needed and node.op != "placeholder":
+            translator.add(node)
+    numbers = [translator.operand(result, "f") for result in results]
+    return Listing(translator.arguments, translator.steps, numbers)
+
+
+def _name(node: Node) -> str:
+    return getattr(node.target, "__name__", "").partition(".")[0]
+
+
+def _ancestors(*roots: Any) -> set[Node]:
+    found: set[Node] = set()
+    pending = list(roots)
+    while pending:
+        node = pending.pop()
+        if node not in found:
+            found.add(node)
+            pending += node.all_input_nodes
+    return found
+
+
+class _Translator:
+    """Values are floats ("f") or booleans ("b"). A step that is repeated is listed once."""
+
+    def __init__(self, module: GraphModule, forward_nodes: set[Node]) -> None:
+        self._module = module
+        self._forward_nodes = forward_nodes
+        placeholders = module.graph.find_nodes(op="placeholder")
+        self.arguments = len(placeholders)
+        self.steps: list[tuple[Any, ...]] = []
+        self._numbers: dict[Node, int] = {node: i for i, node in enumerate(placeholders)}
+        self._listed: dict[str, int] = {}
+
+    def add(self, node: Node) -> None:
+        if node.op == "get_attr":
+            self._numbers[node] = self._constant(self._literal(node))
+            return
+        example = node.meta.get("val")
+        if not isinstance(example, torch.Tensor) or example.ndim or example.is_complex():
+            raise self._refusal(node)
+        kind = "b" if example.dtype == torch.bool else "f"
+        self._numbers[node] = self._convert(self._rewrite(node, example.dtype), kind)
+
+    def operand(self, argument: Any, kind: str) -> int:
+        number = self._numbers[argument] if isinstance(argument, Node) else self._constant(argument)
+        return self._convert(number, kind)
+
+    def _rewrite(self, node: Node, dtype: torch.dtype) -> int:
+        name, arguments = _name(node), node.args
+        if name in ("scalar_tensor", "full", "full_like"):
+            return self.operand(arguments[-1], "f")
+        if name in ("zeros_like", "ones_like"):
+            return self._constant(name == "ones_like")
+        if name in _SYNONYMS and dtype == torch.bool:
+            name = _SYNONYMS[name]
+        # Autograd detaches the outputs that it saves; to keep that would cut second derivatives.
+        if (
+            name in _IDENTITIES
+            or (name == "detach" and node not in self._forward_nodes)
+            or (name == "_to_copy" and dtype in (torch.float32, torch.bool))
+        ):
+            return self.operand(arguments[0], "f")
+        if name == "_to_copy":
+            raise UnsupportedOperation(f"it casts to {dtype}. Leave dtypes to the op.")
+        if name == "sigmoid_backward":
+            grad, output = (self.operand(argument, "f") for argument in arguments)
+            return self._step("mul", grad, self._sigmoid_slope(output))
+        if name == "pow" and isinstance(arguments[1], (int, float)) and arguments[1] in range(9):
+            return self._whole_power(self.operand(arguments[0], "f"), int(arguments[1]))
+
+        primitive = PRIMITIVES.get(name)
+        options = {key: value for key, value in node.kwargs.items() if value is not None}
+        alpha = options.pop("alpha", 1)
+        if primitive is None or primitive.internal or options:
+            raise self._refusal(node)
+        if len(arguments) != len(primitive.takes):
+            raise self._refusal(node)
+        operands = [self.operand(*pair) for pair in zip(arguments, primitive.takes)]
+        if alpha != 1:
+            operands[1] = self._step("mul", operands[1], self.operand(alpha, "f"))
+        return self._step(name, *operands)
+
+    def _sigmoid_slope(self, output: int) -> int:
+        """σ(z)·σ(−z): ATen's σ(z)·(1 − σ(z)) has no correct digit left at z = 17."""
+        name, *operands = self._producer(output)
+        if name == "sigmoid":
+            complement = self._step("sigmoid", self._step("neg", *operands))
+        else:
+            complement = self._step("sub", self._constant(1), output)
+        return self._step("mul", output, complement)
+
+    def _whole_power(self, base: int, exponent: int) -> int:
+        if exponent < 2:
+            return base if exponent else self._constant(1)
+        return self._step("mul", self._whole_power(base, exponent - 1), base)
+
+    def _literal(self, node: Node) -> float:
+        """A tensor that the function made from a number. Any other could change after tracing."""
+        tensor = getattr(self._module, str(node.target))
+        if tensor.ndim or not all(_name(user).startswith("lift_fresh") for user in node.users):
+            raise UnsupportedOperation(
+                "it uses a tensor that is not one of its inputs. Pass a float parameter instead."
+            )
+        return float(tensor)
+
+    def _convert(self, number: int, kind: str) -> int:
+        name = self._producer(number)[0]
+        if kind == (PRIMITIVES[name].gives if name in PRIMITIVES else "f"):
+            return number
+        if kind == "b":
+            return self._step("ne", number, self._constant(0))
+        return self._step("where", number, self._constant(1), self._constant(0))
+
+    def _producer(self, number: int) -> tuple[Any, ...]:
+        return self.steps[number - self.arguments] if number >= self.arguments else ("argument",)
+
+    def _constant(self, value: float) -> int:
+        return self._step("constant", float(value))
+
+    def _step(self, *step: Any) -> int:
+        key = repr(step)  # which, unlike ==, tells 0.0 from -0.0
+        if key not in self._listed:
+            self._listed[key] = self.arguments + len(self.steps)
+            self.steps.append(step)
+        return self._listed[key]
+
+    def _refusal(self, node: Node) -> UnsupportedOperation:
+        known = ", ".join(sorted(name for name, row in PRIMITIVES.items() if not row.internal))
+        return UnsupportedOperation(
+            f"it or its derivative uses {node.target}, which has no elementwise kernel. "
+            f"Write it with functions that PyTorch decomposes into these: {known}."
+        )

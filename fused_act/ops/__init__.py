@@ -1,0 +1,1 @@
+"""A formula's torch.library ops: schemas, checks, kernels, fakes, autograd, autocast and vmap."""

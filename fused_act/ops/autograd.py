@@ -1,0 +1,138 @@
+"""Derivatives of every order, in reverse and forward mode, and under torch.func.
+
+A first gradient runs the backward op's kernel. Anything that differentiates further runs the same
+formula through ATen, whose own derivatives then take over.
+"""
+
+import dataclasses
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import torch
+
+from fused_act.backends import reference
+from fused_act.backends.job import Tensors, split
+from fused_act.formula.definition import Math
+from fused_act.ops import internals
+from fused_act.ops.calls import Arguments, Call
+from fused_act.ops.execution import Executor, settle
+from fused_act.ops.internals import KeySet, OpOverload
+
+
+def forward_kernel(
+    op: OpOverload, backward_op: OpOverload, executor: Executor
+) -> Callable[..., torch.Tensor]:
+    """The forward op's kernel for the Autograd key."""
+
+    def forward(
+        ctx: Any, below: Callable[[], torch.Tensor] | None, options: Any, *arguments: Any
+    ) -> torch.Tensor:
+        output = below() if below else executor.run(arguments, options)[0]
+        saved = (output,) if executor.signature.formula.saves_output else arguments
+        ctx.save_for_backward(*saved)
+        ctx.options = options
+        ctx.set_materialize_grads(False)
+        if below:
+            ctx.save_for_forward(*saved)
+        return output
+
+    def backward(ctx: Any, grad: torch.Tensor | None) -> tuple[torch.Tensor | None, ...]:
+        needed, options = ctx.needs_input_grad[2:], ctx.options
+        if grad is None:
+            return (None,) * len(ctx.needs_input_grad)
+        if not all(needed):
+            absent = len(executor.signature.tensor_names) - len(needed)
+            options = {**options, "output_mask": [*needed, *[False] * absent]}
+        gradients = iter(backward_op(grad, *ctx.saved_tensors, **options))
+        return None, None, *[next(gradients) if need else None for need in needed]
+
+    def jvp(ctx: Any, _below: None, _options: None, *tangents: Any) -> torch.Tensor:
+        # Forward mode is off in here, which would hide this work from an outer jvp.
+        with internals.set_forward_grad_enabled(True):
+            saved = [internals.without_tangent(tensor) for tensor in ctx.saved_tensors]
+            return _tangent(executor.describe(saved, ctx.options), tangents)
+
+    methods = {f.__name__: staticmethod(f) for f in (forward, backward, jvp)}
+    name = f"fused_act_{executor.signature.formula.name}_"
+    function: Any = type(name, (internals.SingleLevelFunction,), methods)
+
+    @internals.hidden_from_dynamo
+    def kernel(keyset: KeySet, /, *arguments: Any, **options: Any) -> Any:
+        # Settled here, because the backward may run outside fa.backend or on another thread.
+        settle(options)
+        if internals.is_plain(keyset) and not internals.forward_mode_active():
+            # Skips the second trip through the dispatcher, a third of a small call's cost.
+            if _needs_gradient(arguments):
+                return function.apply(None, options, *arguments)
+            return executor.run(arguments, options)[0]
+
+        reverse_mode, forward_mode = torch.is_grad_enabled(), internals.forward_grad_enabled()
+
+        def below() -> Any:
+            # A Function switches both modes off, but a transform's lower levels need them.
+            with (
+                torch.set_grad_enabled(reverse_mode),
+                internals.set_forward_grad_enabled(forward_mode),
+            ):
+                return internals.below_autograd(op, keyset, *arguments, **options)
+
+        with internals.allow_single_level_function():
+            return function.apply(below, options, *arguments)
+
+    return kernel
+
+
+def backward_kernel(op: OpOverload, executor: Executor) -> Callable[..., Tensors]:
+    """The backward op's kernel for the Autograd key."""
+
+    @internals.hidden_from_dynamo
+    def kernel(keyset: KeySet, /, *arguments: Any, **options: Any) -> Any:
+        if (
+            _needs_gradient(arguments)
+            or internals.forward_mode_active()
+            or internals.transforms_active()
+        ):
+            return backward_through_aten(executor, arguments, options)
+        if internals.is_plain(keyset):
+            return executor.run(arguments, settle(options))
+        return internals.below_autograd(op, keyset, *arguments, **options)
+
+    return kernel
+
+
+def backward_through_aten(
+    executor: Executor, arguments: Arguments, options: Mapping[str, Any]
+) -> Tensors:
+    job, inputs, gradient_of = executor.describe(arguments, options)
+    results = reference.evaluate(job, inputs) if gradient_of else []
+    # Copied, because a result can be an input itself, and an op's outputs must be new tensors.
+    return [
+        result.to(job.dtype, copy=True)
+        if source is None
+        else result.sum_to_size(source.shape).to(source.device, source.dtype, copy=True)
+        for result, source in zip(results, gradient_of)
+    ]
+
+
+def _needs_gradient(arguments: Arguments) -> bool:
+    if torch.is_grad_enabled():
+        for tensor in arguments:
+            if tensor is not None and tensor.requires_grad:
+                return True
+    return False
+
+
+def _tangent(call: Call, tangents: Arguments) -> torch.Tensor:
+    """An elementwise Jacobian is diagonal, so an input's share is the backward of its tangent."""
+    job, inputs = call.job, call.inputs
+    if job.layout:
+        assert tangents[0] is not None
+        tangents = split(tangents[0], job.layout)
+        inputs = split(inputs[0], job.layout)
+    shares = []
+    for index, tangent in enumerate(tangents):
+        if tangent is not None:
+            wanted = tuple(position == index for position in range(len(inputs) + 1))
+            share = dataclasses.replace(job, math=Math(job.math.variant, wanted), layout=None)
+            shares += reference.evaluate(share, [*inputs, tangent])
+    return sum(shares[1:], shares[0]).to(job.dtype, copy=True)

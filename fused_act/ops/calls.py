@@ -1,0 +1,139 @@
+"""Checks a call and describes it as a job. Real and fake kernels share all of this."""
+
+import dataclasses
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+import torch
+
+from fused_act.backends.job import Job, Tensors, split
+from fused_act.formula.definition import Math
+from fused_act.ops.signature import SHARED_TENSORS, Signature
+
+# An op's tensor arguments as the dispatcher passes them, without trailing Nones.
+Arguments = Sequence[torch.Tensor | None]
+
+_DTYPES = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
+
+
+class Call(NamedTuple):
+    job: Job
+    # x, up if given, and for a backward the incoming gradient
+    inputs: Tensors
+    # For each output, the input whose gradient it is, or None for the forward value.
+    gradient_of: Sequence[torch.Tensor | None]
+
+    def allocate(self) -> list[torch.Tensor]:
+        """Outputs are dense, with their dimensions in an input's order, as PyTorch's are."""
+        return [
+            self.allocate_value(self.job.dtype) if source is None else torch.empty_like(source)
+            for source in self.gradient_of
+        ]
+
+    def allocate_value(self, dtype: torch.dtype) -> torch.Tensor:
+        x, job = self.inputs[0], self.job
+        model = split(x, job.layout)[0] if job.layout else x.expand(job.shape)
+        return torch.empty_like(model, dtype=dtype, device=job.device)
+
+
+def forward_call(signature: Signature, arguments: Arguments, options: Mapping[str, Any]) -> Call:
+    formula = signature.formula
+    signature.check_options(options)
+    given = {k: v for k, v in zip(signature.tensor_names, arguments) if v is not None}
+    for key, tensor in given.items():
+        if key in SHARED_TENSORS:
+            raise NotImplementedError(
+                f"{formula.name}: {key} is not supported yet. Apply it outside the op."
+            )
+        _check_tensor(formula.name, key, tensor)
+
+    inputs = list(given.values())
+    x, layout = inputs[0], None
+    shape, dtype, device = x.shape, x.dtype, x.device
+    if len(inputs) == 2:
+        shape, device = _common_shape(formula.name, *inputs), _common_device(formula.name, *inputs)
+        dtype = result_dtype([(tensor.dtype, tensor.ndim) for tensor in inputs])
+    elif formula.arity == 2:
+        check_packed(signature, shape)
+        layout = options.get("layout", signature.default_layout)
+        shape = torch.Size((*shape[:-1], shape[-1] // 2))
+    variant, scalars = formula.select(options)
+    precision = options.get("precision", "accurate")
+    return Call(
+        Job(Math(variant), scalars, layout, precision, shape, dtype, device), inputs, [None]
+    )
+
+
+def backward_call(signature: Signature, arguments: Arguments, options: Mapping[str, Any]) -> Call:
+    name, arity = signature.backward_name, signature.formula.arity
+    options = dict(options)
+    mask, return_value = options.pop("output_mask", None), options.pop("return_value", False)
+    job, saved, _ = forward_call(signature, arguments[1:], options)
+    grad = arguments[0]
+    assert grad is not None
+    _check_tensor(name, "grad", grad)
+    if grad.shape != job.shape or grad.device != job.device:
+        raise ValueError(
+            f"{name}: grad must be {tuple(job.shape)} on {job.device} like the output, "
+            f"not {tuple(grad.shape)} on {grad.device}."
+        )
+    if mask is not None and len(mask) != len(signature.tensor_names):
+        raise ValueError(
+            f"{name}: output_mask needs an entry for each of {signature.tensor_names}."
+        )
+    needed = [mask is None or mask[i] for i in range(len(saved))]
+    wanted = (*(needed * arity if job.layout else needed), return_value)
+    gradient_of = [tensor for tensor, need in zip(saved, needed) if need] + [None] * return_value
+    job = dataclasses.replace(job, math=Math(job.math.variant, wanted))
+    return Call(job, [*saved, grad], gradient_of)
+
+
+def result_dtype(inputs: Sequence[tuple[torch.dtype, int]]) -> torch.dtype:
+    """PyTorch's promotion of one or two (dtype, ndim): a 0-d tensor yields to any other."""
+    deciding = [dtype for dtype, ndim in inputs if ndim] or [dtype for dtype, _ in inputs]
+    return torch.promote_types(deciding[0], deciding[-1])
+
+
+def check_packed(signature: Signature, shape: Sequence[int]) -> None:
+    name = signature.formula.name
+    if signature.default_layout is None:
+        raise TypeError(f"{name} takes two tensors. Pass the second one, up.")
+    if not shape or shape[-1] % 2:
+        raise ValueError(
+            f"{name}: x alone is split into gate and up, so its last dimension must be even, "
+            f"but its shape is {tuple(shape)}. Pass gate and up as two tensors, or fix the width."
+        )
+
+
+def check_strided(name: str, tensor: torch.Tensor) -> None:
+    if tensor.layout != torch.strided:
+        raise TypeError(f"{name}: an input is {tensor.layout}. Convert it with .to_dense().")
+
+
+def _check_tensor(name: str, key: str, tensor: torch.Tensor) -> None:
+    check_strided(name, tensor)
+    if tensor.dtype not in _DTYPES:
+        raise TypeError(
+            f"{name}: {key} must be float16, bfloat16, float32 or float64, not {tensor.dtype}. "
+            f"Convert it, as with {key}.float()."
+        )
+
+
+def _common_shape(name: str, x: torch.Tensor, up: torch.Tensor) -> torch.Size:
+    try:
+        return torch.Size(torch.broadcast_tensors(x, up)[0].shape)
+    except RuntimeError as error:
+        raise ValueError(
+            f"{name}: x {tuple(x.shape)} and up {tuple(up.shape)} must have the same shape, "
+            "or shapes that broadcast."
+        ) from error
+
+
+def _common_device(name: str, x: torch.Tensor, up: torch.Tensor) -> torch.device:
+    # As in PyTorch, a 0-d CPU tensor goes with any device.
+    devices = {t.device for t in (x, up) if t.ndim or t.device.type != "cpu"} or {x.device}
+    if len(devices) > 1:
+        raise ValueError(
+            f"{name}: x is on {x.device} and up is on {up.device}. Move them to one device."
+        )
+    return devices.pop()

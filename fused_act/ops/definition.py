@@ -1,0 +1,130 @@
+"""``fa.define``, the one way in which an op comes to exist."""
+
+import functools
+from collections.abc import Callable
+from typing import Any, Literal, overload
+
+import torch
+
+from fused_act.backends.choice import scope
+from fused_act.backends.job import LAYOUTS
+from fused_act.formula.definition import read_formula
+from fused_act.ops.registration import Registration
+from fused_act.ops.signature import Signature
+
+_Function = Callable[..., torch.Tensor]
+_defined: dict[tuple[str, str], "Op"] = {}
+
+
+class Op:
+    """A fused activation: ``op(x, [up,] *, <its parameters>, [layout,] precision, backend)``."""
+
+    __name__: str
+
+    def __init__(self, signature: Signature) -> None:
+        self._registration = Registration(signature)
+        self._overload = self._registration.op
+        self._adopt(signature)
+
+    def _adopt(self, signature: Signature) -> None:
+        self._signature = signature
+        self.__name__ = signature.formula.name
+        self.__doc__ = signature.formula.function.__doc__
+        self.__signature__ = signature.python()
+        # A call without options needs no check, unless one is required.
+        self._always_check = any(p.required for p in signature.formula.parameters)
+        self._takes_up = signature.formula.arity == 2
+
+    def __call__(
+        self, /, x: torch.Tensor, up: torch.Tensor | None = None, **options: Any
+    ) -> torch.Tensor:
+        if up is not None and not self._takes_up:
+            raise TypeError(f"{self.__name__} takes one tensor. Pass its options by keyword.")
+        # The dispatcher would turn a tensor into a float unnoticed, and lose its gradient.
+        if options or self._always_check:
+            self._signature.check_options(options)
+        # Read here too, so that Dynamo sees an fa.backend block inside a compiled function.
+        if scope.backend is not None and options.get("backend") is None:
+            options["backend"] = scope.backend
+        result: torch.Tensor
+        result = self._overload(x, **options) if up is None else self._overload(x, up, **options)
+        return result
+
+    def __repr__(self) -> str:
+        return f"<op {self._signature.namespace}.{self.__name__}{self.__signature__}>"
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return find_op, (self._signature.namespace, self.__name__)
+
+
+def find_op(namespace: str, name: str) -> Op:
+    """Pickles refer to this function, so it keeps its name and place."""
+    if (namespace, name) not in _defined:
+        raise LookupError(f"{namespace}.{name} is not defined. Import the module that defines it.")
+    return _defined[namespace, name]
+
+
+@overload
+def define(
+    fn: _Function,
+    *,
+    name: str | None = ...,
+    backward: Callable[..., Any] | None = ...,
+    saves: Literal["input", "output"] = ...,
+    gated: bool | None = ...,
+    layout: str = ...,
+) -> Op: ...
+
+
+@overload
+def define(
+    *,
+    name: str | None = ...,
+    backward: Callable[..., Any] | None = ...,
+    saves: Literal["input", "output"] = ...,
+    gated: bool | None = ...,
+    layout: str = ...,
+) -> Callable[[_Function], Op]: ...
+
+
+def define(
+    fn: _Function | None = None,
+    *,
+    name: str | None = None,
+    backward: Callable[..., Any] | None = None,
+    saves: Literal["input", "output"] = "input",
+    gated: bool | None = None,
+    layout: str = "gate_up",
+) -> Op | Callable[[_Function], Op]:
+    """Makes a fused op, ``torch.ops.fused_act_user.<name>``, of an elementwise PyTorch function.
+
+    Args:
+        fn: Takes ``x`` or ``(gate, up)``, then keyword-only floats, bools and strings. It is traced
+            at the op's first call.
+        name: The op's name; by default the function's.
+        backward: ``backward(grad, *inputs, **parameters)`` gives each input's gradient. By default
+            autograd derives it.
+        saves: With ``"output"``, the op keeps its output, and ``backward`` gets that for the input.
+        gated: Whether one packed tensor may stand for both inputs. By default, if there are two.
+        layout: The default layout of packed input.
+    """
+    if fn is None:
+        return functools.partial(
+            define, name=name, backward=backward, saves=saves, gated=gated, layout=layout
+        )
+    formula = read_formula(
+        fn, getattr(fn, "__name__", "") if name is None else name, backward, saves
+    )
+    if gated and formula.arity != 2:
+        raise ValueError(f"{formula.name}: a gated formula takes two tensors, (gate, up).")
+    if layout not in LAYOUTS:
+        raise ValueError(f"{formula.name}: layout must be one of {LAYOUTS}, not {layout!r}.")
+    signature = Signature(formula, layout if formula.arity == 2 and gated is not False else None)
+
+    key = signature.namespace, formula.name
+    if key in _defined:
+        _defined[key]._registration.replace(signature)
+        _defined[key]._adopt(signature)
+    else:
+        _defined[key] = Op(signature)
+    return _defined[key]

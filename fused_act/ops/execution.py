@@ -1,0 +1,138 @@
+"""The real and fake kernels of an op.
+
+Checks, strides and the choice of kernel depend on a call's metadata alone. They are worked out once
+and kept as a plan, so that a repeated call only allocates and launches.
+"""
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import torch
+
+from fused_act.backends import choice
+from fused_act.backends.job import Runner, Tensors
+from fused_act.formula import cache
+from fused_act.formula.definition import Math, Variant
+from fused_act.ops import internals
+from fused_act.ops.calls import Arguments, Call, check_strided
+from fused_act.ops.signature import Signature
+
+_Plan = Callable[[Arguments], list[torch.Tensor]]
+_Describe = Callable[[Signature, Arguments, Mapping[str, Any]], Call]
+
+_MAX_PLANS = 4096
+
+
+class Executor:
+    """Runs one direction of an op, below autograd."""
+
+    def __init__(self, signature: Signature, describe: _Describe) -> None:
+        self._describe = describe
+        self.reset(signature)
+
+    def reset(self, signature: Signature) -> None:
+        self.signature = signature
+        self._plans: dict[tuple[Any, ...], _Plan] = {}
+
+    def describe(self, arguments: Arguments, options: Mapping[str, Any]) -> Call:
+        return self._describe(self.signature, arguments, options)
+
+    def run(self, arguments: Arguments, options: Mapping[str, Any]) -> list[torch.Tensor]:
+        """For strided tensors, and hashable options that name a back end."""
+        key = (
+            *[t if t is None else (t.shape, t.stride(), t.dtype, t.device) for t in arguments],
+            *options.items(),
+        )
+        plan = self._plans.get(key)
+        if plan is None:
+            if len(self._plans) >= _MAX_PLANS:
+                self._plans.clear()
+            call = self.describe(arguments, options)
+            plan = self._plans[key] = _make_plan(call, options["backend"])
+        return plan(arguments)
+
+    def kernel(self, arguments: Arguments, options: dict[str, Any]) -> list[torch.Tensor]:
+        for tensor in arguments:
+            if tensor is not None:
+                check_strided(self.signature.formula.name, tensor)
+        return self.run(arguments, settle(options))
+
+    def fake(self, arguments: Arguments, options: dict[str, Any]) -> list[torch.Tensor]:
+        if options.get("backend") is None:
+            # Dynamo does not look inside torch.ops, so it would miss that this call depends on it.
+            internals.guard_on(choice.ambient_backend)
+        call = self.describe(arguments, settle(options))
+        if options["backend"] != "auto":
+            choice.serving_backend(options["backend"], call.job)
+        _key_compile_caches(call.job.math.variant)
+        return call.allocate()
+
+
+def settle(options: dict[str, Any]) -> dict[str, Any]:
+    """Makes the dispatcher's keyword arguments what ``Executor.run`` takes, in place."""
+    if options.get("backend") is None:
+        options["backend"] = choice.ambient_backend()
+    if options.get("output_mask") is not None:
+        options["output_mask"] = tuple(options["output_mask"])
+    return options
+
+
+def _key_compile_caches(variant: Variant) -> None:
+    """A compiled graph holds the back end's name, what the op saves, and in places its math."""
+    internals.key_compile_caches(
+        "fused_act", lambda: cache.digest(cache.source_digest(), choice.ambient_backend())
+    )
+    formula = variant.formula
+    if not formula.built_in:
+        maths = Math(variant), Math(variant, wanted=())
+        internals.key_compile_caches(
+            f"fused_act_user.{formula.name}{variant.flags}",
+            lambda: cache.digest(formula.saves_output, [math.steps for math in maths]),
+        )
+
+
+def _make_plan(call: Call, backend: str) -> _Plan:
+    outputs = call.allocate()
+    layouts = [(tuple(t.shape), t.stride(), t.dtype, t.device) for t in outputs]
+    run = _prepare(call, outputs, backend)
+    backward = call.job.math.wanted is not None
+    count = len(call.inputs)
+    empty_strided = torch.empty_strided
+
+    def plan(arguments: Any) -> list[torch.Tensor]:
+        inputs = (*arguments[1:count], arguments[0]) if backward else arguments[:count]
+        outputs = [
+            empty_strided(s, t, dtype=dtype, device=device) for s, t, dtype, device in layouts
+        ]
+        run(inputs, outputs)
+        return outputs
+
+    return plan
+
+
+def _prepare(call: Call, outputs: Tensors, backend: str) -> Runner:
+    """Back ends take tensors on one device, and write outputs of the full shape. Sees to both."""
+    job = call.job
+    if not outputs:
+        return lambda inputs, outputs: None
+    partial = [not job.layout and (t.shape, t.device) != (job.shape, job.device) for t in outputs]
+    if not any(partial) and all(tensor.device == job.device for tensor in call.inputs):
+        return choice.prepare(backend, job, call.inputs, outputs)
+
+    def stage(inputs: Tensors, outputs: Tensors) -> tuple[Tensors, Tensors]:
+        # A broadcast input's gradient is summed before it is rounded.
+        return [tensor.to(job.device) for tensor in inputs], [
+            torch.empty(job.shape, dtype=job.arithmetic_dtype, device=job.device) if summed else t
+            for t, summed in zip(outputs, partial)
+        ]
+
+    run = choice.prepare(backend, job, *stage(call.inputs, outputs))
+
+    def run_staged(inputs: Tensors, outputs: Tensors) -> None:
+        moved, staged = stage(inputs, outputs)
+        run(moved, staged)
+        for output, full in zip(outputs, staged):
+            if full is not output:
+                output.copy_(full.sum_to_size(output.shape))
+
+    return run_staged

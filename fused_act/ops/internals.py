@@ -1,0 +1,88 @@
+"""Every private API of torch that the ops use, each with the reason for it."""
+
+import sys
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import torch
+from torch._functorch.utils import enable_single_level_autograd_function
+from torch.autograd import forward_ad
+
+_Function = TypeVar("_Function", bound=Callable[..., Any])
+KeySet = torch._C.DispatchKeySet
+OpOverload = torch._ops.OpOverload
+
+# torch.library.register_autograd gives zeros under torch.func.jvp and raises under torch.func.grad.
+# This base class acts as an ATen op's autograd kernel does: once for each level of a transform.
+SingleLevelFunction: Any = torch.autograd.function._SingleLevelFunction
+allow_single_level_function = enable_single_level_autograd_function
+transforms_active = torch._C._are_functorch_transforms_active
+set_forward_grad_enabled = forward_ad._set_fwd_grad_enabled
+forward_grad_enabled = torch._C._is_fwd_grad_enabled
+
+_BELOW_AUTOGRAD = torch._C._after_autograd_keyset
+_DENSE_KEYS = (torch.DispatchKey.CPU, torch.DispatchKey.CUDA)
+_plain_keysets: dict[int, bool] = {}
+
+
+def is_plain(keyset: KeySet) -> bool:
+    """Whether only the device's kernel lies below autograd: no mode, subclass or transform."""
+    bits = keyset.raw_repr()
+    plain = _plain_keysets.get(bits)
+    if plain is None:
+        below = (keyset & _BELOW_AUTOGRAD).highestPriorityTypeId()
+        plain = _plain_keysets[bits] = below in _DENSE_KEYS
+    return plain
+
+
+def forward_mode_active() -> bool:
+    return forward_ad._current_level >= 0
+
+
+def without_tangent(tensor: torch.Tensor) -> torch.Tensor:
+    # Level 0 is the only one. It is named because compiled code does not set the current level.
+    return forward_ad.unpack_dual(tensor, level=0).primal
+
+
+def below_autograd(op: OpOverload, keyset: KeySet, *args: Any, **kwargs: Any) -> Any:
+    with torch._C._AutoDispatchBelowAutograd():
+        return op.redispatch(keyset & _BELOW_AUTOGRAD, *args, **kwargs)
+
+
+def aten_has_kernel(name: str, key: str) -> bool:
+    """Autocast's lists of ops are not public."""
+    qualified = f"aten::{name}"
+    return hasattr(torch.ops.aten, name) and torch._C._dispatch_has_kernel_for_dispatch_key(
+        qualified, key
+    )
+
+
+def hidden_from_dynamo(function: _Function) -> _Function:
+    """As torch.compiler.disable, without its cost on each call and its import of Dynamo.
+
+    Where torch.compile falls back to Python, it would otherwise try to compile our kernels.
+    """
+    frames = torch._C._dynamo.eval_frame
+    skip = frames._FrameAction.SKIP
+    frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(skip, skip))
+    return function
+
+
+def key_compile_caches(name: str, digest: Callable[[], str]) -> None:
+    """Adds to the key of torch.compile's caches, which otherwise know an op by its name alone."""
+    if config := sys.modules.get("torch._inductor.config"):
+        config.unsafe_marked_cacheable_functions[name] = digest()
+
+
+def guard_on(function: Callable[[], str]) -> None:
+    """If Dynamo is tracing, makes it compile again when a module-level function's result changes."""
+    if "torch._dynamo" not in sys.modules:
+        return
+    from torch._dynamo import guards, source, symbolic_convert
+
+    translator = getattr(symbolic_convert.tls, "current_tx", None)
+    # The translator is still set while AOTAutograd traces, when its guards are already final.
+    if translator and not translator.output.should_exit:
+        module = translator.import_source(function.__module__)
+        result = source.CallFunctionNoArgsSource(source.AttrSource(module, function.__name__))
+        guards.install_guard(result.make_guard(guards.GuardBuilder.EQUALS_MATCH))

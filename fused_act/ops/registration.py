@@ -1,0 +1,67 @@
+"""Registers a formula's forward and backward ops with torch.library."""
+
+from typing import Any
+
+import torch
+
+from fused_act.ops import autocast, autograd, batching, internals
+from fused_act.ops.calls import backward_call, forward_call
+from fused_act.ops.execution import Executor
+from fused_act.ops.signature import Signature
+
+
+class Registration:
+    """The ops last as long as this object does."""
+
+    def __init__(self, signature: Signature) -> None:
+        self._forward = forward = Executor(signature, forward_call)
+        self._backward = backward = Executor(signature, backward_call)
+        self._library = library = torch.library.Library(signature.namespace, "FRAGMENT")
+        names = [
+            library.define(s, tags=(torch.Tag.pt2_compliant_tag,)) for s in signature.schemas()
+        ]
+        namespace = getattr(torch.ops, signature.namespace)
+        op, backward_op = (getattr(namespace, name).default for name in names)
+        self.op: internals.OpOverload = op
+
+        @internals.hidden_from_dynamo
+        def forward_kernel(*arguments: Any, **options: Any) -> Any:
+            return forward.kernel(arguments, options)[0]
+
+        @internals.hidden_from_dynamo
+        def backward_kernel(*arguments: Any, **options: Any) -> Any:
+            return backward.kernel(arguments, options)
+
+        library.impl(op, forward_kernel, "CompositeExplicitAutograd")
+        library.impl(backward_op, backward_kernel, "CompositeExplicitAutograd")
+        torch.library.register_fake(op, lambda *a, **o: forward.fake(a, o)[0], lib=library)
+        torch.library.register_fake(backward_op, lambda *a, **o: backward.fake(a, o), lib=library)
+
+        differentiable = autograd.forward_kernel(op, backward_op, forward)
+        library.impl(op, differentiable, "Autograd", with_keyset=True)
+        differentiable_backward = autograd.backward_kernel(backward_op, backward)
+        library.impl(backward_op, differentiable_backward, "Autograd", with_keyset=True)
+        autocast.register(library, op, forward)
+
+        torch.library.register_vmap(op, batching.forward_rule(op, signature), lib=library)
+        backward_rule = batching.backward_rule(backward_op, signature)
+        torch.library.register_vmap(backward_op, backward_rule, lib=library)
+        # The older vmap behind autograd.grad(is_grads_batched=True) cannot loop over this op.
+        library.impl(
+            backward_op, lambda *a, **o: autograd.backward_through_aten(backward, a, o), "Batched"
+        )
+
+    @property
+    def signature(self) -> Signature:
+        return self._forward.signature
+
+    def replace(self, signature: Signature) -> None:
+        """Puts another formula behind the same ops, as when a notebook's cell runs again."""
+        old, new = self.signature, signature
+        if (old.schemas(), old.formula.saves_output) != (new.schemas(), new.formula.saves_output):
+            raise ValueError(
+                f"{new.formula.name} is already defined with other arguments, defaults or saves=. "
+                "Give this one another name, or restart Python."
+            )
+        self._forward.reset(signature)
+        self._backward.reset(signature)

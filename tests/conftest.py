@@ -1,0 +1,85 @@
+"""One suite for the CPU and the GPU. Without a GPU, Triton kernels run in the interpreter."""
+
+import os
+import subprocess
+import sys
+import textwrap
+from pathlib import Path
+
+import hypothesis
+import pytest
+import torch
+
+import fused_act as fa
+
+ROOT = Path(__file__).parent.parent
+HAS_GPU = torch.cuda.is_available()
+
+hypothesis.settings.register_profile(
+    "seeded",
+    derandomize=True,
+    database=None,
+    deadline=None,
+    max_examples=40,
+    suppress_health_check=list(hypothesis.HealthCheck),
+)
+hypothesis.settings.load_profile("seeded")
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and not HAS_GPU:
+        pytest.skip("needs a GPU")
+
+
+@pytest.fixture(autouse=True)
+def _same_start(monkeypatch):
+    torch.manual_seed(0)
+    monkeypatch.delenv("FUSED_ACT_BACKEND", raising=False)
+    # Workers share the cores, and the interpreter is single-threaded anyway.
+    torch.set_num_threads(1)
+
+
+@pytest.fixture
+def device():
+    return torch.device("cuda", 0) if HAS_GPU else torch.device("cpu")
+
+
+@pytest.fixture
+def triton_runs(monkeypatch):
+    pytest.importorskip("triton")
+    if not HAS_GPU:
+        from tests import interpreter
+
+        interpreter.install(monkeypatch)
+
+
+@pytest.fixture
+def on_triton(triton_runs):
+    with fa.backend("triton"):
+        yield
+
+
+@pytest.fixture(params=["torch", "triton"])
+def backend(request):
+    if request.param == "triton":
+        request.getfixturevalue("triton_runs")
+    with fa.backend(request.param):
+        yield request.param
+
+
+@pytest.fixture
+def python():
+    """Runs a program in a new process, and returns what it printed."""
+
+    def run(program, cwd=ROOT, **variables):
+        result = subprocess.run(
+            [sys.executable, "-c", textwrap.dedent(program)],
+            env=os.environ | {name: str(value) for name, value in variables.items()},
+            cwd=cwd,
+            capture_output=True,
+            text=True,
+        )
+        assert result.returncode == 0, result.stdout + result.stderr
+        return result.stdout.strip()
+
+    return run

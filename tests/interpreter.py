@@ -1,0 +1,119 @@
+"""Runs the real Triton kernel on CPU tensors, as compiled for an H100, in Triton's interpreter.
+
+Only the driver is replaced, and the interpreter is given what it lacks: rounding to bfloat16,
+libdevice and the PTX instructions of the table of primitives.
+"""
+
+import types
+
+import numpy as np
+import torch
+import triton.language as tl
+from triton.backends.compiler import GPUTarget
+from triton.language.extra import libdevice
+from triton.runtime import interpreter
+from triton.runtime.jit import JITFunction
+
+from fused_act.backends import choice
+from fused_act.backends.triton import driver
+from fused_act.backends.triton.kernel import elementwise
+
+_ELEMENTS = {"fp16": tl.float16, "bf16": tl.bfloat16, "fp32": tl.float32, "fp64": tl.float64}
+
+
+def _flushed(values):
+    return np.where(np.abs(values) < 2.0**-126, np.copysign(np.float32(0), values), values)
+
+
+_PTX = {
+    "rcp.approx.ftz.f32": lambda x: _flushed(1 / _flushed(x)),
+    "lg2.approx.ftz.f32": lambda x: np.log2(_flushed(x)),
+    # The hardware keeps about 11 bits, as float16 does.
+    "tanh.approx.f32": lambda x: np.where(abs(x) < 1e-4, x, np.tanh(x).astype(np.float16)),
+}
+
+
+def _inline_asm(builder, assembly, constraints, operands, *_):
+    result = _PTX[assembly.split()[0]](operands[0].data).astype(np.float32)
+    return types.SimpleNamespace(get_result=lambda _: interpreter.TensorHandle(result, tl.float32))
+
+
+def _exp2(builder, operand):
+    return interpreter.TensorHandle(_flushed(np.exp2(operand.data)), tl.float32)
+
+
+def _to_or_from_bfloat16(otherwise):
+    def cast(builder, source, target):
+        if source.dtype.scalar == tl.bfloat16:
+            data = (source.data.astype(np.uint32) << 16).view(np.float32)
+        elif target.scalar == tl.bfloat16:
+            data = torch.tensor(source.data).bfloat16().view(torch.uint16).numpy()
+        else:
+            return otherwise(builder, source, target)
+        return interpreter.TensorHandle(data, target.scalar)
+
+    return cast
+
+
+def _library_function(name):
+    def call(*operands):
+        result = getattr(torch, name)(*(torch.tensor(x.handle.data) for x in operands))
+        widest = max(operands, key=lambda x: len(x.shape))
+        return tl.tensor(interpreter.TensorHandle(result.numpy(), tl.float32), widest.type)
+
+    return call
+
+
+def _argument(declared, value=None):
+    """Also checks what the compiler was told, since a false hint is a misaligned access."""
+    if isinstance(declared, tuple):
+        return tl.tuple([_argument(*pair) for pair in zip(declared, value or [None] * 99)])
+    if isinstance(declared, driver.Constant):
+        return tl.constexpr(declared.value)
+    value = declared.value if value is None else value
+    assert declared.divisor == 1 or value % declared.divisor == 0, declared
+    if declared.type.startswith("*"):
+        dtype, storage = tl.pointer_type(_ELEMENTS[declared.type[1:]]), np.uint64
+    else:
+        dtype, storage = {"i64": (tl.int64, np.int64), "fp32": (tl.float32, np.float32)}[
+            declared.type
+        ]
+    return tl.tensor(interpreter.TensorHandle(np.array([value], storage), dtype), dtype)
+
+
+def _launcher(arguments, warps, grid, device):
+    def launch(sources, targets):
+        values = [_argument(*pair) for pair in zip(arguments, (sources, targets))]
+        values += [
+            argument.value if isinstance(argument, driver.Constant) else _argument(argument)
+            for argument in arguments[2:]
+        ]
+        with np.errstate(all="ignore"):
+            interpreter.InterpretedFunction(elementwise.fn)[grid](*values)
+
+    return launch
+
+
+def _call_inner_function(function, *args, **kwargs):
+    return interpreter.InterpretedFunction(function.fn).rewrite()(*args, **kwargs)
+
+
+def pretend_gpu(monkeypatch, target, launcher):
+    """Makes the Triton back end accept CPU tensors, and hand its kernels to `launcher`."""
+    real = choice.why_unavailable
+    monkeypatch.setattr(
+        choice, "why_unavailable", lambda name, on: None if name == "triton" else real(name, on)
+    )
+    monkeypatch.setattr(driver, "target_of", lambda device: target)
+    monkeypatch.setattr(driver, "launcher", launcher)
+
+
+def install(monkeypatch):
+    pretend_gpu(monkeypatch, GPUTarget("cuda", 90, 32), _launcher)
+    builder = interpreter.InterpreterBuilder
+    monkeypatch.setattr(JITFunction, "__call__", _call_inner_function)
+    monkeypatch.setattr(builder, "create_inline_asm", _inline_asm)
+    monkeypatch.setattr(builder, "create_exp2", _exp2)
+    monkeypatch.setattr(builder, "cast_impl", _to_or_from_bfloat16(builder.cast_impl))
+    for name in ("rsqrt", "pow", "expm1", "log", "sin", "cos", "erf"):
+        monkeypatch.setattr(libdevice, name, _library_function(name))

@@ -1,0 +1,176 @@
+"""What a launch must and must not do: tiles, streams, graphs, memory, compilations and names."""
+
+import concurrent.futures
+
+import pytest
+import torch
+
+import fused_act as fa
+from tests.oracle import OPS, Case, packed, random
+
+tiling = pytest.importorskip("fused_act.backends.triton.tiling", reason="needs Triton")
+launch = pytest.importorskip("fused_act.backends.triton.launch", reason="needs Triton")
+
+SWIGLU = Case("swiglu")
+FORMS = ["split", "chunks", "gate_up", "interleaved"]
+
+
+def arranged(form, gate, up):
+    """The inputs and options of a call in that form."""
+    if form == "split":
+        return [gate, up], {}
+    if form == "chunks":
+        return packed(gate, up, "gate_up").chunk(2, -1), {}
+    return [packed(gate, up, form)], {"layout": form}
+
+
+def check_form(form, gate, up, grad):
+    inputs, options = arranged(form, gate, up)
+    value, *gradients = SWIGLU.run(inputs, grad, **options)
+    if options:
+        both = gradients[0]
+        gradients = (
+            both.unflatten(-1, (-1, 2)).unbind(-1) if form == "interleaved" else both.chunk(2, -1)
+        )
+    SWIGLU.check([gate, up], grad, [value, *gradients])
+
+
+@pytest.fixture
+def fresh_plans():
+    def forget():
+        registration = fa.swiglu._registration
+        registration.replace(registration.signature)
+
+    forget()
+    yield
+    forget()
+
+
+@pytest.mark.awkward
+@pytest.mark.parametrize("form", FORMS)
+@pytest.mark.parametrize("bucket", tiling.BUCKETS, ids=str)
+@pytest.mark.parametrize("width", [2, 24, 72, 200, 768, 1003, 2560, 4096])
+def test_every_tile(form, bucket, width, on_triton, fresh_plans, monkeypatch, device):
+    monkeypatch.setattr(tiling, "_bucket", lambda *_: bucket)
+    check_form(form, *random((3, 3, width), device, scale=1.0).clone().unbind())
+
+
+def test_row_tiles_spill_into_the_third_grid_dimension(on_triton, fresh_plans, monkeypatch, device):
+    monkeypatch.setattr(tiling, "_MAX_GRID_HEIGHT", 3)
+    check_form("gate_up", *random((3, 7, 1024), device))
+
+
+@pytest.mark.parametrize("form", FORMS)
+def test_row_counts_share_kernels(form, on_triton, fresh_plans, monkeypatch, device):
+    kernels = set()
+
+    def record(arguments, warps, *_):
+        kernels.add((arguments, warps))
+        return lambda *pointers: None
+
+    monkeypatch.setattr(launch.driver, "launcher", record)
+    for rows in range(1, 4000, 40):
+        inputs, options = arranged(form, *torch.empty(2, rows, 768, device=device))
+        fa.swiglu(*inputs, **options)
+    assert 1 <= len(kernels) <= 3
+
+
+def test_changing_a_float_compiles_nothing(on_triton, monkeypatch, device):
+    kernels, launcher = set(), launch.driver.launcher
+
+    def record(arguments, *rest):
+        kernels.add(arguments)
+        return launcher(arguments, *rest)
+
+    monkeypatch.setattr(launch.driver, "launcher", record)
+    x = random(72, device)
+    for cap in (1.0, 2.0, 16.0, 0.37):
+        Case("softcap", cap=cap).check([x], x)
+    assert len(kernels) == 2
+
+
+def test_offsets_past_32_bits(on_triton, device):
+    """Only the two rows are ever touched, so the 8 GiB between them cost a CPU nothing."""
+    storage = torch.empty(2**32 + 64, dtype=torch.bfloat16, device=device)
+    x = storage.as_strided((2, 64), (2**32, 1)).copy_(random((2, 64), device))
+    for view in (x, x.T):
+        assert torch.equal(fa.silu(view), fa.silu(view.contiguous()))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("form", ["split", "gate_up", "interleaved"])
+def test_more_than_two_billion_elements(form, device):
+    if torch.cuda.mem_get_info()[0] < 36 * 2**30:
+        pytest.skip("needs 36 GiB of free GPU memory")
+    rows, width = 65537, 32768
+    shapes = [(rows, width)] * 2 if form == "split" else [(rows, 2 * width)]
+    inputs = [torch.randn(shape, dtype=torch.bfloat16, device=device) for shape in shapes]
+    grad = torch.randn(rows, width, dtype=torch.bfloat16, device=device)
+    options = {} if form == "split" else {"layout": form}
+    results = SWIGLU.run(inputs, grad, **options)
+    ends = [0, rows // 2, rows - 2, rows - 1]
+    expected = SWIGLU.run([x[ends] for x in inputs], grad[ends], **options)
+    assert all(torch.equal(result[ends], part) for result, part in zip(results, expected))
+    del inputs, grad, results
+    torch.cuda.empty_cache()
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("form", FORMS)
+def test_nothing_is_allocated_but_the_outputs(form, device):
+    gate, up, grad = (random((4, 129, 1024), device) for _ in range(3))
+    inputs, options = arranged(form, gate, up)
+    inputs, grad = [x[:, 1:] for x in inputs], grad[:, 1:]
+    before = torch.cuda.memory_allocated()
+    torch.cuda.reset_peak_memory_stats()
+    results = SWIGLU.run(inputs, grad, **options)
+    assert torch.cuda.max_memory_allocated() - before == sum(r.nbytes for r in results)
+
+
+@pytest.mark.gpu
+def test_the_stream_is_looked_up_at_each_call(device):
+    x = torch.zeros(4096, device=device)
+    fa.relu(x)
+    torch.cuda.synchronize()
+    with torch.cuda.stream(torch.cuda.Stream()):
+        torch.cuda._sleep(100_000_000)
+        result = fa.relu(x.fill_(3))
+    torch.cuda.synchronize()
+    assert (result == 3).all()
+
+
+@pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two GPUs")
+def test_a_tensor_on_another_gpu():
+    for index in (1, 0):
+        gate, up, grad = random((3, 5, 64), torch.device("cuda", index))
+        SWIGLU.check([gate, up], grad)
+
+
+@pytest.mark.gpu
+def test_cuda_graph(device):
+    gate, up, grad = tensors = random((3, 5, 328), device)
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        results = SWIGLU.run([gate, up], grad)
+    tensors.normal_()
+    graph.replay()
+    SWIGLU.check([gate, up], grad, results)
+
+
+@pytest.mark.gpu
+def test_kernels_are_named_in_a_profile(device):
+    x = random(64, device)
+    with torch.profiler.profile() as profile:
+        Case("mish").run([x], x)
+        torch.cuda.synchronize()
+    kernels = [e.name for e in profile.events() if e.device_type == torch.autograd.DeviceType.CUDA]
+    assert kernels == ["fused_act_mish_forward", "fused_act_mish_backward"]
+
+
+def test_first_calls_from_many_threads(device):
+    def check(case):
+        grad, *inputs = random((case.arity + 1, 11, 13), device)
+        return len(case.check(inputs, grad))
+
+    with concurrent.futures.ThreadPoolExecutor(4) as pool:
+        assert list(pool.map(check, OPS * 2)) == [case.arity + 1 for case in OPS * 2]
