@@ -26,7 +26,7 @@ def _step(activation: _Activation, *tensors: torch.Tensor) -> list[torch.Tensor]
 
 def _worst_ulps(activation: _Activation, tensors: list[torch.Tensor]) -> float:
     gate, up, grad = (tensor.cpu().double() for tensor in tensors)
-    allowances = (1e-30, 1e-6 * (grad * up).abs(), 1e-30)
+    allowances: list[torch.Tensor | float] = [1e-30, 1e-6 * (grad * up).abs(), 1e-30]
     exact_results = _step(_eager, gate, up, grad)
     errors = []
     for result, exact, free in zip(_step(activation, *tensors), exact_results, allowances):

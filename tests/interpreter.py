@@ -4,6 +4,7 @@ Only the driver is replaced, and the interpreter is given what it lacks: roundin
 libdevice and the PTX instructions of the table of primitives.
 """
 
+import contextlib
 import types
 
 import numpy as np
@@ -67,7 +68,7 @@ def _library_function(name):
 def _argument(declared, value=None):
     """Also checks what the compiler was told, since a false hint is a misaligned access."""
     if isinstance(declared, tuple):
-        return tl.tuple([_argument(*pair) for pair in zip(declared, value or [None] * 99)])
+        return tuple(map(_argument, declared, value or [None] * len(declared)))
     if isinstance(declared, driver.Constant):
         return tl.constexpr(declared.value)
     value = declared.value if value is None else value
@@ -81,7 +82,7 @@ def _argument(declared, value=None):
     return tl.tensor(interpreter.TensorHandle(np.array([value], storage), dtype), dtype)
 
 
-def _launcher(arguments, warps, grid, device):
+def _launcher(arguments, threads, grid, device):
     def launch(sources, targets):
         values = [_argument(*pair) for pair in zip(arguments, (sources, targets))]
         values += [
@@ -106,6 +107,17 @@ def pretend_gpu(monkeypatch, target, launcher):
     )
     monkeypatch.setattr(driver, "target_of", lambda device: target)
     monkeypatch.setattr(driver, "launcher", launcher)
+
+
+@contextlib.contextmanager
+def own_plans(op):
+    """Plans hold their kernels, so those made under a patch must not mix with any others."""
+    registration = op._registration
+    registration.replace(registration.signature)
+    try:
+        yield
+    finally:
+        registration.replace(registration.signature)
 
 
 def install(monkeypatch):

@@ -192,6 +192,22 @@ def assert_accurate(result, exact):
     )
 
 
+def fast_errors(case, device, step):
+    """The worst float32 errors of precision="fast", value and gradient, over max(1, |x|)·|up|."""
+    x = every_finite_value(torch.float16, device)[::step].float()
+    inputs = [x, random(x.shape, device, x.dtype)][: case.arity]
+    results = case.run(inputs, torch.ones_like(x), precision="fast")
+    other = inputs[1].abs() + (case.name == "swiglu_oai") if case.gated else 1
+    scale = (other * x.abs().clamp(min=1)).clamp(min=1e-30)
+    # Rounding to float32 is not the approximation's doing.
+    return [
+        float(
+            (((result - exact.value).abs() - 2e-7 * exact.value.abs()) / scale).max().clamp(min=0)
+        )
+        for result, exact in zip(results[:2], case.exact(inputs, torch.ones_like(x), results[0]))
+    ]
+
+
 def every_finite_value(dtype, device):
     values = torch.arange(-(2**15), 2**15, device=device).to(torch.int16).view(dtype)
     return values[values.isfinite()]

@@ -7,7 +7,16 @@ import torch
 import torch.nn.functional as F
 
 import fused_act as fa
-from tests.oracle import CASES, OPS, REAL_ACTIVATIONS, Case, every_finite_value, random, ulps
+from tests.oracle import (
+    CASES,
+    OPS,
+    REAL_ACTIVATIONS,
+    Case,
+    every_finite_value,
+    fast_errors,
+    random,
+    ulps,
+)
 
 HALVES = [torch.bfloat16, torch.float16]
 each_case = pytest.mark.parametrize("case", CASES, ids=repr)
@@ -99,16 +108,9 @@ def test_relu_blocks_an_infinite_gradient_as_pytorch_does(name, backend, device)
 
 @each_case
 def test_fast_precision_keeps_its_stated_bound(case, on_triton, device):
-    x = every_finite_value(torch.float16, device)[::3].float()
-    x = x[x.abs() <= 100]
-    inputs = [x, random(x.shape, device, x.dtype)][: case.arity]
-    grad = random(x.shape, device, x.dtype, scale=1.0)
-    value, gradient, *_ = case.run(inputs, grad, precision="fast")
-    exact_value, exact_gradient, *_ = case.exact(inputs, grad, value)
-    other = inputs[1].abs() + (case.name == "swiglu_oai") if case.gated else 1
-    scale = other * x.abs().clamp(min=1)
-    assert ((value - exact_value.value).abs() <= 5e-4 * scale).all()
-    assert ((gradient - exact_gradient.value).abs() <= 3e-3 * scale * grad.abs()).all()
+    value_error, gradient_error = fast_errors(case, device, step=3)
+    assert value_error <= 5e-4
+    assert gradient_error <= 3e-3
 
 
 def test_fast_precision_is_another_form_only_where_the_hardware_has_one(backend, device):

@@ -9,7 +9,7 @@ import fused_act as fa
 from tests.oracle import OPS, Case, packed, random
 
 tiling = pytest.importorskip("fused_act.backends.triton.tiling", reason="needs Triton")
-launch = pytest.importorskip("fused_act.backends.triton.launch", reason="needs Triton")
+interpreter = pytest.importorskip("tests.interpreter", reason="needs Triton")
 
 SWIGLU = Case("swiglu")
 FORMS = ["split", "chunks", "gate_up", "interleaved"]
@@ -37,13 +37,8 @@ def check_form(form, gate, up, grad):
 
 @pytest.fixture
 def fresh_plans():
-    def forget():
-        registration = fa.swiglu._registration
-        registration.replace(registration.signature)
-
-    forget()
-    yield
-    forget()
+    with interpreter.own_plans(fa.swiglu):
+        yield
 
 
 @pytest.mark.awkward
@@ -64,11 +59,11 @@ def test_row_tiles_spill_into_the_third_grid_dimension(on_triton, fresh_plans, m
 def test_row_counts_share_kernels(form, on_triton, fresh_plans, monkeypatch, device):
     kernels = set()
 
-    def record(arguments, warps, *_):
-        kernels.add((arguments, warps))
+    def record(arguments, threads, *_):
+        kernels.add((arguments, threads))
         return lambda *pointers: None
 
-    monkeypatch.setattr(launch.driver, "launcher", record)
+    monkeypatch.setattr(interpreter.driver, "launcher", record)
     for rows in range(1, 4000, 40):
         inputs, options = arranged(form, *torch.empty(2, rows, 768, device=device))
         fa.swiglu(*inputs, **options)
@@ -76,13 +71,13 @@ def test_row_counts_share_kernels(form, on_triton, fresh_plans, monkeypatch, dev
 
 
 def test_changing_a_float_compiles_nothing(on_triton, monkeypatch, device):
-    kernels, launcher = set(), launch.driver.launcher
+    kernels, launcher = set(), interpreter.driver.launcher
 
     def record(arguments, *rest):
         kernels.add(arguments)
         return launcher(arguments, *rest)
 
-    monkeypatch.setattr(launch.driver, "launcher", record)
+    monkeypatch.setattr(interpreter.driver, "launcher", record)
     x = random(72, device)
     for cap in (1.0, 2.0, 16.0, 0.37):
         Case("softcap", cap=cap).check([x], x)
@@ -98,10 +93,16 @@ def test_offsets_past_32_bits(on_triton, device):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("form", ["split", "gate_up", "interleaved"])
-def test_more_than_two_billion_elements(form, device):
-    if torch.cuda.mem_get_info()[0] < 36 * 2**30:
-        pytest.skip("needs 36 GiB of free GPU memory")
+def test_more_than_two_billion_elements(device):
+    if torch.cuda.mem_get_info()[0] < 30 * 2**30:
+        pytest.skip("needs 30 GiB of free GPU memory")
+    # One test, so that parallel workers do not each take the memory.
+    for form in ("split", "gate_up", "interleaved"):
+        check_the_ends_of_a_huge_tensor(form, device)
+        torch.cuda.empty_cache()
+
+
+def check_the_ends_of_a_huge_tensor(form, device):
     rows, width = 65537, 32768
     shapes = [(rows, width)] * 2 if form == "split" else [(rows, 2 * width)]
     inputs = [torch.randn(shape, dtype=torch.bfloat16, device=device) for shape in shapes]
@@ -111,8 +112,6 @@ def test_more_than_two_billion_elements(form, device):
     ends = [0, rows // 2, rows - 2, rows - 1]
     expected = SWIGLU.run([x[ends] for x in inputs], grad[ends], **options)
     assert all(torch.equal(result[ends], part) for result, part in zip(results, expected))
-    del inputs, grad, results
-    torch.cuda.empty_cache()
 
 
 @pytest.mark.gpu

@@ -1,4 +1,4 @@
-"""Traced built-ins on disk, which spares a new process the seconds of imports that tracing costs."""
+"""Traced built-ins on disk: they spare a new process the seconds of imports that tracing needs."""
 
 import contextlib
 import functools

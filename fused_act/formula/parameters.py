@@ -29,7 +29,7 @@ class Domain:
 
 
 def one_of(*choices: str) -> Domain:
-    return Domain(f"one of {', '.join(map(repr, choices))}", choices.__contains__)
+    return Domain(f"one of {', '.join(map(repr, choices))}", lambda value: value in choices)
 
 
 @dataclass(frozen=True)

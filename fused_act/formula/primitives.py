@@ -34,7 +34,6 @@ PRIMITIVES = {
     "neg": Primitive("{0} * -1.0"),  # Triton's -x is 0 - x, which loses the sign of zero
     "abs": Primitive("tl.abs({0})"),
     "sign": Primitive(expansion=expansions.sign),
-    "sgn": Primitive(expansion=expansions.sign),
     "detach": Primitive("{0}"),
     "reciprocal": Primitive("1.0 / {0}", ptx="rcp.approx.ftz.f32"),
     "sqrt": Primitive("tl.sqrt_rn({0})"),

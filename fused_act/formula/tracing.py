@@ -64,7 +64,7 @@ def trace(
             torch.ones((), dtype=torch.float32, requires_grad=differentiable)
             for _ in range(arguments)
         ]
-        recorded = make_fx(checked)(*examples)
+        recorded = make_fx(checked, {})(*examples)  # without a table, detach becomes alias
         # Autograd's formulas update tensors in place. A second pass rewrites that, and decomposes.
         functional = torch.func.functionalize(recorded)
         module = make_fx(functional, _decompositions())(*(x.detach() for x in examples))

@@ -15,7 +15,7 @@ from fused_act.backends.job import Tensors, split
 from fused_act.formula.definition import Math
 from fused_act.ops import internals
 from fused_act.ops.calls import Arguments, Call
-from fused_act.ops.execution import Executor, settle
+from fused_act.ops.execution import Executor, settle, settle_and_guard
 from fused_act.ops.internals import KeySet, OpOverload
 
 
@@ -52,20 +52,22 @@ def forward_kernel(
             saved = [internals.without_tangent(tensor) for tensor in ctx.saved_tensors]
             return _tangent(executor.describe(saved, ctx.options), tangents)
 
-    methods = {f.__name__: staticmethod(f) for f in (forward, backward, jvp)}
+    methods: dict[str, Any] = {"forward": forward, "backward": backward, "jvp": jvp}
+    static: dict[str, Any] = {key: staticmethod(method) for key, method in methods.items()}
     name = f"fused_act_{executor.signature.formula.name}_"
-    function: Any = type(name, (internals.SingleLevelFunction,), methods)
+    function: Any = type(name, (internals.SingleLevelFunction,), static)
 
     @internals.hidden_from_dynamo
     def kernel(keyset: KeySet, /, *arguments: Any, **options: Any) -> Any:
-        # Settled here, because the backward may run outside fa.backend or on another thread.
-        settle(options)
+        # The back end is settled here: the backward may run on another thread, or after a block.
         if internals.is_plain(keyset) and not internals.forward_mode_active():
+            settle(options)
             # Skips the second trip through the dispatcher, a third of a small call's cost.
             if _needs_gradient(arguments):
                 return function.apply(None, options, *arguments)
             return executor.run(arguments, options)[0]
 
+        settle_and_guard(options)
         reverse_mode, forward_mode = torch.is_grad_enabled(), internals.forward_grad_enabled()
 
         def below() -> Any:

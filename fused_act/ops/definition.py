@@ -23,7 +23,7 @@ class Op:
 
     def __init__(self, signature: Signature) -> None:
         self._registration = Registration(signature)
-        self._overload = self._registration.op
+        self._overload: _Function = self._registration.op
         self._adopt(signature)
 
     def _adopt(self, signature: Signature) -> None:
@@ -46,9 +46,7 @@ class Op:
         # Read here too, so that Dynamo sees an fa.backend block inside a compiled function.
         if scope.backend is not None and options.get("backend") is None:
             options["backend"] = scope.backend
-        result: torch.Tensor
-        result = self._overload(x, **options) if up is None else self._overload(x, up, **options)
-        return result
+        return self._overload(x, **options) if up is None else self._overload(x, up, **options)
 
     def __repr__(self) -> str:
         return f"<op {self._signature.namespace}.{self.__name__}{self.__signature__}>"

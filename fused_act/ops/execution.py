@@ -58,10 +58,7 @@ class Executor:
         return self.run(arguments, settle(options))
 
     def fake(self, arguments: Arguments, options: dict[str, Any]) -> list[torch.Tensor]:
-        if options.get("backend") is None:
-            # Dynamo does not look inside torch.ops, so it would miss that this call depends on it.
-            internals.guard_on(choice.ambient_backend)
-        call = self.describe(arguments, settle(options))
+        call = self.describe(arguments, settle_and_guard(options))
         if options["backend"] != "auto":
             choice.serving_backend(options["backend"], call.job)
         _key_compile_caches(call.job.math.variant)
@@ -75,6 +72,13 @@ def settle(options: dict[str, Any]) -> dict[str, Any]:
     if options.get("output_mask") is not None:
         options["output_mask"] = tuple(options["output_mask"])
     return options
+
+
+def settle_and_guard(options: dict[str, Any]) -> dict[str, Any]:
+    """For a call that may be traced. Dynamo does not see what torch.ops reads, so it is told."""
+    if options.get("backend") is None:
+        internals.guard_on(choice.ambient_backend)
+    return settle(options)
 
 
 def _key_compile_caches(variant: Variant) -> None:

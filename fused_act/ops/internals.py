@@ -41,7 +41,8 @@ def forward_mode_active() -> bool:
 
 def without_tangent(tensor: torch.Tensor) -> torch.Tensor:
     # Level 0 is the only one. It is named because compiled code does not set the current level.
-    return forward_ad.unpack_dual(tensor, level=0).primal
+    primal: torch.Tensor = forward_ad.unpack_dual(tensor, level=0).primal
+    return primal
 
 
 def below_autograd(op: OpOverload, keyset: KeySet, *args: Any, **kwargs: Any) -> Any:
@@ -75,7 +76,7 @@ def key_compile_caches(name: str, digest: Callable[[], str]) -> None:
 
 
 def guard_on(function: Callable[[], str]) -> None:
-    """If Dynamo is tracing, makes it compile again when a module-level function's result changes."""
+    """If Dynamo is tracing, makes it recompile when a module-level function's result changes."""
     if "torch._dynamo" not in sys.modules:
         return
     from torch._dynamo import guards, source, symbolic_convert

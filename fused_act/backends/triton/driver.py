@@ -67,7 +67,7 @@ def leaves(argument: Any, path: tuple[int, ...] = ()) -> Iterator[tuple[tuple[in
         yield path, argument
 
 
-def compile_kernel(arguments: tuple[Any, ...], warps: int, target: GPUTarget) -> Any:
+def compile_kernel(arguments: tuple[Any, ...], threads: int, target: GPUTarget) -> Any:
     """``arguments`` are nested tuples of Constant and Runtime. This needs no GPU."""
     types = _map(lambda leaf: leaf.type if isinstance(leaf, Runtime) else "constexpr", arguments)
     constants, hints = {}, {}
@@ -77,21 +77,21 @@ def compile_kernel(arguments: tuple[Any, ...], warps: int, target: GPUTarget) ->
         elif leaf.divisor > 1:
             hints[path] = [["tt.divisibility", leaf.divisor]]
     source = ASTSource(elementwise, dict(zip(elementwise.arg_names, types)), constants, hints)
-    return triton.compile(source, target=target, options={"num_warps": warps})
+    return triton.compile(source, target=target, options={"num_warps": threads // target.warp_size})
 
 
 @functools.cache
-def _loaded_kernel(arguments: tuple[Any, ...], warps: int, device: torch.device) -> Any:
-    kernel = compile_kernel(arguments, warps, target_of(device))
+def _loaded_kernel(arguments: tuple[Any, ...], threads: int, device: torch.device) -> Any:
+    kernel = compile_kernel(arguments, threads, target_of(device))
     with torch.cuda.device(device):
         kernel._init_handles()
     return kernel
 
 
 def launcher(
-    arguments: tuple[Any, ...], warps: int, grid: tuple[int, int, int], device: torch.device
+    arguments: tuple[Any, ...], threads: int, grid: tuple[int, int, int], device: torch.device
 ) -> Launcher:
-    kernel = _loaded_kernel(arguments, warps, device)
+    kernel = _loaded_kernel(arguments, threads, device)
     run, index = kernel.run, device.index
     # The Nones are Triton's launch metadata and its two hooks.
     handles = (kernel.function, kernel.packed_metadata, None, None, None)

@@ -10,8 +10,9 @@ from typing import Any
 import triton
 import triton.language as tl
 
-# Triton reads a parameter's annotation as its type in the kernel, and knows no name for a tuple.
-# mypy: disable-error-code="no-untyped-def"
+# Triton reads an annotation as a type in the kernel and has none for a tuple. Nor has it (*a, b).
+# mypy: disable-error-code="no-untyped-def, assignment"
+# ruff: noqa: RUF005
 
 
 def _profile_name(specialization: Any) -> str:

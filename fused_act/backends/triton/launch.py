@@ -32,7 +32,7 @@ def prepare(job: Job, inputs: Tensors, outputs: Tensors) -> Runner:
         if launch is None:
             pointers = [tuple(Runtime(name, 16 if aligned else 1) for name in g) for g in types]
             arguments = (*pointers, *_fixed_arguments(job, tiling, len(inputs), function))
-            launch = driver.launcher(arguments, tiling.warps, tiling.grid, job.device)
+            launch = driver.launcher(arguments, tiling.threads, tiling.grid, job.device)
             launchers[aligned] = launch
         launch(sources, targets)
 

@@ -38,7 +38,7 @@ def math_source(math: Math, *, fast: bool, capability: int) -> str:
             index = arguments.index(node)
             return f"operands[{index}]" if index < tiles else f"scalars[{index - tiles}]"
         if node.target is constant:
-            return _number(node.args[0])
+            return spell(node.args[0])
         row = PRIMITIVES[primitive_name(node)]
         operands = [spell(argument) for argument in node.args]
         if row.ptx and capability:

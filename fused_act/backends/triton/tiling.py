@@ -15,10 +15,10 @@ _MAX_GRID_HEIGHT = 65535
 
 class Bucket(NamedTuple):
     elements: int  # of a tile
-    warps: int
+    threads: int  # not warps, which are twice as wide on AMD
 
 
-BUCKETS = (Bucket(1024, 4), Bucket(2048, 4))
+BUCKETS = (Bucket(1024, 128), Bucket(2048, 128))
 
 
 class View(NamedTuple):
@@ -35,7 +35,7 @@ class Tiling:
     width: int
     rows: int
     columns: int
-    warps: int
+    threads: int
     interleaved: bool
     transposed: bool  # some tensor's memory runs down the tile's rows
 
@@ -56,7 +56,7 @@ def tile(job: Job, inputs: Tensors, outputs: Tensors) -> Tiling:
     pairs = [view for view in views if len(view.starts) == 2]
     interleaved = bool(pairs) and all(v.starts == (0, 1) and v.strides[-1] == 2 for v in pairs)
     transposed = any(view.strides[-1] > 2 and 1 in view.strides[:-1] for view in views)
-    elements, warps = _bucket(math.prod(sizes), sum(map(_bytes_read, inputs, views)))
+    elements, threads = _bucket(math.prod(sizes), sum(map(_bytes_read, inputs, views)))
     if not row_sizes:
         columns = elements
     elif transposed:
@@ -65,7 +65,7 @@ def tile(job: Job, inputs: Tensors, outputs: Tensors) -> Tiling:
         columns = _tile_columns(width, elements)
     rows = elements // columns
     return Tiling(
-        tuple(views), tuple(row_sizes), width, rows, columns, warps, interleaved, transposed
+        tuple(views), tuple(row_sizes), width, rows, columns, threads, interleaved, transposed
     )
 
 

@@ -1,0 +1,1 @@
+"""Measures fused_act beside eager PyTorch, torch.compile, Liger and the bandwidth limit."""

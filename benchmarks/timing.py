@@ -1,0 +1,130 @@
+"""Times kernels inside CUDA graphs, and whole calls on the host."""
+
+import functools
+import math
+import random
+import statistics
+import time
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from benchmarks.workloads import Function, Workload
+
+# Buffers rotate until a pass over them is several times any L2 cache.
+_ROTATION_BYTES = 400e6
+_MIN_LAUNCHES = 4
+_TURNS = 9
+
+Step = Callable[[], Any]
+Fill = Callable[[tuple[int, int], int], Tensor]
+
+
+def random_fill(shape: tuple[int, int], position: int) -> Tensor:
+    return torch.randn(shape, dtype=torch.bfloat16, device="cuda")
+
+
+def precompile(workload: Workload) -> None:
+    """Fills the compilers' caches on disk. Many processes do this at once, before any timing."""
+    torch.cuda.empty_cache()
+    inputs = [random_fill(shape, 0) for shape in workload.input_shapes]
+    for function in (workload.ours(), workload.compiled()):
+        _backward_step(function, inputs, function(*inputs))()
+
+
+def medians(timers: dict[Any, Callable[[], float]], turns: int) -> dict[Any, float]:
+    """In shuffled turns, because a card under its power cap runs faster after a slow case."""
+    times: dict[Any, list[float]] = {name: [] for name in timers}
+    order = list(timers)
+    for _ in range(turns):
+        random.shuffle(order)
+        for name in order:
+            times[name].append(timers[name]())
+    return {name: statistics.median(values) for name, values in times.items()}
+
+
+def graph_timer(steps: Sequence[Step]) -> Callable[[], float]:
+    """Microseconds of GPU time for one step. The current stream must not be the default one."""
+    steps[0]()
+    repeats = math.ceil(_MIN_LAUNCHES / len(steps))
+    graph = torch.cuda.CUDAGraph()
+    graph.capture_begin()
+    for _ in range(repeats):
+        outputs = [step() for step in steps]  # alive together, so that outputs rotate too
+        del outputs
+    graph.capture_end()
+    start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
+
+    def timer() -> float:
+        graph.replay()  # keeps the GPU busy while the timed replay is submitted
+        start.record()
+        graph.replay()
+        end.record()
+        end.synchronize()
+        return 1e3 * start.elapsed_time(end) / (repeats * len(steps))
+
+    timer.buffers = steps  # a graph does not keep its inputs alive
+    return timer
+
+
+def _backward_step(function: Function, inputs: Sequence[Tensor], grad: Tensor) -> Step:
+    # Copies, because Liger's backward overwrites its inputs.
+    leaves = [x.clone().requires_grad_() for x in inputs]
+    return functools.partial(
+        torch.autograd.grad, function(*leaves), leaves, grad, retain_graph=True
+    )
+
+
+def time_kernels(
+    workload: Workload, contenders: dict[str, Function], fill: Fill = random_fill
+) -> dict[str, dict[str, float]]:
+    """Microseconds for each direction and contender, and for the bandwidth limit."""
+    moved, shape = workload.tensors_moved, workload.shape
+    sets = math.ceil(_ROTATION_BYTES / (2 * math.prod(shape) * moved["forward"]))
+    inputs = [[fill(s, i) for i, s in enumerate(workload.input_shapes)] for _ in range(sets)]
+    grads = [fill(shape, -1) for _ in range(sets)]
+
+    additions = [functools.partial(torch.add, grad, fill(shape, 0)) for grad in grads]
+    timers = {"add": graph_timer(additions)}
+    for name, function in contenders.items():
+        timers["forward", name] = graph_timer([functools.partial(function, *x) for x in inputs])
+        backward_steps = [_backward_step(function, *pair) for pair in zip(inputs, grads)]
+        timers["backward", name] = graph_timer(backward_steps)
+    times = medians(timers, _TURNS)
+    return {
+        direction: {name: times[direction, name] for name in contenders}
+        | {"limit": times["add"] * count / 3}
+        for direction, count in moved.items()
+    }
+
+
+def _host_timer(step: Step, calls: int = 100) -> Callable[[], float]:
+    def timer() -> float:
+        torch.cuda.synchronize()
+        start = time.perf_counter()
+        for _ in range(calls):
+            step()
+        torch.cuda.synchronize()
+        return 1e6 * (time.perf_counter() - start) / calls
+
+    timer()
+    return timer
+
+
+def time_calls(
+    contenders: dict[str, Function], shape: tuple[int, int]
+) -> dict[str, dict[str, float]]:
+    """Microseconds of wall time for a two-input call that is too small to occupy the GPU."""
+    gate, up, grad = (random_fill(shape, i) for i in range(3))
+
+    def training_step(function: Function) -> Step:
+        leaves = [x.clone().requires_grad_() for x in (gate, up)]
+        return lambda: torch.autograd.grad(function(*leaves), leaves, grad)
+
+    with torch.no_grad():
+        steps = {name: functools.partial(f, gate, up) for name, f in contenders.items()}
+        forward = medians({name: _host_timer(step) for name, step in steps.items()}, 41)
+    both = medians({name: _host_timer(training_step(f)) for name, f in contenders.items()}, 15)
+    return {"forward, no grad": forward, "forward + backward": both}

@@ -1,0 +1,126 @@
+"""The choice of back end, a missing one, and the cache on disk."""
+
+import concurrent.futures
+
+import pytest
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+
+import fused_act as fa
+from fused_act.formula import cache
+from fused_act.formula.listing import Listing
+from tests.oracle import Case, random
+
+
+class Backends(TorchDispatchMode):
+    """The back ends that fused_act's ops are given."""
+
+    def __init__(self):
+        super().__init__()
+        self.seen = []
+
+    def __torch_dispatch__(self, function, types, args, kwargs):
+        if function.namespace == "fused_act":
+            self.seen.append(kwargs["backend"])
+        return function(*args, **kwargs)
+
+
+def test_argument_then_block_then_environment(monkeypatch, device):
+    x = random(4, device, torch.float64)
+    with Backends() as backends:
+        torch.ops.fused_act.silu(x)
+        monkeypatch.setenv("FUSED_ACT_BACKEND", "cute")
+        torch.ops.fused_act.silu(x)
+        with fa.backend("torch"):
+            with fa.backend("auto"):
+                fa.silu(x)
+            torch.ops.fused_act.silu(x)
+            fa.silu(x, backend="triton")
+    assert backends.seen == ["auto", "cute", "auto", "torch", "triton"]
+
+
+def test_the_backward_follows_the_forward(device):
+    x = random(4, device).requires_grad_()
+    with fa.backend("torch"):
+        output = torch.ops.fused_act.silu(x)
+    with fa.backend("cute"), Backends() as backends:
+        output.sum().backward()
+    assert backends.seen == ["torch"]
+
+
+def test_a_block_ends_on_an_error_and_stays_in_its_thread(device):
+    x = random(4, device)
+    with pytest.raises(RuntimeError, match="'cute' cannot serve"), fa.backend("cute"):
+        fa.silu(x)
+    expected = fa.silu(x)
+    with fa.backend("cute"), concurrent.futures.ThreadPoolExecutor(1) as pool:
+        assert torch.equal(pool.submit(fa.silu, x).result(), expected)
+
+
+def test_unknown_names(monkeypatch):
+    with pytest.raises(ValueError, match=r"must be one of .* not 'cuda'"), fa.backend("cuda"):
+        pass
+    monkeypatch.setenv("FUSED_ACT_BACKEND", "trition")
+    with pytest.raises(ValueError, match=r"FUSED_ACT_BACKEND must be .* not 'trition'"):
+        fa.silu(torch.ones(2))
+
+
+def test_import_is_light(python):
+    printed = python("""
+        import sys, torch, fused_act
+        heavy = {"triton", "torch._dynamo", "torch._inductor", "sympy"}
+        print(heavy & set(sys.modules), torch.cuda.is_initialized())
+    """)
+    assert printed == "set() False"
+
+
+def test_a_lost_triton_is_warned_of_once(python, device):
+    printed = python(f"""
+        import sys, warnings, torch
+        sys.modules["triton"] = None
+        import fused_act as fa
+        from fused_act.backends.choice import why_unavailable
+        with warnings.catch_warnings(record=True) as caught:
+            warnings.simplefilter("always")
+            for size in (1, 2):
+                value = fa.relu_sq(torch.full((size,), 3.0, device="{device}"))
+                why_unavailable("triton", torch.device("cuda", 0))
+        print(value.tolist(), sum("cannot use Triton" in str(w.message) for w in caught))
+    """)
+    assert printed == "[9.0, 9.0] 1"
+
+
+def test_a_warm_cache_spares_the_tracing(python, tmp_path, device):
+    program = f"""
+        import sys, torch, fused_act as fa
+        x = torch.tensor([1.0, 2.0], device="{device}", requires_grad=True)
+        fa.reglu(x).sum().backward()
+        print(x.grad.tolist(), "torch._dynamo" in sys.modules)
+    """
+    outputs = [python(program, FUSED_ACT_CACHE_DIR=tmp_path) for _ in range(2)]
+    assert outputs == ["[2.0, 1.0] True", "[2.0, 1.0] False"]
+
+
+def test_a_stale_damaged_or_unwritable_cache_is_traced_again(tmp_path, monkeypatch):
+    def load(result):
+        return cache.load_or_trace("key", lambda: Listing(1, [], [result])).results[0]
+
+    monkeypatch.setenv("FUSED_ACT_CACHE_DIR", str(tmp_path))
+    assert [load(1), load(2)] == [1, 1]
+    (path,) = tmp_path.iterdir()
+    stored = path.read_bytes()
+    for damaged in (b"", stored[:-3], stored[:14] + bytes([stored[14] ^ 1]) + stored[15:]):
+        path.write_bytes(damaged)
+        assert load(3) == 3
+    monkeypatch.setattr(cache, "source_digest", lambda: "after an upgrade")
+    assert load(4) == 4
+    monkeypatch.setenv("FUSED_ACT_CACHE_DIR", str(path / "not a directory"))
+    assert [load(5), load(6)] == [5, 6]
+
+
+def test_plans_are_bounded(monkeypatch):
+    monkeypatch.setattr("fused_act.ops.execution._MAX_PLANS", 4)
+    for size in range(1, 10):
+        x = random(size, "cpu")
+        Case("quick_gelu").check([x], x)
+    assert len(fa.quick_gelu._registration._forward._plans) <= 4

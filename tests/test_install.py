@@ -1,0 +1,59 @@
+"""The package as a user gets it, and the documentation's examples."""
+
+import re
+import shutil
+import subprocess
+import sys
+
+import pytest
+
+from tests.conftest import ROOT
+
+
+def run(*command, cwd):
+    subprocess.run(command, cwd=cwd, check=True, stdout=subprocess.DEVNULL)
+
+
+@pytest.mark.parametrize("source", ["wheel", "git"])
+def test_it_installs_and_runs_away_from_the_checkout(source, python, tmp_path):
+    if source == "git" and not shutil.which("git"):
+        pytest.skip("needs git")
+    copy, site = tmp_path / "copy", tmp_path / "site"
+    shutil.copytree(ROOT / "fused_act", copy / "fused_act")
+    for name in ("pyproject.toml", "README.md", "LICENSE"):
+        shutil.copy(ROOT / name, copy)
+    pip, offline = (
+        (sys.executable, "-m", "pip"),
+        ("--no-deps", "--no-build-isolation", "--no-index"),
+    )
+    if source == "wheel":
+        run(*pip, "wheel", *offline, "--wheel-dir", tmp_path, ".", cwd=copy)
+        (requirement,) = tmp_path.glob("fused_act-*.whl")
+    else:
+        run("git", "init", "--quiet", cwd=copy)
+        run("git", "add", ".", cwd=copy)
+        run("git", "-c", "user.name=test", "-c", "user.email=", "commit", "-m", "copy", cwd=copy)
+        requirement = f"git+{copy.as_uri()}"
+    run(*pip, "install", *offline, "--target", site, requirement, cwd=tmp_path)
+
+    program = """
+        import fused_act, runpy
+        print(fused_act.__file__)
+        runpy.run_module("fused_act", run_name="__main__")
+    """
+    printed = python(program, cwd=tmp_path, PYTHONPATH=site)
+    assert printed.startswith(str(site))
+    assert re.search(r"torch +available.*fused_act .* within 0\.50 ulp.*eager.*OK$", printed, re.S)
+    assert (site / "fused_act" / "py.typed").exists()
+
+
+EXAMPLES = {
+    page.name: "\n".join(blocks)
+    for page in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+    if (blocks := re.findall(r"```python\n(.*?)```", page.read_text(encoding="utf-8"), re.S))
+}
+
+
+@pytest.mark.parametrize("page", EXAMPLES)
+def test_examples_run(page, python):
+    assert python(EXAMPLES[page] + "\nprint('done')").endswith("done")

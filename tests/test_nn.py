@@ -1,0 +1,111 @@
+"""The layers."""
+
+import copy
+import pickle
+
+import pytest
+import torch
+
+import fused_act as fa
+from tests.oracle import CASES, random
+
+LAYERS = {
+    "sigmoid": "Sigmoid",
+    "tanh": "Tanh",
+    "relu": "ReLU",
+    "relu_sq": "ReLUSq",
+    "silu": "SiLU",
+    "gelu": "GELU",
+    "quick_gelu": "QuickGELU",
+    "softplus": "Softplus",
+    "mish": "Mish",
+    "softcap": "Softcap",
+    "logaddexp": "LogAddExp",
+    "swiglu": "SwiGLU",
+    "swiglu_oai": "SwiGLUOAI",
+    "geglu": "GeGLU",
+    "reglu": "ReGLU",
+    "glu": "GLU",
+}
+
+
+def test_exports():
+    assert sorted(fa.nn.__all__) == sorted(LAYERS.values())
+
+
+@pytest.mark.parametrize("case", CASES, ids=repr)
+def test_a_layer_is_its_op(case, device):
+    layer = getattr(fa.nn, LAYERS[case.name])(**case.parameters)
+    inputs = random((case.arity, 3, 8), device).unbind()
+    for same in (layer, copy.deepcopy(layer), pickle.loads(pickle.dumps(layer))):
+        assert torch.equal(same(*inputs), case(*inputs))
+    assert not layer.state_dict()
+
+
+@pytest.mark.parametrize(
+    ("name", "arguments"),
+    [
+        ("Sigmoid", ()),
+        ("Tanh", ()),
+        *((name, (inplace,)) for name in ("ReLU", "SiLU", "Mish") for inplace in (False, True)),
+        ("GELU", ()),
+        ("GELU", ("tanh",)),
+        ("Softplus", (2, 3)),
+        *(("GLU", (dim,)) for dim in (-1, 0, 1, -2, 2)),
+    ],
+    ids=str,
+)
+def test_drop_in_for_torch_nn(name, arguments, backend, device):
+    x = random((2, 4, 6), device, torch.float32, scale=2.0).requires_grad_()
+
+    def observe(layer):
+        hidden = x * 1
+        output = layer(input=hidden)
+        attributes = [getattr(layer, key) for key in getattr(theirs, "__constants__", [])]
+        return [output, hidden, *torch.autograd.grad(output.sum(), x)], (
+            output is hidden,
+            attributes,
+        )
+
+    theirs = getattr(torch.nn, name)(*arguments)
+    (tensors, facts), expected = observe(getattr(fa.nn, name)(*arguments)), observe(theirs)
+    torch.testing.assert_close(tensors, expected[0])
+    assert facts == expected[1]
+
+
+@pytest.mark.parametrize("name", ["ReLU", "SiLU", "Mish"])
+def test_in_place_on_a_view_and_on_a_leaf(name, device):
+    layer, x = getattr(fa.nn, name), random((4, 6), device)
+    expected = torch.cat([layer()(x[:, :2]), x[:, 2:]], 1)
+    layer(inplace=True)(x[:, :2])
+    assert torch.equal(x, expected)
+    with pytest.raises(RuntimeError, match="leaf"):
+        layer(inplace=True)(x.requires_grad_())
+
+
+def test_options_are_attributes(device):
+    layer, x = fa.nn.SwiGLU(layout="interleaved"), random(8, device)
+    assert layer.limit is None
+    layer.limit = 0.5
+    assert torch.equal(layer(x), fa.swiglu(x, layout="interleaved", limit=0.5))
+    assert repr(layer) == "SwiGLU(limit=0.5, layout='interleaved')"
+    assert repr(fa.nn.SiLU(True)) == "SiLU(inplace=True)"
+
+
+def test_bad_options_fail_at_construction():
+    with pytest.raises(ValueError, match="approximate must be"):
+        fa.nn.GELU("erf")
+    for option in ("limt", "bias"):
+        with pytest.raises(TypeError, match=f"no option '{option}'"):
+            fa.nn.SwiGLU(**{option: 7.0})
+
+
+def test_layers_load_in_a_new_process(python, tmp_path):
+    model = torch.nn.Sequential(fa.nn.SwiGLUOAI(limit=0.5), fa.nn.Softcap(2.0), fa.nn.GLU(0))
+    torch.save(model, tmp_path / "model.pt")
+    printed = python(f"""
+        import torch
+        model = torch.load({str(tmp_path / "model.pt")!r}, weights_only=False)
+        print(model(torch.arange(8.0)).tolist())
+    """)
+    assert printed == str(model(torch.arange(8.0)).tolist())
