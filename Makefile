@@ -8,7 +8,7 @@ demo: $(VENV)/.installed
 	$(BIN)/python -m fused_act
 
 test: $(VENV)/.installed-dev
-	$(BIN)/python -m pytest -q -n auto --maxprocesses 8
+	$(BIN)/python -m pytest -q -n auto --maxprocesses 8 --dist worksteal
 
 lint: $(VENV)/.installed-dev
 	$(BIN)/ruff check .
@@ -22,7 +22,7 @@ $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)
 
 $(VENV)/.installed: pyproject.toml | $(BIN)/python
-	$(BIN)/python -m pip install -e .
+	$(BIN)/python -m pip install -e . numpy  # torch warns without NumPy
 	touch $@
 
 $(VENV)/.installed-%: pyproject.toml | $(BIN)/python

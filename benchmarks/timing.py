@@ -31,7 +31,8 @@ def precompile(workload: Workload) -> None:
     torch.cuda.empty_cache()
     inputs = [random_fill(shape, 0) for shape in workload.input_shapes]
     for function in (workload.ours(), workload.compiled()):
-        _backward_step(function, inputs, function(*inputs))()
+        _, backward = _steps(function, inputs, random_fill(workload.shape, -1))
+        backward()
 
 
 def medians(timers: dict[Any, Callable[[], float]], turns: int) -> dict[Any, float]:
@@ -69,11 +70,14 @@ def graph_timer(steps: Sequence[Step]) -> Callable[[], float]:
     return timer
 
 
-def _backward_step(function: Function, inputs: Sequence[Tensor], grad: Tensor) -> Step:
-    # Copies, because Liger's backward overwrites its inputs.
-    leaves = [x.clone().requires_grad_() for x in inputs]
-    return functools.partial(
-        torch.autograd.grad, function(*leaves), leaves, grad, retain_graph=True
+def _steps(function: Function, inputs: Sequence[Tensor], grad: Tensor) -> tuple[Step, Step]:
+    """A training step's forward and backward, each of which can be repeated alone."""
+    # Each has its own copies, because Liger's backward overwrites its inputs.
+    first, second = ([x.clone().requires_grad_() for x in inputs] for _ in range(2))
+    output = function(*second)
+    return (
+        lambda: function(*first),
+        lambda: torch.autograd.grad(output, second, grad, retain_graph=True),
     )
 
 
@@ -89,9 +93,8 @@ def time_kernels(
     additions = [functools.partial(torch.add, grad, fill(shape, 0)) for grad in grads]
     timers = {"add": graph_timer(additions)}
     for name, function in contenders.items():
-        timers["forward", name] = graph_timer([functools.partial(function, *x) for x in inputs])
-        backward_steps = [_backward_step(function, *pair) for pair in zip(inputs, grads)]
-        timers["backward", name] = graph_timer(backward_steps)
+        forward, backward = zip(*(_steps(function, *pair) for pair in zip(inputs, grads)))
+        timers["forward", name], timers["backward", name] = map(graph_timer, (forward, backward))
     times = medians(timers, _TURNS)
     return {
         direction: {name: times[direction, name] for name in contenders}

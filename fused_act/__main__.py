@@ -38,7 +38,7 @@ def _worst_ulps(activation: _Activation, tensors: list[torch.Tensor]) -> float:
 
 
 def _milliseconds(activation: _Activation, tensors: list[torch.Tensor]) -> float:
-    times, steps = [], 5
+    times, steps = [], 10
     for _ in range(5):
         start = time.perf_counter()
         for _ in range(steps):
@@ -58,10 +58,10 @@ def main() -> int:
         reason = why_unavailable(backend, device)
         print(f"  {backend:7}{f'missing: {reason}' if reason else 'available'}")
 
-    shape = (8192, 4096) if on_gpu else (256, 4096)
+    shape = (8192, 14336) if on_gpu else (256, 4096)
     torch.manual_seed(0)
-    tensors = [(scale * torch.randn(shape, device=device)).bfloat16() for scale in (4, 4, 1e-4)]
-    sample = [tensor[:256] for tensor in tensors]
+    tensors = [torch.randn(shape, device=device).mul_(scale).bfloat16() for scale in (4, 4, 1e-4)]
+    sample = [tensor[:64] for tensor in tensors]
     print(f"\nSwiGLU forward and backward, bfloat16, {shape[0]} x {shape[1]}")
     errors = {}
     for label, activation in (("fused_act", fa.swiglu), ("eager", _eager)):

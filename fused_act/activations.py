@@ -21,7 +21,7 @@ def _define_slope_first(**options: Any) -> Callable[[Callable[..., Tensor]], Op]
     return lambda function: define(function, backward=slope_first(function), **options)
 
 
-def _at_most(x: Tensor, bound: Any) -> Tensor:
+def _at_most(x: Any, bound: Any) -> Tensor:
     """Unlike clamp, passes the gradient at the bound itself in every version of PyTorch."""
     return torch.where(x > bound, bound, x)
 
@@ -93,8 +93,9 @@ def _softplus_backward(grad: Tensor, x: Tensor, *, beta: float, threshold: float
 def softplus(x: Tensor, *, beta: _Scale = 1.0, threshold: float = 20.0) -> Tensor:
     """log(1 + exp(beta·x)) / beta, and x itself where beta·x > threshold."""
     # Past 40 the two agree even in float64, and switching there keeps exp finite.
-    linear = (beta * x > threshold) | (beta * x > 40)
-    return torch.where(linear, x, torch.log1p(torch.exp(beta * x)) * (1 / beta))
+    linear = beta * x > _at_most(threshold, 40.0)
+    # Adding zero stops LLVM from choosing after rounding to 16 bits, which converts more slowly.
+    return torch.where(linear, x, torch.log1p(torch.exp(beta * x)) * (1 / beta)) + 0.0
 
 
 def _mish_terms(x: Tensor) -> tuple[Tensor, Tensor, Tensor]:

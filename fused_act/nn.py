@@ -15,27 +15,31 @@ class _Layer(torch.nn.Module):
     """The op and its defaults live on the class, so a pickle holds only a name and options."""
 
     _op: ClassVar[Op]
-    _option_names: ClassVar[tuple[str, ...]]
+    _defaults: ClassVar[dict[str, Any]]
 
     def __init_subclass__(cls, op: Op | None = None) -> None:
         super().__init_subclass__()
         if op is not None:
-            cls._op, cls._option_names = op, tuple(op._signature.options)
-            cls.__doc__ = cls.__doc__ or op.__doc__
-            for name, option in op._signature.options.items():
-                setattr(cls, name, option.default)
+            cls._op, cls.__doc__ = op, cls.__doc__ or op.__doc__
+            cls._defaults = {name: option.default for name, option in op._signature.options.items()}
+            for name, default in cls._defaults.items():
+                setattr(cls, name, default)
 
     def __init__(self, **options: Any) -> None:
         super().__init__()
         self._op._signature.check_options(options)
         for name, value in options.items():
-            if name not in self._option_names:
+            if name not in self._defaults:
                 raise TypeError(f"{type(self).__name__} has no option {name!r}.")
             setattr(self, name, value)
 
     def _options(self) -> dict[str, Any]:
-        """Those that were set, at construction or since. Each one passed makes a call slower."""
-        return {name: getattr(self, name) for name in self._option_names if name in self.__dict__}
+        """Those that differ from the op's defaults: each one passed makes a call slower."""
+        return {
+            name: getattr(self, name)
+            for name, default in self._defaults.items()
+            if getattr(self, name) != default
+        }
 
     def extra_repr(self) -> str:
         return ", ".join(f"{name}={value!r}" for name, value in self._options().items())

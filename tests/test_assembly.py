@@ -72,9 +72,9 @@ def test_every_op_moves_16_bytes_at_a_time(case, target, assemble):
     ("shape", "options"),
     [
         ((4096, 2 * 768), {"layout": "gate_up"}),
-        ((4, 2 * 1000), {"layout": "up_gate", "dtype": torch.float16}),
+        ((512, 2 * 1000), {"layout": "up_gate", "dtype": torch.float16}),
         ((4096, 2 * 768), {"layout": "interleaved", "limit": 7.0}),
-        ((4, 2 * 1004), {"layout": "gate_up", "dtype": torch.float32}),
+        ((512, 2 * 1004), {"layout": "gate_up", "dtype": torch.float32}),
     ],
     ids=str,
 )
@@ -85,7 +85,7 @@ def test_every_layout_moves_16_bytes_at_a_time(shape, options, target, assemble)
 
 @each_target
 def test_an_odd_size_is_scalar_only_in_its_last_tile(target, assemble):
-    for assembly in assemble(fa.silu, target, (33, 1001)):
+    for assembly in assemble(fa.silu, target, (333, 1001)):
         assert accesses(assembly) > VECTORS_ONLY
 
 
@@ -95,7 +95,7 @@ def test_an_odd_size_is_scalar_only_in_its_last_tile(target, assemble):
     ids=str,
 )
 def test_only_fast_precision_uses_the_approximate_tanh(target, has_it, assemble):
-    accurate, fast = (assemble(fa.silu, target, 64, precision=p) for p in ("accurate", "fast"))
+    accurate, fast = (assemble(fa.silu, target, 2**19, precision=p) for p in ("accurate", "fast"))
     assert ["tanh.approx" in assembly for assembly in accurate + fast] == [0, 0, has_it, has_it]
     assert all(("store", 16) in accesses(assembly) for assembly in fast)
 
@@ -103,5 +103,5 @@ def test_only_fast_precision_uses_the_approximate_tanh(target, has_it, assemble)
 @pytest.mark.parametrize("target", [TARGETS["sm_90"], TARGETS["gfx942"]], ids=["sm_90", "gfx942"])
 def test_every_primitive_compiles(target, assemble):
     op = fa.define(lambda x: sum(f(x) for f in FORMULAS.values()), name="everything")
-    for assembly in assemble(op, target, 64):
+    for assembly in assemble(op, target, 2**19):
         assert accesses(assembly) >= VECTORS_ONLY

@@ -160,19 +160,28 @@ def test_dynamo_leaves_the_kernels_alone(device):
 
 
 def test_caches_do_not_outlive_a_formula(python, tmp_path):
-    """Forward mode puts the formula itself into the graph that AOTAutograd caches."""
+    """AOTAutograd's cached graphs decide what is saved, yet know the op only by its name."""
     program = """
         import torch, fused_act as fa
-        from torch._dynamo.utils import counters
-        op = fa.define(lambda x: x * x * {}, name="edited")
-        tangent = torch.compile(lambda x: torch.func.jvp(op, (x,), (x,))[1], fullgraph=True)
-        x = torch.ones(2, requires_grad=True)
-        torch.compile(lambda x: op(x), fullgraph=True)(x).sum().backward()
-        hits = counters["aot_autograd"]["autograd_cache_hit"]
-        print(x.grad[0].item(), tangent(torch.ones(2))[0].item(), hits)
+        op = fa.define(lambda x: x * x, name="edited", {})
+        x = torch.full((1,), 3.0, requires_grad=True)
+        torch.compile(lambda x: op(x), fullgraph=True)(x).backward()
+        print(x.grad.item(), torch._dynamo.utils.counters["aot_autograd"]["autograd_cache_hit"])
     """
-    outputs = [python(program.format(k), TORCHINDUCTOR_CACHE_DIR=tmp_path) for k in (1, 3, 3)]
-    assert outputs == ["2.0 2.0 0", "6.0 6.0 0", "6.0 6.0 1"]
+    edited = "saves='output', backward=lambda grad, y: grad * 2 * y.sqrt()"
+    outputs = [
+        python(program.format(options), TORCHINDUCTOR_CACHE_DIR=tmp_path)
+        for options in ("", edited, edited)
+    ]
+    assert outputs == ["6.0 0", "6.0 0", "6.0 1"]
+
+
+def test_compiled_autograd(device):
+    gate, up, grad = (x.requires_grad_() for x in random((3, 8), device))
+    value = fa.swiglu(gate, up)
+    with torch._dynamo.config.patch(compiled_autograd=True):
+        torch.compile(lambda: value.backward(grad.detach()), backend="aot_eager")()
+    Case("swiglu").check([gate, up], grad, [value.detach(), gate.grad, up.grad])
 
 
 def test_an_exported_program_loads_in_a_new_process(python, tmp_path):

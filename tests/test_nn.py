@@ -7,6 +7,7 @@ import pytest
 import torch
 
 import fused_act as fa
+from tests.conftest import ROOT
 from tests.oracle import CASES, random
 
 LAYERS = {
@@ -92,6 +93,14 @@ def test_options_are_attributes(device):
     assert repr(fa.nn.SiLU(True)) == "SiLU(inplace=True)"
 
 
+def test_a_subclass_may_set_an_option(device):
+    class Limited(fa.nn.SwiGLU):
+        limit = 0.5
+
+    x = random(8, device)
+    assert torch.equal(Limited()(x), fa.swiglu(x, limit=0.5))
+
+
 def test_bad_options_fail_at_construction():
     with pytest.raises(ValueError, match="approximate must be"):
         fa.nn.GELU("erf")
@@ -109,3 +118,14 @@ def test_layers_load_in_a_new_process(python, tmp_path):
         print(model(torch.arange(8.0)).tolist())
     """)
     assert printed == str(model(torch.arange(8.0)).tolist())
+
+
+def test_layers_saved_by_the_first_release():
+    with open(ROOT / "tests" / "data" / "layers-0.1.0.pickle", "rb") as file:
+        layers, op = pickle.load(file)
+    assert op is fa.swiglu
+    inputs = random((2, 8), "cpu").unbind()
+    for label, layer in layers.items():
+        (case,) = (case for case in CASES if repr(case) == label)
+        assert torch.equal(layer(*inputs[: case.arity]), case(*inputs[: case.arity]))
+    assert {type(layer).__name__ for layer in layers.values()} >= {"SwiGLU", "GLU", "SiLU"}

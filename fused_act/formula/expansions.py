@@ -2,7 +2,7 @@
 
 An H200 has time for about 30 instructions per bf16 element of a one-input op before arithmetic,
 not memory, sets the pace. libdevice's erfc and log1p leave no room for the rest; these do, at a
-relative error of about 1e-6. The coefficients are minimax fits of relative error, lowest power
+relative error of about 2e-6. The coefficients are minimax fits of relative error, lowest power
 first. Subnormal results of exp2 and reciprocal flush to zero.
 
 The arguments are fx proxies, so operators and torch functions record primitives of the same name.
@@ -18,8 +18,8 @@ _LOG2_E = math.log2(math.e)
 
 # (tanh(x) − x) / x³ in powers of x², for |x| ≤ 0.6
 _TANH = (-0.33332598, 0.13313127, -0.05221223, 0.015613199)
-# (log1p(x) − x) / x² in powers of x, for |x| ≤ 0.25
-_LOG1P = (-0.5000035, 0.33333924, -0.24954194, 0.19945326, -0.18117787, 0.15733942)
+# (log1p(x) − x) / x² in powers of x, for |x| ≤ 0.125
+_LOG1P = (-0.49998727, 0.3333173, -0.25328046, 0.2032004)
 # erfc(x)·exp(x²) / t in powers of t = 1 / (1 + 27x/64), for 0 ≤ x ≤ 9.2, where erfc underflows
 _ERFC = (
     *(0.23786438, 0.24092375, 0.19375046, 0.2746632),
@@ -70,7 +70,7 @@ def tanh(x: Any) -> Any:
 
 def log1p(x: Any) -> Any:
     near_zero = x * (x * _polynomial(_LOG1P, x) + 1)
-    return torch.where(torch.abs(x) < 0.25, near_zero, log2_approx(1 + x) * math.log(2))
+    return torch.where(torch.abs(x) < 0.125, near_zero, log2_approx(1 + x) * math.log(2))
 
 
 def erfc(x: Any) -> Any:

@@ -36,6 +36,7 @@ def forward_kernel(
             ctx.save_for_forward(*saved)
         return output
 
+    @internals.hidden_from_dynamo
     def backward(ctx: Any, grad: torch.Tensor | None) -> tuple[torch.Tensor | None, ...]:
         needed, options = ctx.needs_input_grad[2:], ctx.options
         if grad is None:

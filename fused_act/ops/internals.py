@@ -12,9 +12,6 @@ _Function = TypeVar("_Function", bound=Callable[..., Any])
 KeySet = torch._C.DispatchKeySet
 OpOverload = torch._ops.OpOverload
 
-# torch.library.register_autograd gives zeros under torch.func.jvp and raises under torch.func.grad.
-# This base class acts as an ATen op's autograd kernel does: once for each level of a transform.
-SingleLevelFunction: Any = torch.autograd.function._SingleLevelFunction
 allow_single_level_function = enable_single_level_autograd_function
 transforms_active = torch._C._are_functorch_transforms_active
 set_forward_grad_enabled = forward_ad._set_fwd_grad_enabled
@@ -23,6 +20,15 @@ forward_grad_enabled = torch._C._is_fwd_grad_enabled
 _BELOW_AUTOGRAD = torch._C._after_autograd_keyset
 _DENSE_KEYS = (torch.DispatchKey.CPU, torch.DispatchKey.CUDA)
 _plain_keysets: dict[int, bool] = {}
+
+
+class SingleLevelFunction(torch.autograd.function._SingleLevelFunction):
+    """Acts as an ATen op's autograd kernel does: once for each level of a torch.func transform.
+
+    torch.library.register_autograd gives zeros under torch.func.jvp, and raises under grad.
+    """
+
+    _compiled_autograd_key = staticmethod(torch.autograd.Function._compiled_autograd_key)
 
 
 def is_plain(keyset: KeySet) -> bool:

@@ -77,7 +77,8 @@ def compile_kernel(arguments: tuple[Any, ...], threads: int, target: GPUTarget) 
         elif leaf.divisor > 1:
             hints[path] = [["tt.divisibility", leaf.divisor]]
     source = ASTSource(elementwise, dict(zip(elementwise.arg_names, types)), constants, hints)
-    return triton.compile(source, target=target, options={"num_warps": threads // target.warp_size})
+    options = {"num_warps": threads // target.warp_size, "enable_fp_fusion": True}
+    return triton.compile(source, target=target, options=options)
 
 
 @functools.cache

@@ -18,7 +18,13 @@ class Bucket(NamedTuple):
     threads: int  # not warps, which are twice as wide on AMD
 
 
-BUCKETS = (Bucket(1024, 128), Bucket(2048, 128))
+# Too little work to fill the GPU: more threads with less each finish sooner, in 8-byte accesses.
+_SMALL = Bucket(512, 128)
+# One 16-byte vector for each thread and tensor reaches the bandwidth limit; more is no faster.
+_MEDIUM = Bucket(1024, 128)
+# But a lone 16-bit input needs two, to keep enough loads in flight during its arithmetic.
+_DOUBLE = Bucket(2048, 128)
+BUCKETS = (_SMALL, _MEDIUM, _DOUBLE)
 
 
 class View(NamedTuple):
@@ -100,7 +106,9 @@ def _bytes_read(tensor: torch.Tensor, view: View) -> int:
 
 
 def _bucket(total: int, bytes_read: int) -> Bucket:
-    return BUCKETS[total >= 1 << 21 and bytes_read <= 2]
+    if total <= 2**18:
+        return _SMALL
+    return _DOUBLE if total >= 2**21 and bytes_read <= 2 else _MEDIUM
 
 
 def _tile_columns(width: int, elements: int) -> int:
