@@ -15,8 +15,10 @@ from tqdm import tqdm
 from benchmarks import accuracy, report, timing
 from benchmarks.workloads import SHAPES, Workload, all_workloads
 
+_SWIGLU = Workload("swiglu", SHAPES[0])
 
-def _measure(workloads: list[Workload]) -> report.Results:
+
+def _time_kernels(workloads: list[Workload]) -> report.Results:
     kernels: report.Results = {}
     for workload in tqdm(workloads, "timing"):
         times = timing.time_kernels(workload, workload.contenders())
@@ -29,15 +31,20 @@ def _measure(workloads: list[Workload]) -> report.Results:
         source, count = real[position].flatten(), shape[0] * shape[1]
         return source.repeat(count // len(source) + 1)[:count].view(shape)
 
-    swiglu = Workload("swiglu", SHAPES[0])
-    times = timing.time_kernels(swiglu, swiglu.contenders(), tiled)
-    kernels.setdefault(report.shape_name(swiglu.shape), {})["swiglu (real data)"] = times
+    times = timing.time_kernels(_SWIGLU, _SWIGLU.contenders(), tiled)
+    kernels.setdefault(report.shape_name(_SWIGLU.shape), {})["swiglu (real data)"] = times
+    return kernels
+
+
+def _measure(workloads: list[Workload]) -> report.Results:
+    with torch.cuda.stream(torch.cuda.Stream()):  # the default stream cannot be captured
+        kernels = _time_kernels(workloads)
     versions = [f"{p} {importlib.metadata.version(p)}" for p in ("torch", "triton", "liger-kernel")]
     return {
         "machine": ", ".join([torch.cuda.get_device_name(), *versions]),
         "kernels": kernels,
-        "calls": timing.time_calls(swiglu.contenders(), (4, 14336)),
-        "real": accuracy.on_real_activations(swiglu.contenders()),
+        "calls": timing.time_calls(_SWIGLU.contenders(), (4, 14336)),
+        "real": accuracy.on_real_activations(_SWIGLU.contenders()),
         "accuracy": accuracy.over_every_value(),
     }
 
@@ -59,8 +66,7 @@ def main() -> None:
     jobs = arguments.jobs or max(1, min(os.cpu_count() or 1, torch.cuda.mem_get_info()[0] >> 32))
     with ProcessPoolExecutor(jobs, multiprocessing.get_context("spawn")) as pool:
         list(tqdm(pool.map(timing.precompile, workloads), "compiling", len(workloads)))
-    with torch.cuda.stream(torch.cuda.Stream()):
-        results = _measure(workloads)
+    results = _measure(workloads)
     if arguments.json:
         arguments.json.write_text(json.dumps(results, indent=1), encoding="utf-8")
     report.write(results, arguments.output)

@@ -42,6 +42,6 @@ def on_real_activations(contenders: dict[str, Function]) -> dict[str, list[float
     for name, function in contenders.items():
         leaves = [x.clone().requires_grad_() for x in inputs]
         value = function(*leaves)
-        results = [value.detach().clone(), *torch.autograd.grad(value, leaves, grad)]
+        results = [t.detach() for t in (value, *torch.autograd.grad(value, leaves, grad))]
         table[name] = _worst_ulps(Case("swiglu"), inputs, results, grad)
     return table

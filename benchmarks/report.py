@@ -45,7 +45,7 @@ def _ratios(kernels: Results, peer: str) -> str:
     shapes = [shape_name(shape) for shape in (*SHAPES, ODD_SHAPE)]
 
     def cell(times: Results) -> str:
-        return " / ".join(f"{times[d]['fused_act'] / times[d][peer]:.2f}" for d in _DIRECTIONS)
+        return " / ".join(f"{times[d]['fused_act'] / times[d][peer]:.3f}" for d in _DIRECTIONS)
 
     labels = [label for label in kernels.get(shapes[0], ()) if label in kernels[shapes[-1]]]
     rows = [[label, *(cell(kernels[shape][label]) for shape in shapes)] for label in labels]

@@ -29,8 +29,8 @@ def _flushed(values):
 _PTX = {
     "rcp.approx.ftz.f32": lambda x: _flushed(1 / _flushed(x)),
     "lg2.approx.ftz.f32": lambda x: np.log2(_flushed(x)),
-    # The hardware keeps about 11 bits, as float16 does.
-    "tanh.approx.f32": lambda x: np.where(abs(x) < 1e-4, x, np.tanh(x).astype(np.float16)),
+    # About 18 bits, as measured on Hopper.
+    "tanh.approx.f32": lambda x: ((np.tanh(x).view(np.uint32) + 32) >> 6 << 6).view(np.float32),
 }
 
 

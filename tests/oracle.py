@@ -199,11 +199,8 @@ def fast_errors(case, device, step):
     results = case.run(inputs, torch.ones_like(x), precision="fast")
     other = inputs[1].abs() + (case.name == "swiglu_oai") if case.gated else 1
     scale = (other * x.abs().clamp(min=1)).clamp(min=1e-30)
-    # Rounding to float32 is not the approximation's doing.
     return [
-        float(
-            (((result - exact.value).abs() - 2e-7 * exact.value.abs()) / scale).max().clamp(min=0)
-        )
+        float(((result - exact.value).abs() / scale.maximum(exact.value.abs())).max())
         for result, exact in zip(results[:2], case.exact(inputs, torch.ones_like(x), results[0]))
     ]
 

@@ -109,8 +109,8 @@ def test_relu_blocks_an_infinite_gradient_as_pytorch_does(name, backend, device)
 @each_case
 def test_fast_precision_keeps_its_stated_bound(case, on_triton, device):
     value_error, gradient_error = fast_errors(case, device, step=3)
-    assert value_error <= 5e-4
-    assert gradient_error <= 3e-3
+    assert value_error <= 2e-5
+    assert gradient_error <= 2e-5
 
 
 def test_fast_precision_is_another_form_only_where_the_hardware_has_one(backend, device):

@@ -6,6 +6,7 @@ from torch._dynamo.backends.common import aot_autograd
 from torch.autograd import forward_ad
 
 import fused_act as fa
+from fused_act.ops import internals
 from tests.oracle import OPS, Case, random
 
 
@@ -134,10 +135,14 @@ def test_a_backend_block_inside_a_compiled_function(device):
 
 
 @pytest.mark.parametrize("compiler", ["eager", "aot_eager"])
-def test_compiled_transforms(compiler, device):
+def test_compiled_transforms(compiler, on_triton, monkeypatch, device):
+    # Or the tests after this one would never take the short path.
+    monkeypatch.setattr(internals, "_plain_keys", set(internals._plain_keys))
+    monkeypatch.setattr(internals, "_plain_keysets", {})
+
     def derivatives(x):
         with forward_ad.dual_level():
-            tangent = forward_ad.unpack_dual(fa.silu(forward_ad.make_dual(x, x)) + 0).tangent
+            tangent = forward_ad.unpack_dual(fa.silu(forward_ad.make_dual(x, x))).tangent
         by_jvp = torch.func.jvp(fa.silu, (x,), (x,))[1]
         return tangent, by_jvp, x * torch.func.grad(lambda x: fa.silu(x).sum())(x)
 

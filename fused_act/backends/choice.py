@@ -10,7 +10,7 @@ from collections.abc import Iterator
 import torch
 
 from fused_act.backends import reference
-from fused_act.backends.job import Job, Runner, Tensors
+from fused_act.backends.job import Job, Runner
 
 BACKEND_NAMES = ("auto", "triton", "cute", "torch")
 _VARIABLE = "FUSED_ACT_BACKEND"
@@ -93,9 +93,9 @@ def serving_backend(requested: str, job: Job) -> str:
     return requested
 
 
-def prepare(requested: str, job: Job, inputs: Tensors, outputs: Tensors) -> Runner:
+def prepare(requested: str, job: Job) -> Runner:
     if serving_backend(requested, job) == "torch" or 0 in job.shape:
-        return reference.prepare(job, inputs, outputs)
+        return reference.prepare(job)
     from fused_act.backends.triton import launch
 
-    return launch.prepare(job, inputs, outputs)
+    return launch.prepare(job)

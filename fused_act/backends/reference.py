@@ -27,7 +27,7 @@ def evaluate(job: Job, inputs: Tensors) -> list[torch.Tensor]:
     return results
 
 
-def prepare(job: Job, inputs: Tensors, outputs: Tensors) -> Runner:
+def prepare(job: Job) -> Runner:
     def run(inputs: Tensors, outputs: Tensors) -> None:
         for output, result in zip(outputs, evaluate(job, inputs), strict=True):
             output.copy_(result)

@@ -69,6 +69,7 @@ def forward_kernel(
             return executor.run(arguments, options)[0]
 
         settle_and_guard(options)
+        internals.notice_compiled_forward_mode()
         reverse_mode, forward_mode = torch.is_grad_enabled(), internals.forward_grad_enabled()
 
         def below() -> Any:

@@ -119,22 +119,18 @@ def _prepare(call: Call, outputs: Tensors, backend: str) -> Runner:
     job = call.job
     if not outputs:
         return lambda inputs, outputs: None
-    partial = [not job.layout and (t.shape, t.device) != (job.shape, job.device) for t in outputs]
-    if not any(partial) and all(tensor.device == job.device for tensor in call.inputs):
-        return choice.prepare(backend, job, call.inputs, outputs)
-
-    def stage(inputs: Tensors, outputs: Tensors) -> tuple[Tensors, Tensors]:
-        # A broadcast input's gradient is summed before it is rounded.
-        return [tensor.to(job.device) for tensor in inputs], [
-            torch.empty(job.shape, dtype=job.arithmetic_dtype, device=job.device) if summed else t
-            for t, summed in zip(outputs, partial)
-        ]
-
-    run = choice.prepare(backend, job, *stage(call.inputs, outputs))
+    run = choice.prepare(backend, job)
+    summed = [not job.layout and (t.shape, t.device) != (job.shape, job.device) for t in outputs]
+    if not any(summed) and all(tensor.device == job.device for tensor in call.inputs):
+        return run
 
     def run_staged(inputs: Tensors, outputs: Tensors) -> None:
-        moved, staged = stage(inputs, outputs)
-        run(moved, staged)
+        # A broadcast input's gradient is summed before it is rounded.
+        staged = [
+            torch.empty(job.shape, dtype=job.arithmetic_dtype, device=job.device) if wide else t
+            for t, wide in zip(outputs, summed)
+        ]
+        run([tensor.to(job.device) for tensor in inputs], staged)
         for output, full in zip(outputs, staged):
             if full is not output:
                 output.copy_(full.sum_to_size(output.shape))

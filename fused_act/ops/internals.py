@@ -18,7 +18,7 @@ set_forward_grad_enabled = forward_ad._set_fwd_grad_enabled
 forward_grad_enabled = torch._C._is_fwd_grad_enabled
 
 _BELOW_AUTOGRAD = torch._C._after_autograd_keyset
-_DENSE_KEYS = (torch.DispatchKey.CPU, torch.DispatchKey.CUDA)
+_plain_keys = {torch.DispatchKey.CPU, torch.DispatchKey.CUDA}
 _plain_keysets: dict[int, bool] = {}
 
 
@@ -37,7 +37,7 @@ def is_plain(keyset: KeySet) -> bool:
     plain = _plain_keysets.get(bits)
     if plain is None:
         below = (keyset & _BELOW_AUTOGRAD).highestPriorityTypeId()
-        plain = _plain_keysets[bits] = below in _DENSE_KEYS
+        plain = _plain_keysets[bits] = below in _plain_keys
     return plain
 
 
@@ -81,15 +81,29 @@ def key_compile_caches(name: str, digest: Callable[[], str]) -> None:
         config.unsafe_marked_cacheable_functions[name] = digest()
 
 
+def _dynamo_translator() -> Any:
+    """None unless Dynamo is tracing."""
+    module = sys.modules.get("torch._dynamo.symbolic_convert")
+    translator = getattr(getattr(module, "tls", None), "current_tx", None)
+    # It is still set while AOTAutograd traces, when the guards are already final.
+    return translator if translator and not translator.output.should_exit else None
+
+
 def guard_on(function: Callable[[], str]) -> None:
     """If Dynamo is tracing, makes it recompile when a module-level function's result changes."""
-    if "torch._dynamo" not in sys.modules:
-        return
-    from torch._dynamo import guards, source, symbolic_convert
+    if translator := _dynamo_translator():
+        from torch._dynamo import guards, source
 
-    translator = getattr(symbolic_convert.tls, "current_tx", None)
-    # The translator is still set while AOTAutograd traces, when its guards are already final.
-    if translator and not translator.output.should_exit:
         module = translator.import_source(function.__module__)
         result = source.CallFunctionNoArgsSource(source.AttrSource(module, function.__name__))
         guards.install_guard(result.make_guard(guards.GuardBuilder.EQUALS_MATCH))
+
+
+def notice_compiled_forward_mode() -> None:
+    """A graph of Dynamo's enters a dual level unseen by ``forward_mode_active``.
+
+    Once there is such a graph, any tensor may have a tangent, and so no call is plain.
+    """
+    if forward_mode_active() and _dynamo_translator():
+        _plain_keys.clear()
+        _plain_keysets.clear()

@@ -38,14 +38,26 @@ def elementwise(
     row_indices, row_mask = _locate_rows(row_sizes, ROWS)
     first_column = tl.program_id(0).to(tl.int64) * COLUMNS
     columns = tl.minimum(width - first_column, COLUMNS).to(tl.int32)
-    tensors = (inputs, outputs, input_views, output_views)
+    tile = (row_indices, row_mask, first_column, columns)
     # A mask that may end inside a vector makes every access scalar, so keep it to the last tile.
+    whole_tile = (row_indices, row_mask, first_column, COLUMNS)
+
     if RAGGED and columns == COLUMNS:
-        whole = (row_indices, row_mask, first_column, COLUMNS)
-        _map_tile(tensors, whole, scalars, MATH, ROWS, COLUMNS, INTERLEAVED)
+        operands = _load(inputs, input_views, whole_tile, ROWS, COLUMNS, INTERLEAVED)
     else:
-        clipped = (row_indices, row_mask, first_column, columns)
-        _map_tile(tensors, clipped, scalars, MATH, ROWS, COLUMNS, INTERLEAVED)
+        operands = _load(inputs, input_views, tile, ROWS, COLUMNS, INTERLEAVED)
+
+    # ptxas delays a load until its use to save registers, so a thread would wait for memory once
+    # for each input. The barrier keeps loads above it; the return, never taken, keeps math below.
+    tl.debug_barrier()
+    if tl.program_id(0) >= tl.num_programs(0):
+        return
+    results = MATH(operands, scalars)
+
+    if RAGGED and columns == COLUMNS:
+        _store(outputs, output_views, whole_tile, results, ROWS, COLUMNS, INTERLEAVED)
+    else:
+        _store(outputs, output_views, tile, results, ROWS, COLUMNS, INTERLEAVED)
 
 
 @triton.jit
@@ -65,65 +77,47 @@ def _locate_rows(row_sizes, ROWS: tl.constexpr):
 
 
 @triton.jit
-def _map_tile(
-    tensors,
-    tile,
-    scalars,
-    MATH: tl.constexpr,
-    ROWS: tl.constexpr,
-    COLUMNS: tl.constexpr,
-    INTERLEAVED: tl.constexpr,
-):
-    inputs, outputs, input_views, output_views = tensors
-    operands = ()
-    for i in tl.static_range(len(inputs)):
-        operands = operands + _load(inputs[i], input_views[i], tile, ROWS, COLUMNS, INTERLEAVED)
-    results = MATH(operands, scalars)
-    # Only the first output can be packed, and then it takes two results.
-    EXTRA: tl.constexpr = len(results) - len(outputs)
-    _store(outputs[0], output_views[0], tile, results, ROWS, COLUMNS, INTERLEAVED)
-    for i in tl.static_range(1, len(outputs)):
-        _store(outputs[i], output_views[i], tile, (results[i + EXTRA],), ROWS, COLUMNS, False)
-
-
-@triton.jit
 def _load(
-    pointer, view, tile, ROWS: tl.constexpr, COLUMNS: tl.constexpr, INTERLEAVED: tl.constexpr
+    tensors, views, tile, ROWS: tl.constexpr, COLUMNS: tl.constexpr, INTERLEAVED: tl.constexpr
 ):
-    """A float32 tile for each of the view's starts."""
-    starts, strides = view
-    if INTERLEAVED and len(starts) == 2:
-        pairs = tl.load(*_address(pointer, strides, tile, COLUMNS, 2))
-        gate, up = tl.split(tl.reshape(pairs, (ROWS, COLUMNS, 2)))
-        loaded = (gate.to(tl.float32), up.to(tl.float32))
-    else:
-        loaded = ()
-        for i in tl.static_range(len(starts)):
-            values = tl.load(*_address(pointer + starts[i], strides, tile, COLUMNS, 1))
-            loaded = loaded + (values.to(tl.float32),)
+    """A float32 tile for each start of each view."""
+    loaded = ()
+    for i in tl.static_range(len(tensors)):
+        starts, strides = views[i]
+        if INTERLEAVED and len(starts) == 2:
+            pairs = tl.load(*_address(tensors[i], strides, tile, COLUMNS, 2))
+            gate, up = tl.split(tl.reshape(pairs, (ROWS, COLUMNS, 2)))
+            loaded = loaded + (gate.to(tl.float32), up.to(tl.float32))
+        else:
+            for part in tl.static_range(len(starts)):
+                values = tl.load(*_address(tensors[i] + starts[part], strides, tile, COLUMNS, 1))
+                loaded = loaded + (values.to(tl.float32),)
     return loaded
 
 
 @triton.jit
 def _store(
-    pointer,
-    view,
+    tensors,
+    views,
     tile,
-    values,
+    results,
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
     INTERLEAVED: tl.constexpr,
 ):
-    starts, strides = view
-    dtype: tl.constexpr = pointer.dtype.element_ty
-    if INTERLEAVED and len(starts) == 2:
-        pairs = tl.join(values[0].to(dtype), values[1].to(dtype))
-        pointers, mask = _address(pointer, strides, tile, COLUMNS, 2)
-        tl.store(pointers, tl.reshape(pairs, (ROWS, 2 * COLUMNS)), mask)
-    else:
-        for i in tl.static_range(len(starts)):
-            pointers, mask = _address(pointer + starts[i], strides, tile, COLUMNS, 1)
-            tl.store(pointers, values[i].to(dtype), mask)
+    """Rounds a result for each start of each view, and stores it."""
+    for i in tl.static_range(len(tensors)):
+        starts, strides = views[i]
+        if INTERLEAVED and len(starts) == 2:
+            pointers, mask = _address(tensors[i], strides, tile, COLUMNS, 2)
+            gate = results[0].to(tensors[i].dtype.element_ty)
+            pairs = tl.join(gate, results[1].to(gate.dtype))
+            tl.store(pointers, tl.reshape(pairs, (ROWS, 2 * COLUMNS)), mask)
+        else:
+            for part in tl.static_range(len(starts)):
+                pointers, mask = _address(tensors[i] + starts[part], strides, tile, COLUMNS, 1)
+                tl.store(pointers, results[part].to(tensors[i].dtype.element_ty), mask)
+        results = results[len(starts) :]
 
 
 @triton.jit

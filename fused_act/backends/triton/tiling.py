@@ -9,8 +9,10 @@ import torch
 from fused_act.backends.job import Job, Tensors, split
 
 # 16 bytes of the narrowest dtype.
-VECTOR = 8
+_VECTOR = 8
 _MAX_GRID_HEIGHT = 65535
+# Starts and strides up to this are constants of the kernel: broadcast, dense and interleaved.
+COMPILED_IN = 2
 
 
 class Bucket(NamedTuple):
@@ -18,7 +20,7 @@ class Bucket(NamedTuple):
     threads: int  # not warps, which are twice as wide on AMD
 
 
-# Too little work to fill the GPU: more threads with less each finish sooner, in 8-byte accesses.
+# Work that cannot fill the GPU ends sooner on more threads with less each: 8 bytes of 16-bit input.
 _SMALL = Bucket(512, 128)
 # One 16-byte vector for each thread and tensor reaches the bandwidth limit; more is no faster.
 _MEDIUM = Bucket(1024, 128)
@@ -44,6 +46,7 @@ class Tiling:
     threads: int
     interleaved: bool
     transposed: bool  # some tensor's memory runs down the tile's rows
+    divisor: int  # of every start and stride that is not compiled in
 
     @property
     def grid(self) -> tuple[int, int, int]:
@@ -62,6 +65,8 @@ def tile(job: Job, inputs: Tensors, outputs: Tensors) -> Tiling:
     pairs = [view for view in views if len(view.starts) == 2]
     interleaved = bool(pairs) and all(v.starts == (0, 1) and v.strides[-1] == 2 for v in pairs)
     transposed = any(view.strides[-1] > 2 and 1 in view.strides[:-1] for view in views)
+    offsets = [n for view in views for n in (*view.starts, *view.strides) if n > COMPILED_IN]
+    divisor = math.gcd(_VECTOR, *offsets)
     elements, threads = _bucket(math.prod(sizes), sum(map(_bytes_read, inputs, views)))
     if not row_sizes:
         columns = elements
@@ -71,7 +76,15 @@ def tile(job: Job, inputs: Tensors, outputs: Tensors) -> Tiling:
         columns = _tile_columns(width, elements)
     rows = elements // columns
     return Tiling(
-        tuple(views), tuple(row_sizes), width, rows, columns, threads, interleaved, transposed
+        tuple(views),
+        tuple(row_sizes),
+        width,
+        rows,
+        columns,
+        threads,
+        interleaved,
+        transposed,
+        divisor,
     )
 
 
