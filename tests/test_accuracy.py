@@ -100,6 +100,12 @@ def test_gradient_passes_at_the_limit_itself(name, backend, device):
     assert (grad_up != 0).tolist() == [True, True, False, False]
 
 
+@pytest.mark.parametrize("limit", [1e39, math.inf])
+def test_a_limit_beyond_float32_is_no_limit(limit, backend, device):
+    x = random(16, device)
+    assert torch.equal(fa.swiglu(x, limit=limit), fa.swiglu(x))
+
+
 @pytest.mark.parametrize("name", ["relu", "relu_sq", "reglu"])
 def test_relu_blocks_an_infinite_gradient_as_pytorch_does(name, backend, device):
     case, x = Case(name), -torch.ones(3, device=device)

@@ -232,6 +232,7 @@ def test_autocast_gives_the_unfused_dtype(name, dtype, device):
     [
         "torch.inference_mode()",
         "torch.autocast('cpu')",
+        "torch.autograd.set_detect_anomaly(True)",
         "torch.device('meta')",
         "torch.autograd.forward_ad.dual_level()",
         "torch.autograd.graph.saved_tensors_hooks(lambda t: 1 / 0, lambda t: t)",

@@ -134,6 +134,7 @@ WEIGHT = torch.tensor(2.0)
         (lambda x: x / x.shape[-1], "no shapes"),
         (lambda x: x * WEIGHT, "not one of its inputs"),
         (lambda x: x.mul_(2), "writes to an input"),
+        (lambda x: x * torch.no_grad()(torch.sigmoid)(x), "no_grad.*detach"),
         (lambda x: (x, x), "must return a tensor"),
         (lambda x: fa.mish(x) * 2, "fused_act.mish"),
     ],
@@ -141,6 +142,8 @@ WEIGHT = torch.tensor(2.0)
 def test_what_is_not_an_elementwise_formula(function, message):
     with pytest.raises(RuntimeError, match=f"(?s)mistaken.*{message}"):
         fa.define(function, name="mistaken")(torch.ones(4))
+    corrected = fa.define(lambda x: x * x, name="mistaken")
+    assert [t.item() for t in derivatives(corrected, torch.tensor(3.0), 1)] == [9, 6]
 
 
 def learnable(x, *, alpha: torch.Tensor):

@@ -119,6 +119,7 @@ def test_bad_input(call, error, message, ops, mode):
         (lambda x: fa.softcap(x, cap="3"), "cap must be a float, not str"),
         (lambda x: fa.softcap(x), "cap is required"),
         (lambda x: fa.softcap(x, 3.0), "options by keyword"),
+        (lambda x: fa.swiglu(None, x), "x must be a tensor"),
         (lambda x: fa.silu(x, x), "takes one tensor"),
         (lambda x: fa.silu(x, layout="gate_up"), "no option 'layout'"),
         (lambda x: fa.silu(x.to_sparse()), "to_dense"),

@@ -157,6 +157,20 @@ def test_cuda_graph(device):
 
 
 @pytest.mark.gpu
+def test_the_very_first_call_may_be_captured(python, tmp_path):
+    program = """
+        import torch, fused_act as fa
+        x, graph = torch.zeros(2, device="cuda"), torch.cuda.CUDAGraph()
+        with torch.cuda.graph(graph):
+            value = fa.reglu(x)
+        x.fill_(3)
+        graph.replay()
+        print(value.item())
+    """
+    assert python(program, FUSED_ACT_CACHE_DIR=tmp_path) == "9.0"
+
+
+@pytest.mark.gpu
 def test_kernels_are_named_in_a_profile(device):
     x = random(64, device)
     with torch.profiler.profile() as profile:

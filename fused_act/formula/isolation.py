@@ -12,6 +12,8 @@ from collections.abc import Callable
 from concurrent.futures import Future
 from typing import Any, TypeVar
 
+import torch
+
 _Result = TypeVar("_Result")
 _THREAD_NAME = "fused_act tracer"
 
@@ -29,7 +31,8 @@ def _requests(process: int) -> "queue.SimpleQueue[tuple[Callable[[], Any], Futur
         while True:
             function, future = requests.get()
             try:
-                future.set_result(function())
+                with torch.enable_grad():  # a formula that failed may have left it off
+                    future.set_result(function())
             except BaseException as error:
                 future.set_exception(error)
 

@@ -1,6 +1,7 @@
 """A traced graph as plain data, which can be stored and hashed, and its way back to torch.fx."""
 
 import itertools
+import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -19,6 +20,8 @@ class Listing(NamedTuple):
 
 
 def constant(value: float, like: torch.Tensor) -> torch.Tensor:
+    if abs(value) > torch.finfo(like.dtype).max:
+        value *= math.inf  # as in a kernel; torch.full would raise
     return torch.full((), value, dtype=like.dtype, device=like.device)
 
 

@@ -44,13 +44,26 @@ def slope_first(function: Callable[..., torch.Tensor]) -> Callable[..., _Tensors
     return backward
 
 
+class _RefuseHiddenGradients(torch.overrides.TorchFunctionMode):
+    """The graph cannot record that autograd was off, so its second derivative would be wrong."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if not torch.is_grad_enabled():
+            raise UnsupportedOperation(
+                "it uses torch.no_grad or an autograd.Function. Use .detach(), or backward=."
+            )
+        return func(*args, **(kwargs or {}))
+
+
 def trace(
     name: str, function: Callable[..., _Tensors], arguments: int, *, differentiable: bool
 ) -> Listing:
     """Traces ``function`` over that many float32 tensors."""
 
     def checked(*tensors: torch.Tensor) -> _Tensors:
-        results = function(*tensors)
+        # Anomaly mode is not thread-local, and its checks read values.
+        with torch.autograd.set_detect_anomaly(False), _RefuseHiddenGradients():
+            results = function(*tensors)
         for result in results:
             if not isinstance(result, torch.Tensor):
                 raise TypeError(f"it must return a tensor, not {type(result).__name__}")

@@ -63,7 +63,7 @@ def forward_kernel(
         # The back end is settled here: the backward may run on another thread, or after a block.
         if internals.is_plain(keyset) and not internals.forward_mode_active():
             settle(options)
-            # Skips the second trip through the dispatcher, a third of a small call's cost.
+            # Skips the dispatcher's second trip into Python: small calls are bound by the host.
             if _needs_gradient(arguments):
                 return function.apply(None, options, *arguments)
             return executor.run(arguments, options)[0]

@@ -40,6 +40,8 @@ def forward_call(signature: Signature, arguments: Arguments, options: Mapping[st
     formula = signature.formula
     signature.check_options(options)
     given = {k: v for k, v in zip(signature.tensor_names, arguments) if v is not None}
+    if "x" not in given:
+        raise TypeError(f"{formula.name}: x must be a tensor, not None.")
     for key, tensor in given.items():
         if key in SHARED_TENSORS:
             raise NotImplementedError(

@@ -12,6 +12,7 @@ _Function = TypeVar("_Function", bound=Callable[..., Any])
 KeySet = torch._C.DispatchKeySet
 OpOverload = torch._ops.OpOverload
 
+# What autograd kernels in C++ consult and set, for which Python has no public name.
 allow_single_level_function = enable_single_level_autograd_function
 transforms_active = torch._C._are_functorch_transforms_active
 set_forward_grad_enabled = forward_ad._set_fwd_grad_enabled

@@ -1,4 +1,4 @@
-"""From tensors' shapes and strides to the kernel's views, tile and grid. Nothing here is tuned."""
+"""From tensors' shapes and strides to the kernel's views, tile and grid. A rule, never tuning."""
 
 import math
 from dataclasses import dataclass
