@@ -9,9 +9,11 @@ from fused_act import activations as _activations
 from fused_act import nn as nn
 from fused_act.activations import *  # noqa: F403
 from fused_act.backends.choice import backend as backend
+from fused_act.linear import linear_act as linear_act
+from fused_act.linear import mlp as mlp
 from fused_act.ops.definition import define as define
 
 __version__ = "0.1.0"
 
 if not TYPE_CHECKING:
-    __all__ = ["backend", "define", "nn", *_activations.__all__]  # noqa: PLE0604
+    __all__ = ["backend", "define", "linear_act", "mlp", "nn", *_activations.__all__]  # noqa: PLE0604

@@ -1,4 +1,4 @@
-"""A layer for each op. Where torch.nn has that layer, ours takes the same arguments.
+"""A layer for each op, and two MLPs. Where torch.nn has that layer, ours takes the same arguments.
 
 Every layer also takes its op's options by keyword, and keeps them as attributes.
 """
@@ -8,7 +8,9 @@ from typing import TYPE_CHECKING, Any, ClassVar
 import torch
 
 from fused_act import activations
-from fused_act.ops.definition import Op, find_op
+from fused_act.blocks import MLP as MLP
+from fused_act.blocks import GatedMLP as GatedMLP
+from fused_act.ops.definition import Bound, Op, find_op
 
 
 class _Layer(torch.nn.Module):
@@ -40,6 +42,18 @@ class _Layer(torch.nn.Module):
             for name, default in self._defaults.items()
             if getattr(self, name) != default
         }
+
+    def _bound(self) -> Bound:
+        """What the layer means as ``activation=``."""
+        if type(self).forward.__module__ != __name__ or getattr(self, "dim", -1) != -1:
+            raise ValueError(
+                f"{type(self).__name__} cannot be fused with a product: it has its own forward, or "
+                "splits a dimension other than the last."
+            )
+        options = self._options()
+        if "layout" in self.__dict__:  # even if it is the op's default, which is not a product's
+            options["layout"] = self.__dict__["layout"]
+        return Bound(self._op, options)
 
     def extra_repr(self) -> str:
         return ", ".join(f"{name}={value!r}" for name, value in self._options().items())
@@ -136,3 +150,4 @@ if TYPE_CHECKING:
 
 else:
     __all__ = [_layer_for(find_op("fused_act", name)) for name in activations.__all__]
+    __all__ += ["GatedMLP", "MLP"]

@@ -14,6 +14,7 @@ import fused_act as fa
 
 ROOT = Path(__file__).parent.parent
 HAS_GPU = torch.cuda.is_available()
+ON_HOPPER = HAS_GPU and not torch.version.hip and torch.cuda.get_device_capability() == (9, 0)
 
 hypothesis.settings.register_profile(
     "seeded",
@@ -29,6 +30,13 @@ hypothesis.settings.load_profile("seeded")
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not HAS_GPU:
         pytest.skip("needs a GPU")
+    if item.get_closest_marker("hopper") and not ON_HOPPER:
+        pytest.skip("needs a Hopper GPU")
+
+
+def skip_without_memory(gibibytes):
+    if torch.cuda.mem_get_info()[0] < gibibytes * 2**30:
+        pytest.skip(f"needs {gibibytes} GiB of free GPU memory")
 
 
 @pytest.fixture(autouse=True)
@@ -59,12 +67,22 @@ def on_triton(triton_runs):
         yield
 
 
-@pytest.fixture(params=["torch", "triton"])
-def backend(request):
-    if request.param == "triton":
-        request.getfixturevalue("triton_runs")
+@pytest.fixture
+def cute_runs():
+    pytest.importorskip("cutlass", reason="needs the CuTe DSL")
+
+
+def _selected(request):
+    if request.param in ("triton", "cute"):
+        request.getfixturevalue(f"{request.param}_runs")
     with fa.backend(request.param):
         yield request.param
+
+
+# CuTe has no interpreter, so without a GPU its kernels are only compiled.
+KERNEL_BACKENDS = ["triton", *["cute"] * HAS_GPU]
+backend = pytest.fixture(_selected, params=["torch", *KERNEL_BACKENDS], name="backend")
+kernel_backend = pytest.fixture(_selected, params=KERNEL_BACKENDS, name="kernel_backend")
 
 
 @pytest.fixture

@@ -1,6 +1,6 @@
-"""Runs the real Triton kernel on CPU tensors, as compiled for an H100, in Triton's interpreter.
+"""Runs the real Triton kernels on CPU tensors, as compiled for an H100, in Triton's interpreter.
 
-Only the driver is replaced, and the interpreter is given what it lacks: rounding to bfloat16,
+Only the driver is replaced, and the interpreter is given what it lacks: bfloat16,
 libdevice and the PTX instructions of the table of primitives.
 """
 
@@ -16,10 +16,14 @@ from triton.runtime import interpreter
 from triton.runtime.jit import JITFunction
 
 from fused_act.backends import choice
-from fused_act.backends.triton import driver
-from fused_act.backends.triton.kernel import elementwise
+from fused_act.backends.triton import decode, driver
 
 _ELEMENTS = {"fp16": tl.float16, "bf16": tl.bfloat16, "fp32": tl.float32, "fp64": tl.float64}
+_SCALARS = {
+    "i32": (tl.int32, np.int32),
+    "i64": (tl.int64, np.int64),
+    "fp32": (tl.float32, np.float32),
+}
 
 
 def _flushed(values):
@@ -56,6 +60,13 @@ def _to_or_from_bfloat16(otherwise):
     return cast
 
 
+def _dot_in_float32(otherwise):
+    def dot(builder, a, b, *rest):
+        return otherwise(builder, *(builder.cast_impl(x, tl.float32) for x in (a, b)), *rest)
+
+    return dot
+
+
 def _library_function(name):
     def call(*operands):
         result = getattr(torch, name)(*(torch.tensor(x.handle.data) for x in operands))
@@ -76,13 +87,11 @@ def _argument(declared, value=None):
     if declared.type.startswith("*"):
         dtype, storage = tl.pointer_type(_ELEMENTS[declared.type[1:]]), np.uint64
     else:
-        dtype, storage = {"i64": (tl.int64, np.int64), "fp32": (tl.float32, np.float32)}[
-            declared.type
-        ]
+        dtype, storage = _SCALARS[declared.type]
     return tl.tensor(interpreter.TensorHandle(np.array([value], storage), dtype), dtype)
 
 
-def _launcher(arguments, threads, grid, device):
+def _launcher(arguments, build, grid, device):
     def launch(sources, targets):
         values = [_argument(*pair) for pair in zip(arguments, (sources, targets))]
         values += [
@@ -90,7 +99,7 @@ def _launcher(arguments, threads, grid, device):
             for argument in arguments[2:]
         ]
         with np.errstate(all="ignore"):
-            interpreter.InterpretedFunction(elementwise.fn)[grid](*values)
+            interpreter.InterpretedFunction(build.kernel.fn)[grid](*values)
 
     return launch
 
@@ -127,5 +136,7 @@ def install(monkeypatch):
     monkeypatch.setattr(builder, "create_inline_asm", _inline_asm)
     monkeypatch.setattr(builder, "create_exp2", _exp2)
     monkeypatch.setattr(builder, "cast_impl", _to_or_from_bfloat16(builder.cast_impl))
+    monkeypatch.setattr(builder, "create_dot", _dot_in_float32(builder.create_dot))
+    monkeypatch.setattr(decode, "gdc_wait", lambda: None)
     for name in ("rsqrt", "pow", "expm1", "log", "sin", "cos", "erf"):
         monkeypatch.setattr(libdevice, name, _library_function(name))

@@ -113,7 +113,7 @@ def test_relu_blocks_an_infinite_gradient_as_pytorch_does(name, backend, device)
 
 
 @each_case
-def test_fast_precision_keeps_its_stated_bound(case, on_triton, device):
+def test_fast_precision_keeps_its_stated_bound(case, kernel_backend, device):
     value_error, gradient_error = fast_errors(case, device, step=3)
     assert value_error <= 2e-5
     assert gradient_error <= 2e-5

@@ -7,6 +7,7 @@ import torch
 
 import fused_act as fa
 from tests.oracle import OPS, Case
+from tests.products import Network, own_plans
 from tests.test_define import FORMULAS
 
 interpreter = pytest.importorskip("tests.interpreter", reason="needs Triton")
@@ -28,8 +29,8 @@ def assemble(monkeypatch):
     def run(op, target, *shapes, dtype=torch.bfloat16, **options):
         kernels = []
 
-        def launcher(arguments, threads, grid, device):
-            kernels.append(driver.compile_kernel(arguments, threads, target))
+        def launcher(arguments, build, grid, device):
+            kernels.append(driver.compile_kernel(arguments, build, target))
             assert kernels[-1].metadata.num_warps * target.warp_size <= 1024
             return lambda *pointers: None
 
@@ -105,3 +106,25 @@ def test_every_primitive_compiles(target, assemble):
     op = fa.define(lambda x: sum(f(x) for f in FORMULAS.values()), name="everything")
     for assembly in assemble(op, target, 2**19):
         assert accesses(assembly) >= VECTORS_ONLY
+
+
+@each_target
+@pytest.mark.parametrize("tokens", [1, 64])
+def test_the_decode_kernel_uses_matrix_instructions(target, tokens, monkeypatch):
+    kernels = []
+
+    def launcher(arguments, build, grid, device):
+        kernels.append(driver.compile_kernel(arguments, build, target))
+        return lambda *pointers: None
+
+    interpreter.pretend_gpu(monkeypatch, target, launcher)
+    network = Network()
+    with own_plans(), fa.backend("triton"):
+        network.ours(network.tensors("cpu", sizes=(tokens, 512, 1024), last=False))
+    (kernel,) = kernels
+    assert kernel.name == "fused_act_swiglu_forward_decode"
+    assert kernel.metadata.shared <= 2**16
+    if target.backend == "cuda":
+        assert re.search(r"mma.*cp\.async\S+ .*(0x10|16)\b", kernel.asm["ptx"], re.S)
+    else:
+        assert "v_mfma" in kernel.asm["amdgcn"]

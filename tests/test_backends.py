@@ -48,8 +48,8 @@ def test_the_backward_follows_the_forward(device):
     assert backends.seen == ["torch"]
 
 
-def test_a_block_ends_on_an_error_and_stays_in_its_thread(device):
-    x = random(4, device)
+def test_a_block_ends_on_an_error_and_stays_in_its_thread():
+    x = random(4, "cpu")
     with pytest.raises(RuntimeError, match="'cute' cannot serve"), fa.backend("cute"):
         fa.silu(x)
     expected = fa.silu(x)
@@ -68,7 +68,7 @@ def test_unknown_names(monkeypatch):
 def test_import_is_light(python):
     printed = python("""
         import sys, torch, fused_act
-        heavy = {"triton", "torch._dynamo", "torch._inductor", "sympy"}
+        heavy = {"triton", "torch._dynamo", "torch._inductor", "sympy", "cutlass"}
         print(heavy & set(sys.modules), torch.cuda.is_initialized())
     """)
     assert printed == "set() False"
@@ -88,6 +88,26 @@ def test_a_lost_triton_is_warned_of_once(python, device):
         print(value.tolist(), sum("cannot use Triton" in str(w.message) for w in caught))
     """)
     assert printed == "[9.0, 9.0] 1"
+
+
+@pytest.mark.parametrize("lost", ["cutlass", "tvm_ffi"])
+def test_a_missing_dsl_is_silent_and_a_broken_one_is_warned_of_once(
+    lost, cute_runs, python, device
+):
+    printed = python(f"""
+        import sys, warnings, torch
+        sys.modules["{lost}"] = None
+        import fused_act as fa
+        from fused_act.backends import devices
+        devices.capability_of, devices.processors_of = lambda _: 90, lambda _: 132
+        with warnings.catch_warnings(record=True) as caught:
+            warnings.simplefilter("always")
+            for rows in (4096, 4097):
+                x = torch.full((rows, 64), 0.25, device="{device}", dtype=torch.bfloat16)
+                value = fa.linear_act(x, x[:1024], activation="reglu")
+        print(value.unique().item(), sum("use the CuTe DSL" in str(w.message) for w in caught))
+    """)
+    assert printed == f"16.0 {int(lost == 'tvm_ffi')}"
 
 
 def test_a_warm_cache_spares_the_tracing(python, tmp_path, device):

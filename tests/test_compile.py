@@ -110,8 +110,8 @@ def test_a_row_count_that_depends_on_data(device):
 
 
 @pytest.mark.parametrize("silu", [fa.silu, torch.ops.fused_act.silu], ids=["fa", "torch.ops"])
-def test_a_graph_guards_on_the_back_end(silu, monkeypatch, device):
-    recorder, x = Recorder(), random(8, device)
+def test_a_graph_guards_on_the_back_end(silu, monkeypatch):
+    recorder, x = Recorder(), random(8, "cpu")
     compiled = recorder.compile(lambda x: silu(x))
     compiled(x)
     with fa.backend("torch"):

@@ -52,7 +52,9 @@ def test_schemas(case):
 
 
 def test_exports():
-    assert sorted(fa.__all__) == sorted(["backend", "define", "nn", *OWN_ARGUMENTS])
+    assert sorted(fa.__all__) == sorted(
+        ["backend", "define", "linear_act", "mlp", "nn", *OWN_ARGUMENTS]
+    )
 
 
 def test_an_op_pickles_and_copies_as_itself():

@@ -6,9 +6,10 @@ import pytest
 import torch
 
 import fused_act as fa
+from fused_act.backends import tiling
+from tests.conftest import KERNEL_BACKENDS, skip_without_memory
 from tests.oracle import OPS, Case, packed, random
 
-tiling = pytest.importorskip("fused_act.backends.triton.tiling", reason="needs Triton")
 interpreter = pytest.importorskip("tests.interpreter", reason="needs Triton")
 
 SWIGLU = Case("swiglu")
@@ -45,12 +46,14 @@ def fresh_plans():
 @pytest.mark.parametrize("form", FORMS)
 @pytest.mark.parametrize("bucket", tiling.BUCKETS, ids=str)
 @pytest.mark.parametrize("width", [2, 24, 72, 200, 768, 1003, 2560, 4096])
-def test_every_tile(form, bucket, width, on_triton, fresh_plans, monkeypatch, device):
+def test_every_tile(form, bucket, width, kernel_backend, fresh_plans, monkeypatch, device):
     monkeypatch.setattr(tiling, "_bucket", lambda *_: bucket)
     check_form(form, *random((3, 3, width), device, scale=1.0).clone().unbind())
 
 
-def test_row_tiles_spill_into_the_third_grid_dimension(on_triton, fresh_plans, monkeypatch, device):
+def test_row_tiles_spill_into_the_third_grid_dimension(
+    kernel_backend, fresh_plans, monkeypatch, device
+):
     monkeypatch.setattr(tiling, "_MAX_GRID_HEIGHT", 3)
     check_form("gate_up", *random((3, 7, 1024), device))
 
@@ -59,8 +62,8 @@ def test_row_tiles_spill_into_the_third_grid_dimension(on_triton, fresh_plans, m
 def test_row_counts_share_kernels(form, on_triton, fresh_plans, monkeypatch, device):
     kernels = set()
 
-    def record(arguments, threads, *_):
-        kernels.add((arguments, threads))
+    def record(arguments, build, *_):
+        kernels.add((arguments, build))
         return lambda *pointers: None
 
     monkeypatch.setattr(interpreter.driver, "launcher", record)
@@ -84,7 +87,7 @@ def test_changing_a_float_compiles_nothing(on_triton, monkeypatch, device):
     assert len(kernels) == 2
 
 
-def test_offsets_past_32_bits(on_triton, device):
+def test_offsets_past_32_bits(kernel_backend, device):
     """Only the two rows are ever touched, so the 8 GiB between them cost a CPU nothing."""
     storage = torch.empty(2**32 + 64, dtype=torch.bfloat16, device=device)
     x = storage.as_strided((2, 64), (2**32, 1)).copy_(random((2, 64), device))
@@ -93,13 +96,14 @@ def test_offsets_past_32_bits(on_triton, device):
 
 
 @pytest.mark.gpu
-def test_more_than_two_billion_elements(device):
-    if torch.cuda.mem_get_info()[0] < 30 * 2**30:
-        pytest.skip("needs 30 GiB of free GPU memory")
+def test_more_than_two_billion_elements(cute_runs, device):
+    skip_without_memory(30)
     # One test, so that parallel workers do not each take the memory.
-    for form in ("split", "gate_up", "interleaved"):
-        check_the_ends_of_a_huge_tensor(form, device)
-        torch.cuda.empty_cache()
+    for name in KERNEL_BACKENDS:
+        for form in ("split", "gate_up", "interleaved"):
+            with fa.backend(name):
+                check_the_ends_of_a_huge_tensor(form, device)
+            torch.cuda.empty_cache()
 
 
 def check_the_ends_of_a_huge_tensor(form, device):
@@ -116,7 +120,7 @@ def check_the_ends_of_a_huge_tensor(form, device):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("form", FORMS)
-def test_nothing_is_allocated_but_the_outputs(form, device):
+def test_nothing_is_allocated_but_the_outputs(form, kernel_backend, device):
     gate, up, grad = (random((4, 129, 1024), device) for _ in range(3))
     inputs, options = arranged(form, gate, up)
     inputs, grad = [x[:, 1:] for x in inputs], grad[:, 1:]
@@ -127,7 +131,7 @@ def test_nothing_is_allocated_but_the_outputs(form, device):
 
 
 @pytest.mark.gpu
-def test_the_stream_is_looked_up_at_each_call(device):
+def test_the_stream_is_looked_up_at_each_call(kernel_backend, device):
     x = torch.zeros(4096, device=device)
     fa.relu(x)
     torch.cuda.synchronize()
@@ -139,14 +143,14 @@ def test_the_stream_is_looked_up_at_each_call(device):
 
 
 @pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two GPUs")
-def test_a_tensor_on_another_gpu():
+def test_a_tensor_on_another_gpu(kernel_backend):
     for index in (1, 0):
         gate, up, grad = random((3, 5, 64), torch.device("cuda", index))
         SWIGLU.check([gate, up], grad)
 
 
 @pytest.mark.gpu
-def test_cuda_graph(device):
+def test_cuda_graph(kernel_backend, device):
     gate, up, grad = tensors = random((3, 5, 328), device)
     graph = torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph):
@@ -157,7 +161,7 @@ def test_cuda_graph(device):
 
 
 @pytest.mark.gpu
-def test_the_very_first_call_may_be_captured(python, tmp_path):
+def test_the_very_first_call_may_be_captured(kernel_backend, python, tmp_path):
     program = """
         import torch, fused_act as fa
         x, graph = torch.zeros(2, device="cuda"), torch.cuda.CUDAGraph()
@@ -167,17 +171,22 @@ def test_the_very_first_call_may_be_captured(python, tmp_path):
         graph.replay()
         print(value.item())
     """
-    assert python(program, FUSED_ACT_CACHE_DIR=tmp_path) == "9.0"
+    assert python(program, FUSED_ACT_CACHE_DIR=tmp_path, FUSED_ACT_BACKEND=kernel_backend) == "9.0"
 
 
 @pytest.mark.gpu
-def test_kernels_are_named_in_a_profile(device):
+def test_kernels_are_named_in_a_profile(kernel_backend, device):
     x = random(64, device)
+    fa.relu(x)  # the first call also tries the back end out
     with torch.profiler.profile() as profile:
         Case("mish").run([x], x)
         torch.cuda.synchronize()
     kernels = [e.name for e in profile.events() if e.device_type == torch.autograd.DeviceType.CUDA]
-    assert kernels == ["fused_act_mish_forward", "fused_act_mish_backward"]
+    assert [kernel.partition("_cute")[0] for kernel in kernels] == [
+        "fused_act_mish_forward",
+        "fused_act_mish_backward",
+    ]
+    assert ["_cute" in kernel for kernel in kernels] == [kernel_backend == "cute"] * 2
 
 
 def test_first_calls_from_many_threads(device):

@@ -119,7 +119,7 @@ def test_awkward_shapes(shape, layout, backend, device):
 
 @pytest.mark.awkward
 @pytest.mark.parametrize("shape", [(2, 262144), (65536, 8)], ids=str)
-def test_very_wide_and_very_tall(shape, on_triton, device):
+def test_very_wide_and_very_tall(shape, kernel_backend, device):
     gate, up, grad = random((3, *shape), device)
     value, gradient = SWIGLU.run([packed(gate, up, "gate_up")], grad)
     SWIGLU.check([gate, up], grad, [value, *gradient.chunk(2, -1)])

@@ -31,7 +31,7 @@ LAYERS = {
 
 
 def test_exports():
-    assert sorted(fa.nn.__all__) == sorted(LAYERS.values())
+    assert sorted(fa.nn.__all__) == sorted([*LAYERS.values(), "GatedMLP", "MLP"])
 
 
 @pytest.mark.parametrize("case", CASES, ids=repr)

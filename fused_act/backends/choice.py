@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import importlib.util
 import os
 import threading
 import warnings
@@ -9,10 +10,13 @@ from collections.abc import Iterator
 
 import torch
 
-from fused_act.backends import reference
+from fused_act.backends import devices, reference
+from fused_act.backends.cute import tiles
 from fused_act.backends.job import Job, Runner
+from fused_act.backends.product import Product
 
 BACKEND_NAMES = ("auto", "triton", "cute", "torch")
+_TITLES = {"triton": "Triton", "cute": "the CuTe DSL"}
 _VARIABLE = "FUSED_ACT_BACKEND"
 
 
@@ -61,18 +65,19 @@ def why_unavailable(name: str, device: torch.device) -> str | None:
     """None if that back end can run on the device."""
     if name == "torch":
         return None
-    if name == "cute":
-        return "this release has no CuTe kernels"
-    if device.type != "cuda":
+    if name == "triton" and device.type != "cuda":
         return f"it needs a CUDA or ROCm GPU, and the device is {device}"
+    if name == "cute":
+        if devices.capability_of(device) < 80:
+            return f"it needs an NVIDIA GPU of compute capability 8.0 or newer, and {device} is not"
+        if not importlib.util.find_spec("cutlass"):
+            return "the CuTe DSL is not installed (pip install 'fused-act[cute]')"
     try:
-        from fused_act.backends.triton import driver
-
-        driver.target_of(device)
+        importlib.import_module(f"fused_act.backends.{name}.driver").check(device)
     except Exception as error:  # a broken install, or no C compiler, can raise anything
         reason = f"{type(error).__name__}: {error}"
         warnings.warn(
-            f"fused_act cannot use Triton on {device}, and is much slower without it ({reason})",
+            f"fused_act cannot use {_TITLES[name]} on {device}, and is slower without it ({reason})",
             RuntimeWarning,
             stacklevel=2,
         )
@@ -84,6 +89,7 @@ def serving_backend(requested: str, job: Job) -> str:
     if job.dtype == torch.float64 or job.device.type == "meta":
         return "torch"
     if requested == "auto":
+        # The two elementwise kernels are as fast, and Triton's also keeps that speed at odd sizes.
         return "torch" if why_unavailable("triton", job.device) else "triton"
     if reason := why_unavailable(requested, job.device):
         raise RuntimeError(
@@ -94,8 +100,38 @@ def serving_backend(requested: str, job: Job) -> str:
 
 
 def prepare(requested: str, job: Job) -> Runner:
-    if serving_backend(requested, job) == "torch" or 0 in job.shape:
+    name = serving_backend(requested, job)
+    if name == "torch" or 0 in job.shape:
         return reference.prepare(job)
+    if name == "cute":
+        from fused_act.backends.cute import elementwise
+
+        return elementwise.prepare(job)
     from fused_act.backends.triton import launch
 
     return launch.prepare(job)
+
+
+def prepare_product(requested: str, product: Product) -> Runner | None:
+    """A kernel for the whole of it. None leaves it to cuBLAS and an elementwise kernel.
+
+    A forced back end uses its own kernel wherever that fits; "auto" only where it also pays.
+    """
+    job = product.job
+    serving = serving_backend(requested, job)
+    if job.dtype.itemsize != 2 or 0 in (*job.shape, product.depth):
+        return None
+    automatic = requested == "auto"
+    if serving == "triton":
+        from fused_act.backends.triton import decode_launch
+
+        if decode_launch.fits(product) and (not automatic or decode_launch.pays(product)):
+            return decode_launch.prepare(product)
+    if tiles.fits(product) and (
+        serving == "cute"
+        or (automatic and tiles.pays(product) and not why_unavailable("cute", job.device))
+    ):
+        from fused_act.backends.cute import launch
+
+        return launch.prepare(product)
+    return None

@@ -1,4 +1,4 @@
-"""Traced built-ins on disk: they spare a new process the seconds of imports that tracing needs."""
+"""Traced built-ins and CuTe kernels on disk: each spares a new process seconds of work."""
 
 import contextlib
 import functools
@@ -27,17 +27,23 @@ def source_digest() -> str:
     return digest(torch.__version__, [path.read_bytes() for path in sources])
 
 
-def load_or_trace(key: object, trace: Callable[[], Listing]) -> Listing:
+def load_or_make(key: object, make: Callable[[], bytes]) -> bytes:
+    """Processes need no lock: each writes a file of its own, and renames it when it is whole."""
     default = Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"), "fused_act")
     directory = Path(os.environ.get("FUSED_ACT_CACHE_DIR") or default)
-    path = directory / f"{digest(source_digest(), key)}.json.gz"
-    # gzip is here for its checksum: a damaged file is traced again, never believed.
-    with contextlib.suppress(OSError, EOFError, ValueError, zlib.error):
-        return Listing(*json.loads(gzip.decompress(path.read_bytes())))
-    listing = trace()
+    path = directory / f"{digest(source_digest(), key)}.gz"
+    # gzip is here for its checksum: a damaged file is made again, never believed.
+    with contextlib.suppress(OSError, EOFError, zlib.error):
+        if content := gzip.decompress(path.read_bytes()):
+            return content
+    content = make()
     with contextlib.suppress(OSError):
         directory.mkdir(parents=True, exist_ok=True)
         partial = directory / f"{uuid.uuid4()}.partial"
-        partial.write_bytes(gzip.compress(json.dumps(listing).encode()))
+        partial.write_bytes(gzip.compress(content))
         partial.replace(path)
-    return listing
+    return content
+
+
+def load_or_trace(key: object, trace: Callable[[], Listing]) -> Listing:
+    return Listing(*json.loads(load_or_make(key, lambda: json.dumps(trace()).encode())))

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Any
 
 from torch.fx import Proxy
 
@@ -12,8 +13,12 @@ from fused_act.formula import expansions
 class Primitive:
     # Triton source for any GPU, with the operands as {0}, {1} and {2}.
     triton: str | None = None
-    # A one-operand instruction that NVIDIA GPUs use instead.
+    # CuTe's spelling: a function of `cute.math`, to which `where` is added, and the operands.
+    cute: Callable[..., Any] | None = None
+    # A one-operand instruction that Triton uses instead on NVIDIA GPUs.
     ptx: str | None = None
+    # The function of `cute.arch` that computes two results at once, on GPUs that can.
+    paired: str | None = None
     # The same function in terms of other primitives, shared by every back end.
     expansion: Callable[..., Proxy] | None = None
     # What precision="fast" uses instead, on NVIDIA GPUs from this compute capability.
@@ -26,43 +31,61 @@ class Primitive:
     internal: bool = False
 
 
+def _math(name: str, **options: bool) -> Callable[..., Any]:
+    return lambda math, *operands: getattr(math, name)(*operands, **options)
+
+
+def _comparison(triton: str, cute: Callable[..., Any]) -> Primitive:
+    return Primitive(triton, cute, takes="ff", gives="b")
+
+
+def _extremum(triton: str, cute: str) -> Primitive:
+    spelling = f"{triton}({{0}}, {{1}}, tl.PropagateNan.ALL)"
+    return Primitive(spelling, _math(cute, propagate_nan=True), takes="ff")
+
+
+_HARDWARE = {"approx": True, "ftz": True}
+
 PRIMITIVES = {
-    "add": Primitive("{0} + {1}", takes="ff"),
-    "sub": Primitive("{0} - {1}", takes="ff"),
-    "mul": Primitive("{0} * {1}", takes="ff"),
-    "div": Primitive("{0} / {1}", takes="ff"),
-    "neg": Primitive("{0} * -1.0"),  # Triton's -x is 0 - x, which loses the sign of zero
-    "abs": Primitive("tl.abs({0})"),
+    "add": Primitive("{0} + {1}", _math("add"), paired="add_packed_f32x2", takes="ff"),
+    "sub": Primitive("{0} - {1}", _math("sub"), paired="sub_packed_f32x2", takes="ff"),
+    "mul": Primitive("{0} * {1}", _math("mul"), paired="mul_packed_f32x2", takes="ff"),
+    "div": Primitive("{0} / {1}", _math("div"), takes="ff"),
+    # Triton's -x is 0 - x, which loses the sign of zero.
+    "neg": Primitive("{0} * -1.0", _math("neg")),
+    "abs": Primitive("tl.abs({0})", _math("abs")),
     "sign": Primitive(expansion=expansions.sign),
-    "detach": Primitive("{0}"),
-    "reciprocal": Primitive("1.0 / {0}", ptx="rcp.approx.ftz.f32"),
-    "sqrt": Primitive("tl.sqrt_rn({0})"),
-    "rsqrt": Primitive("libdevice.rsqrt({0})"),
-    "pow": Primitive("libdevice.pow({0}, {1})", takes="ff"),
-    "exp2": Primitive("tl.exp2({0})"),
+    "detach": Primitive("{0}", lambda _, x: x),
+    "reciprocal": Primitive("1.0 / {0}", _math("rcp", **_HARDWARE), "rcp.approx.ftz.f32"),
+    "sqrt": Primitive("tl.sqrt_rn({0})", _math("sqrt")),
+    "rsqrt": Primitive("libdevice.rsqrt({0})", _math("rsqrt")),
+    "pow": Primitive("libdevice.pow({0}, {1})", _math("pow"), takes="ff"),
+    "exp2": Primitive("tl.exp2({0})", _math("exp2", **_HARDWARE)),
     "exp": Primitive(expansion=expansions.exp),
-    "expm1": Primitive("libdevice.expm1({0})"),
-    "log": Primitive("libdevice.log({0})"),
+    "expm1": Primitive("libdevice.expm1({0})", _math("expm1")),
+    "log": Primitive("libdevice.log({0})", _math("log")),
     "log1p": Primitive(expansion=expansions.log1p),
-    "sin": Primitive("libdevice.sin({0})"),
-    "cos": Primitive("libdevice.cos({0})"),
-    "erf": Primitive("libdevice.erf({0})"),
+    "sin": Primitive("libdevice.sin({0})", _math("sin")),
+    "cos": Primitive("libdevice.cos({0})", _math("cos")),
+    "erf": Primitive("libdevice.erf({0})", _math("erf")),
     "erfc": Primitive(expansion=expansions.erfc),
     "sigmoid": Primitive(expansion=expansions.sigmoid, fast=expansions.fast_sigmoid, fast_from=75),
     "tanh": Primitive(expansion=expansions.tanh, fast=expansions.tanh_approx, fast_from=75),
-    "maximum": Primitive("tl.maximum({0}, {1}, tl.PropagateNan.ALL)", takes="ff"),
-    "minimum": Primitive("tl.minimum({0}, {1}, tl.PropagateNan.ALL)", takes="ff"),
-    "where": Primitive("tl.where({0}, {1}, {2})", takes="bff"),
-    "eq": Primitive("{0} == {1}", takes="ff", gives="b"),
-    "ne": Primitive("{0} != {1}", takes="ff", gives="b"),
-    "lt": Primitive("{0} < {1}", takes="ff", gives="b"),
-    "le": Primitive("{0} <= {1}", takes="ff", gives="b"),
-    "gt": Primitive("{0} > {1}", takes="ff", gives="b"),
-    "ge": Primitive("{0} >= {1}", takes="ff", gives="b"),
-    "isnan": Primitive("{0} != {0}", gives="b"),
-    "logical_and": Primitive("{0} & {1}", takes="bb", gives="b"),
-    "logical_or": Primitive("{0} | {1}", takes="bb", gives="b"),
-    "logical_not": Primitive("{0} == 0", takes="b", gives="b"),
-    "log2_approx": Primitive("tl.log2({0})", ptx="lg2.approx.ftz.f32", internal=True),
-    "tanh_approx": Primitive(ptx="tanh.approx.f32", internal=True),
+    "maximum": _extremum("tl.maximum", "max"),
+    "minimum": _extremum("tl.minimum", "min"),
+    "where": Primitive("tl.where({0}, {1}, {2})", _math("where"), takes="bff"),
+    "eq": _comparison("{0} == {1}", lambda _, a, b: a == b),
+    "ne": _comparison("{0} != {1}", lambda _, a, b: a != b),
+    "lt": _comparison("{0} < {1}", lambda _, a, b: a < b),
+    "le": _comparison("{0} <= {1}", lambda _, a, b: a <= b),
+    "gt": _comparison("{0} > {1}", lambda _, a, b: a > b),
+    "ge": _comparison("{0} >= {1}", lambda _, a, b: a >= b),
+    "isnan": Primitive("{0} != {0}", lambda _, x: x != x, gives="b"),
+    "logical_and": Primitive("{0} & {1}", lambda _, a, b: a & b, takes="bb", gives="b"),
+    "logical_or": Primitive("{0} | {1}", lambda _, a, b: a | b, takes="bb", gives="b"),
+    "logical_not": Primitive("{0} == 0", lambda _, x: x ^ True, takes="b", gives="b"),
+    "log2_approx": Primitive(
+        "tl.log2({0})", _math("log2", **_HARDWARE), "lg2.approx.ftz.f32", internal=True
+    ),
+    "tanh_approx": Primitive(None, _math("tanh", approx=True), "tanh.approx.f32", internal=True),
 }

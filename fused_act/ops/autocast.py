@@ -11,13 +11,13 @@ from fused_act.formula.isolation import in_clean_state
 from fused_act.ops import internals
 from fused_act.ops.execution import Executor
 
-_KEYS = {"cpu": "AutocastCPU", "cuda": "AutocastCUDA", "xpu": "AutocastXPU", "mps": "AutocastMPS"}
+KEYS = {"cpu": "AutocastCPU", "cuda": "AutocastCUDA", "xpu": "AutocastXPU", "mps": "AutocastMPS"}
 _HALF_DTYPES = (torch.float16, torch.bfloat16)
 
 
 def register(library: torch.library.Library, op: internals.OpOverload, executor: Executor) -> None:
     formula = executor.signature.formula
-    for device_type, key in _KEYS.items():
+    for device_type, key in KEYS.items():
         # A built-in stands for PyTorch's function of that name. Autocast widens few of those
         # (softplus), and without a kernel it costs the others nothing.
         if not formula.built_in or internals.aten_has_kernel(formula.name, key):
@@ -29,10 +29,7 @@ def _kernel(
 ) -> Callable[..., torch.Tensor]:
     @internals.hidden_from_dynamo
     def kernel(*arguments: Any, **options: Any) -> Any:
-        formula, dtype = executor.signature.formula, arguments[0].dtype
-        if dtype in _HALF_DTYPES and (
-            formula.built_in or _widens(formula.select(options)[0], dtype, device_type)
-        ):
+        if widens(executor.signature.formula.select(options)[0], arguments[0].dtype, device_type):
             arguments = (arguments[0].float(), *arguments[1:])
         with torch.autocast(device_type, enabled=False):
             return op(*arguments, **options)
@@ -41,11 +38,15 @@ def _kernel(
 
 
 @functools.cache
-def _widens(variant: Variant, dtype: torch.dtype, device_type: str) -> bool:
-    """Whether a user's function, left unfused, returns float32: pow and exp do on CUDA."""
+def widens(variant: Variant, dtype: torch.dtype, device_type: str) -> bool:
+    """Whether the function, left unfused, returns float32: pow and exp do on CUDA."""
+    formula = variant.formula
+    if dtype not in _HALF_DTYPES:
+        return False
+    if formula.built_in:
+        return internals.aten_has_kernel(formula.name, KEYS[device_type])
 
     def probe() -> bool:
-        formula = variant.formula
         inputs = [torch.empty(0, dtype=dtype, device=device_type)] * formula.arity
         scalars = dict.fromkeys(variant.scalar_names, inputs[0])
         with torch.autocast(device_type, dtype):

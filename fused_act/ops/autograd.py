@@ -64,7 +64,7 @@ def forward_kernel(
         if internals.is_plain(keyset) and not internals.forward_mode_active():
             settle(options)
             # Skips the dispatcher's second trip into Python: small calls are bound by the host.
-            if _needs_gradient(arguments):
+            if needs_gradient(arguments):
                 return function.apply(None, options, *arguments)
             return executor.run(arguments, options)[0]
 
@@ -92,7 +92,7 @@ def backward_kernel(op: OpOverload, executor: Executor) -> Callable[..., Tensors
     @internals.hidden_from_dynamo
     def kernel(keyset: KeySet, /, *arguments: Any, **options: Any) -> Any:
         if (
-            _needs_gradient(arguments)
+            needs_gradient(arguments)
             or internals.forward_mode_active()
             or internals.transforms_active()
         ):
@@ -118,7 +118,7 @@ def backward_through_aten(
     ]
 
 
-def _needs_gradient(arguments: Arguments) -> bool:
+def needs_gradient(arguments: Arguments) -> bool:
     if torch.is_grad_enabled():
         for tensor in arguments:
             if tensor is not None and tensor.requires_grad:

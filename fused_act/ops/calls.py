@@ -47,7 +47,7 @@ def forward_call(signature: Signature, arguments: Arguments, options: Mapping[st
             raise NotImplementedError(
                 f"{formula.name}: {key} is not supported yet. Apply it outside the op."
             )
-        _check_tensor(formula.name, key, tensor)
+        check_tensor(formula.name, key, tensor)
 
     inputs = list(given.values())
     x, layout = inputs[0], None
@@ -73,7 +73,7 @@ def backward_call(signature: Signature, arguments: Arguments, options: Mapping[s
     job, saved, _ = forward_call(signature, arguments[1:], options)
     grad = arguments[0]
     assert grad is not None
-    _check_tensor(name, "grad", grad)
+    check_tensor(name, "grad", grad)
     if grad.shape != job.shape or grad.device != job.device:
         raise ValueError(
             f"{name}: grad must be {tuple(job.shape)} on {job.device} like the output, "
@@ -112,7 +112,7 @@ def check_strided(name: str, tensor: torch.Tensor) -> None:
         raise TypeError(f"{name}: an input is {tensor.layout}. Convert it with .to_dense().")
 
 
-def _check_tensor(name: str, key: str, tensor: torch.Tensor) -> None:
+def check_tensor(name: str, key: str, tensor: torch.Tensor) -> None:
     check_strided(name, tensor)
     if tensor.dtype not in _DTYPES:
         raise TypeError(

@@ -10,7 +10,7 @@ from fused_act.backends.choice import scope
 from fused_act.backends.job import LAYOUTS
 from fused_act.formula.definition import read_formula
 from fused_act.ops.registration import Registration
-from fused_act.ops.signature import Signature
+from fused_act.ops.signature import SHARED_TENSORS, Signature
 
 _Function = Callable[..., torch.Tensor]
 _defined: dict[tuple[str, str], "Op"] = {}
@@ -48,11 +48,41 @@ class Op:
             options["backend"] = scope.backend
         return self._overload(x, **options) if up is None else self._overload(x, up, **options)
 
+    def bind(self, /, **options: Any) -> "Bound":
+        """This op with its parameters, ``precision`` or ``backend`` set, for ``activation=``."""
+        return Bound(self, options)
+
     def __repr__(self) -> str:
         return f"<op {self._signature.namespace}.{self.__name__}{self.__signature__}>"
 
     def __reduce__(self) -> tuple[Any, ...]:
         return find_op, (self._signature.namespace, self.__name__)
+
+
+class Bound:
+    """An op with some of its options. Pickles refer to this class, so it keeps its name and place."""
+
+    def __init__(self, op: Op, options: dict[str, Any]) -> None:
+        op._signature.check_options(options)
+        for name in SHARED_TENSORS:
+            if name in options:
+                raise TypeError(f"{op.__name__}: {name} cannot be bound. Pass it with the input.")
+        self._op, self._options = op, options
+
+    def __call__(
+        self, /, x: torch.Tensor, up: torch.Tensor | None = None, **options: Any
+    ) -> torch.Tensor:
+        return self._op(x, up, **{**self._options, **options})
+
+    def bind(self, /, **options: Any) -> "Bound":
+        return Bound(self._op, {**self._options, **options})
+
+    def __repr__(self) -> str:
+        options = ", ".join(f"{name}={value!r}" for name, value in self._options.items())
+        return f"{self._op.__name__}.bind({options})"
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Bound, (self._op, self._options)
 
 
 def find_op(namespace: str, name: str) -> Op:

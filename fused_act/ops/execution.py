@@ -5,12 +5,12 @@ and kept as a plan, so that a repeated call only allocates and launches.
 """
 
 from collections.abc import Callable, Mapping
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 
 from fused_act.backends import choice
-from fused_act.backends.job import Runner, Tensors
+from fused_act.backends.job import Job, Runner, Tensors
 from fused_act.formula import cache
 from fused_act.formula.definition import Math, Variant
 from fused_act.ops import internals
@@ -20,7 +20,17 @@ from fused_act.ops.signature import Signature
 _Plan = Callable[[Arguments], list[torch.Tensor]]
 _Describe = Callable[[Signature, Arguments, Mapping[str, Any]], Call]
 
+_AnyPlan = TypeVar("_AnyPlan")
+
 _MAX_PLANS = 4096
+
+
+class Plans(dict[tuple[Any, ...], _AnyPlan]):
+    def add(self, key: tuple[Any, ...], plan: _AnyPlan) -> _AnyPlan:
+        if len(self) >= _MAX_PLANS:
+            self.clear()
+        self[key] = plan
+        return plan
 
 
 class Executor:
@@ -32,7 +42,7 @@ class Executor:
 
     def reset(self, signature: Signature) -> None:
         self.signature = signature
-        self._plans: dict[tuple[Any, ...], _Plan] = {}
+        self._plans = Plans[_Plan]()
 
     def describe(self, arguments: Arguments, options: Mapping[str, Any]) -> Call:
         return self._describe(self.signature, arguments, options)
@@ -45,10 +55,8 @@ class Executor:
         )
         plan = self._plans.get(key)
         if plan is None:
-            if len(self._plans) >= _MAX_PLANS:
-                self._plans.clear()
             call = self.describe(arguments, options)
-            plan = self._plans[key] = _make_plan(call, options["backend"])
+            plan = self._plans.add(key, _make_plan(call, options["backend"]))
         return plan(arguments)
 
     def kernel(self, arguments: Arguments, options: dict[str, Any]) -> list[torch.Tensor]:
@@ -59,9 +67,7 @@ class Executor:
 
     def fake(self, arguments: Arguments, options: dict[str, Any]) -> list[torch.Tensor]:
         call = self.describe(arguments, settle_and_guard(options))
-        if options["backend"] != "auto":
-            choice.serving_backend(options["backend"], call.job)
-        _key_compile_caches(call.job.math.variant)
+        note_traced(call.job, options["backend"])
         return call.allocate()
 
 
@@ -69,8 +75,9 @@ def settle(options: dict[str, Any]) -> dict[str, Any]:
     """Makes the dispatcher's keyword arguments what ``Executor.run`` takes, in place."""
     if options.get("backend") is None:
         options["backend"] = choice.ambient_backend()
-    if options.get("output_mask") is not None:
-        options["output_mask"] = tuple(options["output_mask"])
+    for name in ("output_mask", "scalars"):
+        if options.get(name) is not None:
+            options[name] = tuple(options[name])
     return options
 
 
@@ -79,6 +86,13 @@ def settle_and_guard(options: dict[str, Any]) -> dict[str, Any]:
     if options.get("backend") is None:
         internals.guard_on(choice.ambient_backend)
     return settle(options)
+
+
+def note_traced(job: Job, backend: str) -> None:
+    """A fake kernel's duties besides its outputs."""
+    if backend != "auto":
+        choice.serving_backend(backend, job)
+    _key_compile_caches(job.math.variant)
 
 
 def _key_compile_caches(variant: Variant) -> None:

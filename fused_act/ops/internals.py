@@ -1,7 +1,7 @@
 """Every private API of torch that the ops use, each with the reason for it."""
 
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
 import torch
@@ -17,6 +17,8 @@ allow_single_level_function = enable_single_level_autograd_function
 transforms_active = torch._C._are_functorch_transforms_active
 set_forward_grad_enabled = forward_ad._set_fwd_grad_enabled
 forward_grad_enabled = torch._C._is_fwd_grad_enabled
+# For every device at once, at a tenth of torch.autocast's cost.
+without_autocast = torch._C._DisableAutocast
 
 _BELOW_AUTOGRAD = torch._C._after_autograd_keyset
 _plain_keys = {torch.DispatchKey.CPU, torch.DispatchKey.CUDA}
@@ -50,6 +52,23 @@ def without_tangent(tensor: torch.Tensor) -> torch.Tensor:
     # Level 0 is the only one. It is named because compiled code does not set the current level.
     primal: torch.Tensor = forward_ad.unpack_dual(tensor, level=0).primal
     return primal
+
+
+def has_tangent(arguments: Sequence[torch.Tensor | None]) -> bool:
+    # See ``notice_compiled_forward_mode`` for the second case.
+    if forward_mode_active() or not _plain_keys:
+        tensors = [tensor for tensor in arguments if tensor is not None]
+        return any(forward_ad.unpack_dual(t, level=0).tangent is not None for t in tensors)
+    return False
+
+
+def has_hooks(module: torch.nn.Module) -> bool:
+    return bool(
+        module._forward_hooks
+        or module._forward_pre_hooks
+        or module._backward_hooks
+        or module._backward_pre_hooks
+    )
 
 
 def below_autograd(op: OpOverload, keyset: KeySet, *args: Any, **kwargs: Any) -> Any:

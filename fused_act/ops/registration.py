@@ -23,6 +23,7 @@ class Registration:
         namespace = getattr(torch.ops, signature.namespace)
         op, backward_op = (getattr(namespace, name).default for name in names)
         self.op: internals.OpOverload = op
+        self.backward_op: internals.OpOverload = backward_op
 
         @internals.hidden_from_dynamo
         def forward_kernel(*arguments: Any, **options: Any) -> Any:

@@ -1,4 +1,4 @@
-"""Compiles and launches the kernel. All use of Triton's internals is here.
+"""Compiles and launches kernels. All use of Triton's internals is here.
 
 Triton's ordinary launch inspects every argument on every call, which alone costs more than an
 eager activation. So we tell the compiler what it may assume, and call its launcher directly.
@@ -7,17 +7,29 @@ eager activation. So we tell the compiler what it may assume, and call its launc
 import functools
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import triton
 from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource
 
-from fused_act.backends.triton.kernel import elementwise
+POINTER_TYPES = {
+    torch.float16: "*fp16",
+    torch.bfloat16: "*bf16",
+    torch.float32: "*fp32",
+    torch.float64: "*fp64",  # a 0-d tensor does not promote the other input
+}
 
 # Takes the addresses of the inputs and of the outputs.
 Launcher = Callable[[tuple[int, ...], tuple[int, ...]], None]
+
+
+class Build(NamedTuple):
+    kernel: Any  # its first two arguments are the tuples of input and of output pointers
+    threads: int
+    stages: int | None = None  # of its loop's pipeline
+    overlapped: bool = False  # programmatic dependent launch
 
 
 @dataclass(frozen=True)
@@ -47,6 +59,10 @@ def target_of(device: torch.device) -> GPUTarget:
     return target
 
 
+def check(device: torch.device) -> None:
+    target_of(device)
+
+
 def capability_of(device: torch.device) -> int:
     """NVIDIA's compute capability, or 0 for another maker's GPU."""
     target = target_of(device)
@@ -67,7 +83,7 @@ def leaves(argument: Any, path: tuple[int, ...] = ()) -> Iterator[tuple[tuple[in
         yield path, argument
 
 
-def compile_kernel(arguments: tuple[Any, ...], threads: int, target: GPUTarget) -> Any:
+def compile_kernel(arguments: tuple[Any, ...], build: Build, target: GPUTarget) -> Any:
     """``arguments`` are nested tuples of Constant and Runtime. This needs no GPU."""
     types = _map(lambda leaf: leaf.type if isinstance(leaf, Runtime) else "constexpr", arguments)
     constants, hints = {}, {}
@@ -76,23 +92,25 @@ def compile_kernel(arguments: tuple[Any, ...], threads: int, target: GPUTarget) 
             constants[path] = leaf.value
         elif leaf.divisor > 1:
             hints[path] = [["tt.divisibility", leaf.divisor]]
-    source = ASTSource(elementwise, dict(zip(elementwise.arg_names, types)), constants, hints)
-    options = {"num_warps": threads // target.warp_size, "enable_fp_fusion": True}
+    source = ASTSource(build.kernel, dict(zip(build.kernel.arg_names, types)), constants, hints)
+    options = {"num_warps": build.threads // target.warp_size, "enable_fp_fusion": True}
+    options |= {"num_stages": build.stages} if build.stages else {}
+    options |= {"launch_pdl": True} if build.overlapped else {}
     return triton.compile(source, target=target, options=options)
 
 
 @functools.cache
-def _loaded_kernel(arguments: tuple[Any, ...], threads: int, device: torch.device) -> Any:
-    kernel = compile_kernel(arguments, threads, target_of(device))
+def _loaded_kernel(arguments: tuple[Any, ...], build: Build, device: torch.device) -> Any:
+    kernel = compile_kernel(arguments, build, target_of(device))
     with torch.cuda.device(device):
         kernel._init_handles()
     return kernel
 
 
 def launcher(
-    arguments: tuple[Any, ...], threads: int, grid: tuple[int, int, int], device: torch.device
+    arguments: tuple[Any, ...], build: Build, grid: tuple[int, int, int], device: torch.device
 ) -> Launcher:
-    kernel = _loaded_kernel(arguments, threads, device)
+    kernel = _loaded_kernel(arguments, build, device)
     run, index = kernel.run, device.index
     # The Nones are Triton's launch metadata and its two hooks.
     handles = (kernel.function, kernel.packed_metadata, None, None, None)

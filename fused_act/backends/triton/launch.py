@@ -6,16 +6,10 @@ import torch
 
 from fused_act.backends.job import Job, Runner, Tensors
 from fused_act.backends.triton import driver
-from fused_act.backends.triton.driver import Constant, Runtime
+from fused_act.backends.triton.driver import POINTER_TYPES, Constant, Runtime
+from fused_act.backends.triton.kernel import elementwise
 from fused_act.backends.triton.source import math_function
-from fused_act.backends.triton.tiling import COMPILED_IN, tile
-
-_POINTER_TYPES = {
-    torch.float16: "*fp16",
-    torch.bfloat16: "*bf16",
-    torch.float32: "*fp32",
-    torch.float64: "*fp64",  # a 0-d tensor does not promote the other input
-}
+from fused_act.backends.tiling import COMPILED_IN, tile
 
 
 def prepare(job: Job) -> Runner:
@@ -43,7 +37,7 @@ def _launcher(job: Job, inputs: Tensors, outputs: Tensors, aligned: bool) -> dri
     ragged = aligned and not tiling.row_sizes and width_divisor < tiling.divisor
 
     def pointer(tensor: torch.Tensor) -> Runtime:
-        return Runtime(_POINTER_TYPES[tensor.dtype], 16 if aligned else 1)
+        return Runtime(POINTER_TYPES[tensor.dtype], 16 if aligned else 1)
 
     def offset(value: int) -> Constant | Runtime:
         return Constant(value) if value <= COMPILED_IN else Runtime("i64", tiling.divisor, value)
@@ -59,4 +53,5 @@ def _launcher(job: Job, inputs: Tensors, outputs: Tensors, aligned: bool) -> dri
         Runtime("i64", 1 if ragged else width_divisor, tiling.width),
         *map(Constant, (function, tiling.rows, tiling.columns, tiling.interleaved, ragged)),
     )
-    return driver.launcher(arguments, tiling.threads, tiling.grid, job.device)
+    build = driver.Build(elementwise, tiling.threads)
+    return driver.launcher(arguments, build, tiling.grid, job.device)

@@ -1,4 +1,4 @@
-"""From tensors' shapes and strides to the kernel's views, tile and grid. A rule, never tuning."""
+"""From shapes and strides to an elementwise kernel's views, tile and grid. A rule, not tuning."""
 
 import math
 from dataclasses import dataclass

@@ -1,0 +1,47 @@
+"""Binds a product to a compiled GEMM."""
+
+from fused_act.backends.cute import driver, tiles
+from fused_act.backends.cute.epilogue import Epilogue
+from fused_act.backends.cute.gemm import Gemm
+from fused_act.backends.job import Runner, Tensors
+from fused_act.backends.product import Part, Product, addresses
+
+KNOBS = {}, {}
+
+
+def prepare(product: Product) -> Runner:
+    job = product.job
+    tile = tiles.choose(product)
+    loads, stores = _matrices(product.kept), _matrices(product.outputs)
+    epilogue = Epilogue(
+        driver.arithmetic_of(job),
+        job.dtype,
+        tile.rows,
+        tile.columns // len(product.weights),
+        tuple(loads.values()),
+        tuple(stores.values()),
+        product.stores_sums,
+        **KNOBS[0],
+    )
+    transposed = not product.weights_dense_along(1)
+    gemm = Gemm(
+        epilogue, len(product.weights), tile.cluster, transposed, bool(product.biases), **KNOBS[1]
+    )
+
+    x = Part(0, 0, (product.depth, 1), aligned=True)
+    parts = (x, *product.weights, *loads, *stores, *product.biases)
+    blocks = min(
+        tiles.blocks_needed(product, tile), product.processors // tile.cluster * tile.cluster
+    )
+    integers = [blocks, *job.shape, product.depth, *(max(part.strides) for part in parts)]
+    launch = driver.launcher(gemm, len(parts), integers, job.scalars, job.device)
+
+    def run(inputs: Tensors, outputs: Tensors) -> None:
+        launch(addresses(parts, (*inputs, *outputs)))
+
+    return run
+
+
+def _matrices(parts: tuple[Part, ...]) -> dict[Part, int]:
+    """How many parts each holds. Interleaved ones move together, from the address of the gate."""
+    return {part: part.strides[1] for part in parts if part.strides[1] == 1 or not part.offset}

@@ -1,0 +1,94 @@
+"""Tiles in swizzled shared memory, and the copy engine (TMA) that moves them."""
+
+from typing import Any, NamedTuple
+
+import cutlass
+from cutlass import Int16, cute
+from cutlass.cute.nvgpu import cpasync, warpgroup
+
+ELEMENT_BYTES = 2
+BARRIER_BYTES = 8
+# Where every swizzle pattern repeats.
+ALIGNMENT = 1024
+
+
+class Box(NamedTuple):
+    """The tile of a matrix that one copy moves."""
+
+    dtype: Any
+    rows: int
+    columns: int
+    transposed: bool = False  # dense along its rows, not its columns
+    cluster: int = 1  # the blocks that need it. Each fetches a share, and delivers it to all.
+
+    @property
+    def bytes(self) -> int:
+        return self.rows * self.columns * ELEMENT_BYTES
+
+    def shared(self, address: Any, count: int = 1) -> Any:
+        """``count`` boxes that follow each other in shared memory, as one tensor of more rows."""
+        layout = self._layout(count)
+        pointer = cute.make_ptr(
+            self.dtype, address, cutlass.AddressSpace.smem, assumed_align=ALIGNMENT
+        )
+        return cute.make_tensor(cute.recast_ptr(pointer, layout.inner), layout.outer)
+
+    def swizzled(self, offset: Any) -> Any:
+        """Where a byte of a row-major box lies: its row permutes the row's 16-byte pieces."""
+        return offset ^ ((offset >> 3) & (self._swizzle_bytes - 16))
+
+    def describe(self, matrix: Any, *, store: bool = False) -> tuple[Any, Any]:
+        """On the host: a tensor map. Past the matrix's edge, loads give zeros and stores vanish."""
+        if store:
+            operation = cpasync.CopyBulkTensorTileS2GOp()
+        elif self.cluster > 1:
+            operation = cpasync.CopyBulkTensorTileG2SMulticastOp()
+        else:
+            operation = cpasync.CopyBulkTensorTileG2SOp()
+        atom, coordinates = cpasync.make_tiled_tma_atom(
+            operation, matrix, self._layout(1), (self.rows, self.columns), self.cluster
+        )
+        return atom, coordinates
+
+    # One whole warp calls each of these. ``index`` counts in boxes.
+    def load(self, tensor_map: Any, index: Any, address: Any, barrier: Any) -> None:
+        target, source = self._partition(tensor_map, index, address)
+        receivers = {"mcast_mask": Int16((1 << self.cluster) - 1)} if self.cluster > 1 else {}
+        cute.copy(tensor_map[0], source, target, tma_bar_ptr=barrier, **receivers)
+
+    def prefetch(self, tensor_map: Any, index: Any, address: Any) -> None:
+        cute.prefetch(tensor_map[0], self._partition(tensor_map, index, address)[1])
+
+    def store(self, tensor_map: Any, index: Any, address: Any) -> None:
+        cute.copy(tensor_map[0], *self._partition(tensor_map, index, address))
+
+    def _partition(self, tensor_map: Any, index: Any, address: Any) -> Any:
+        """This block's share of the box, in shared and in global memory."""
+        atom, coordinates = tensor_map
+        return cpasync.tma_partition(
+            atom,
+            cute.arch.block_idx_in_cluster() if self.cluster > 1 else 0,
+            cute.make_layout(self.cluster),
+            cute.group_modes(self.shared(address), 0, 2),
+            cute.group_modes(cute.local_tile(coordinates, (self.rows, self.columns), index), 0, 2),
+        )
+
+    @property
+    def _swizzle_bytes(self) -> int:
+        return 64 if (self.rows if self.transposed else self.columns) * ELEMENT_BYTES % 128 else 128
+
+    def _layout(self, count: int) -> Any:
+        name = f"{'MN' if self.transposed else 'K'}_SW{self._swizzle_bytes}"
+        atom = warpgroup.make_smem_layout_atom(warpgroup.SmemLayoutAtomKind[name], self.dtype)
+        order = (1, 0) if self.transposed else (0, 1)
+        return cute.tile_to_shape(atom, (count * self.rows, self.columns), order)
+
+
+def barrier_at(address: Any) -> Any:
+    return cute.make_ptr(cutlass.Int64, address, cutlass.AddressSpace.smem, assumed_align=8)
+
+
+def expect(barrier: Any, size: int) -> None:
+    """The barrier's phase ends when that many bytes have landed."""
+    with cute.arch.elect_one():
+        cute.arch.mbarrier_arrive_and_expect_tx(barrier, size)

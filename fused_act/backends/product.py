@@ -1,0 +1,81 @@
+"""A job whose operands come from a matrix product, and how its tensors look to a kernel."""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import torch
+
+from fused_act.backends import devices
+from fused_act.backends.job import Job, Tensors, split
+
+VECTOR = 8  # 16-bit elements in 16 bytes
+
+
+class Part(NamedTuple):
+    """A whole tensor of a call, or its gate or up half."""
+
+    source: int  # among the inputs and then the outputs
+    offset: int  # in bytes
+    strides: tuple[int, ...]
+    aligned: bool
+
+
+@dataclass(frozen=True)
+class Product:
+    """Rounds ``x @ weight.T + bias`` for each weight, and gives that to the job's math.
+
+    Forward, the sums are the math's inputs. Backward, the one sum is its incoming gradient. x is the
+    first input; it is contiguous and aligned, as all the pre-activations and outputs are.
+    """
+
+    job: Job  # over (rows, width)
+    depth: int
+    weights: tuple[Part, ...]  # each width × depth
+    biases: tuple[Part, ...]
+    kept: tuple[Part, ...]  # what the backward loads
+    outputs: tuple[Part, ...]  # pre-activations or their gradients, if any; then the value, if any
+
+    @property
+    def backward(self) -> bool:
+        return self.job.math.wanted is not None
+
+    @property
+    def stores_sums(self) -> bool:
+        return not self.backward and len(self.outputs) > 1
+
+    @property
+    def on_hopper(self) -> bool:
+        return devices.capability_of(self.job.device) == 90
+
+    @property
+    def processors(self) -> int:
+        return devices.processors_of(self.job.device)
+
+    def weights_dense_along(self, dim: int) -> bool:
+        """Whether they can be read in aligned vectors along that dimension."""
+        extent = (self.job.shape[1], self.depth)[dim]
+        return all(
+            aligned
+            and strides[dim] == 1
+            and strides[1 - dim] >= extent
+            and not strides[1 - dim] % VECTOR
+            for _, _, strides, aligned in self.weights
+        )
+
+
+def parts_of(source: int, tensor: torch.Tensor, layout: str | None, dim: int) -> list[Part]:
+    """Gate and up, if there is a layout by which to split that dimension."""
+    halves = split(tensor.movedim(dim, -1), layout) if layout else ()
+    views = [half.movedim(-1, dim) for half in halves] or [tensor]
+    return [
+        Part(source, view.data_ptr() - tensor.data_ptr(), view.stride(), is_aligned(view))
+        for view in views
+    ]
+
+
+def is_aligned(tensor: torch.Tensor) -> bool:
+    return tensor.data_ptr() % 16 == 0
+
+
+def addresses(parts: tuple[Part, ...], tensors: Tensors) -> list[int]:
+    return [tensors[part.source].data_ptr() + part.offset for part in parts]

@@ -1,0 +1,77 @@
+"""A few tokens through both projections and the activation, in one launch.
+
+The time is that of reading the weights once. A program streams 64 of their rows, with gate's and
+up's alternating, as the large operand of the tensor cores; the tokens are the small one.
+"""
+
+from typing import Any
+
+import triton
+import triton.language as tl
+from triton.language.extra.cuda import gdc_wait
+
+# Triton reads an annotation as a type in the kernel and has none for a tuple. Nor has it (*a, b).
+# mypy: disable-error-code="no-untyped-def, assignment"
+# ruff: noqa: RUF005
+
+
+def _profile_name(specialization: Any) -> str:
+    return f"{specialization.constants['MATH'].__name__}_decode"
+
+
+@triton.jit(repr=_profile_name)
+def decode(
+    inputs,
+    outputs,
+    input_strides,
+    output_strides,
+    scalars,
+    tokens,
+    width,
+    depth,
+    MATH: tl.constexpr,
+    PARTS: tl.constexpr,
+    TOKENS: tl.constexpr,
+    ROWS: tl.constexpr,
+    DEPTH: tl.constexpr,
+    OVERLAPPED: tl.constexpr,
+):
+    """The inputs are x, PARTS weights and any biases. The outputs are any sums, then the value."""
+    COLUMNS: tl.constexpr = ROWS // PARTS
+    first_column = tl.program_id(0).to(tl.int64) * COLUMNS
+    token, step, row = (
+        tl.arange(0, TOKENS)[:, None],
+        tl.arange(0, DEPTH)[None, :],
+        tl.arange(0, ROWS),
+    )
+    # Past the last column it reads that one again, which needs no mask.
+    source = tl.minimum(first_column + row // PARTS, width - 1)
+    weights = inputs[1] + source * input_strides[1]
+    if PARTS == 2:
+        weights = tl.where(row % 2 == 0, weights, inputs[2] + source * input_strides[2])
+    weights = weights[:, None] + step
+    x = inputs[0] + token * input_strides[0] + step
+
+    if OVERLAPPED:  # with the end of the stream's previous kernel, up to here
+        gdc_wait()
+    sums = tl.full((ROWS, TOKENS), 0, tl.float32)
+    for start in range(0, depth, DEPTH):
+        inside = step < depth - start
+        x_tile = tl.load(x + start, (token < tokens) & inside, 0.0)
+        sums = tl.dot(tl.load(weights + start, inside, 0.0), x_tile.T, sums)
+    parts = tl.split(tl.reshape(sums.T, (TOKENS, COLUMNS, 2))) if PARTS == 2 else (sums.T,)
+
+    column = first_column + tl.arange(0, COLUMNS)[None, :]
+    operands = ()
+    for i in tl.static_range(PARTS):
+        total = parts[i]
+        if len(inputs) > 1 + PARTS:
+            bias = inputs[1 + PARTS + i] + column * input_strides[1 + PARTS + i]
+            total += tl.load(bias, column < width).to(tl.float32)
+        operands = operands + (total.to(x.dtype.element_ty).to(tl.float32),)
+    results = MATH(operands, scalars)
+    if len(outputs) > 1:
+        results = operands + results
+    for i in tl.static_range(len(outputs)):
+        pointers = outputs[i] + token * output_strides[i][0] + column * output_strides[i][1]
+        tl.store(pointers, results[i].to(x.dtype.element_ty), (token < tokens) & (column < width))

@@ -1,0 +1,89 @@
+"""Which products the decode kernel takes, and with what tile. A rule, never tuning."""
+
+import math
+from typing import NamedTuple
+
+from fused_act.backends.job import Runner, Tensors
+from fused_act.backends.product import VECTOR, Product, addresses
+from fused_act.backends.triton import driver
+from fused_act.backends.triton.decode import decode
+from fused_act.backends.triton.driver import POINTER_TYPES, Constant, Runtime
+from fused_act.backends.triton.source import math_function
+
+_MAX_TOKENS = 64
+_THREADS = 128
+
+
+class Tile(NamedTuple):
+    rows: int  # of the weights
+    depth: int
+    stages: int
+
+
+TILES = (Tile(64, 128, 5), Tile(64, 64, 5), Tile(64, 64, 3))
+
+
+def fits(product: Product) -> bool:
+    return (
+        not product.backward
+        and product.job.shape[0] <= _MAX_TOKENS
+        and not product.depth % VECTOR
+        and product.depth < 2**30
+        and product.weights_dense_along(1)
+    )
+
+
+def pays(product: Product) -> bool:
+    return product.on_hopper
+
+
+def _programs(product: Product, rows: int) -> int:
+    return -(-product.job.shape[1] * len(product.weights) // rows)
+
+
+def choose(product: Product) -> Tile:
+    """The deepest pipeline with which all programs are resident together."""
+    if not product.on_hopper:
+        return TILES[-1]
+    sharing = -(-_programs(product, 64) // product.processors)
+    return TILES[min(sharing, len(TILES)) - 1]
+
+
+def prepare(product: Product) -> Runner:
+    job, tile = product.job, choose(product)
+    tokens, width = job.shape
+    capability = driver.capability_of(job.device)
+    pointer = POINTER_TYPES[job.dtype]
+    sources = (*product.weights, *product.biases)
+
+    def size(value: int, kind: str = "i64") -> Runtime:
+        return Runtime(kind, math.gcd(VECTOR, value), value)
+
+    arguments = (
+        (
+            *[Runtime(pointer, 16)] * (1 + len(product.weights)),
+            *[Runtime(pointer, 1)] * len(product.biases),
+        ),
+        tuple(Runtime(pointer, 16 if part.aligned else 1) for part in product.outputs),
+        (size(product.depth), *(size(part.strides[0]) for part in sources)),
+        tuple((size(part.strides[0]), Constant(part.strides[1])) for part in product.outputs),
+        tuple(Runtime("fp32", 1, scalar) for scalar in job.scalars),
+        Runtime("i32", 1, tokens),
+        size(width),
+        size(product.depth, "i32"),
+        Constant(math_function(job.math, fast=job.precision == "fast", capability=capability)),
+        Constant(len(product.weights)),
+        Constant(max(16, 1 << (tokens - 1).bit_length())),
+        *map(Constant, (tile.rows, tile.depth, capability >= 90)),
+    )
+    build = driver.Build(decode, _THREADS, tile.stages, overlapped=capability >= 90)
+    launch = driver.launcher(arguments, build, (_programs(product, tile.rows), 1, 1), job.device)
+
+    def run(inputs: Tensors, outputs: Tensors) -> None:
+        tensors = (*inputs, *outputs)
+        launch(
+            (inputs[0].data_ptr(), *addresses(sources, tensors)),
+            tuple(addresses(product.outputs, tensors)),
+        )
+
+    return run

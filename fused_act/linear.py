@@ -1,0 +1,161 @@
+"""``fa.linear_act`` and ``fa.mlp``: an activation fused with the matrix products around it."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torch.utils.checkpoint import checkpoint
+
+from fused_act.backends.choice import scope
+from fused_act.backends.job import LAYOUTS, pack, split
+from fused_act.names import Activation, resolve
+from fused_act.ops.definition import Bound
+from fused_act.ops.linear import calls, registration
+from fused_act.ops.linear.activation import encode
+
+_Weight = Tensor | Sequence[Tensor]
+_Bias = Tensor | Sequence[Tensor | None] | None
+
+
+def linear_act(
+    x: Tensor,
+    weight: _Weight,
+    bias: _Bias = None,
+    *,
+    activation: Activation,
+    layout: str = "gate_up",
+) -> Tensor:
+    """``activation(F.linear(x, weight, bias))``, with the activation inside the product's kernel.
+
+    Args:
+        weight: Has nn.Linear's shape. For a gated activation it is packed, or a (gate, up) pair.
+        bias: Likewise.
+        activation: An op, ``op.bind(...)``, a layer of ``fa.nn``, a name, or None for the identity.
+        layout: How a packed weight or bias divides into gate and up.
+    """
+    bound, layer = _read("linear_act", x, weight, bias, activation, layout)
+    if bound is None or any(map(_is_wrapper, layer)):
+        return _unfused("linear_act", layer, bound, layout)
+    result: Tensor = registration.linear_act(*layer, **_options(bound, layout))
+    return result
+
+
+def mlp(
+    x: Tensor,
+    w_in: _Weight,
+    w_out: Tensor,
+    b_in: _Bias = None,
+    b_out: Tensor | None = None,
+    *,
+    activation: Activation,
+    layout: str = "gate_up",
+    recompute: bool = False,
+) -> Tensor:
+    """``F.linear(linear_act(x, w_in, b_in, ...), w_out, b_out)``, fused in the backward too.
+
+    The backward keeps x and the pre-activations. With ``recompute`` it keeps only x, and repeats
+    the first product.
+    """
+    bound, layer = _read("mlp", x, w_in, b_in, activation, layout)
+    _check_is_tensor("mlp", "w_out", w_out)
+    block = calls.Block(x, layer.weight, w_out, layer.bias, b_out, layer.up_weight, layer.up_bias)
+    if bound is None or any(map(_is_wrapper, block)):
+
+        def unfused(x: Tensor) -> Tensor:
+            return F.linear(_unfused("mlp", layer._replace(x=x), bound, layout), w_out, b_out)
+
+        return recomputed(unfused, x) if recompute else unfused(x)
+    result: Tensor = registration.mlp(*block, **_options(bound, layout), recompute=recompute)
+    return result
+
+
+def recomputed(function: Any, x: Tensor) -> Tensor:
+    """What ``recompute`` means where the ops cannot be used."""
+    result: Tensor = (
+        checkpoint(function, x, use_reentrant=False) if torch.is_grad_enabled() else function(x)
+    )
+    return result
+
+
+def _is_wrapper(tensor: Tensor | None) -> bool:
+    """A quantised or sharded tensor, which knows F.linear but not our ops."""
+    return hasattr(tensor, "__tensor_flatten__")
+
+
+def _unfused(name: str, layer: calls.Layer, bound: Bound | None, layout: str) -> Tensor:
+    if bound is None:
+        if layer.up_weight is not None:
+            raise ValueError(f"{name}: a (gate, up) pair needs a gated activation, not None.")
+        return F.linear(layer.x, layer.weight, layer.bias)
+    packed = {"layout": layout} if bound._op._signature.default_layout else {}
+    return bound(*layer.preactivations(), **packed)
+
+
+def _options(bound: Bound, layout: str) -> dict[str, Any]:
+    options = encode(bound._op, bound._options)
+    if layout != "gate_up":
+        options["layout"] = layout
+    # Read here too, so that Dynamo sees an fa.backend block inside a compiled function.
+    if scope.backend is not None and options.get("backend") is None:
+        options["backend"] = scope.backend
+    return options
+
+
+def _read(
+    name: str, x: Tensor, weight: _Weight, bias: _Bias, activation: Activation, layout: str
+) -> tuple[Bound | None, calls.Layer]:
+    if layout not in LAYOUTS:
+        raise ValueError(f"{name}: layout must be one of {LAYOUTS}, not {layout!r}.")
+    bound = resolve(activation)
+    own_layout = layout if bound is None else bound._options.get("layout", layout)
+    if own_layout != layout and (isinstance(weight, Tensor) or isinstance(bias, Tensor)):
+        raise ValueError(
+            f"{name}: the activation has layout={own_layout!r}, but the call has {layout!r}. "
+            "Give the call that layout too."
+        )
+    return bound, _layer(name, x, weight, bias, layout)
+
+
+def _layer(name: str, x: Tensor, weight: _Weight, bias: _Bias, layout: str) -> calls.Layer:
+    """With the bias in the weight's form. It is the bias that is converted: it is small."""
+    weights, biases = _one_or_two(name, "weight", weight), _one_or_two(name, "bias", bias)
+    _check_is_tensor(name, "x", x)
+    for tensor in weights:
+        _check_is_tensor(name, "a weight", tensor)
+    present = calls.given(*biases)
+    if not present:
+        biases = [None] * len(weights)
+    else:
+        for tensor in present:
+            _check_is_tensor(name, "a bias", tensor)
+        biases = [torch.zeros_like(present[0]) if b is None else b for b in biases]
+    if len(biases) != len(weights):
+        biases = _regrouped(name, biases, sum([w.shape[0] for w in weights]), layout)
+    return calls.Layer(x, *[tensor for pair in zip(weights, biases) for tensor in pair])
+
+
+def _regrouped(name: str, biases: list[Any], total: int, layout: str) -> list[Any]:
+    if total % 2 or any([bias.shape != (total // len(biases),) for bias in biases]):
+        raise ValueError(
+            f"{name}: a gate's and an up's {total} weight rows need as many biases, packed or in "
+            f"two halves, not {[tuple(bias.shape) for bias in biases]}."
+        )
+    return list(split(biases[0], layout)) if len(biases) == 1 else [pack(*biases, layout=layout)]
+
+
+def _one_or_two(name: str, label: str, value: Any) -> list[Any]:
+    if not isinstance(value, (tuple, list, torch.nn.ParameterList)):
+        return [value]
+    if len(value) != 2:
+        raise ValueError(
+            f"{name}: {label} must be a tensor or a (gate, up) pair, not {len(value)}."
+        )
+    return list(value)
+
+
+def _check_is_tensor(name: str, label: str, value: Any) -> None:
+    if not isinstance(value, Tensor):
+        fix = " Pass its .weight." if isinstance(value, torch.nn.Module) else ""
+        raise TypeError(f"{name}: {label} must be a tensor, not {type(value).__name__}.{fix}")

@@ -1,0 +1,48 @@
+"""Everything that ``activation=`` may be given, and the op that it means."""
+
+import torch
+
+from fused_act import activations
+from fused_act.ops.definition import Bound, Op, find_op
+
+Activation = Op | Bound | torch.nn.Module | str | None
+
+_OPS = {name: find_op("fused_act", name) for name in activations.__all__}  # type: ignore[attr-defined]
+_TANH_GELUS = (
+    *("gelu_tanh_approx", "gelu_new", "gelu_fast", "gelu_accurate"),
+    *("gelu_pytorch_tanh", "gelu_python_tanh"),
+)
+# Ours, then those that transformers and QuACK use.
+_NAMES: dict[str, Bound | None] = {
+    **{name: op.bind() for name, op in _OPS.items() if not op._always_check},
+    **dict.fromkeys(_TANH_GELUS, _OPS["gelu"].bind(approximate="tanh")),
+    "gelu_python": _OPS["gelu"].bind(),
+    "relu2": _OPS["relu_sq"].bind(),
+    "swish": _OPS["silu"].bind(),
+    "linear": None,
+    **{
+        f"{name}-tanh": _OPS[name].bind(precision="fast")
+        for name in ("silu", "swiglu", "swiglu_oai")
+    },
+}
+
+
+def resolve(activation: Activation) -> Bound | None:
+    """None is the identity."""
+    if isinstance(activation, str):
+        if activation in _NAMES:
+            return _NAMES[activation]
+        if activation in _OPS:
+            return _OPS[activation].bind()  # raises, naming the parameter that it needs
+        raise ValueError(f"Unknown activation {activation!r}. Use an op, or: {', '.join(_NAMES)}.")
+    if activation is None or isinstance(activation, Bound):
+        return activation
+    if isinstance(activation, Op):
+        return activation.bind()
+    if isinstance(activation, torch.nn.Module) and hasattr(activation, "_bound"):
+        bound: Bound = activation._bound()  # type: ignore[operator]
+        return bound
+    raise TypeError(
+        "activation must be an op such as fa.swiglu, op.bind(...), a layer of fa.nn, a name or None, "
+        f"not {activation!r}. fa.define makes an op of a function."
+    )

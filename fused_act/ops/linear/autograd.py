@@ -1,0 +1,142 @@
+"""The backward of ``linear_act`` and ``mlp``, and what it keeps."""
+
+import math
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from fused_act.backends.job import Tensors
+from fused_act.ops import internals
+from fused_act.ops.autograd import needs_gradient
+from fused_act.ops.linear.activation import Activation
+from fused_act.ops.linear.calls import Block, Layer, given
+
+_ops = torch.ops.fused_act
+
+
+def linear_act(arguments: Any, options: Mapping[str, Any]) -> list[Tensor]:
+    return [_Function.apply(options, False, None, None, *Layer(*arguments))[0]]
+
+
+def mlp(arguments: Any, options: Mapping[str, Any]) -> list[Tensor]:
+    block, options = Block(*arguments), dict(options)
+    recompute = options.pop("recompute", False)
+    if not needs_gradient(block.layer) and not recompute:
+        # Only the last layer learns, and the value is all that it needs.
+        return [
+            F.linear(_ops.linear_act.default(*block.layer, **options), block.w_out, block.b_out)
+        ]
+    return [_Function.apply(options, recompute, block.w_out, block.b_out, *block.layer)[0]]
+
+
+def _project(layer: Layer, options: Mapping[str, Any], keeps: bool) -> tuple[Tensors, Tensor]:
+    """What the activation's backward needs, if asked, and the value."""
+    if keeps and not Activation.decode(options).saves_output:
+        *preactivations, value = _ops._linear_act_for_backward.default(*layer, **options)
+        return preactivations, value
+    value = _ops.linear_act.default(*layer, **options)
+    return [value] * keeps, value
+
+
+class _Function(torch.autograd.Function):
+    """A layer, and the last projection if there is one.
+
+    What it keeps it also returns, so that a second derivative can find its way back through that.
+    """
+
+    @staticmethod
+    def forward(
+        ctx: Any, options: Any, recompute: bool, w_out: Any, b_out: Any, *tensors: Any
+    ) -> tuple[Tensor, ...]:
+        layer, needed = Layer(*tensors), Layer(*ctx.needs_input_grad[4:])
+        kept, value = _project(layer, options, keeps=not recompute)
+        # Detached, as F.linear may give a view, which callers could then not update in place.
+        result = value if w_out is None else F.linear(value, w_out, b_out).detach()
+        if not recompute:
+            weights = (layer.weight, layer.up_weight) if needed.x else (None, None)
+            x = layer.x if needed.weight or needed.up_weight else None
+            tensors = x, weights[0], None, weights[1], None
+        ctx.save_for_backward(w_out, *tensors, *kept)
+        ctx.options = options
+        ctx.set_materialize_grads(False)
+        return result, *[tensor for tensor in kept if tensor is not result]
+
+    @staticmethod
+    @internals.hidden_from_dynamo
+    def backward(ctx: Any, grad: Tensor | None, *kept_grads: Tensor | None) -> tuple[Any, ...]:
+        w_out, *saved = ctx.saved_tensors
+        layer, kept = Layer(*saved[:5]), saved[5:]
+        needs_w_out, needs_b_out, *needs = ctx.needs_input_grad[2:]
+        with internals.without_autocast():
+            w_out_grad = b_out_grad = None
+            gradients: Sequence[Tensor | None] = []
+            if grad is not None and w_out is None:
+                gradients = Activation.decode(ctx.options).backward(grad, kept)
+            elif grad is not None:
+                grad = grad.contiguous()  # once, for all of its uses
+                gradients, w_out_grad = _through_last_layer(
+                    grad, w_out, layer, kept, ctx.options, any(needs), needs_w_out
+                )
+                b_out_grad = _rows(grad).sum(0) if needs_b_out else None
+            if given(*kept_grads):
+                gradients = _add_second_order(gradients, kept_grads, kept, ctx.options)
+            return None, None, w_out_grad, b_out_grad, *_layer_gradients(gradients, layer, needs)
+
+
+def _through_last_layer(
+    grad: Tensor,
+    w_out: Tensor,
+    layer: Layer,
+    kept: Tensors,
+    options: Mapping[str, Any],
+    needs_layer: bool,
+    needs_w_out: bool,
+) -> tuple[Tensors, Tensor | None]:
+    """The gradients of the pre-activations and of ``w_out``."""
+    saves_output = Activation.decode(options).saves_output
+    value = kept[0] if kept and saves_output else None
+    if not kept and (needs_layer or needs_w_out):
+        *kept, value = _ops._linear_act_for_backward.default(*layer, after=grad, **options)
+        kept = [value] if saves_output else kept
+    gradients = []
+    if needs_layer:
+        return_value = needs_w_out and value is None
+        gradients = _ops._mlp_backward.default(
+            grad, w_out, *kept, **options, return_value=return_value
+        )
+        value = gradients.pop() if return_value else value
+    return gradients, _rows(grad).T @ _rows(value) if needs_w_out and value is not None else None
+
+
+def _add_second_order(
+    gradients: Sequence[Any], kept_grads: Sequence[Any], kept: Tensors, options: Mapping[str, Any]
+) -> list[Tensor]:
+    extras = [torch.zeros_like(t) if grad is None else grad for grad, t in zip(kept_grads, kept)]
+    activation = Activation.decode(options)
+    if activation.saves_output:
+        extras = activation.backward(extras[0], kept)
+    return [a + b for a, b in zip(gradients, extras)] if gradients else extras
+
+
+def _layer_gradients(gradients: Sequence[Any], layer: Layer, needs: list[bool]) -> list[Any]:
+    """In the order of a layer's tensors. A frozen one costs no product."""
+    results: list[Tensor | None] = [None] * len(layer)
+    for i, gradient in enumerate(map(_rows, gradients)):
+        weight, bias = 1 + 2 * i, 2 + 2 * i
+        if needs[weight]:
+            results[weight] = gradient.T @ _rows(layer.x)
+        if needs[bias]:
+            results[bias] = gradient.sum(0)
+    if needs[0] and gradients:
+        total = _rows(gradients[0]) @ layer.weight
+        if layer.up_weight is not None:
+            total.addmm_(_rows(gradients[1]), layer.up_weight)
+        results[0] = total.view(*gradients[0].shape[:-1], total.shape[-1])
+    return results
+
+
+def _rows(tensor: Tensor) -> Tensor:
+    return tensor.reshape(math.prod(tensor.shape[:-1]), tensor.shape[-1])

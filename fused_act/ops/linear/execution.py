@@ -1,0 +1,80 @@
+"""The real and fake kernels of the linear ops. As for elementwise ops, a call's plan is kept."""
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fused_act.backends import choice
+from fused_act.backends.product import is_aligned
+from fused_act.ops import execution
+from fused_act.ops.calls import Arguments
+from fused_act.ops.linear.activation import op_of
+from fused_act.ops.linear.calls import Call
+
+Kernel = Callable[[Arguments, Mapping[str, Any]], list[Tensor]]
+_Plan = Callable[[Any], list[Tensor]]
+
+
+class Executor:
+    """Runs one fused product, below autograd."""
+
+    def __init__(
+        self,
+        describe: Callable[[Arguments, Mapping[str, Any]], Call],
+        unfused: Kernel,
+        weights: slice,
+        order: tuple[int, ...],
+    ) -> None:
+        """``weights`` are the arguments never to be copied. ``order`` is a runner's of them all."""
+        self.describe, self.unfused = describe, unfused
+        self._weights, self._order = range(len(order))[weights], order
+        self._plans = execution.Plans[_Plan]()
+
+    def run(self, arguments: Arguments, options: Mapping[str, Any]) -> list[Tensor]:
+        """For strided tensors, and hashable options that name a back end."""
+        arguments = [
+            t if t is None or i in self._weights else _dense(t) for i, t in enumerate(arguments)
+        ]
+        key = (
+            *[
+                t if t is None else (t.shape, t.stride(), t.dtype, t.device, t.data_ptr() % 16)
+                for t in arguments
+            ],
+            *options.items(),
+            op_of(options)._signature,  # which a new definition replaces
+        )
+        plan = self._plans.get(key) or self._plans.add(key, self._plan(arguments, dict(options)))
+        return plan(arguments)
+
+    def fake(self, arguments: Arguments, options: Mapping[str, Any]) -> list[Tensor]:
+        call = self.describe(arguments, options)
+        execution.note_traced(call.job(), options["backend"])
+        return call.allocate()
+
+    def _plan(self, arguments: Arguments, options: dict[str, Any]) -> _Plan:
+        call = self.describe(arguments, options)
+        outputs, run = call.allocate(), None
+        if outputs[0].numel():
+            run = choice.prepare_product(options["backend"], call.product(outputs))
+        unfused = self.unfused
+        if run is None:
+            return lambda arguments: [t.contiguous() for t in unfused(arguments, options)]
+        shapes = [tuple(output.shape) for output in outputs]
+        dtype, device = call.x.dtype, call.x.device
+        order = [i for i in self._order if i < len(arguments) and arguments[i] is not None]
+
+        def plan(arguments: Any) -> list[Tensor]:
+            outputs = [torch.empty(shape, dtype=dtype, device=device) for shape in shapes]
+            run([arguments[i] for i in order], outputs)
+            return outputs
+
+        return plan
+
+
+def _dense(tensor: Tensor) -> Tensor:
+    """A copy costs little beside the product, and so strides never change the kernel or a bit."""
+    if tensor.is_contiguous() and is_aligned(tensor):
+        return tensor
+    return tensor.clone(memory_format=torch.contiguous_format)

@@ -1,0 +1,161 @@
+"""Registers ``linear_act``, ``mlp`` and their two helpers with torch.library."""
+
+import functools
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from fused_act.ops import autocast, internals
+from fused_act.ops.autograd import needs_gradient
+from fused_act.ops.calls import Arguments, check_strided
+from fused_act.ops.execution import settle, settle_and_guard
+from fused_act.ops.linear import autograd, calls, unfused
+from fused_act.ops.linear.activation import Activation
+from fused_act.ops.linear.execution import Executor, Kernel
+
+_LAYER = "Tensor x, Tensor weight, Tensor? bias=None, Tensor? up_weight=None, Tensor? up_bias=None"
+_BLOCK = (
+    "Tensor x, Tensor w_in, Tensor w_out, Tensor? b_in=None, Tensor? b_out=None, "
+    "Tensor? w_up=None, Tensor? b_up=None"
+)
+_OPTIONS = (
+    '*, str activation, float[]? scalars=None, str layout="gate_up", str precision="accurate", '
+    "str? backend=None"
+)
+
+_library = torch.library.Library("fused_act", "FRAGMENT")
+
+
+def _register(
+    schema: str,
+    *,
+    check: Callable[[Arguments, Mapping[str, Any]], Any],
+    run: Kernel,
+    fake: Kernel,
+    composed: Kernel,
+    differentiable: Kernel | None = None,
+) -> internals.OpOverload:
+    """``composed`` serves transforms, and gradients too unless there is a ``differentiable``."""
+    name = _library.define(schema, tags=(torch.Tag.pt2_compliant_tag,))
+    op: internals.OpOverload = getattr(torch.ops.fused_act, name).default
+    result = (lambda outputs: outputs) if schema.endswith("[]") else (lambda outputs: outputs[0])
+
+    def checked(kernel: Kernel, arguments: Arguments, options: dict[str, Any]) -> Any:
+        check(arguments, settle_and_guard(options))
+        return result(kernel(arguments, options))
+
+    @internals.hidden_from_dynamo
+    def device_kernel(*arguments: Any, **options: Any) -> Any:
+        for tensor in calls.given(*arguments):
+            check_strided(name, tensor)
+        return result(run(arguments, settle(options)))
+
+    @internals.hidden_from_dynamo
+    def composed_kernel(*arguments: Any, **options: Any) -> Any:
+        return checked(composed, arguments, options)
+
+    @internals.hidden_from_dynamo
+    def autograd_kernel(keyset: internals.KeySet, /, *arguments: Any, **options: Any) -> Any:
+        plain = internals.is_plain(keyset)
+        if not plain:
+            internals.notice_compiled_forward_mode()
+        if internals.transforms_active() or internals.has_tangent(arguments):
+            return checked(composed, arguments, options)
+        if needs_gradient(arguments):
+            return checked(differentiable or composed, arguments, options)
+        if plain:
+            return result(run(arguments, settle(options)))
+        return internals.below_autograd(op, keyset, *arguments, **settle_and_guard(options))
+
+    _library.impl(op, device_kernel, "CompositeExplicitAutograd")
+    _library.impl(op, autograd_kernel, "Autograd", with_keyset=True)
+    for key in ("FuncTorchBatched", "Batched"):
+        _library.impl(op, composed_kernel, key)
+    torch.library.register_fake(op, lambda *a, **o: checked(fake, a, o), lib=_library)
+    return op
+
+
+def _register_product(schema: str, executor: Executor, **kernels: Any) -> internals.OpOverload:
+    return _register(
+        schema,
+        check=executor.describe,
+        run=executor.run,
+        fake=executor.fake,
+        composed=executor.unfused,
+        **kernels,
+    )
+
+
+def _check_block(arguments: Any, options: Mapping[str, Any]) -> None:
+    calls.check_block(calls.Block(*arguments), Activation.decode(options))
+
+
+def _with_last_layer(first_layer: Kernel) -> Kernel:
+    def kernel(arguments: Any, options: Mapping[str, Any]) -> list[Tensor]:
+        _check_block(arguments, options)
+        block = calls.Block(*arguments)
+        return [F.linear(*first_layer(block.layer, options), block.w_out, block.b_out)]
+
+    return kernel
+
+
+def _autocast_kernel(op: internals.OpOverload, device_type: str) -> Callable[..., Any]:
+    @internals.hidden_from_dynamo
+    def kernel(*arguments: Any, **options: Any) -> Any:
+        dtype = torch.get_autocast_dtype(device_type)
+        cast = [
+            t.to(dtype)
+            if t is not None
+            and t.device.type == device_type
+            and t.is_floating_point()
+            and t.dtype != torch.float64
+            else t
+            for t in arguments
+        ]
+        if op is linear_act:
+            activation = calls.forward_call(cast, options).activation
+            if autocast.widens(activation.variant, cast[0].dtype, device_type):
+                return unfused.linear_act(cast, options)[0]
+        with internals.without_autocast():
+            return op(*cast, **options)
+
+    return kernel
+
+
+_LAYER_ORDER = {"weights": slice(1, None), "order": (0, 1, 3, 2, 4)}
+_forward = Executor(calls.forward_call, unfused.linear_act, **_LAYER_ORDER)  # type: ignore[arg-type]
+_keeping = Executor(
+    functools.partial(calls.forward_call, keeps=True),
+    unfused.linear_act_for_backward,
+    **_LAYER_ORDER,  # type: ignore[arg-type]
+)
+_backward = Executor(calls.backward_call, unfused.mlp_backward, slice(1, 2), (0, 1, 2, 3))
+
+linear_act = _register_product(
+    f"linear_act({_LAYER}, {_OPTIONS}) -> Tensor", _forward, differentiable=autograd.linear_act
+)
+mlp = _register(
+    f"mlp({_BLOCK}, {_OPTIONS}, bool recompute=False) -> Tensor",
+    check=_check_block,
+    run=_with_last_layer(_forward.run),
+    fake=_with_last_layer(_forward.fake),
+    composed=unfused.mlp,
+    differentiable=autograd.mlp,
+)
+# Gives a pre-activation for each weight, and then the value. ``after`` is not read: it stops
+# torch.compile from moving a recomputation into the forward, and keeping its result.
+_register_product(
+    f"_linear_act_for_backward({_LAYER}, Tensor? after=None, {_OPTIONS}) -> Tensor[]", _keeping
+)
+# As an activation's own backward op, with ``grad @ w_out`` for its incoming gradient.
+_register_product(
+    "_mlp_backward(Tensor grad, Tensor w_out, Tensor x, Tensor? up=None, "
+    f"{_OPTIONS}, bool return_value=False) -> Tensor[]",
+    _backward,
+)
+for _device_type, _key in autocast.KEYS.items():
+    for _op in (linear_act, mlp):
+        _library.impl(_op, _autocast_kernel(_op, _device_type), _key)

@@ -1,0 +1,145 @@
+"""Compiles the CuTe kernels for each architecture, which needs no GPU, and reads the assembly."""
+
+import concurrent.futures
+import re
+
+import pytest
+import torch
+
+import fused_act as fa
+from fused_act.backends import choice, devices
+from fused_act.backends.cute import tiles
+from tests import products
+from tests.oracle import OPS, Case
+from tests.products import GELU, SWIGLU, Network
+from tests.test_assembly import VECTORS_ONLY, accesses
+from tests.test_define import FORMULAS
+
+driver = pytest.importorskip("fused_act.backends.cute.driver", reason="needs the CuTe DSL")
+interpreter = pytest.importorskip("tests.interpreter", reason="needs Triton")
+
+each_capability = pytest.mark.parametrize("capability", [80, 90, 100])
+
+
+@pytest.fixture
+def assemble(monkeypatch, tmp_path):
+    """The PTX of each kernel that a function would launch on such a GPU."""
+
+    def run(function, op, capability=90):
+        found = []
+
+        def launcher(kernel, addresses, integers, scalars, device):
+            directory = tmp_path / f"{capability}-{len(found)}"
+            directory.mkdir(exist_ok=True)
+            counts = driver.Counts(addresses, len(integers), len(scalars) + 1)
+            driver.compile_kernel(kernel, counts, capability, f"--keep-ptx --dump-dir {directory}")
+            found.extend(path.read_text() for path in directory.glob("*.ptx"))
+            return lambda addresses: None
+
+        monkeypatch.setattr(choice, "why_unavailable", lambda name, device: None)
+        monkeypatch.setattr(devices, "capability_of", lambda device: capability)
+        monkeypatch.setattr(devices, "processors_of", lambda device: 132)
+        monkeypatch.setattr(driver, "launcher", launcher)
+        with interpreter.own_plans(op), products.own_plans(), fa.backend("cute"):
+            function()
+        for assembly in found:
+            assert f".target sm_{capability}{'a' * (capability >= 90)}" in assembly
+            assert f".entry fused_act_{op.__name__}_" in assembly
+        assert len(found) == 2
+        return found
+
+    return run
+
+
+def both_directions(op, *shapes, dtype=torch.bfloat16, **options):
+    def run():
+        inputs = [torch.empty(shape, dtype=dtype, requires_grad=True) for shape in shapes]
+        value = op(*inputs, **options)
+        torch.autograd.grad(value, inputs, torch.empty_like(value))
+
+    return run, op
+
+
+@each_capability
+@pytest.mark.parametrize("case", OPS, ids=repr)
+def test_every_op_moves_16_bytes_at_a_time(case, capability, assemble):
+    call = both_directions(getattr(fa, case.name), *[(512, 1024)] * case.arity, **case.parameters)
+    for assembly in assemble(*call, capability):
+        assert accesses(assembly) == VECTORS_ONLY
+
+
+@each_capability
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"layout": "gate_up", "dtype": torch.float32},
+        {"layout": "up_gate", "dtype": torch.float16},
+        {"layout": "interleaved", "limit": 7.0, "precision": "fast"},
+    ],
+    ids=str,
+)
+def test_every_layout_and_packed_arithmetic_on_sm_100(options, capability, assemble):
+    for assembly in assemble(*both_directions(fa.swiglu, (512, 2000), **options), capability):
+        assert accesses(assembly) == VECTORS_ONLY
+        assert ("f32x2" in assembly) == (capability == 100)
+        assert ("tanh.approx" in assembly) == ("precision" in options)
+
+
+@pytest.mark.parametrize("capability", [90, 100])
+def test_every_primitive_compiles(capability, assemble):
+    op = fa.define(lambda x: sum(f(x) for f in FORMULAS.values()), name="everything")
+    for assembly in assemble(*both_directions(op, (3, 333)), capability):
+        assert ("store", 2) in accesses(assembly)
+
+
+GEMMS = [(tile, Network(), torch.bfloat16) for tile in tiles.TILES] + [
+    (tiles.TILES[0], Network(SWIGLU, "interleaved"), torch.float16),
+    (tiles.TILES[0], Network(GELU), torch.bfloat16),
+    (tiles.TILES[-1], Network(Case("relu")), torch.bfloat16),
+]
+
+
+@pytest.mark.parametrize(("tile", "network", "dtype"), GEMMS, ids=range(len(GEMMS)))
+def test_the_gemm_uses_hoppers_own_instructions(tile, network, dtype, assemble, monkeypatch):
+    monkeypatch.setattr(tiles, "choose", lambda product: tile)
+    tensors = network.tensors("cpu", dtype, bias=network.case is GELU)
+
+    def run():
+        products.step(network.ours, tensors, torch.ones(37, 48))
+
+    for assembly in assemble(run, getattr(fa, network.case.name)):
+        assert set(re.findall(r"wgmma\.mma_async\S*?m64n(\d+)k16", assembly)) == {str(tile.columns)}
+        assert "setmaxnreg" in assembly
+        assert ("multicast::cluster" in assembly) == (tile.cluster > 1)
+        # But for the bias, all goes through the copy engine.
+        assert accesses(assembly) <= {("load", 2)}
+
+
+def test_processes_fill_the_cache_together_and_then_compile_nothing(python, tmp_path):
+    program = """
+        from fused_act.backends.cute import driver
+        compile_kernel, compiled = driver.compile_kernel, []
+        driver.compile_kernel = lambda *a: compiled.append(a) or compile_kernel(*a)
+        function = driver._loaded_kernel(driver._Probe(), driver.Counts(1, 1, 1), 90)
+        print(callable(function), len(compiled))
+    """
+
+    def run(_=None):
+        return python(program, FUSED_ACT_CACHE_DIR=tmp_path)
+
+    with concurrent.futures.ThreadPoolExecutor(3) as pool:
+        assert {"True 1"} <= set(pool.map(run, range(3))) <= {"True 0", "True 1"}
+    assert run() == "True 0"
+    (path,) = tmp_path.iterdir()
+    path.write_bytes(path.read_bytes()[:-20])
+    assert run() == "True 1"
+
+
+def test_a_kernels_key_holds_a_users_formula():
+    from fused_act.formula.definition import Math
+
+    def key(function):
+        variant, _ = fa.define(function, name="rewritten")._signature.formula.select({})
+        return repr(driver.Arithmetic(Math(variant), False, 90))
+
+    assert key(lambda x: 2 * x) == key(lambda x: 2 * x) != key(lambda x: 3 * x)
