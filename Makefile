@@ -17,12 +17,13 @@ lint: $(VENV)/.installed-dev
 
 bench: $(VENV)/.installed-bench
 	$(BIN)/python -m benchmarks
+	$(BIN)/python -m benchmarks.linear
 
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)
 
 $(VENV)/.installed: pyproject.toml | $(BIN)/python
-	$(BIN)/python -m pip install -e . numpy  # torch warns without NumPy
+	$(BIN)/python -m pip install -e '.[cute]' numpy  # torch warns without NumPy
 	touch $@
 
 $(VENV)/.installed-%: pyproject.toml | $(BIN)/python

@@ -20,7 +20,7 @@ def shape_name(shape: Sequence[int]) -> str:
     return "×".join(map(str, shape))
 
 
-def _table(header: Iterable[str], rows: Iterable[Iterable[str]]) -> str:
+def table(header: Iterable[str], rows: Iterable[Iterable[str]]) -> str:
     columns = list(header)
     lines = [columns, ["---"] + ["--:"] * (len(columns) - 1), *rows]
     return "\n".join(f"| {' | '.join(line)} |" for line in lines)
@@ -38,7 +38,7 @@ def _times(kernels: Results, labels: Iterable[tuple[str, str]]) -> str:
         if label in kernels.get(shape, ())
         for direction in _DIRECTIONS
     ]
-    return _table(["µs", *names], rows)
+    return table(["µs", *names], rows)
 
 
 def _ratios(kernels: Results, peer: str) -> str:
@@ -49,7 +49,7 @@ def _ratios(kernels: Results, peer: str) -> str:
 
     labels = [label for label in kernels.get(shapes[0], ()) if label in kernels[shapes[-1]]]
     rows = [[label, *(cell(kernels[shape][label]) for shape in shapes)] for label in labels]
-    return _table(["forward / backward", *shapes], rows)
+    return table(["forward / backward", *shapes], rows)
 
 
 def markdown(results: Results) -> str:
@@ -71,16 +71,16 @@ def markdown(results: Results) -> str:
         "## Kernel time beside the peers",
         _times(kernels, compared),
         "## Cost of a SwiGLU call at 4×14336",
-        _table(["µs", *_CONTENDERS], calls),
+        table(["µs", *_CONTENDERS], calls),
         "## fused_act's time over the bandwidth limit",
         _ratios(kernels, "limit"),
         "## fused_act's time over torch.compile's",
         _ratios(kernels, "torch.compile"),
         "## SwiGLU's worst error on real activations",
-        _table(["bf16 ulps", "value", "gradient"], real),
+        table(["bf16 ulps", "value", "gradient"], real),
         "## Worst error over every finite input",
         "In ulps, except for `fast`, whose scale [ops.md](ops.md#precision) gives.",
-        _table(["op", *kinds], accuracy),
+        table(["op", *kinds], accuracy),
     ]
     return "\n\n".join(sections) + "\n"
 

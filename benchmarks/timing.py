@@ -27,7 +27,7 @@ def random_fill(shape: tuple[int, int], position: int) -> Tensor:
 
 
 def precompile(workload: Workload) -> None:
-    """Fills the compilers' caches on disk. Many processes do this at once, before any timing."""
+    """Fills the compilers' caches on disk."""
     torch.cuda.empty_cache()
     inputs = [random_fill(shape, 0) for shape in workload.input_shapes]
     for function in (workload.ours(), workload.compiled()):
@@ -103,7 +103,7 @@ def time_kernels(
     }
 
 
-def _host_timer(step: Step, calls: int = 100) -> Callable[[], float]:
+def host_timer(step: Step, calls: int = 100) -> Callable[[], float]:
     def timer() -> float:
         torch.cuda.synchronize()
         start = time.perf_counter()
@@ -128,6 +128,6 @@ def time_calls(
 
     with torch.no_grad():
         steps = {name: functools.partial(f, gate, up) for name, f in contenders.items()}
-        forward = medians({name: _host_timer(step) for name, step in steps.items()}, 41)
-    both = medians({name: _host_timer(training_step(f)) for name, f in contenders.items()}, 15)
+        forward = medians({name: host_timer(step) for name, step in steps.items()}, 41)
+    both = medians({name: host_timer(training_step(f)) for name, f in contenders.items()}, 15)
     return {"forward, no grad": forward, "forward + backward": both}

@@ -1,9 +1,10 @@
-"""``python -m fused_act``: lists the back ends, then checks and times SwiGLU on the best device."""
+"""``python -m fused_act``: lists the back ends, then checks and times SwiGLU and its MLP."""
 
+import functools
 import statistics
 import sys
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import torch
 
@@ -37,15 +38,39 @@ def _worst_ulps(activation: _Activation, tensors: list[torch.Tensor]) -> float:
     return float(torch.stack(errors).max())
 
 
-def _milliseconds(activation: _Activation, tensors: list[torch.Tensor]) -> float:
+def _milliseconds(step: Callable[[], Sequence[torch.Tensor]]) -> float:
     times, steps = [], 10
     for _ in range(5):
         start = time.perf_counter()
         for _ in range(steps):
-            results = _step(activation, *tensors)
+            results = step()
         results[-1][0, 0].item()  # waits for the device
         times.append((time.perf_counter() - start) / steps)
     return 1e3 * statistics.median(times)
+
+
+def _mlp_is_as_exact_as_eager(device: torch.device) -> bool:
+    tokens, hidden, intermediate = (16384, 2048, 8192) if device.type == "cuda" else (64, 64, 256)
+    print(f"\nIts MLP, {tokens} tokens, {hidden} -> {intermediate} -> {hidden}")
+    layer = fa.nn.GatedMLP(hidden, intermediate, device=device, dtype=torch.bfloat16)
+    x, grad = torch.randn(2, tokens, hidden, device=device, dtype=torch.bfloat16)
+
+    def unfused(x: torch.Tensor) -> torch.Tensor:
+        gate, up, down = (weight.to(x.dtype) for weight in layer.parameters())
+        return _eager(x @ gate.T, x @ up.T) @ down.T
+
+    def step(function: Callable[..., torch.Tensor], x: torch.Tensor) -> Sequence[torch.Tensor]:
+        x = x.detach().requires_grad_()
+        return torch.autograd.grad(function(x), [x, *layer.parameters()], grad.to(x.dtype))
+
+    exact, errors = step(unfused, x.float())[0], []
+    for label, function in (("fused_act", layer), ("eager", unfused)):
+        errors.append(float((step(function, x)[0] - exact).norm() / exact.norm()))
+        time_taken = _milliseconds(functools.partial(step, function, x))
+        print(
+            f"  {label:10}{time_taken:8.3f} ms, input gradient within {errors[-1]:.2%} of float32"
+        )
+    return errors[0] <= 2 * errors[1]
 
 
 def main() -> int:
@@ -66,13 +91,12 @@ def main() -> int:
     errors = {}
     for label, activation in (("fused_act", fa.swiglu), ("eager", _eager)):
         errors[label] = _worst_ulps(activation, sample)
-        time_taken = _milliseconds(activation, tensors)
+        time_taken = _milliseconds(functools.partial(_step, activation, *tensors))
         print(f"  {label:10}{time_taken:8.3f} ms, within {errors[label]:.2f} ulp of float64")
-    if why_unavailable("triton", device):
-        print("  Without Triton, fused_act runs unfused in float32: as exact, but not fast.")
-
-    passed = errors["fused_act"] <= 1
-    print("\nOK" if passed else "\nFAILED: fused_act must be within 1 ulp")
+    passed = _mlp_is_as_exact_as_eager(device) and errors["fused_act"] <= 1
+    if why_unavailable("triton", device) and why_unavailable("cute", device):
+        print("\nWithout a GPU back end, fused_act runs unfused: as exact, but not fast.")
+    print("\nOK" if passed else "\nFAILED: fused_act is less exact than it promises")
     return 0 if passed else 1
 
 

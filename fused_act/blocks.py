@@ -25,7 +25,7 @@ class _Block(nn.Module):
     def _run(self, x: Tensor, firsts: list[Any], last: Any) -> Tensor:
         activation = self.activation
         hooked = isinstance(activation, nn.Module) and has_hooks(activation)
-        if not hooked and all([_is_plain_linear(layer) for layer in (*firsts, last)]):
+        if not hooked and all(map(_is_plain_linear, (*firsts, last))):
             w_in, b_in = [layer.weight for layer in firsts], [layer.bias for layer in firsts]
             return mlp(
                 x,

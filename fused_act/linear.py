@@ -89,7 +89,7 @@ def _unfused(name: str, layer: calls.Layer, bound: Bound | None, layout: str) ->
         if layer.up_weight is not None:
             raise ValueError(f"{name}: a (gate, up) pair needs a gated activation, not None.")
         return F.linear(layer.x, layer.weight, layer.bias)
-    packed = {"layout": layout} if bound._op._signature.default_layout else {}
+    packed: dict[str, Any] = {"layout": layout} if bound._op._signature.default_layout else {}
     return bound(*layer.preactivations(), **packed)
 
 
@@ -132,17 +132,19 @@ def _layer(name: str, x: Tensor, weight: _Weight, bias: _Bias, layout: str) -> c
             _check_is_tensor(name, "a bias", tensor)
         biases = [torch.zeros_like(present[0]) if b is None else b for b in biases]
     if len(biases) != len(weights):
-        biases = _regrouped(name, biases, sum([w.shape[0] for w in weights]), layout)
+        biases = _regrouped(name, biases, weights[0].shape[0] * len(weights), layout)
     return calls.Layer(x, *[tensor for pair in zip(weights, biases) for tensor in pair])
 
 
 def _regrouped(name: str, biases: list[Any], total: int, layout: str) -> list[Any]:
-    if total % 2 or any([bias.shape != (total // len(biases),) for bias in biases]):
+    if total % 2 or any(bias.shape != (total // len(biases),) for bias in biases):
         raise ValueError(
             f"{name}: a gate's and an up's {total} weight rows need as many biases, packed or in "
             f"two halves, not {[tuple(bias.shape) for bias in biases]}."
         )
-    return list(split(biases[0], layout)) if len(biases) == 1 else [pack(*biases, layout=layout)]
+    return (
+        list(split(biases[0], layout)) if len(biases) == 1 else [pack(biases[0], biases[1], layout)]
+    )
 
 
 def _one_or_two(name: str, label: str, value: Any) -> list[Any]:

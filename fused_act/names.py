@@ -42,7 +42,10 @@ def resolve(activation: Activation) -> Bound | None:
     if isinstance(activation, torch.nn.Module) and hasattr(activation, "_bound"):
         bound: Bound = activation._bound()  # type: ignore[operator]
         return bound
+    namespace, _, name = str(activation).removesuffix(".default").partition(".")
+    if namespace in ("fused_act", "fused_act_user"):  # as in torch.ops.fused_act.swiglu
+        return find_op(namespace, name).bind()
     raise TypeError(
-        "activation must be an op such as fa.swiglu, op.bind(...), a layer of fa.nn, a name or None, "
-        f"not {activation!r}. fa.define makes an op of a function."
+        "activation must be an op such as fa.swiglu, op.bind(...), a layer of fa.nn, a name or "
+        f"None, not {activation!r}. fa.define makes an op of a function."
     )

@@ -150,4 +150,4 @@ if TYPE_CHECKING:
 
 else:
     __all__ = [_layer_for(find_op("fused_act", name)) for name in activations.__all__]
-    __all__ += ["GatedMLP", "MLP"]
+    __all__ += ["MLP", "GatedMLP"]

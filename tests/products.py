@@ -174,7 +174,7 @@ def own_plans():
     """Plans hold their kernels, so those made under a patch must not mix with any others."""
 
     def forget():
-        for executor in (registration._forward, registration._keeping, registration._backward):
+        for executor in registration.EXECUTORS:
             executor._plans.clear()
 
     forget()

@@ -80,7 +80,8 @@ def test_every_op_moves_16_bytes_at_a_time(case, capability, assemble):
 )
 def test_every_layout_and_packed_arithmetic_on_sm_100(options, capability, assemble):
     for assembly in assemble(*both_directions(fa.swiglu, (512, 2000), **options), capability):
-        assert accesses(assembly) == VECTORS_ONLY
+        # Four interleaved columns fill a vector, and their incoming gradient half of one.
+        assert accesses(assembly) - {("load", 8)} == VECTORS_ONLY
         assert ("f32x2" in assembly) == (capability == 100)
         assert ("tanh.approx" in assembly) == ("precision" in options)
 

@@ -30,6 +30,9 @@ each_recompute = pytest.mark.parametrize("recompute", [False, True], ids=["keep"
 @pytest.mark.parametrize("case", CASES, ids=repr)
 def test_every_activation_with_its_parameters(case, backend, device):
     check_every_element(case, "pair", (37, 40, 72), device)
+    # Eager rounds a limit to bfloat16, and would then clip other elements by chance.
+    if "limit" in case.parameters:
+        case = Case(case.name, **case.parameters | {"limit": 2.75})
     network = Network(case)
     network.check(network.tensors(device))
 
@@ -153,6 +156,18 @@ def test_every_way_to_give_an_activation(activation, meaning, device):
     for same in (activation, pickle.loads(pickle.dumps(activation))):
         assert torch.equal(fa.linear_act(x, weight, activation=same), expected)
         assert torch.equal(fa.mlp(x, weight, w_out, activation=same), F.linear(expected, w_out))
+
+
+@pytest.mark.parametrize(
+    "op", [torch.ops.fused_act.reglu, torch.ops.fused_act.reglu.default], ids=str
+)
+def test_an_op_of_torch_ops_serves_too(op, device):
+    def function(x):
+        return fa.linear_act(x, x, activation=op)
+
+    x = random((8, 8), device)
+    for same in (function, torch.compile(function, backend="eager", fullgraph=True)):
+        assert torch.equal(same(x), fa.linear_act(x, x, activation="reglu"))
 
 
 def test_a_users_activation_and_its_redefinition(backend, device):

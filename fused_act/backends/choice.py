@@ -77,7 +77,7 @@ def why_unavailable(name: str, device: torch.device) -> str | None:
     except Exception as error:  # a broken install, or no C compiler, can raise anything
         reason = f"{type(error).__name__}: {error}"
         warnings.warn(
-            f"fused_act cannot use {_TITLES[name]} on {device}, and is slower without it ({reason})",
+            f"fused_act cannot use {_TITLES[name]} on {device}, and so is slower ({reason})",
             RuntimeWarning,
             stacklevel=2,
         )
@@ -90,7 +90,7 @@ def serving_backend(requested: str, job: Job) -> str:
         return "torch"
     if requested == "auto":
         # The two elementwise kernels are as fast, and Triton's also keeps that speed at odd sizes.
-        return "torch" if why_unavailable("triton", job.device) else "triton"
+        return next(name for name in BACKEND_NAMES[1:] if not why_unavailable(name, job.device))
     if reason := why_unavailable(requested, job.device):
         raise RuntimeError(
             f"{job.math.variant.formula.name}: backend {requested!r} cannot serve this call: "
@@ -128,7 +128,7 @@ def prepare_product(requested: str, product: Product) -> Runner | None:
         if decode_launch.fits(product) and (not automatic or decode_launch.pays(product)):
             return decode_launch.prepare(product)
     if tiles.fits(product) and (
-        serving == "cute"
+        requested == "cute"
         or (automatic and tiles.pays(product) and not why_unavailable("cute", job.device))
     ):
         from fused_act.backends.cute import launch

@@ -24,8 +24,8 @@ class Part(NamedTuple):
 class Product:
     """Rounds ``x @ weight.T + bias`` for each weight, and gives that to the job's math.
 
-    Forward, the sums are the math's inputs. Backward, the one sum is its incoming gradient. x is the
-    first input; it is contiguous and aligned, as all the pre-activations and outputs are.
+    Forward, the sums are the math's inputs. Backward, the one sum is its incoming gradient. x is
+    the first input; it is contiguous and aligned, as all the pre-activations and outputs are.
     """
 
     job: Job  # over (rows, width)
@@ -50,6 +50,20 @@ class Product:
     @property
     def processors(self) -> int:
         return devices.processors_of(self.job.device)
+
+    @property
+    def weight_bytes(self) -> int:
+        return len(self.weights) * self.job.shape[1] * self.depth * self.job.dtype.itemsize
+
+    def least_unfused_time(self) -> float:
+        """Microseconds that cuBLAS and an elementwise kernel need on an H200, at their best."""
+        rows, width = self.job.shape
+        flops = 2 * rows * width * self.depth * len(self.weights)
+        products = max(flops / (5.9e6 * self.processors), self.weight_bytes / 4.2e6)
+        passes = len(self.weights) + (len(self.kept) + len(self.outputs) if self.backward else 1)
+        elementwise = passes * rows * width * self.job.dtype.itemsize / 5e6
+        launches = len({weight.source for weight in self.weights})
+        return products + elementwise + 3.0 * launches
 
     def weights_dense_along(self, dim: int) -> bool:
         """Whether they can be read in aligned vectors along that dimension."""

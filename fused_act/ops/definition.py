@@ -60,7 +60,7 @@ class Op:
 
 
 class Bound:
-    """An op with some of its options. Pickles refer to this class, so it keeps its name and place."""
+    """An op with some of its options. Pickles refer to it, so it keeps its name and place."""
 
     def __init__(self, op: Op, options: dict[str, Any]) -> None:
         op._signature.check_options(options)

@@ -2,7 +2,7 @@
 
 import functools
 import tempfile
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple, Protocol
@@ -30,7 +30,7 @@ _SYMBOL = "fused_act_launch"
 Launcher = Callable[[Sequence[int]], None]
 
 
-class Kernel(Protocol):
+class Kernel(Hashable, Protocol):
     """A frozen dataclass of all that is compiled in. Its repr is its key on disk."""
 
     def launch(self, addresses: Any, integers: Any, scalars: Any, stream: Any) -> None:
@@ -61,12 +61,13 @@ def compile_kernel(kernel: Kernel, counts: Counts, capability: int, options: str
         kernel.launch(addresses, integers, scalars, stream)
 
     def run() -> Any:
+        architecture = f"sm_{capability}{'a' * (capability >= 90)}"
         kinds = cutlass.Int64, cutlass.Int64, cutlass.Float32
         return cute.compile(
             launch,
             *(tuple(kind(0) for _ in range(count)) for kind, count in zip(kinds, counts)),
             cute.runtime.make_fake_stream(),
-            options=f"--enable-tvm-ffi --gpu-arch sm_{capability}{'a' * (capability >= 90)} {options}",
+            options=f"--enable-tvm-ffi --gpu-arch {architecture} {options}",
         )
 
     # The DSL's state is global, so compilations take turns on the tracing thread.

@@ -91,7 +91,7 @@ class Elementwise:
         if self.interleaved and access.parts == 2:
             starts, length, step = [0], 2 * length, 1
         dense = isinstance(step, int) and step == 1
-        alignment = min(_VECTOR_BYTES, self.vector * size) if dense else size
+        alignment = min(_VECTOR_BYTES, length * size) if dense else size
         pointers = [
             driver.pointer(address + (offset + start) * size, access.dtype, alignment)
             for start in starts
@@ -145,25 +145,29 @@ def prepare(job: Job) -> Runner:
 
 def _launcher(job: Job, inputs: Tensors, outputs: Tensors, aligned: bool) -> driver.Launcher:
     tile = tiling.tile(job, inputs, outputs)
-    accesses, offsets = [], [tile.width]
+    pairs = [view for view in tile.views if len(view.starts) == 2]
+    # Gate and up move as one only if every pair is aligned.
+    interleaved = tile.interleaved and aligned and not any(s % 2 for v in pairs for s in v.strides)
+    accesses, offsets = [], [tile.width, tile.columns, tile.rows * tile.columns // tile.threads]
     for tensor, (starts, strides) in zip((*inputs, *outputs), tile.views):
         step = strides[-1] if strides[-1] <= tiling.COMPILED_IN else None
         accesses.append(Access(tensor.dtype, len(starts), step))
-        if tile.interleaved and len(starts) == 2:
-            offsets += strides[:-1]
+        if interleaved and len(starts) == 2:
+            offsets += [stride // 2 for stride in strides[:-1]]
         elif step == 1:
             offsets += [*starts, *strides[:-1]]
-    per_thread = tile.rows * tile.columns // tile.threads
+    # A vector that takes two stores makes each of them write half of every sector, 2% slower.
+    column_bytes = outputs[0].element_size() * (2 if interleaved and job.packs_output else 1)
     kernel = Elementwise(
         driver.arithmetic_of(job),
         tuple(accesses[: len(inputs)]),
         tuple(accesses[len(inputs) :]),
-        tile.interleaved,
+        interleaved,
         len(tile.row_sizes),
         tile.rows,
         tile.columns,
         tile.threads,
-        math.gcd(8, per_thread, tile.columns, *offsets) if aligned else 1,
+        math.gcd(_VECTOR_BYTES // column_bytes, *offsets) if aligned else 1,
     )
     integers = [*tile.grid, tile.width, *tile.row_sizes]
     integers += [number for view in tile.views for number in (*view.starts, *view.strides)]

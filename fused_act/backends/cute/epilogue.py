@@ -1,8 +1,8 @@
 """What becomes of the GEMM's sums: the activation going forward, its derivative going backward.
 
 Each warp works alone, on chunks of 16 × 32 values. They pass through the warp's own staging area in
-shared memory, to and from the copy engine, so no warp ever waits for another. (Loads and stores from
-registers would leave room for one more stage, but were 2 to 8% slower at a depth of 1024.)
+shared memory, to and from the copy engine, so no warp ever waits for another. (Loads and stores
+from registers leave room for one more stage, but were 2 to 8% slower at a depth of 1024.)
 """
 
 import itertools
@@ -23,6 +23,7 @@ MMA_ROWS = WARPS * fragments.ROWS
 _CHUNK_COLUMNS = 32
 _CHUNK_WORDS = _CHUNK_COLUMNS // 4
 _LOAD_SLOTS = 2
+_MAX_UNROLL = 3  # in chunks
 
 
 @dataclass(frozen=True)
@@ -40,8 +41,6 @@ class Epilogue:
     loads: tuple[int, ...]
     stores: tuple[int, ...]
     stores_sums: bool
-    max_unroll: int = 3
-    ahead: int = 0
 
     @property
     def load_slots(self) -> int:
@@ -62,7 +61,7 @@ class Epilogue:
 
     @property
     def unroll(self) -> int:
-        return max(n for n in range(1, self.max_unroll + 1) if self.chunks % n == 0)
+        return max(n for n in range(1, _MAX_UNROLL + 1) if self.chunks % n == 0)
 
     def box(self, parts: int) -> tma.Box:
         return tma.Box(driver.DTYPES[self.dtype], fragments.ROWS, parts * _CHUNK_COLUMNS)
@@ -94,10 +93,6 @@ class WarpTile:
             # Unrolled, this makes ptxas give up uniform registers in the mainloop.
             for chunk in cutlass.range(_LOAD_SLOTS, unroll=1):
                 self._request(chunk)
-            for chunk in cutlass.range(
-                _LOAD_SLOTS, min(_LOAD_SLOTS + self.epilogue.ahead, self.epilogue.chunks), unroll=1
-            ):
-                self._prefetch(chunk)
 
     @cute.jit
     def finish(self, sums: Any) -> None:
@@ -163,18 +158,11 @@ class WarpTile:
         for tensor_map, (box, address) in zip(self.maps, buffers):
             box.load(tensor_map, self._box_index(chunk), address, barrier)
 
-    def _prefetch(self, chunk: Any) -> None:
-        for tensor_map, (box, address) in zip(self.maps, self._load_slot(chunk)[0]):
-            box.prefetch(tensor_map, self._box_index(chunk), address)
-
     @cute.jit
     def _refill(self, chunk: Any) -> None:
         if chunk < self.epilogue.chunks:
             _hand_to_copy_engine()
             self._request(chunk)
-        if cutlass.const_expr(self.epilogue.ahead > 0):
-            if chunk + self.epilogue.ahead < self.epilogue.chunks:
-                self._prefetch(chunk + self.epilogue.ahead)
 
     def _receive(self, chunk: Any) -> list[Words]:
         if not self.epilogue.loads:

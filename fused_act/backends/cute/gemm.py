@@ -23,7 +23,7 @@ _CONSUMER_WARPS = _CONSUMERS * WARPS
 _CONSUMER_REGISTERS, _PRODUCER_REGISTERS = 240, 24
 _SHARED_BYTES = 227 * 1024
 _BARRIERS_BYTES = 1024
-_MAX_STAGES = 8
+_BAND_ROWS = 1024
 
 
 class Sizes(NamedTuple):
@@ -41,10 +41,6 @@ class Gemm:
     cluster: int
     transposed: bool  # whether the weights are dense along the width, not the depth
     biased: bool
-    split: int = 1
-    early: bool = True
-    pdl: bool = True
-    band_rows: int = 1024
 
     @property
     def x_box(self) -> tma.Box:
@@ -65,7 +61,7 @@ class Gemm:
 
     @property
     def stages(self) -> int:
-        return min(_MAX_STAGES, (_SHARED_BYTES - self._other_bytes) // self.stage_bytes)
+        return (_SHARED_BYTES - self._other_bytes) // self.stage_bytes
 
     def launch(self, addresses: Any, integers: Any, scalars: Any, stream: Any) -> None:
         """The tensors are x, the weights, the epilogue's matrices and the biases.
@@ -99,7 +95,7 @@ class Gemm:
             cluster=[self.cluster, 1, 1],
             smem=self.stages * self.stage_bytes + self._other_bytes,
             min_blocks_per_mp=1,
-            use_pdl=self.pdl,
+            use_pdl=True,
             stream=stream,
         )
 
@@ -182,7 +178,7 @@ class _Block:
     def _locate(self, number: Any) -> tuple[Any, Any]:
         """This block's tile. Numbers run down a band of rows first, so that it stays in L2."""
         cluster = self._gemm.cluster
-        number, band = Uint32(number), self._gemm.band_rows // (self._epilogue.rows * cluster)
+        number, band = Uint32(number), _BAND_ROWS // (self._epilogue.rows * cluster)
         first_row = number // (band * self._column_tiles) * band
         height = cutlass.min(Uint32(band), self._row_tiles - first_row)
         within = number - first_row * self._column_tiles
@@ -196,6 +192,9 @@ class _Block:
         stage, phase = Int32(0), Int32(1)  # so that the first pass finds every stage drained
         for number in cutlass.range(self._first_tile, self._tiles, self._clusters, unroll=1):
             row, column = self._locate(number)
+            # A block past the last row still loads weights for its cluster. Its x may be any, and
+            # real rows arrive sooner than zeros.
+            row = cutlass.min(row, (self._sizes.rows - 1) // self._epilogue.rows)
             for step in cutlass.range(self._steps, unroll=1):
                 cute.arch.mbarrier_wait(self._drained(stage), phase)
                 self._fill(stage, row, column, step)
@@ -259,39 +258,27 @@ class _Block:
     def _multiply(self, sums: Any, number: Any, position: Any) -> None:
         stage, phase = position % self._gemm.stages, position // self._gemm.stages
         slices = _STAGE_DEPTH // _MMA_DEPTH
-        followed = number + self._clusters < self._tiles
-        handover = Int32(cutlass.select_(followed, self._steps - 1, Int32(-1)))
         if number > self._first_tile:
             cute.arch.barrier(**self._turn_of(self._consumer))
         self._await(stage, phase)
         self._issue(sums, stage, range(slices), overwrite=True)
-        if cutlass.const_expr(self._gemm.early):
-            self._hand_over_if(handover == 0)
-        for step in cutlass.range(1, self._steps, unroll=1):
+        for _ in cutlass.range(1, self._steps, unroll=1):
             previous = stage
             stage, phase = self._advance(stage, phase)
             self._await(stage, phase)
-            # Issuing blocks until the tensor cores are nearly there. So the previous stage is
-            # released, and the turn passed on, with only the first slice of this one under way.
-            self._issue(sums, stage, range(self._gemm.split))
+            # Releasing the previous stage after this one's first slice, not its last, gives the
+            # producer a head start. With the backward's four stages that is worth 1 to 2%.
+            self._issue(sums, stage, range(1))
             warpgroup.wait_group(1)
             self._release(previous)
-            if cutlass.const_expr(self._gemm.early):
-                self._hand_over_if(handover == step)
-            if cutlass.const_expr(self._gemm.split < 4):
-                self._issue(sums, stage, range(self._gemm.split, slices))
-        if cutlass.const_expr(not self._gemm.early):
-            self._hand_over_if(followed)
+            self._issue(sums, stage, range(1, slices))
+        if number + self._clusters < self._tiles:
+            cute.arch.barrier_arrive(**self._turn_of(1 - self._consumer))
         warpgroup.wait_group(0)
         self._release(stage)
 
     def _turn_of(self, consumer: Any) -> dict[str, Any]:
         return {"barrier_id": 1 + consumer, "number_of_threads": 32 * _CONSUMER_WARPS}
-
-    @cute.jit
-    def _hand_over_if(self, condition: Any) -> None:
-        if condition:
-            cute.arch.barrier_arrive(**self._turn_of(1 - self._consumer))
 
     def _await(self, stage: Any, phase: Any) -> None:
         cute.arch.mbarrier_wait(self._filled(stage), phase)

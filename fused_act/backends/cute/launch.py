@@ -6,8 +6,6 @@ from fused_act.backends.cute.gemm import Gemm
 from fused_act.backends.job import Runner, Tensors
 from fused_act.backends.product import Part, Product, addresses
 
-KNOBS = {}, {}
-
 
 def prepare(product: Product) -> Runner:
     job = product.job
@@ -21,12 +19,9 @@ def prepare(product: Product) -> Runner:
         tuple(loads.values()),
         tuple(stores.values()),
         product.stores_sums,
-        **KNOBS[0],
     )
     transposed = not product.weights_dense_along(1)
-    gemm = Gemm(
-        epilogue, len(product.weights), tile.cluster, transposed, bool(product.biases), **KNOBS[1]
-    )
+    gemm = Gemm(epilogue, len(product.weights), tile.cluster, transposed, bool(product.biases))
 
     x = Part(0, 0, (product.depth, 1), aligned=True)
     parts = (x, *product.weights, *loads, *stores, *product.biases)

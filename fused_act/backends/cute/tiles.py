@@ -1,5 +1,6 @@
 """Which products the GEMM takes, and with what tile. A rule, never tuning. It needs no DSL."""
 
+import math
 from typing import NamedTuple
 
 from fused_act.backends.product import VECTOR, Product
@@ -11,7 +12,9 @@ class Tile(NamedTuple):
     cluster: int
 
 
-TILES = (Tile(128, 192, 2), Tile(128, 128, 2), Tile(128, 128, 1), Tile(64, 128, 1))
+# Microseconds for a block to advance its tile by a depth of 64, fitted to an H200.
+_STEP_TIMES = {Tile(128, 192, 2): 0.52, Tile(128, 128, 2): 0.36, Tile(128, 128, 1): 0.40}
+TILES = tuple(_STEP_TIMES)
 
 
 def fits(product: Product) -> bool:
@@ -32,8 +35,21 @@ def blocks_needed(product: Product, tile: Tile) -> int:
 
 
 def choose(product: Product) -> Tile:
-    return TILES[0]
+    return min(TILES, key=lambda tile: _time(product, tile))
 
 
 def pays(product: Product) -> bool:
-    return product.job.shape[0] > 64
+    """It does not where tiles are too few to fill the GPU evenly: cuBLAS has finer ones."""
+    return _time(product, choose(product)) < product.least_unfused_time()
+
+
+def _time(product: Product, tile: Tile) -> float:
+    """An estimate in microseconds."""
+    rows = product.job.shape[0]
+    waves = math.ceil(blocks_needed(product, tile) / product.processors)
+    loop = waves * math.ceil(product.depth / 64) * _STEP_TIMES[tile]
+    loop = max(loop, product.weight_bytes / 3.9e6)
+    # The copy engine is slow to fill rows past the edge with zeros.
+    loop *= 1 + -rows % tile.rows / (rows + -rows % tile.rows)
+    # Besides the launch, the last epilogue has nothing to hide behind.
+    return 1.08 * loop + 7.5 if product.backward else loop + 3.4

@@ -56,9 +56,6 @@ class Box(NamedTuple):
         receivers = {"mcast_mask": Int16((1 << self.cluster) - 1)} if self.cluster > 1 else {}
         cute.copy(tensor_map[0], source, target, tma_bar_ptr=barrier, **receivers)
 
-    def prefetch(self, tensor_map: Any, index: Any, address: Any) -> None:
-        cute.prefetch(tensor_map[0], self._partition(tensor_map, index, address)[1])
-
     def store(self, tensor_map: Any, index: Any, address: Any) -> None:
         cute.copy(tensor_map[0], *self._partition(tensor_map, index, address))
 

@@ -1,7 +1,7 @@
 """A few tokens through both projections and the activation, in one launch.
 
-The time is that of reading the weights once. A program streams 64 of their rows, with gate's and
-up's alternating, as the large operand of the tensor cores; the tokens are the small one.
+The time is that of reading the weights once. A program streams a tile of their rows, in which
+gate's and up's alternate, through the whole depth.
 """
 
 from typing import Any
@@ -54,12 +54,17 @@ def decode(
 
     if OVERLAPPED:  # with the end of the stream's previous kernel, up to here
         gdc_wait()
-    sums = tl.full((ROWS, TOKENS), 0, tl.float32)
+    # Hopper's fast instruction needs 64 rows on its left: with fewer tokens, the weights go there.
+    SWAPPED: tl.constexpr = TOKENS < 64
+    sums = tl.full((ROWS, TOKENS) if SWAPPED else (TOKENS, ROWS), 0, tl.float32)
     for start in range(0, depth, DEPTH):
         inside = step < depth - start
         x_tile = tl.load(x + start, (token < tokens) & inside, 0.0)
-        sums = tl.dot(tl.load(weights + start, inside, 0.0), x_tile.T, sums)
-    parts = tl.split(tl.reshape(sums.T, (TOKENS, COLUMNS, 2))) if PARTS == 2 else (sums.T,)
+        w_tile = tl.load(weights + start, inside, 0.0)
+        sums = tl.dot(w_tile, x_tile.T, sums) if SWAPPED else tl.dot(x_tile, w_tile.T, sums)
+    if SWAPPED:
+        sums = sums.T
+    parts = tl.split(tl.reshape(sums, (TOKENS, COLUMNS, 2))) if PARTS == 2 else (sums,)
 
     column = first_column + tl.arange(0, COLUMNS)[None, :]
     operands = ()

@@ -20,7 +20,18 @@ class Tile(NamedTuple):
     stages: int
 
 
-TILES = (Tile(64, 128, 5), Tile(64, 64, 5), Tile(64, 64, 3))
+# By how many tiles of 64 rows fall to each multiprocessor: the deepest pipeline with which all
+# programs are resident together, since a second wave is too thin to use the memory's bandwidth.
+_TILE_BY_SHARE = {
+    1: Tile(64, 128, 5),
+    2: Tile(64, 64, 5),
+    3: Tile(64, 64, 4),
+    4: Tile(64, 64, 3),
+    5: Tile(128, 64, 3),
+    6: Tile(128, 64, 3),
+}
+_MANY_WAVES, _LEAST_MEMORY = _TILE_BY_SHARE[1], _TILE_BY_SHARE[4]
+TILES = tuple(dict.fromkeys(_TILE_BY_SHARE.values()))
 
 
 def fits(product: Product) -> bool:
@@ -34,7 +45,9 @@ def fits(product: Product) -> bool:
 
 
 def pays(product: Product) -> bool:
-    return product.on_hopper
+    """A program walks the whole depth. With few programs cuBLAS, which splits it, ends sooner."""
+    microseconds = 1 + product.depth * (2.5e-3 if product.job.shape[0] <= 32 else 3.4e-3)
+    return product.on_hopper and microseconds < 1.1 * product.least_unfused_time()
 
 
 def _programs(product: Product, rows: int) -> int:
@@ -42,11 +55,9 @@ def _programs(product: Product, rows: int) -> int:
 
 
 def choose(product: Product) -> Tile:
-    """The deepest pipeline with which all programs are resident together."""
     if not product.on_hopper:
-        return TILES[-1]
-    sharing = -(-_programs(product, 64) // product.processors)
-    return TILES[min(sharing, len(TILES)) - 1]
+        return _LEAST_MEMORY
+    return _TILE_BY_SHARE.get(math.ceil(_programs(product, 64) / product.processors), _MANY_WAVES)
 
 
 def prepare(product: Product) -> Runner:

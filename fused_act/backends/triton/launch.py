@@ -5,11 +5,11 @@ import math
 import torch
 
 from fused_act.backends.job import Job, Runner, Tensors
+from fused_act.backends.tiling import COMPILED_IN, tile
 from fused_act.backends.triton import driver
 from fused_act.backends.triton.driver import POINTER_TYPES, Constant, Runtime
 from fused_act.backends.triton.kernel import elementwise
 from fused_act.backends.triton.source import math_function
-from fused_act.backends.tiling import COMPILED_IN, tile
 
 
 def prepare(job: Job) -> Runner:

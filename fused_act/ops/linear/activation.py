@@ -1,8 +1,8 @@
 """How an op's schema carries an activation, whichever it is.
 
-``activation`` is written like a call, ``"swiglu_oai(alpha, limit)"`` or ``"gelu(approximate='tanh')"``.
-Bare names take their values from ``scalars``, in order: torch.compile cannot put a traced float in a
-string. Exported programs hold this format, so it lasts.
+``activation`` reads like a call: ``"swiglu_oai(alpha, limit)"``, ``"gelu(approximate='tanh')"``.
+Bare names take their values from ``scalars``, in order, since torch.compile cannot put a traced
+float in a string. Exported programs hold this format, so it lasts.
 """
 
 import ast

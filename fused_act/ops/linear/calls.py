@@ -58,7 +58,7 @@ def given(*tensors: Tensor | None) -> list[Tensor]:
     return [tensor for tensor in tensors if tensor is not None]
 
 
-def check_layer(name: str, layer: Layer, activation: Activation | None) -> int:
+def _check_layer(name: str, layer: Layer, activation: Activation) -> int:
     """Returns the width of the value."""
     x, weight = layer.x, layer.weight
     labels = Layer._fields if name == "linear_act" else ("x", "w_in", "b_in", "w_up", "b_up")
@@ -76,8 +76,7 @@ def check_layer(name: str, layer: Layer, activation: Activation | None) -> int:
     return _value_width(name, layer.weights, 0, activation)
 
 
-def check_block(block: Block, activation: Activation | None) -> None:
-    width = check_layer("mlp", block.layer, activation)
+def _check_last_layer(block: Block, width: int) -> None:
     w_out = block.w_out
     _check_alike("mlp", {"x": block.x, "w_out": w_out, "b_out": block.b_out})
     if w_out.ndim != 2 or w_out.shape[1] != width:
@@ -114,13 +113,12 @@ def _check_shape(name: str, label: str, tensor: Tensor | None, shape: Any, sourc
         )
 
 
-def _value_width(name: str, tensors: Tensors, dim: int, activation: Activation | None) -> int:
+def _value_width(name: str, tensors: Tensors, dim: int, activation: Activation) -> int:
     """Of one or two weights or pre-activations, whose features lie along ``dim``."""
     width = tensors[0].shape[dim]
-    if activation is not None:
-        activation.op._signature.check_options(activation.options)
-    what = "no activation" if activation is None else activation.op.__name__
-    if activation is None or not activation.op._takes_up:
+    activation.op._signature.check_options(activation.options)
+    what = activation.op.__name__
+    if not activation.op._takes_up:
         if len(tensors) == 2:
             raise ValueError(
                 f"{name}: a (gate, up) pair needs a gated activation, such as 'swiglu' or 'geglu', "
@@ -133,8 +131,8 @@ def _value_width(name: str, tensors: Tensors, dim: int, activation: Activation |
         raise ValueError(f"{name}: {what} takes two inputs. Pass a pair of weights.")
     if width % 2:
         raise ValueError(
-            f"{name}: a single weight is split into gate and up for {what}, so it must have an even "
-            f"number of rows, not {width}. Pass a (gate, up) pair, or fix the size."
+            f"{name}: a single weight is split into gate and up for {what}, so it must have an "
+            f"even number of rows, not {width}. Pass a (gate, up) pair, or fix the size."
         )
     return width // 2
 
@@ -192,9 +190,21 @@ class Call:
         return Product(job, self.x.shape[-1], weights, biases, kept, parts(outputs, -1))
 
 
-def forward_call(arguments: Arguments, options: Mapping[str, Any], *, keeps: bool = False) -> Call:
-    layer, activation = Layer(*arguments[:5]), Activation.decode(options)  # type: ignore[arg-type]
-    width = check_layer("linear_act", layer, activation)
+def layer_call(arguments: Any, options: Mapping[str, Any], *, keeps: bool = False) -> Call:
+    return _forward_call("linear_act", Layer(*arguments[:5]), options, keeps)
+
+
+def block_call(arguments: Any, options: Mapping[str, Any]) -> Call:
+    """Checks all of ``mlp``, and describes its first layer."""
+    block = Block(*arguments)
+    call = _forward_call("mlp", block.layer, options, keeps=False)
+    _check_last_layer(block, call.width)
+    return call
+
+
+def _forward_call(name: str, layer: Layer, options: Mapping[str, Any], keeps: bool) -> Call:
+    activation = Activation.decode(options)
+    width = _check_layer(name, layer, activation)
     widths = [weight.shape[0] for weight in layer.weights if keeps]
     return Call(activation, layer.x, layer.weights, layer.biases, (), width, [*widths, width])
 

@@ -1,6 +1,6 @@
 """The real and fake kernels of the linear ops. As for elementwise ops, a call's plan is kept."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -14,6 +14,7 @@ from fused_act.ops.linear.activation import op_of
 from fused_act.ops.linear.calls import Call
 
 Kernel = Callable[[Arguments, Mapping[str, Any]], list[Tensor]]
+_Describe = Callable[[Arguments, Mapping[str, Any]], Call]
 _Plan = Callable[[Any], list[Tensor]]
 
 
@@ -22,24 +23,25 @@ class Executor:
 
     def __init__(
         self,
-        describe: Callable[[Arguments, Mapping[str, Any]], Call],
+        describe: _Describe,
         unfused: Kernel,
-        weights: slice,
-        order: tuple[int, ...],
+        order: Sequence[int],
+        dense: Sequence[int] = (0,),
     ) -> None:
-        """``weights`` are the arguments never to be copied. ``order`` is a runner's of them all."""
+        """``order`` lists the arguments that a runner takes. Only ``dense`` ones may be copied."""
         self.describe, self.unfused = describe, unfused
-        self._weights, self._order = range(len(order))[weights], order
+        self._order, self._dense = order, dense
         self._plans = execution.Plans[_Plan]()
 
     def run(self, arguments: Arguments, options: Mapping[str, Any]) -> list[Tensor]:
         """For strided tensors, and hashable options that name a back end."""
         arguments = [
-            t if t is None or i in self._weights else _dense(t) for i, t in enumerate(arguments)
+            _made_dense(t) if t is not None and i in self._dense else t
+            for i, t in enumerate(arguments)
         ]
         key = (
             *[
-                t if t is None else (t.shape, t.stride(), t.dtype, t.device, t.data_ptr() % 16)
+                t if t is None else (t.shape, t.stride(), t.dtype, t.device, is_aligned(t))
                 for t in arguments
             ],
             *options.items(),
@@ -73,7 +75,7 @@ class Executor:
         return plan
 
 
-def _dense(tensor: Tensor) -> Tensor:
+def _made_dense(tensor: Tensor) -> Tensor:
     """A copy costs little beside the product, and so strides never change the kernel or a bit."""
     if tensor.is_contiguous() and is_aligned(tensor):
         return tensor

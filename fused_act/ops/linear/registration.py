@@ -13,7 +13,6 @@ from fused_act.ops.autograd import needs_gradient
 from fused_act.ops.calls import Arguments, check_strided
 from fused_act.ops.execution import settle, settle_and_guard
 from fused_act.ops.linear import autograd, calls, unfused
-from fused_act.ops.linear.activation import Activation
 from fused_act.ops.linear.execution import Executor, Kernel
 
 _LAYER = "Tensor x, Tensor weight, Tensor? bias=None, Tensor? up_weight=None, Tensor? up_bias=None"
@@ -31,20 +30,21 @@ _library = torch.library.Library("fused_act", "FRAGMENT")
 
 def _register(
     schema: str,
-    *,
-    check: Callable[[Arguments, Mapping[str, Any]], Any],
-    run: Kernel,
-    fake: Kernel,
-    composed: Kernel,
+    executor: Executor,
     differentiable: Kernel | None = None,
+    then: Callable[[Kernel], Kernel] = lambda kernel: kernel,
 ) -> internals.OpOverload:
-    """``composed`` serves transforms, and gradients too unless there is a ``differentiable``."""
+    """Transforms take the unfused form, as gradients do unless there is a ``differentiable``.
+
+    ``then`` adds to a kernel what follows the executor's product.
+    """
     name = _library.define(schema, tags=(torch.Tag.pt2_compliant_tag,))
     op: internals.OpOverload = getattr(torch.ops.fused_act, name).default
+    run, fake, composed = then(executor.run), then(executor.fake), then(executor.unfused)
     result = (lambda outputs: outputs) if schema.endswith("[]") else (lambda outputs: outputs[0])
 
     def checked(kernel: Kernel, arguments: Arguments, options: dict[str, Any]) -> Any:
-        check(arguments, settle_and_guard(options))
+        executor.describe(arguments, settle_and_guard(options))
         return result(kernel(arguments, options))
 
     @internals.hidden_from_dynamo
@@ -74,30 +74,16 @@ def _register(
     _library.impl(op, autograd_kernel, "Autograd", with_keyset=True)
     for key in ("FuncTorchBatched", "Batched"):
         _library.impl(op, composed_kernel, key)
-    torch.library.register_fake(op, lambda *a, **o: checked(fake, a, o), lib=_library)
-    return op
-
-
-def _register_product(schema: str, executor: Executor, **kernels: Any) -> internals.OpOverload:
-    return _register(
-        schema,
-        check=executor.describe,
-        run=executor.run,
-        fake=executor.fake,
-        composed=executor.unfused,
-        **kernels,
+    torch.library.register_fake(
+        op, lambda *a, **o: result(fake(a, settle_and_guard(o))), lib=_library
     )
-
-
-def _check_block(arguments: Any, options: Mapping[str, Any]) -> None:
-    calls.check_block(calls.Block(*arguments), Activation.decode(options))
+    return op
 
 
 def _with_last_layer(first_layer: Kernel) -> Kernel:
     def kernel(arguments: Any, options: Mapping[str, Any]) -> list[Tensor]:
-        _check_block(arguments, options)
         block = calls.Block(*arguments)
-        return [F.linear(*first_layer(block.layer, options), block.w_out, block.b_out)]
+        return [F.linear(first_layer(arguments, options)[0], block.w_out, block.b_out)]
 
     return kernel
 
@@ -116,7 +102,7 @@ def _autocast_kernel(op: internals.OpOverload, device_type: str) -> Callable[...
             for t in arguments
         ]
         if op is linear_act:
-            activation = calls.forward_call(cast, options).activation
+            activation = calls.layer_call(cast, options).activation
             if autocast.widens(activation.variant, cast[0].dtype, device_type):
                 return unfused.linear_act(cast, options)[0]
         with internals.without_autocast():
@@ -125,33 +111,28 @@ def _autocast_kernel(op: internals.OpOverload, device_type: str) -> Callable[...
     return kernel
 
 
-_LAYER_ORDER = {"weights": slice(1, None), "order": (0, 1, 3, 2, 4)}
-_forward = Executor(calls.forward_call, unfused.linear_act, **_LAYER_ORDER)  # type: ignore[arg-type]
-_keeping = Executor(
-    functools.partial(calls.forward_call, keeps=True),
-    unfused.linear_act_for_backward,
-    **_LAYER_ORDER,  # type: ignore[arg-type]
+_keeping_call = functools.partial(calls.layer_call, keeps=True)
+EXECUTORS = _layer, _block, _keeping, _backward = (
+    Executor(calls.layer_call, unfused.linear_act, order=(0, 1, 3, 2, 4)),
+    Executor(calls.block_call, unfused.first_layer, order=(0, 1, 5, 3, 6)),
+    Executor(_keeping_call, unfused.linear_act_for_backward, order=(0, 1, 3, 2, 4)),
+    Executor(calls.backward_call, unfused.mlp_backward, order=(0, 1, 2, 3), dense=(0, 2, 3)),
 )
-_backward = Executor(calls.backward_call, unfused.mlp_backward, slice(1, 2), (0, 1, 2, 3))
 
-linear_act = _register_product(
-    f"linear_act({_LAYER}, {_OPTIONS}) -> Tensor", _forward, differentiable=autograd.linear_act
-)
+linear_act = _register(f"linear_act({_LAYER}, {_OPTIONS}) -> Tensor", _layer, autograd.linear_act)
 mlp = _register(
     f"mlp({_BLOCK}, {_OPTIONS}, bool recompute=False) -> Tensor",
-    check=_check_block,
-    run=_with_last_layer(_forward.run),
-    fake=_with_last_layer(_forward.fake),
-    composed=unfused.mlp,
-    differentiable=autograd.mlp,
+    _block,
+    autograd.mlp,
+    then=_with_last_layer,
 )
 # Gives a pre-activation for each weight, and then the value. ``after`` is not read: it stops
 # torch.compile from moving a recomputation into the forward, and keeping its result.
-_register_product(
+_register(
     f"_linear_act_for_backward({_LAYER}, Tensor? after=None, {_OPTIONS}) -> Tensor[]", _keeping
 )
 # As an activation's own backward op, with ``grad @ w_out`` for its incoming gradient.
-_register_product(
+_register(
     "_mlp_backward(Tensor grad, Tensor w_out, Tensor x, Tensor? up=None, "
     f"{_OPTIONS}, bool return_value=False) -> Tensor[]",
     _backward,

@@ -1,9 +1,8 @@
-"""Each linear op as plain products and an elementwise op, which every transform understands."""
+"""Each fused product as plain products and an elementwise op, which every transform understands."""
 
 from collections.abc import Mapping
 from typing import Any
 
-import torch.nn.functional as F
 from torch import Tensor
 
 from fused_act.ops.linear.activation import Activation
@@ -19,9 +18,8 @@ def linear_act_for_backward(arguments: Any, options: Mapping[str, Any]) -> list[
     return [*preactivations, Activation.decode(options).forward(preactivations)]
 
 
-def mlp(arguments: Any, options: Mapping[str, Any]) -> list[Tensor]:
-    block = Block(*arguments)
-    return [F.linear(*linear_act(block.layer, options), block.w_out, block.b_out)]
+def first_layer(arguments: Any, options: Mapping[str, Any]) -> list[Tensor]:
+    return linear_act(Block(*arguments).layer, options)
 
 
 def mlp_backward(arguments: Any, options: Mapping[str, Any]) -> list[Tensor]:

@@ -1,0 +1,1 @@
+"""Benchmarks of the linear ops and of the CuTe back end."""
