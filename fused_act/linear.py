@@ -81,7 +81,12 @@ def recomputed(function: Any, x: Tensor) -> Tensor:
 
 def _is_wrapper(tensor: Tensor | None) -> bool:
     """A quantised or sharded tensor, which knows F.linear but not our ops."""
-    return hasattr(tensor, "__tensor_flatten__")
+    kind = type(tensor)
+    if tensor is None or kind is Tensor or kind is torch.nn.Parameter:
+        return False
+    # Fake tensors are subclasses too, but leave functions alone, as a Parameter does.
+    intercepts = kind.__torch_function__ is not torch.nn.Parameter.__torch_function__  # type: ignore[union-attr]
+    return intercepts or hasattr(kind, "__tensor_flatten__")
 
 
 def _unfused(name: str, layer: calls.Layer, bound: Bound | None, layout: str) -> Tensor:

@@ -7,6 +7,7 @@ import torch
 import torch.nn.functional as F
 
 import fused_act as fa
+from fused_act.backends import tiling
 from tests.oracle import (
     CASES,
     OPS,
@@ -20,6 +21,13 @@ from tests.oracle import (
 
 HALVES = [torch.bfloat16, torch.float16]
 each_case = pytest.mark.parametrize("case", CASES, ids=repr)
+
+
+@pytest.fixture(autouse=True)
+def _few_programs(monkeypatch, device):
+    """The interpreter's time goes by programs, and these tests are of the math, not the tiles."""
+    if device.type == "cpu":
+        monkeypatch.setattr(tiling, "_bucket", lambda *_: tiling.Bucket(2**15, 128))
 
 
 def test_every_op_has_a_case():

@@ -2,6 +2,7 @@
 
 import concurrent.futures
 import re
+from unittest import mock
 
 import pytest
 import torch
@@ -116,24 +117,26 @@ def test_the_gemm_uses_hoppers_own_instructions(tile, network, dtype, assemble, 
         assert accesses(assembly) <= {("load", 2)}
 
 
-def test_processes_fill_the_cache_together_and_then_compile_nothing(python, tmp_path):
+def test_processes_fill_the_cache_together_and_damage_is_mended(python, tmp_path, monkeypatch):
     program = """
         from fused_act.backends.cute import driver
-        compile_kernel, compiled = driver.compile_kernel, []
-        driver.compile_kernel = lambda *a: compiled.append(a) or compile_kernel(*a)
-        function = driver._loaded_kernel(driver._Probe(), driver.Counts(1, 1, 1), 90)
-        print(callable(function), len(compiled))
+        print(callable(driver._loaded_kernel(driver._Probe(), driver.Counts(1, 1, 1), 90)))
     """
 
-    def run(_=None):
+    def run(_):
         return python(program, FUSED_ACT_CACHE_DIR=tmp_path)
 
-    with concurrent.futures.ThreadPoolExecutor(3) as pool:
-        assert {"True 1"} <= set(pool.map(run, range(3))) <= {"True 0", "True 1"}
-    assert run() == "True 0"
+    with concurrent.futures.ThreadPoolExecutor(2) as pool:
+        assert list(pool.map(run, range(2))) == ["True"] * 2
+    monkeypatch.setenv("FUSED_ACT_CACHE_DIR", str(tmp_path))
+    monkeypatch.setattr(driver, "compile_kernel", mock.Mock(wraps=driver.compile_kernel))
     (path,) = tmp_path.iterdir()
-    path.write_bytes(path.read_bytes()[:-20])
-    assert run() == "True 1"
+    for compilations in (0, 1):
+        assert callable(
+            driver._loaded_kernel.__wrapped__(driver._Probe(), driver.Counts(1, 1, 1), 90)
+        )
+        assert driver.compile_kernel.call_count == compilations
+        path.write_bytes(path.read_bytes()[:-20])
 
 
 def test_a_kernels_key_holds_a_users_formula():

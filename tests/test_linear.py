@@ -266,19 +266,21 @@ def test_a_backward_under_autocast_keeps_the_forwards_dtype(device):
     assert torch.equal(tensors["x"].grad, expected["x"])
 
 
+class Doubling(torch.Tensor):
+    @classmethod
+    def __torch_function__(cls, function, types, args=(), kwargs=None):
+        result = super().__torch_function__(function, types, args, kwargs)
+        return 2 * result.as_subclass(torch.Tensor) if function is F.linear else result
+
+
 @each_recompute
 def test_a_wrapped_weight_goes_through_its_own_linear(recompute, device):
-    class Doubled(TwoTensor):
-        @classmethod
-        def __torch_function__(cls, function, types, args=(), kwargs=None):
-            if function is F.linear:
-                return F.linear(args[0], 2 * args[1].a, *args[2:])
-            return super().__torch_function__(function, types, args, kwargs)
-
     network = Network(form="interleaved", recompute=recompute)
-    tensors = network.tensors(device, torch.float32)
-    result = network.ours(tensors | {"w": Doubled(tensors["w"], tensors["w"])})
+    tensors = network.tensors(device, torch.float32, bias=False)
+    result = network.ours(tensors | {"w": tensors["w"].as_subclass(Doubling)})
     torch.testing.assert_close(result, network.ours(tensors | {"w": 2 * tensors["w"]}))
+    two = TwoTensor(tensors["w"], 2 * tensors["w"])
+    torch.testing.assert_close(network.ours(tensors | {"w": two}).b, result)
 
 
 class Subclassed(fa.nn.SiLU):
@@ -346,6 +348,7 @@ def test_bad_input(change, error, message, mode):
     [
         ({"activation": "swiglu(limit"}, "must look like"),
         ({"activation": "swiglu(limit=print())"}, "must look like"),
+        ({"activation": "glu(layout='up_gate')"}, "layout is not one"),
         ({"activation": "swiglu(limit)"}, "needs 1 scalars"),
         ({"activation": "swiglu", "precision": "exact"}, "precision must be one of"),
     ],

@@ -1,5 +1,7 @@
 """The GEMM and the decode kernel: every tile, the choice between them, and how they launch."""
 
+import gc
+
 import pytest
 import torch
 
@@ -129,6 +131,22 @@ def test_both_directions_of_an_mlp_are_fused(cute_runs, device):
         "fused_act_swiglu_forward_gemm",
         "fused_act_swiglu_backward_gemm",
     ]
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(("recompute", "kept"), [(False, 2), (True, 0)])
+def test_nothing_else_outlives_the_forward(recompute, kept, kernel_backend, device):
+    def in_use():
+        return torch.cuda.memory_stats()["requested_bytes.all.current"]
+
+    network = Network(recompute=recompute)
+    tensors = network.tensors(device, sizes=(1024, 256, 512))
+    tensors = {name: tensor.requires_grad_() for name, tensor in tensors.items()}
+    network.ours(tensors)  # cuBLAS takes its workspace
+    gc.collect()
+    before = in_use()
+    result = network.ours(tensors)
+    assert in_use() - before == result.nbytes + kept * 1024 * 512 * 2
 
 
 @pytest.mark.gpu

@@ -126,6 +126,18 @@ def test_checkpointing(reentrant, device):
     torch.testing.assert_close(checkpointed, gradients(layer), rtol=0, atol=0)
 
 
+def test_a_checkpoint_does_not_repeat_the_last_product(device):
+    layer, x = fa.nn.GatedMLP(16, 24, device=device), torch.ones(5, 16, device=device)
+
+    def products(function):
+        with Calls() as calls:
+            function(x).sum().backward()
+        return calls.names.count("mm"), calls.names.count("_linear_act_for_backward")
+
+    assert products(layer) == (4, 1)
+    assert products(lambda x: checkpoint(layer, x, use_reentrant=False)) == (4, 2)
+
+
 @each_network
 @each_depth
 def test_one_dynamic_graph(network, last, device):

@@ -45,20 +45,22 @@ def linear_act(shape: Shape) -> Times:
     packed = random_weight(2 * shape.intermediate, shape.hidden)
     pair = [half.clone() for half in packed.chunk(2)]
     quack = {c: [workloads.quack_linear_act(x, packed, c)] for c in workloads.QUACK_CONFIGURATIONS}
-    heats = _race(quack, 3)
-    finalists = sorted(heats, key=heats.__getitem__)[:3]
+    # The winner runs again, since the least of many noisy times is too low.
+    for survivors, turns in ((4, 3), (1, 11)):
+        times = _race(quack, turns)
+        quack = {c: quack[c] for c in sorted(times, key=times.__getitem__)[:survivors]}
     steps = {
         "fused_act": [_ours(x, pair)],
+        "QuACK": quack.popitem()[1],
         "cuBLAS + fa.swiglu": [lambda: fa.swiglu(x @ packed.T)],
         "bare": [lambda: x @ packed.T],
     }
-    times = _race(steps | {c: quack[c] for c in finalists}, 25)
-    return {name: times[name] for name in steps} | {"QuACK": min(times[c] for c in finalists)}
+    return _race(steps, 41)
 
 
 def training(network: Network) -> Times:
     steps = {name: [step] for name, step in network.training_steps().items()}
-    return _race(steps, 9)
+    return _race(steps, 21)
 
 
 def decode(shape: Shape) -> Times:
@@ -95,7 +97,7 @@ def auto_over_unfused(shape: Shape) -> Times:
             ("backward", False): lambda: ops._swiglu_backward(x @ w_out, *kept, return_value=True),
         }
 
-    times = _race(_by_name([steps(weight) for weight in _cold_weights(shape)]), 7)
+    times = _race(_by_name([steps(weight) for weight in _cold_weights(shape)]), 15)
     return {kind: times[kind, True] / times[kind, False] for kind, _ in times}
 
 

@@ -23,7 +23,8 @@ _CONSUMER_WARPS = _CONSUMERS * WARPS
 _CONSUMER_REGISTERS, _PRODUCER_REGISTERS = 240, 24
 _SHARED_BYTES = 227 * 1024
 _BARRIERS_BYTES = 1024
-_BAND_ROWS = 1024
+# The tiles in flight then form a near square, which reads a quarter less memory than 1024 does.
+_BAND_ROWS = 2048
 
 
 class Sizes(NamedTuple):
@@ -176,7 +177,7 @@ class _Block:
         return Int32(cutlass.select_(wraps, Int32(0), stage + 1)), phase ^ Int32(wraps)
 
     def _locate(self, number: Any) -> tuple[Any, Any]:
-        """This block's tile. Numbers run down a band of rows first, so that it stays in L2."""
+        """This block's tile. Numbers run down a band of rows first, to share loads in L2."""
         cluster = self._gemm.cluster
         number, band = Uint32(number), _BAND_ROWS // (self._epilogue.rows * cluster)
         first_row = number // (band * self._column_tiles) * band

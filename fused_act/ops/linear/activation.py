@@ -14,6 +14,7 @@ import torch
 
 from fused_act.backends.job import Tensors
 from fused_act.formula.definition import Variant
+from fused_act.formula.parameters import RESERVED_NAMES
 from fused_act.ops.definition import Op, find_op
 
 _SHARED_OPTIONS = ("layout", "precision", "backend")
@@ -46,6 +47,8 @@ def _parse(text: str) -> tuple[Op, tuple[str, ...], dict[str, Any]]:
         flags = {keyword.arg: ast.literal_eval(keyword.value) for keyword in call.keywords}
     except (SyntaxError, ValueError, AttributeError):
         raise ValueError(f"activation must look like 'swiglu(limit=7.0)', not {text!r}.") from None
+    if shared := RESERVED_NAMES.intersection([*names, *flags]):
+        raise ValueError(f"activation holds the op's own parameters, and {min(shared)} is not one.")
     return find_op(namespace or "fused_act", name), names, flags
 
 

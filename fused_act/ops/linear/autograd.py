@@ -1,7 +1,7 @@
 """The backward of ``linear_act`` and ``mlp``, and what it keeps."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -26,10 +26,10 @@ def mlp(arguments: Any, options: Mapping[str, Any]) -> list[Tensor]:
     recompute = options.pop("recompute", False)
     if not needs_gradient(block.layer) and not recompute:
         # Only the last layer learns, and the value is all that it needs.
-        return [
-            F.linear(_ops.linear_act.default(*block.layer, **options), block.w_out, block.b_out)
-        ]
-    return [_Function.apply(options, recompute, block.w_out, block.b_out, *block.layer)[0]]
+        value = _ops.linear_act.default(*block.layer, **options)
+        return [F.linear(value, block.w_out, block.b_out)]
+    outputs = _Function.apply(options, recompute, block.w_out, block.b_out, *block.layer)
+    return [_LastProduct.apply(*outputs[:2])]
 
 
 def _project(layer: Layer, options: Mapping[str, Any], keeps: bool) -> tuple[Tensors, Tensor]:
@@ -42,19 +42,18 @@ def _project(layer: Layer, options: Mapping[str, Any], keeps: bool) -> tuple[Ten
 
 
 class _Function(torch.autograd.Function):
-    """A layer, and the last projection if there is one.
+    """A layer, and the backward of the last projection if there is one.
 
-    What it keeps it also returns, so that a second derivative can find its way back through that.
+    It returns the value, or the arguments of ``_LastProduct``. What it keeps it also returns, so
+    that a second derivative can find its way back through that.
     """
 
     @staticmethod
     def forward(
         ctx: Any, options: Any, recompute: bool, w_out: Any, b_out: Any, *tensors: Any
-    ) -> tuple[Tensor, ...]:
+    ) -> tuple[Any, ...]:
         layer, needed = Layer(*tensors), Layer(*ctx.needs_input_grad[4:])
         kept, value = _project(layer, options, keeps=not recompute)
-        # Detached, as F.linear may give a view, which callers could then not update in place.
-        result = value if w_out is None else F.linear(value, w_out, b_out).detach()
         if not recompute:
             weights = (layer.weight, layer.up_weight) if needed.x else (None, None)
             x = layer.x if needed.weight or needed.up_weight else None
@@ -62,11 +61,17 @@ class _Function(torch.autograd.Function):
         ctx.save_for_backward(w_out, *tensors, *kept)
         ctx.options = options
         ctx.set_materialize_grads(False)
-        return result, *[tensor for tensor in kept if tensor is not result]
+        if w_out is None:
+            return value, None, *[tensor for tensor in kept if tensor is not value]
+        shape = (*value.shape[:-1], w_out.shape[0])
+        stand_in = value.new_empty_strided(shape, [0] * len(shape))
+        return stand_in, lambda: F.linear(value, w_out, b_out), *kept
 
     @staticmethod
     @internals.hidden_from_dynamo
-    def backward(ctx: Any, grad: Tensor | None, *kept_grads: Tensor | None) -> tuple[Any, ...]:
+    def backward(
+        ctx: Any, grad: Tensor | None, _: None, *kept_grads: Tensor | None
+    ) -> tuple[Any, ...]:
         w_out, *saved = ctx.saved_tensors
         layer, kept = Layer(*saved[:5]), saved[5:]
         needs_w_out, needs_b_out, *needs = ctx.needs_input_grad[2:]
@@ -84,6 +89,23 @@ class _Function(torch.autograd.Function):
             if given(*kept_grads):
                 gradients = _add_second_order(gradients, kept_grads, kept, ctx.options)
             return None, None, w_out_grad, b_out_grad, *_layer_gradients(gradients, layer, needs)
+
+
+class _LastProduct(torch.autograd.Function):
+    """Computes an MLP's result, and hands its gradient to the stand-in.
+
+    A checkpoint stops recomputing once all is saved, which a Function does only when it returns.
+    Being apart, this product is skipped then, as eager's is.
+    """
+
+    @staticmethod
+    def forward(ctx: Any, stand_in: Tensor, product: Callable[[], Tensor]) -> Tensor:
+        # Detached, as F.linear may give a view, which callers could then not update in place.
+        return product().detach()
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
+        return grad, None
 
 
 def _through_last_layer(
