@@ -10,19 +10,9 @@ from tqdm import tqdm
 from benchmarks import command
 from benchmarks.linear import measure, report, workloads
 from benchmarks.linear.measure import DECODE_TOKENS, SWEPT_SIZES, SWEPT_TOKENS
-from benchmarks.linear.workloads import NETWORKS, SHAPES, Network, Shape, random
+from benchmarks.linear.workloads import NETWORKS, SHAPES, Shape
 from benchmarks.report import Results, shape_name
 from benchmarks.workloads import SHAPES as ELEMENTWISE_SHAPES
-
-
-def _compile_network(network: Network) -> None:
-    for step in network.training_steps().values():
-        step()
-    torch.cuda.empty_cache()
-
-
-def _compile_quack(configuration: tuple[Any, ...]) -> None:
-    workloads.quack_linear_act(random(512, 512), random(512, 512), configuration)()
 
 
 def _each(function: Callable[[Any], Any], cases: Iterable[Any], label: Any = str) -> Results:
@@ -54,8 +44,8 @@ def _measure() -> Results:
 
 def main() -> None:
     arguments = command.parser("python -m benchmarks.linear", __doc__).parse_args()
-    jobs = [functools.partial(_compile_network, network) for network in NETWORKS]
-    jobs += [functools.partial(_compile_quack, c) for c in workloads.QUACK_CONFIGURATIONS]
+    jobs = [functools.partial(measure.compile_network, network) for network in NETWORKS]
+    jobs += [functools.partial(measure.compile_quack, c) for c in workloads.QUACK_CONFIGURATIONS]
     results = command.run(arguments, jobs, _measure)
     path = arguments.output / "measurements-linear.md"
     path.write_text(report.markdown(results), encoding="utf-8")

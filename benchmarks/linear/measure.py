@@ -25,6 +25,16 @@ SWEPT_SIZES = (
 SWEPT_TOKENS = (1, 16, 48, 64, 128, 200, 256, 512, 1000, 2048, 4096)
 
 
+def compile_network(network: Network) -> None:
+    for step in network.training_steps().values():
+        step()
+    torch.cuda.empty_cache()
+
+
+def compile_quack(configuration: tuple[Any, ...]) -> None:
+    workloads.quack_linear_act(random(512, 512), random(512, 512), configuration)()
+
+
 def _race(steps: dict[Any, list[Step]], turns: int) -> Times:
     timers = {name: timing.graph_timer(rotation) for name, rotation in steps.items()}
     return timing.medians(timers, turns)

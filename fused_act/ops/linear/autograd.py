@@ -5,14 +5,13 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from fused_act.backends.job import Tensors
 from fused_act.ops import internals
 from fused_act.ops.autograd import needs_gradient
 from fused_act.ops.linear.activation import Activation
-from fused_act.ops.linear.calls import Block, Layer, given
+from fused_act.ops.linear.calls import Block, Layer, given, linear
 
 _ops = torch.ops.fused_act
 
@@ -27,7 +26,7 @@ def mlp(arguments: Any, options: Mapping[str, Any]) -> list[Tensor]:
     if not needs_gradient(block.layer) and not recompute:
         # Only the last layer learns, and the value is all that it needs.
         value = _ops.linear_act.default(*block.layer, **options)
-        return [F.linear(value, block.w_out, block.b_out)]
+        return [linear(value, block.w_out, block.b_out)]
     outputs = _Function.apply(options, recompute, block.w_out, block.b_out, *block.layer)
     return [_LastProduct.apply(*outputs[:2])]
 
@@ -65,7 +64,7 @@ class _Function(torch.autograd.Function):
             return value, None, *[tensor for tensor in kept if tensor is not value]
         shape = (*value.shape[:-1], w_out.shape[0])
         stand_in = value.new_empty_strided(shape, [0] * len(shape))
-        return stand_in, lambda: F.linear(value, w_out, b_out), *kept
+        return stand_in, lambda: linear(value, w_out, b_out), *kept
 
     @staticmethod
     @internals.hidden_from_dynamo

@@ -35,7 +35,7 @@ class Layer(NamedTuple):
 
     def preactivations(self) -> list[Tensor]:
         biases = self.bias, self.up_bias
-        return [F.linear(self.x, weight, bias) for weight, bias in zip(self.weights, biases)]
+        return [linear(self.x, weight, bias) for weight, bias in zip(self.weights, biases)]
 
 
 class Block(NamedTuple):
@@ -52,6 +52,11 @@ class Block(NamedTuple):
     @property
     def layer(self) -> Layer:
         return Layer(self.x, self.w_in, self.b_in, self.w_up, self.b_up)
+
+
+def linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    # With a strided bias, F.linear takes another path on CUDA, which rounds differently.
+    return F.linear(x, weight, None if bias is None else bias.contiguous())
 
 
 def given(*tensors: Tensor | None) -> list[Tensor]:

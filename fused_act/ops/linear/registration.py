@@ -5,7 +5,6 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from fused_act.ops import autocast, internals
@@ -83,7 +82,7 @@ def _register(
 def _with_last_layer(first_layer: Kernel) -> Kernel:
     def kernel(arguments: Any, options: Mapping[str, Any]) -> list[Tensor]:
         block = calls.Block(*arguments)
-        return [F.linear(first_layer(arguments, options)[0], block.w_out, block.b_out)]
+        return [calls.linear(first_layer(arguments, options)[0], block.w_out, block.b_out)]
 
     return kernel
 
