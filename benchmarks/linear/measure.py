@@ -70,7 +70,7 @@ def linear_act(shape: Shape) -> Times:
 
 def training(network: Network) -> Times:
     steps = {name: [step] for name, step in network.training_steps().items()}
-    return _race(steps, 21)
+    return _race(steps, 15)
 
 
 def decode(shape: Shape) -> Times:
@@ -107,7 +107,7 @@ def auto_over_unfused(shape: Shape) -> Times:
             ("backward", False): lambda: ops._swiglu_backward(x @ w_out, *kept, return_value=True),
         }
 
-    times = _race(_by_name([steps(weight) for weight in _cold_weights(shape)]), 15)
+    times = _race(_by_name([steps(weight) for weight in _cold_weights(shape)]), 9)
     return {kind: times[kind, True] / times[kind, False] for kind, _ in times}
 
 
