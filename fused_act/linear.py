@@ -60,6 +60,8 @@ def mlp(
     """
     bound, layer = _read("mlp", x, w_in, b_in, activation, layout)
     _check_is_tensor("mlp", "w_out", w_out)
+    if b_out is not None:
+        _check_is_tensor("mlp", "b_out", b_out)
     block = calls.Block(x, layer.weight, w_out, layer.bias, b_out, layer.up_weight, layer.up_bias)
     if bound is None or any(map(_is_wrapper, block)):
 
@@ -147,9 +149,9 @@ def _regrouped(name: str, biases: list[Any], total: int, layout: str) -> list[An
             f"{name}: a gate's and an up's {total} weight rows need as many biases, packed or in "
             f"two halves, not {[tuple(bias.shape) for bias in biases]}."
         )
-    return (
-        list(split(biases[0], layout)) if len(biases) == 1 else [pack(biases[0], biases[1], layout)]
-    )
+    if len(biases) == 1:
+        return list(split(biases[0], layout))
+    return [pack(biases[0], biases[1], layout)]
 
 
 def _one_or_two(name: str, label: str, value: Any) -> list[Any]:
@@ -163,6 +165,6 @@ def _one_or_two(name: str, label: str, value: Any) -> list[Any]:
 
 
 def _check_is_tensor(name: str, label: str, value: Any) -> None:
-    if not isinstance(value, Tensor):
+    if not isinstance(value, (Tensor, torch.fx.Proxy)):
         fix = " Pass its .weight." if isinstance(value, torch.nn.Module) else ""
         raise TypeError(f"{name}: {label} must be a tensor, not {type(value).__name__}.{fix}")

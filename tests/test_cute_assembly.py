@@ -10,6 +10,7 @@ import torch
 import fused_act as fa
 from fused_act.backends import choice, devices
 from fused_act.backends.cute import tiles
+from fused_act.ops.linear import calls
 from tests import products
 from tests.oracle import OPS, Case
 from tests.products import GELU, SWIGLU, Network
@@ -112,6 +113,10 @@ def test_the_gemm_uses_hoppers_own_instructions(tile, network, dtype, assemble, 
     for assembly in assemble(run, getattr(fa, network.case.name)):
         assert set(re.findall(r"wgmma\.mma_async\S*?m64n(\d+)k16", assembly)) == {str(tile.columns)}
         assert "setmaxnreg" in assembly
+        # The DSL must elect one thread for each load, or it would be counted 32 times.
+        before_loads = re.split(r"cp\.async\.bulk\.tensor\.2d\.shared", assembly)[:-1]
+        assert before_loads
+        assert all("elect.sync" in code for code in before_loads)
         assert ("multicast::cluster" in assembly) == (tile.cluster > 1)
         # But for the bias, all goes through the copy engine.
         assert accesses(assembly) <= {("load", 2)}
@@ -147,3 +152,35 @@ def test_a_kernels_key_holds_a_users_formula():
         return repr(driver.Arithmetic(Math(variant), False, 90))
 
     assert key(lambda x: 2 * x) == key(lambda x: 2 * x) != key(lambda x: 3 * x)
+
+
+@pytest.mark.parametrize(
+    ("sizes", "capability", "kernels"),
+    [
+        ((16, 4096, 14336), 90, ["decode", None]),
+        ((64, 7168, 256), 90, [None, None]),
+        ((200, 4096, 14336), 90, [None, None]),
+        ((8192, 4096, 14336), 90, ["gemm", "gemm"]),
+        ((32768, 1024, 3072), 90, ["gemm", "gemm"]),
+        ((32768, 1024, 3071), 90, [None, None]),
+        ((16, 4096, 14336), 80, [None, None]),
+        ((8192, 4096, 14336), 100, [None, None]),
+    ],
+    ids=str,
+)
+def test_what_auto_chooses(sizes, capability, kernels, monkeypatch):
+    monkeypatch.setattr(choice, "why_unavailable", lambda name, device: None)
+    monkeypatch.setattr(devices, "capability_of", lambda device: capability)
+    monkeypatch.setattr(devices, "processors_of", lambda device: 132)
+    monkeypatch.setattr("fused_act.backends.triton.decode_launch.prepare", lambda _: "decode")
+    monkeypatch.setattr("fused_act.backends.cute.launch.prepare", lambda _: "gemm")
+    tokens, hidden, width = sizes
+    x, weight, w_out, kept = (  # never touched, so they take no memory
+        torch.empty(shape, dtype=torch.bfloat16)
+        for shape in ((tokens, hidden), (width, hidden), (hidden, width), (tokens, width))
+    )
+    both = (
+        calls.layer_call([x, weight, None, weight], {"activation": "swiglu"}),
+        calls.backward_call([x, w_out, kept, kept], {"activation": "swiglu", "return_value": True}),
+    )
+    assert [choice.prepare_product("auto", c.product(c.allocate())) for c in both] == kernels

@@ -303,6 +303,7 @@ BAD = [
     (lambda: {"b_in": ones(6)}, ValueError, r"b_in must be \(12,\)"),
     (lambda: {"b_in": (ones(6), ones(5))}, ValueError, "12 weight rows need as many biases"),
     (lambda: {"w_out": ones(2, 12)}, ValueError, r"gives 6 features.*not \(2, 12\)"),
+    (lambda: {"b_out": 0.5}, TypeError, "b_out must be a tensor, not float"),
     (lambda: {"b_out": ones(1)}, ValueError, r"b_out must be \(2,\)"),
     (
         lambda: {"w_in": ones(12, 4).half()},

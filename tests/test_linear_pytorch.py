@@ -264,6 +264,12 @@ def test_a_wrapped_projection_is_never_bypassed(wrapper, recompute, device):
     torch.testing.assert_close(observe(layer, x), observe(llama, x))
 
 
+def test_torch_fx_traces_the_layers(device):
+    model = torch.nn.Sequential(fa.nn.GatedMLP(4, 8), fa.nn.MLP(4, 8)).to(device)
+    x = torch.ones(3, 4, device=device)
+    torch.testing.assert_close(torch.fx.symbolic_trace(model)(x), model(x))
+
+
 def test_a_hooked_activation_is_called(device):
     layer, x = fa.nn.MLP(4, 8, fa.nn.SiLU(), device=device), torch.ones(4, device=device)
     layer.activation.register_forward_hook(lambda _, x, y: 0 * y)

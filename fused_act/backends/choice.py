@@ -122,6 +122,8 @@ def prepare_product(requested: str, product: Product) -> Runner | None:
     if job.dtype.itemsize != 2 or 0 in (*job.shape, product.depth):
         return None
     automatic = requested == "auto"
+    if automatic and not product.on_hopper:  # the only GPU for which the rules are measured
+        return None
     if serving == "triton":
         from fused_act.backends.triton import decode_launch
 

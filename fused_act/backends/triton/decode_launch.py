@@ -47,7 +47,7 @@ def fits(product: Product) -> bool:
 def pays(product: Product) -> bool:
     """A program walks the whole depth. With few programs cuBLAS, which splits it, ends sooner."""
     microseconds = 1 + product.depth * (2.5e-3 if product.job.shape[0] <= 32 else 3.4e-3)
-    return product.on_hopper and microseconds < 1.1 * product.least_unfused_time()
+    return microseconds < 1.1 * product.least_unfused_time()
 
 
 def _programs(product: Product, rows: int) -> int:
