@@ -1,5 +1,6 @@
 """What a back end is asked to do, and how a packed tensor divides into gate and up."""
 
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
@@ -13,6 +14,8 @@ PRECISIONS = ("accurate", "fast")
 Tensors = Sequence[torch.Tensor]
 # Takes (inputs, outputs), with the shapes, strides and dtypes that it was prepared for.
 Runner = Callable[[Tensors, Tensors], None]
+# Takes the addresses of the inputs and of the outputs.
+Launcher = Callable[[tuple[int, ...], tuple[int, ...]], None]
 
 
 @dataclass(frozen=True)
@@ -37,6 +40,23 @@ class Job:
     @property
     def packs_output(self) -> bool:
         return self.layout is not None and self.math.wanted is not None and self.math.wanted[0]
+
+
+def runner_by_alignment(
+    job: Job, make: Callable[[Job, Tensors, Tensors, bool], Launcher]
+) -> Runner:
+    """Addresses are not part of a plan: it has a kernel for aligned ones, and one for the rest."""
+    launchers: dict[bool, Launcher] = {}
+
+    def run(inputs: Tensors, outputs: Tensors) -> None:
+        sources = tuple([tensor.data_ptr() for tensor in inputs])
+        targets = tuple([tensor.data_ptr() for tensor in outputs])
+        aligned = math.gcd(16, *sources, *targets) == 16
+        if aligned not in launchers:
+            launchers[aligned] = make(job, inputs, outputs, aligned)
+        launchers[aligned](sources, targets)
+
+    return run
 
 
 def split(packed: torch.Tensor, layout: str) -> tuple[torch.Tensor, torch.Tensor]:

@@ -7,8 +7,7 @@ import torch
 
 from fused_act.backends import devices
 from fused_act.backends.job import Job, Tensors, split
-
-VECTOR = 8  # 16-bit elements in 16 bytes
+from fused_act.backends.tiling import VECTOR
 
 
 class Part(NamedTuple):

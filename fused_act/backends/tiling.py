@@ -9,7 +9,7 @@ import torch
 from fused_act.backends.job import Job, Tensors, split
 
 # 16 bytes of the narrowest dtype.
-_VECTOR = 8
+VECTOR = 8
 _MAX_GRID_HEIGHT = 65535
 # Starts and strides up to this are constants of the kernel: broadcast, dense and interleaved.
 COMPILED_IN = 2
@@ -50,9 +50,9 @@ class Tiling:
 
     @property
     def grid(self) -> tuple[int, int, int]:
-        row_tiles = _ceil_div(math.prod(self.row_sizes), self.rows)
-        depth = _ceil_div(row_tiles, _MAX_GRID_HEIGHT)
-        return _ceil_div(self.width, self.columns), _ceil_div(row_tiles, depth), depth
+        row_tiles = ceil_div(math.prod(self.row_sizes), self.rows)
+        depth = ceil_div(row_tiles, _MAX_GRID_HEIGHT)
+        return ceil_div(self.width, self.columns), ceil_div(row_tiles, depth), depth
 
 
 def tile(job: Job, inputs: Tensors, outputs: Tensors) -> Tiling:
@@ -66,12 +66,12 @@ def tile(job: Job, inputs: Tensors, outputs: Tensors) -> Tiling:
     interleaved = bool(pairs) and all(v.starts == (0, 1) and v.strides[-1] == 2 for v in pairs)
     transposed = any(view.strides[-1] > 2 and 1 in view.strides[:-1] for view in views)
     offsets = [n for view in views for n in (*view.starts, *view.strides) if n > COMPILED_IN]
-    divisor = math.gcd(_VECTOR, *offsets)
+    divisor = math.gcd(VECTOR, *offsets)
     elements, threads = _bucket(math.prod(sizes), sum(map(_bytes_read, inputs, views)))
     if not row_sizes:
         columns = elements
     elif transposed:
-        columns = min(32, _next_power_of_two(width))
+        columns = min(32, next_power_of_two(width))
     else:
         columns = _tile_columns(width, elements)
     rows = elements // columns
@@ -126,15 +126,15 @@ def _bucket(total: int, bytes_read: int) -> Bucket:
 
 def _tile_columns(width: int, elements: int) -> int:
     """The widest tile that leaves at most a sixteenth of its lanes idle past the end of a row."""
-    columns = min(elements, _next_power_of_two(width))
+    columns = min(elements, next_power_of_two(width))
     while columns > 64 and -width % columns > width / 16:
         columns //= 2
     return columns
 
 
-def _next_power_of_two(value: int) -> int:
+def next_power_of_two(value: int) -> int:
     return 1 << (value - 1).bit_length()
 
 
-def _ceil_div(dividend: int, divisor: int) -> int:
+def ceil_div(dividend: int, divisor: int) -> int:
     return -(-dividend // divisor)

@@ -17,7 +17,7 @@ allow_single_level_function = enable_single_level_autograd_function
 transforms_active = torch._C._are_functorch_transforms_active
 set_forward_grad_enabled = forward_ad._set_fwd_grad_enabled
 forward_grad_enabled = torch._C._is_fwd_grad_enabled
-# For every device at once, at a tenth of torch.autocast's cost.
+# torch.autocast switches one type of device, and refuses those without autocast, such as meta.
 without_autocast = torch._C._DisableAutocast
 
 _BELOW_AUTOGRAD = torch._C._after_autograd_keyset

@@ -12,7 +12,7 @@ from cutlass import Float32, Int32, Int64, cute
 from fused_act.backends import tiling
 from fused_act.backends.cute import driver
 from fused_act.backends.cute.arithmetic import Arithmetic, Lanes, rounded
-from fused_act.backends.job import Job, Runner, Tensors
+from fused_act.backends.job import Job, Launcher, Runner, Tensors, runner_by_alignment
 
 _VECTOR_BYTES = 16
 
@@ -130,20 +130,10 @@ def _take(items: Iterator[Any], count: int) -> list[Any]:
 
 
 def prepare(job: Job) -> Runner:
-    # Addresses are not part of a plan, so it has a kernel for aligned ones and one for the rest.
-    launchers: dict[bool, driver.Launcher] = {}
-
-    def run(inputs: Tensors, outputs: Tensors) -> None:
-        addresses = [tensor.data_ptr() for tensor in (*inputs, *outputs)]
-        aligned = math.gcd(_VECTOR_BYTES, *addresses) == _VECTOR_BYTES
-        if aligned not in launchers:
-            launchers[aligned] = _launcher(job, inputs, outputs, aligned)
-        launchers[aligned](addresses)
-
-    return run
+    return runner_by_alignment(job, _launcher)
 
 
-def _launcher(job: Job, inputs: Tensors, outputs: Tensors, aligned: bool) -> driver.Launcher:
+def _launcher(job: Job, inputs: Tensors, outputs: Tensors, aligned: bool) -> Launcher:
     tile = tiling.tile(job, inputs, outputs)
     pairs = [view for view in tile.views if len(view.starts) == 2]
     # Gate and up move as one only if every pair is aligned.
@@ -171,4 +161,5 @@ def _launcher(job: Job, inputs: Tensors, outputs: Tensors, aligned: bool) -> dri
     )
     integers = [*tile.grid, tile.width, *tile.row_sizes]
     integers += [number for view in tile.views for number in (*view.starts, *view.strides)]
-    return driver.launcher(kernel, len(accesses), integers, job.scalars, job.device)
+    launch = driver.launcher(kernel, len(accesses), integers, job.scalars, job.device)
+    return lambda sources, targets: launch(sources + targets)

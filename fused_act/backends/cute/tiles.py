@@ -1,9 +1,9 @@
 """Which products the GEMM takes, and with what tile. A rule, never tuning. It needs no DSL."""
 
-import math
 from typing import NamedTuple
 
-from fused_act.backends.product import VECTOR, Product
+from fused_act.backends.product import Product
+from fused_act.backends.tiling import VECTOR, ceil_div
 
 
 class Tile(NamedTuple):
@@ -30,8 +30,8 @@ def fits(product: Product) -> bool:
 
 def blocks_needed(product: Product, tile: Tile) -> int:
     rows, width = product.job.shape
-    row_tiles = -(-rows // (tile.rows * tile.cluster)) * tile.cluster
-    return row_tiles * -(-width * len(product.weights) // tile.columns)
+    row_tiles = ceil_div(rows, tile.rows * tile.cluster) * tile.cluster
+    return row_tiles * ceil_div(width * len(product.weights), tile.columns)
 
 
 def choose(product: Product) -> Tile:
@@ -46,8 +46,8 @@ def pays(product: Product) -> bool:
 def _time(product: Product, tile: Tile) -> float:
     """An estimate in microseconds."""
     rows = product.job.shape[0]
-    waves = math.ceil(blocks_needed(product, tile) / product.processors)
-    loop = waves * math.ceil(product.depth / 64) * _STEP_TIMES[tile]
+    waves = ceil_div(blocks_needed(product, tile), product.processors)
+    loop = waves * ceil_div(product.depth, 64) * _STEP_TIMES[tile]
     loop = max(loop, product.weight_bytes / 3.9e6)
     # The copy engine is slow to fill rows past the edge with zeros.
     loop *= 1 + -rows % tile.rows / (rows + -rows % tile.rows)

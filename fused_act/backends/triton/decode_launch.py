@@ -4,7 +4,8 @@ import math
 from typing import NamedTuple
 
 from fused_act.backends.job import Runner, Tensors
-from fused_act.backends.product import VECTOR, Product, addresses
+from fused_act.backends.product import Product, addresses
+from fused_act.backends.tiling import VECTOR, ceil_div, next_power_of_two
 from fused_act.backends.triton import driver
 from fused_act.backends.triton.decode import decode
 from fused_act.backends.triton.driver import POINTER_TYPES, Constant, Runtime
@@ -51,13 +52,13 @@ def pays(product: Product) -> bool:
 
 
 def _programs(product: Product, rows: int) -> int:
-    return -(-product.job.shape[1] * len(product.weights) // rows)
+    return ceil_div(product.job.shape[1] * len(product.weights), rows)
 
 
 def choose(product: Product) -> Tile:
     if not product.on_hopper:
         return _LEAST_MEMORY
-    return _TILE_BY_SHARE.get(math.ceil(_programs(product, 64) / product.processors), _MANY_WAVES)
+    return _TILE_BY_SHARE.get(ceil_div(_programs(product, 64), product.processors), _MANY_WAVES)
 
 
 def prepare(product: Product) -> Runner:
@@ -84,7 +85,7 @@ def prepare(product: Product) -> Runner:
         size(product.depth, "i32"),
         Constant(math_function(job.math, fast=job.precision == "fast", capability=capability)),
         Constant(len(product.weights)),
-        Constant(max(16, 1 << (tokens - 1).bit_length())),
+        Constant(max(16, next_power_of_two(tokens))),
         *map(Constant, (tile.rows, tile.depth, capability >= 90)),
     )
     build = driver.Build(decode, _THREADS, tile.stages, overlapped=capability >= 90)

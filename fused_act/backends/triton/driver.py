@@ -14,15 +14,14 @@ import triton
 from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource
 
+from fused_act.backends.job import Launcher
+
 POINTER_TYPES = {
     torch.float16: "*fp16",
     torch.bfloat16: "*bf16",
     torch.float32: "*fp32",
     torch.float64: "*fp64",  # a 0-d tensor does not promote the other input
 }
-
-# Takes the addresses of the inputs and of the outputs.
-Launcher = Callable[[tuple[int, ...], tuple[int, ...]], None]
 
 
 class Build(NamedTuple):

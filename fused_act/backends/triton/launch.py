@@ -4,7 +4,7 @@ import math
 
 import torch
 
-from fused_act.backends.job import Job, Runner, Tensors
+from fused_act.backends.job import Job, Launcher, Runner, Tensors, runner_by_alignment
 from fused_act.backends.tiling import COMPILED_IN, tile
 from fused_act.backends.triton import driver
 from fused_act.backends.triton.driver import POINTER_TYPES, Constant, Runtime
@@ -13,21 +13,10 @@ from fused_act.backends.triton.source import math_function
 
 
 def prepare(job: Job) -> Runner:
-    # Addresses are not part of a plan, so it has a kernel for aligned ones and one for the rest.
-    launchers: dict[bool, driver.Launcher] = {}
-
-    def run(inputs: Tensors, outputs: Tensors) -> None:
-        sources = tuple([tensor.data_ptr() for tensor in inputs])
-        targets = tuple([tensor.data_ptr() for tensor in outputs])
-        aligned = math.gcd(16, *sources, *targets) == 16
-        if aligned not in launchers:
-            launchers[aligned] = _launcher(job, inputs, outputs, aligned)
-        launchers[aligned](sources, targets)
-
-    return run
+    return runner_by_alignment(job, _launcher)
 
 
-def _launcher(job: Job, inputs: Tensors, outputs: Tensors, aligned: bool) -> driver.Launcher:
+def _launcher(job: Job, inputs: Tensors, outputs: Tensors, aligned: bool) -> Launcher:
     """Sizes and strides stay run-time values with a known divisor, so new shapes reuse kernels."""
     tiling = tile(job, inputs, outputs)
     capability = driver.capability_of(job.device)

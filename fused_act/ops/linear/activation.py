@@ -56,6 +56,10 @@ def op_of(options: Mapping[str, Any]) -> Op:
     return _parse(options["activation"])[0]
 
 
+def saves_output(options: Mapping[str, Any]) -> bool:
+    return op_of(options)._signature.formula.saves_output
+
+
 class Activation(NamedTuple):
     """An elementwise op with the keyword arguments that a linear op's call gives it."""
 
@@ -73,10 +77,6 @@ class Activation(NamedTuple):
         if op._signature.default_layout:
             own["layout"] = options.get("layout", "gate_up")
         return cls(op, own)
-
-    @property
-    def saves_output(self) -> bool:
-        return self.op._signature.formula.saves_output
 
     @property
     def variant(self) -> Variant:

@@ -10,7 +10,7 @@ from torch import Tensor
 from fused_act.backends.job import Tensors
 from fused_act.ops import internals
 from fused_act.ops.autograd import needs_gradient
-from fused_act.ops.linear.activation import Activation
+from fused_act.ops.linear.activation import Activation, saves_output
 from fused_act.ops.linear.calls import Block, Layer, given, linear
 
 _ops = torch.ops.fused_act
@@ -33,7 +33,7 @@ def mlp(arguments: Any, options: Mapping[str, Any]) -> list[Tensor]:
 
 def _project(layer: Layer, options: Mapping[str, Any], keeps: bool) -> tuple[Tensors, Tensor]:
     """What the activation's backward needs, if asked, and the value."""
-    if keeps and not Activation.decode(options).saves_output:
+    if keeps and not saves_output(options):
         *preactivations, value = _ops._linear_act_for_backward.default(*layer, **options)
         return preactivations, value
     value = _ops.linear_act.default(*layer, **options)
@@ -117,11 +117,10 @@ def _through_last_layer(
     needs_w_out: bool,
 ) -> tuple[Tensors, Tensor | None]:
     """The gradients of the pre-activations and of ``w_out``."""
-    saves_output = Activation.decode(options).saves_output
-    value = kept[0] if kept and saves_output else None
+    value = kept[0] if kept and saves_output(options) else None
     if not kept and (needs_layer or needs_w_out):
         *kept, value = _ops._linear_act_for_backward.default(*layer, after=grad, **options)
-        kept = [value] if saves_output else kept
+        kept = [value] if saves_output(options) else kept
     gradients = []
     if needs_layer:
         return_value = needs_w_out and value is None
@@ -136,9 +135,8 @@ def _add_second_order(
     gradients: Sequence[Any], kept_grads: Sequence[Any], kept: Tensors, options: Mapping[str, Any]
 ) -> list[Tensor]:
     extras = [torch.zeros_like(t) if grad is None else grad for grad, t in zip(kept_grads, kept)]
-    activation = Activation.decode(options)
-    if activation.saves_output:
-        extras = activation.backward(extras[0], kept)
+    if saves_output(options):
+        extras = Activation.decode(options).backward(extras[0], kept)
     return [a + b for a, b in zip(gradients, extras)] if gradients else extras
 
 

@@ -1,4 +1,4 @@
-"""The linear ops' tensors: their checks, their outputs, and the same result without fusion."""
+"""The linear ops' tensors: their checks, their outputs, and their description as a product."""
 
 import dataclasses
 import math
