@@ -1,14 +1,22 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
+HAS_GPU := import sys, torch; sys.exit(not torch.cuda.is_available())
+PYTEST := $(BIN)/python -m pytest -q -n auto --maxprocesses 8 --dist worksteal
+# The tests that run a second time, through Python's kernels. On a GPU, that is all of them.
+WITHOUT_REGISTRY = $$($(BIN)/python -c '$(HAS_GPU)' || echo -m dispatch)
 
 .PHONY: demo test lint bench
 
+# The registry is optional, so the demo goes on if its build fails.
 demo: $(VENV)/.installed
+	-if $(BIN)/python -c '$(HAS_GPU)'; then $(BIN)/python -m fused_act build; fi
 	$(BIN)/python -m fused_act
 
 test: $(VENV)/.installed-dev
-	$(BIN)/python -m pytest -q -n auto --maxprocesses 8 --dist worksteal
+	$(BIN)/python -m fused_act build
+	$(PYTEST)
+	FUSED_ACT_NATIVE=0 $(PYTEST) $(WITHOUT_REGISTRY)
 
 lint: $(VENV)/.installed-dev
 	$(BIN)/ruff check .
@@ -18,6 +26,7 @@ lint: $(VENV)/.installed-dev
 bench: $(VENV)/.installed-bench
 	$(BIN)/python -m benchmarks
 	$(BIN)/python -m benchmarks.linear
+	$(BIN)/python -m benchmarks.overhead
 
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)

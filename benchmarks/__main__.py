@@ -35,7 +35,6 @@ def _measure(workloads: list[Workload]) -> report.Results:
     return {
         "machine": command.machine("liger-kernel"),
         "kernels": kernels,
-        "calls": timing.time_calls(_SWIGLU.contenders(), (4, 14336)),
         "real": accuracy.on_real_activations(_SWIGLU.contenders()),
         "accuracy": accuracy.over_every_value(),
     }

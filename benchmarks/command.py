@@ -1,4 +1,4 @@
-"""What the two benchmark commands share."""
+"""What the benchmark commands share."""
 
 import argparse
 import importlib.metadata
@@ -31,7 +31,7 @@ def machine(*peers: str) -> str:
 
 def run(
     arguments: argparse.Namespace,
-    compilations: Sequence[Callable[[], None]],
+    compilations: Sequence[Callable[[], object]],
     measure: Callable[[], dict[str, Any]],
 ) -> dict[str, Any]:
     """Many processes fill the compilers' caches on disk, and then this one measures alone."""

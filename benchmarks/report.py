@@ -20,6 +20,11 @@ def shape_name(shape: Sequence[int]) -> str:
     return "×".join(map(str, shape))
 
 
+def preamble(machine: str, section: str = "") -> str:
+    method = f"[performance.md](performance.md{section}) gives the method."
+    return f"Written by `make bench` on {machine}.\n{method}"
+
+
 def table(header: Iterable[str], rows: Iterable[Iterable[str]]) -> str:
     columns = list(header)
     lines = [columns, ["---"] + ["--:"] * (len(columns) - 1), *rows]
@@ -56,7 +61,6 @@ def markdown(results: Results) -> str:
     kernels, first = results["kernels"], shape_name(SHAPES[0])
     compared = [(label, first) for label in (*_PLOTTED[:4], "relu_sq", "swiglu (real data)")]
     compared.append(("swiglu", shape_name(DECODE_SHAPE)))
-    calls = [[kind, *_cells(times, _CONTENDERS)] for kind, times in results["calls"].items()]
     real = [[name, *(f"{e:.2f}" for e in errors)] for name, errors in results["real"].items()]
     accuracy = [
         [name, *(f"{e:.2f}" for e in errors[:4]), *(f"{e:.0e}" for e in errors[4:])]
@@ -65,13 +69,10 @@ def markdown(results: Results) -> str:
     kinds = [f"{d} {kind}" for d in ("bf16", "fp16", "fast") for kind in ("value", "gradient")]
     sections = [
         "# Measurements",
-        f"Written by `make bench` on {results['machine']}.\n"
-        "[performance.md](performance.md) gives the method.",
+        preamble(results["machine"]),
         "![Time over the bandwidth limit](measurements.svg)",
         "## Kernel time beside the peers",
         _times(kernels, compared),
-        "## Cost of a SwiGLU call at 4×14336",
-        table(["µs", *_CONTENDERS], calls),
         "## fused_act's time over the bandwidth limit",
         _ratios(kernels, "limit"),
         "## fused_act's time over torch.compile's",

@@ -26,11 +26,11 @@ def random_fill(shape: tuple[int, int], position: int) -> Tensor:
     return torch.randn(shape, dtype=torch.bfloat16, device="cuda")
 
 
-def precompile(workload: Workload) -> None:
-    """Fills the compilers' caches on disk."""
+def precompile(workload: Workload, functions: Sequence[Function] = ()) -> None:
+    """Fills the compilers' caches on disk, by default for our op and torch.compile."""
     torch.cuda.empty_cache()
     inputs = [random_fill(shape, 0) for shape in workload.input_shapes]
-    for function in (workload.ours(), workload.compiled()):
+    for function in functions or (workload.ours(), workload.compiled()):
         _, backward = _steps(function, inputs, random_fill(workload.shape, -1))
         backward()
 

@@ -1,7 +1,9 @@
 """``python -m fused_act``: lists the back ends, then checks and times SwiGLU and its MLP."""
 
+import argparse
 import functools
 import statistics
+import subprocess
 import sys
 import time
 from collections.abc import Callable, Sequence
@@ -10,6 +12,7 @@ import torch
 
 import fused_act as fa
 from fused_act.backends.choice import BACKEND_NAMES, ambient_backend, why_unavailable
+from fused_act.ops.native import library
 
 _Activation = Callable[[torch.Tensor, torch.Tensor], torch.Tensor]
 
@@ -73,7 +76,7 @@ def _mlp_is_as_exact_as_eager(device: torch.device) -> bool:
     return errors[0] <= 2 * errors[1]
 
 
-def main() -> int:
+def _demo() -> int:
     device = torch.accelerator.current_accelerator(check_available=True) or torch.device("cpu")
     on_gpu = device.type == "cuda"
     name = torch.cuda.get_device_name(device) if on_gpu else device.type
@@ -82,6 +85,8 @@ def main() -> int:
     for backend in BACKEND_NAMES[1:]:
         reason = why_unavailable(backend, device)
         print(f"  {backend:7}{f'missing: {reason}' if reason else 'available'}")
+    reason = library.load().why_inactive
+    print(f"\nNative registry: {f'inactive, because {reason}' if reason else 'active'}")
 
     shape = (8192, 14336) if on_gpu else (256, 4096)
     torch.manual_seed(0)
@@ -98,6 +103,26 @@ def main() -> int:
         print("\nWithout a GPU back end, fused_act runs unfused: as exact, but not fast.")
     print("\nOK" if passed else "\nFAILED: fused_act is less exact than it promises")
     return 0 if passed else 1
+
+
+def _build() -> int:
+    print(f"Building the native registry for torch {torch.__version__}, once, in about a minute.")
+    try:
+        print(f"It is at {library.build()}")
+    except (OSError, RuntimeError, ImportError, subprocess.SubprocessError) as error:
+        sys.exit(
+            f"{error}\n\nThe build failed. It needs a C++ compiler (CXX), Python's headers, and a "
+            "cache that it can write to (FUSED_ACT_CACHE_DIR). fused_act also works without it."
+        )
+    return 0
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(prog="python -m fused_act", description=__doc__)
+    parser.add_argument(
+        "command", nargs="?", choices=["build"], help="instead, compile the optional C++ registry"
+    )
+    return _build() if parser.parse_args().command else _demo()
 
 
 if __name__ == "__main__":

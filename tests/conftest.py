@@ -11,6 +11,7 @@ import pytest
 import torch
 
 import fused_act as fa
+from fused_act.ops.native import library
 
 ROOT = Path(__file__).parent.parent
 HAS_GPU = torch.cuda.is_available()
@@ -32,6 +33,8 @@ def pytest_runtest_setup(item):
         pytest.skip("needs a GPU")
     if item.get_closest_marker("hopper") and not ON_HOPPER:
         pytest.skip("needs a Hopper GPU")
+    if item.get_closest_marker("native") and (reason := library.load().why_inactive):
+        pytest.skip(f"needs the registry, but {reason}")
 
 
 def skip_without_memory(gibibytes):
@@ -53,12 +56,20 @@ def device():
 
 
 @pytest.fixture
+def no_compiled_graphs():
+    torch.compiler.reset()
+
+
+@pytest.fixture
 def triton_runs(monkeypatch):
     pytest.importorskip("triton")
-    if not HAS_GPU:
-        from tests import interpreter
+    from tests import interpreter
 
+    if not HAS_GPU:
         interpreter.install(monkeypatch)
+    yield
+    if interpreter.swallowed_errors:
+        raise interpreter.swallowed_errors.pop()
 
 
 @pytest.fixture

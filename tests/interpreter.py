@@ -1,10 +1,12 @@
 """Runs the real Triton kernels on CPU tensors, as compiled for an H100, in Triton's interpreter.
 
-Only the driver is replaced, and the interpreter is given what it lacks: bfloat16,
-libdevice and the PTX instructions of the table of primitives.
+Only the driver is replaced, for the C++ registry too, and the interpreter is given what it lacks:
+bfloat16, libdevice and the PTX instructions of the table of primitives.
 """
 
 import contextlib
+import ctypes
+import dataclasses
 import types
 
 import numpy as np
@@ -104,6 +106,55 @@ def _launcher(arguments, build, grid, device):
     return launch
 
 
+_raw_kernels = []  # a handle is a position in this list
+# Raised below C++, which takes any failure for the driver's refusal and has Python try again.
+swallowed_errors = []
+
+
+def _raw_kernel(arguments, build, device):
+    _raw_kernels.append((arguments, build, device))
+    return driver.RawKernel(
+        address_of(launch_kernel), len(_raw_kernels) - 1, 0, driver.words(arguments)
+    )
+
+
+_Address = ctypes.c_void_p
+
+
+def address_of(function):
+    return ctypes.cast(function, _Address).value
+
+
+@ctypes.CFUNCTYPE(
+    ctypes.c_int,
+    ctypes.c_size_t,
+    *[ctypes.c_uint] * 7,
+    _Address,
+    ctypes.POINTER(_Address),
+    _Address,
+)
+def launch_kernel(handle, x, y, z, threads, _y, _z, _shared, _stream, parameters, _extra):
+    """cuLaunchKernel. Every run-time value is read from `parameters`, as a GPU would."""
+    arguments, build, device = _raw_kernels[handle]
+    addresses = iter(parameters)
+
+    def read(leaf):
+        if isinstance(leaf, driver.Constant):
+            return leaf
+        kind = ctypes.c_float if leaf.type == "fp32" else ctypes.c_int64
+        return dataclasses.replace(leaf, value=kind.from_address(next(addresses)).value)
+
+    try:
+        assert threads == build.threads
+        arguments = driver._map(read, arguments)
+        pointers = [tuple(leaf.value for leaf in part) for part in arguments[:2]]
+        driver.launcher(arguments, build, (x, y, z), device)(*pointers)
+    except BaseException as error:
+        swallowed_errors.append(error)
+        return 1
+    return 0
+
+
 def _call_inner_function(function, *args, **kwargs):
     return interpreter.InterpretedFunction(function.fn).rewrite()(*args, **kwargs)
 
@@ -116,6 +167,7 @@ def pretend_gpu(monkeypatch, target, launcher):
     )
     monkeypatch.setattr(driver, "target_of", lambda device: target)
     monkeypatch.setattr(driver, "launcher", launcher)
+    monkeypatch.setattr(driver, "raw_kernel", _raw_kernel)
 
 
 @contextlib.contextmanager

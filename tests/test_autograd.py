@@ -1,5 +1,6 @@
 """Derivatives of every kind, what is kept for them, and autocast."""
 
+import functools
 import gc
 import weakref
 
@@ -8,11 +9,13 @@ import torch
 import torch.nn.functional as F
 from torch.autograd import forward_ad, gradcheck, gradgradcheck
 from torch.func import grad, hessian, jacfwd, jacrev, jvp, vmap
-from torch.utils.checkpoint import checkpoint
+from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
 
 import fused_act as fa
 from tests.oracle import CASES, OPS, Case, assert_accurate, packed, random
+from tests.products import Calls
 
+pytestmark = pytest.mark.dispatch
 SWIGLU = Case("swiglu")
 each_op = pytest.mark.parametrize("case", OPS, ids=repr)
 
@@ -110,6 +113,15 @@ def test_forward_mode_needs_no_requires_grad_and_rounds_once(backend, device):
     assert_accurate(result.tangent, SWIGLU.exact([gate, up], tangent, None)[1])
 
 
+def test_forward_mode_over_a_backward_that_was_recorded_before(backend, device):
+    x, tangent = random((2, 50), device, torch.float32, scale=1.0)
+    value = torch.ops.fused_act.silu(x.requires_grad_())
+    with forward_ad.dual_level():
+        (dual,) = torch.autograd.grad(value, x, forward_ad.make_dual(x.detach(), tangent))
+        result = forward_ad.unpack_dual(dual).tangent
+    assert_accurate(result, Case("silu").exact([x], tangent, None)[1])
+
+
 @each_op
 def test_what_is_kept_for_backward(case, device):
     inputs = [random(8, device).requires_grad_() for _ in range(case.arity)]
@@ -204,6 +216,20 @@ def test_checkpointing(reentrant, autocast, device):
     assert torch.equal(
         gradient(block), gradient(lambda x: checkpoint(block, x, use_reentrant=reentrant))
     )
+
+
+@pytest.mark.parametrize("saved", [[], [torch.ops.fused_act.swiglu.default]], ids=["none", "op"])
+def test_selective_checkpointing(saved, backend, device):
+    x = random((8, 16), device, torch.float32, scale=1.0).requires_grad_()
+    policy = functools.partial(create_selective_checkpoint_contexts, saved)
+
+    def block(x):
+        return torch.ops.fused_act.mish(torch.ops.fused_act.swiglu(x))
+
+    with Calls() as calls:
+        checkpoint(block, x, use_reentrant=False, context_fn=policy).sum().backward()
+    assert calls.names.count("swiglu") == 2 - len(saved)
+    assert torch.equal(x.grad, torch.autograd.grad(block(x).sum(), x)[0])
 
 
 UNFUSED = {

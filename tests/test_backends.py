@@ -1,6 +1,7 @@
 """The choice of back end, a missing one, and the cache on disk."""
 
 import concurrent.futures
+import os
 
 import pytest
 import torch
@@ -25,6 +26,7 @@ class Backends(TorchDispatchMode):
         return function(*args, **kwargs)
 
 
+@pytest.mark.dispatch
 def test_argument_then_block_then_environment(monkeypatch, device):
     x = random(4, device, torch.float64)
     with Backends() as backends:
@@ -39,6 +41,7 @@ def test_argument_then_block_then_environment(monkeypatch, device):
     assert backends.seen == ["auto", "cute", "auto", "torch", "triton"]
 
 
+@pytest.mark.dispatch
 def test_the_backward_follows_the_forward(device):
     x = random(4, device).requires_grad_()
     with fa.backend("torch"):
@@ -48,6 +51,7 @@ def test_the_backward_follows_the_forward(device):
     assert backends.seen == ["torch"]
 
 
+@pytest.mark.dispatch
 def test_a_block_ends_on_an_error_and_stays_in_its_thread():
     x = random(4, "cpu")
     with pytest.raises(RuntimeError, match="'cute' cannot serve"), fa.backend("cute"):
@@ -57,6 +61,7 @@ def test_a_block_ends_on_an_error_and_stays_in_its_thread():
         assert torch.equal(pool.submit(fa.silu, x).result(), expected)
 
 
+@pytest.mark.dispatch
 def test_unknown_names(monkeypatch):
     with pytest.raises(ValueError, match=r"must be one of .* not 'cuda'"), fa.backend("cuda"):
         pass
@@ -139,8 +144,45 @@ def test_a_stale_damaged_or_unwritable_cache_is_traced_again(tmp_path, monkeypat
 
 
 def test_plans_are_bounded(monkeypatch):
-    monkeypatch.setattr("fused_act.ops.execution._MAX_PLANS", 4)
+    monkeypatch.setattr("fused_act.ops.execution.MAX_PLANS", 4)
     for size in range(1, 10):
         x = random(size, "cpu")
         Case("quick_gelu").check([x], x)
     assert len(fa.quick_gelu._registration._forward._plans) <= 4
+
+
+FIRST_CALL = """
+    import warnings, torch, fused_act as fa
+    warnings.filterwarnings("error", "fused_act")
+    x = torch.tensor([1.0, 2.0], device="{device}", requires_grad=True)
+    fa.reglu(x).sum().backward()
+    print(x.grad.tolist())
+"""
+
+
+def test_processes_share_a_cache_and_survive_its_damage(python, tmp_path, device):
+    def run(directory):
+        variables = {"FUSED_ACT_CACHE_DIR": directory, "TRITON_CACHE_DIR": directory / "triton"}
+        return python(FIRST_CALL.format(device=device), **variables)
+
+    count = min(8, os.cpu_count())
+    with concurrent.futures.ThreadPoolExecutor(count) as pool:
+        assert list(pool.map(run, [tmp_path] * count)) == ["[2.0, 1.0]"] * count
+    files = [path for path in tmp_path.rglob("*") if path.is_file()]
+    assert len(list(tmp_path.glob("*.gz"))) == 2
+    for path in files:
+        path.write_bytes(b"damaged")
+    # Permissions do not stop root, but nobody can write below a file.
+    assert [run(tmp_path), run(files[0] / "unwritable")] == ["[2.0, 1.0]"] * 2
+
+
+def test_eight_writers_at_once(tmp_path, monkeypatch):
+    monkeypatch.setenv("FUSED_ACT_CACHE_DIR", str(tmp_path))
+    content = os.urandom(2**18)
+
+    def fill(_):
+        return all(cache.load_or_make(key, lambda: content) == content for key in range(10))
+
+    with concurrent.futures.ThreadPoolExecutor(8) as pool:
+        assert all(pool.map(fill, range(8)))
+    assert [path.suffix for path in tmp_path.iterdir()] == [".gz"] * 10

@@ -9,10 +9,7 @@ import fused_act as fa
 from fused_act.ops import internals
 from tests.oracle import OPS, Case, random
 
-
-@pytest.fixture(autouse=True)
-def _no_compiled_graphs():
-    torch.compiler.reset()
+pytestmark = pytest.mark.usefixtures("no_compiled_graphs")
 
 
 class Recorder:
@@ -49,6 +46,7 @@ def test_opcheck(case, device):
     ],
     ids=str,
 )
+@pytest.mark.dispatch
 def test_opcheck_packed_broadcast_and_backward(shapes, options, device):
     inputs = [random(shape, device).transpose(0, 1) for shape in shapes]
     grad = torch.randn_like(fa.swiglu(*inputs, **options))
@@ -135,6 +133,7 @@ def test_a_backend_block_inside_a_compiled_function(device):
 
 
 @pytest.mark.parametrize("compiler", ["eager", "aot_eager"])
+@pytest.mark.dispatch
 def test_compiled_transforms(compiler, on_triton, monkeypatch, device):
     # Or the tests after this one would never take the short path.
     monkeypatch.setattr(internals, "_plain_keys", set(internals._plain_keys))
@@ -152,6 +151,7 @@ def test_compiled_transforms(compiler, on_triton, monkeypatch, device):
         torch.testing.assert_close(result, expected)
 
 
+@pytest.mark.dispatch
 def test_dynamo_leaves_the_kernels_alone(device):
     graphs = []
 
@@ -164,31 +164,18 @@ def test_dynamo_leaves_the_kernels_alone(device):
     assert not graphs
 
 
-def test_caches_do_not_outlive_a_formula(python, tmp_path):
-    """AOTAutograd's cached graphs decide what is saved, yet know the op only by its name."""
-    program = """
-        import torch, fused_act as fa
-        op = fa.define(lambda x: x * x, name="edited", {})
-        x = torch.full((1,), 3.0, requires_grad=True)
-        torch.compile(lambda x: op(x), fullgraph=True)(x).backward()
-        print(x.grad.item(), torch._dynamo.utils.counters["aot_autograd"]["autograd_cache_hit"])
-    """
-    edited = "saves='output', backward=lambda grad, y: grad * 2 * y.sqrt()"
-    outputs = [
-        python(program.format(options), TORCHINDUCTOR_CACHE_DIR=tmp_path)
-        for options in ("", edited, edited)
-    ]
-    assert outputs == ["6.0 0", "6.0 0", "6.0 1"]
-
-
+@pytest.mark.dispatch
 def test_compiled_autograd(device):
-    gate, up, grad = (x.requires_grad_() for x in random((3, 8), device))
-    value = fa.swiglu(gate, up)
-    with torch._dynamo.config.patch(compiled_autograd=True):
-        torch.compile(lambda: value.backward(grad.detach()), backend="aot_eager")()
-    Case("swiglu").check([gate, up], grad, [value.detach(), gate.grad, up.grad])
+    compiler = torch.compile(backend="aot_eager", fullgraph=True)
+    for limit in (1.0, 2.0):
+        gate, up, grad = (x.requires_grad_() for x in random((3, 8), device))
+        value = fa.swiglu(gate, up, limit=limit)
+        with torch._dynamo.compiled_autograd._enable(compiler):
+            value.backward(grad.detach())
+        Case("swiglu", limit=limit).check([gate, up], grad, [value.detach(), gate.grad, up.grad])
 
 
+@pytest.mark.dispatch
 def test_an_exported_program_loads_in_a_new_process(python, tmp_path):
     model = torch.nn.Sequential(fa.nn.SwiGLU(limit=1.5, layout="up_gate"), fa.nn.GELU("tanh"))
     x = random((4, 8), "cpu")

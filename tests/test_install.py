@@ -1,5 +1,6 @@
 """The package as a user gets it, and the documentation's examples."""
 
+import os
 import re
 import shutil
 import subprocess
@@ -7,6 +8,7 @@ import sys
 
 import pytest
 
+from fused_act.ops.native import library
 from tests.conftest import ROOT
 
 
@@ -19,7 +21,8 @@ def test_it_installs_and_runs_away_from_the_checkout(source, python, tmp_path):
     if source == "git" and not shutil.which("git"):
         pytest.skip("needs git")
     copy, site = tmp_path / "copy", tmp_path / "site"
-    shutil.copytree(ROOT / "fused_act", copy / "fused_act")
+    for name in ("fused_act", "csrc_registry"):
+        shutil.copytree(ROOT / name, copy / name, symlinks=True)
     for name in ("pyproject.toml", "README.md", "LICENSE"):
         shutil.copy(ROOT / name, copy)
     pip, offline = (
@@ -45,6 +48,11 @@ def test_it_installs_and_runs_away_from_the_checkout(source, python, tmp_path):
     assert printed.startswith(str(site))
     assert re.search(r"torch +available.*fused_act .* within 0\.50 ulp.*eager.*OK$", printed, re.S)
     assert (site / "fused_act" / "py.typed").exists()
+    # With the same source, the installed copy finds the checkout's build.
+    assert ("Native registry: active" in printed) == (library.load().module is not None)
+    assert sorted(os.listdir(site / "fused_act" / "csrc_registry")) == sorted(
+        os.listdir(ROOT / "csrc_registry")
+    )
 
 
 EXAMPLES = {

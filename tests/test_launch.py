@@ -54,7 +54,7 @@ def test_every_tile(form, bucket, width, kernel_backend, fresh_plans, monkeypatc
 def test_row_tiles_spill_into_the_third_grid_dimension(
     kernel_backend, fresh_plans, monkeypatch, device
 ):
-    monkeypatch.setattr(tiling, "_MAX_GRID_HEIGHT", 3)
+    monkeypatch.setattr(tiling, "MAX_GRID_HEIGHT", 3)
     check_form("gate_up", *random((3, 7, 1024), device))
 
 

@@ -132,6 +132,7 @@ def test_zero_dimensions_and_zero_elements(case, shape, backend, device):
 
 
 @pytest.mark.awkward
+@pytest.mark.dispatch
 def test_chunks_and_the_gradient_of_sum(backend, device):
     x = random((2, 6, 96), device).requires_grad_()
     value = fa.swiglu(*x.chunk(2, -1))
@@ -139,6 +140,7 @@ def test_chunks_and_the_gradient_of_sum(backend, device):
     SWIGLU.check(x.chunk(2, -1), torch.ones_like(value), [value.detach(), *x.grad.chunk(2, -1)])
 
 
+@pytest.mark.dispatch
 def test_memory_format_is_kept(backend, device):
     x = random((2, 8, 5, 3), device).to(memory_format=torch.channels_last)
     results = Case("silu").check([x], random(x.shape, device))

@@ -1,13 +1,15 @@
 """The linear ops and the MLP layers with the rest of PyTorch."""
 
 import copy
+import functools
 import pickle
 
 import pytest
 import torch
 import torch.nn.functional as F
 from torch.autograd import forward_ad
-from torch.utils.checkpoint import checkpoint
+from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
+from torch.utils.flop_counter import FlopCounterMode
 
 import fused_act as fa
 from fused_act.ops import internals
@@ -26,10 +28,7 @@ NETWORKS = [
 each_network = pytest.mark.parametrize("network", NETWORKS, ids=lambda n: repr(n.case))
 each_depth = pytest.mark.parametrize("last", [False, True], ids=["linear_act", "mlp"])
 
-
-@pytest.fixture(autouse=True)
-def _no_compiled_graphs():
-    torch.compiler.reset()
+pytestmark = pytest.mark.usefixtures("no_compiled_graphs")
 
 
 def test_schemas_last():
@@ -136,6 +135,48 @@ def test_a_checkpoint_does_not_repeat_the_last_product(device):
 
     assert products(layer) == (4, 1)
     assert products(lambda x: checkpoint(layer, x, use_reentrant=False)) == (4, 2)
+
+
+def test_selective_checkpointing_can_keep_the_fused_product(device):
+    network, saved = Network(), [ops._linear_act_for_backward.default]
+    policy = functools.partial(create_selective_checkpoint_contexts, saved)
+    block = functools.partial(checkpoint, network.ours, use_reentrant=False, context_fn=policy)
+    with Calls() as calls:
+        network.check(network.tensors(device), block)
+    assert calls.names.count("_linear_act_for_backward") == 1
+
+
+@each_network
+@each_depth
+@pytest.mark.parametrize("where", ["device", "meta"])
+def test_flops_are_those_of_the_unfused_layers(network, last, where, device):
+    tensors = network.tensors(
+        device if where == "device" else where, sizes=(3, 5, 8, 16), last=last
+    )
+
+    def count(function, training):
+        leaves = {name: t.detach().requires_grad_() for name, t in tensors.items()}
+        with torch.inference_mode(not training), FlopCounterMode(display=False) as counter:
+            value = function(leaves)
+            if training:
+                value.sum().backward()
+        return counter.get_total_flops()
+
+    recomputed = 2 * 15 * tensors["w"].numel() if network.recompute and last else 0
+    assert count(network.ours, False) == count(network.eager, False) > 0
+    assert count(network.ours, True) == count(network.eager, True) + recomputed
+
+
+def test_flops_are_counted_if_the_counter_is_imported_first(python):
+    printed = python("""
+        import torch
+        from torch.utils.flop_counter import FlopCounterMode
+        import fused_act as fa
+        with FlopCounterMode(display=False) as counter:
+            fa.linear_act(torch.ones(3, 5), torch.ones(7, 5), activation="relu")
+        print(counter.get_total_flops())
+    """)
+    assert printed == str(2 * 3 * 5 * 7)
 
 
 @each_network

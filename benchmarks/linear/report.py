@@ -3,7 +3,7 @@
 import statistics
 from collections.abc import Sequence
 
-from benchmarks.report import Results, table
+from benchmarks.report import Results, preamble, table
 
 _PEERS = ("QuACK", "QuACK + cuBLAS", "Liger", "torch.compile", "eager")
 
@@ -40,8 +40,7 @@ def markdown(results: Results) -> str:
     call = results["call"]
     sections = [
         "# Measurements of the linear ops",
-        f"Written by `make bench` on {results['machine']}.\n"
-        "[performance.md](performance.md#linear-ops) gives the method.",
+        preamble(results["machine"], "#linear-ops"),
         "## MLP forward and backward, over its six bare products",
         _over_bare(sizes, results["training"], ("fused_act", *_PEERS, "recompute")),
         "## SwiGLU `linear_act`, over its bare product",

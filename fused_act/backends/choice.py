@@ -17,7 +17,9 @@ from fused_act.backends.product import Product
 
 BACKEND_NAMES = ("auto", "triton", "cute", "torch")
 _TITLES = {"triton": "Triton", "cute": "the CuTe DSL"}
-_VARIABLE = "FUSED_ACT_BACKEND"
+VARIABLE = "FUSED_ACT_BACKEND"
+# os.environ.get raises and catches two exceptions for an unset variable, a tenth of a small call.
+_ENVIRONMENT, _KEY = os.environ._data, os.environ.encodekey(VARIABLE)  # type: ignore[attr-defined]
 
 
 # Dynamo can guard on a thread-local, but not on a ContextVar.
@@ -53,10 +55,10 @@ def ambient_backend() -> str:
     """What ``backend=None`` means here and now."""
     if scope.backend:
         return scope.backend
-    name = os.environ.get(_VARIABLE)
-    if not name:
+    if not _ENVIRONMENT.get(_KEY):
         return "auto"
-    _check_name(name, _VARIABLE)
+    name = os.environ[VARIABLE]
+    _check_name(name, VARIABLE)
     return name
 
 
@@ -99,9 +101,14 @@ def serving_backend(requested: str, job: Job) -> str:
     return requested
 
 
-def prepare(requested: str, job: Job) -> Runner:
+def kernel_backend(requested: str, job: Job) -> str:
     name = serving_backend(requested, job)
-    if name == "torch" or 0 in job.shape:
+    return "torch" if 0 in job.shape else name
+
+
+def prepare(requested: str, job: Job) -> Runner:
+    name = kernel_backend(requested, job)
+    if name == "torch":
         return reference.prepare(job)
     if name == "cute":
         from fused_act.backends.cute import elementwise

@@ -42,6 +42,10 @@ class Job:
         return self.layout is not None and self.math.wanted is not None and self.math.wanted[0]
 
 
+def all_aligned(*addresses: int) -> bool:
+    return math.gcd(16, *addresses) == 16
+
+
 def runner_by_alignment(
     job: Job, make: Callable[[Job, Tensors, Tensors, bool], Launcher]
 ) -> Runner:
@@ -51,7 +55,7 @@ def runner_by_alignment(
     def run(inputs: Tensors, outputs: Tensors) -> None:
         sources = tuple([tensor.data_ptr() for tensor in inputs])
         targets = tuple([tensor.data_ptr() for tensor in outputs])
-        aligned = math.gcd(16, *sources, *targets) == 16
+        aligned = all_aligned(*sources, *targets)
         if aligned not in launchers:
             launchers[aligned] = make(job, inputs, outputs, aligned)
         launchers[aligned](sources, targets)

@@ -10,9 +10,13 @@ from fused_act.formula.definition import Math
 from fused_act.formula.listing import constant
 
 
+def function_of(graph: torch.fx.Graph) -> Callable[..., Tensors]:
+    return torch.fx.GraphModule({}, graph).forward
+
+
 @functools.cache
 def _function(math: Math) -> Callable[..., Tensors]:
-    return torch.fx.GraphModule({}, math.graph()).forward
+    return function_of(math.graph())
 
 
 def evaluate(job: Job, inputs: Tensors) -> list[torch.Tensor]:

@@ -10,7 +10,7 @@ from fused_act.backends.job import Job, Tensors, split
 
 # 16 bytes of the narrowest dtype.
 VECTOR = 8
-_MAX_GRID_HEIGHT = 65535
+MAX_GRID_HEIGHT = 65535
 # Starts and strides up to this are constants of the kernel: broadcast, dense and interleaved.
 COMPILED_IN = 2
 
@@ -51,7 +51,7 @@ class Tiling:
     @property
     def grid(self) -> tuple[int, int, int]:
         row_tiles = ceil_div(math.prod(self.row_sizes), self.rows)
-        depth = ceil_div(row_tiles, _MAX_GRID_HEIGHT)
+        depth = ceil_div(row_tiles, MAX_GRID_HEIGHT)
         return ceil_div(self.width, self.columns), ceil_div(row_tiles, depth), depth
 
 
@@ -119,9 +119,10 @@ def _bytes_read(tensor: torch.Tensor, view: View) -> int:
 
 
 def _bucket(total: int, bytes_read: int) -> Bucket:
+    """The C++ registry shares a kernel between totals that round up to the same power of two."""
     if total <= 2**18:
         return _SMALL
-    return _DOUBLE if total >= 2**21 and bytes_read <= 2 else _MEDIUM
+    return _DOUBLE if total > 2**21 and bytes_read <= 2 else _MEDIUM
 
 
 def _tile_columns(width: int, elements: int) -> int:

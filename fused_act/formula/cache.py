@@ -27,21 +27,28 @@ def source_digest() -> str:
     return digest(torch.__version__, [path.read_bytes() for path in sources])
 
 
-def load_or_make(key: object, make: Callable[[], bytes]) -> bytes:
-    """Processes need no lock: each writes a file of its own, and renames it when it is whole."""
+def directory() -> Path:
     default = Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"), "fused_act")
-    directory = Path(os.environ.get("FUSED_ACT_CACHE_DIR") or default)
-    path = directory / f"{digest(source_digest(), key)}.gz"
+    return Path(os.environ.get("FUSED_ACT_CACHE_DIR") or default)
+
+
+def write(path: Path, content: bytes) -> None:
+    """Processes need no lock: each writes a file of its own, and renames it when it is whole."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    partial = path.with_name(f"{uuid.uuid4()}.partial")
+    partial.write_bytes(content)
+    partial.replace(path)
+
+
+def load_or_make(key: object, make: Callable[[], bytes]) -> bytes:
+    path = directory() / f"{digest(source_digest(), key)}.gz"
     # gzip is here for its checksum: a damaged file is made again, never believed.
     with contextlib.suppress(OSError, EOFError, zlib.error):
         if content := gzip.decompress(path.read_bytes()):
             return content
     content = make()
     with contextlib.suppress(OSError):
-        directory.mkdir(parents=True, exist_ok=True)
-        partial = directory / f"{uuid.uuid4()}.partial"
-        partial.write_bytes(gzip.compress(content))
-        partial.replace(path)
+        write(path, gzip.compress(content))
     return content
 
 

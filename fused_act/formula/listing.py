@@ -19,10 +19,13 @@ class Listing(NamedTuple):
     results: Sequence[int]
 
 
+def in_range(value: float, dtype: torch.dtype) -> float:
+    """Too large a number is infinite, as in a kernel. torch would raise."""
+    return value * math.inf if abs(value) > torch.finfo(dtype).max else value
+
+
 def constant(value: float, like: torch.Tensor) -> torch.Tensor:
-    if abs(value) > torch.finfo(like.dtype).max:
-        value *= math.inf  # as in a kernel; torch.full would raise
-    return torch.full((), value, dtype=like.dtype, device=like.device)
+    return torch.full((), in_range(value, like.dtype), dtype=like.dtype, device=like.device)
 
 
 def to_graph(listing: Listing, wanted: Sequence[bool] | None = None) -> torch.fx.Graph:

@@ -15,8 +15,10 @@ class Primitive:
     triton: str | None = None
     # CuTe's spelling: a function of `cute.math`, to which `where` is added, and the operands.
     cute: Callable[..., Any] | None = None
-    # A one-operand instruction that Triton uses instead on NVIDIA GPUs.
+    # A one-operand instruction that Triton and Inductor use instead on NVIDIA GPUs.
     ptx: str | None = None
+    # Its name among Inductor's operations, if that is another.
+    inductor: str | None = None
     # The function of `cute.arch` that computes two results at once, on GPUs that can.
     paired: str | None = None
     # The same function in terms of other primitives, shared by every back end.
@@ -50,12 +52,12 @@ PRIMITIVES = {
     "add": Primitive("{0} + {1}", _math("add"), paired="add_packed_f32x2", takes="ff"),
     "sub": Primitive("{0} - {1}", _math("sub"), paired="sub_packed_f32x2", takes="ff"),
     "mul": Primitive("{0} * {1}", _math("mul"), paired="mul_packed_f32x2", takes="ff"),
-    "div": Primitive("{0} / {1}", _math("div"), takes="ff"),
+    "div": Primitive("{0} / {1}", _math("div"), inductor="truediv", takes="ff"),
     # Triton's -x is 0 - x, which loses the sign of zero.
     "neg": Primitive("{0} * -1.0", _math("neg")),
     "abs": Primitive("tl.abs({0})", _math("abs")),
     "sign": Primitive(expansion=expansions.sign),
-    "detach": Primitive("{0}", lambda _, x: x),
+    "detach": Primitive("{0}", lambda _, x: x, inductor="identity"),
     "reciprocal": Primitive("1.0 / {0}", _math("rcp", **_HARDWARE), "rcp.approx.ftz.f32"),
     "sqrt": Primitive("tl.sqrt_rn({0})", _math("sqrt")),
     "rsqrt": Primitive("libdevice.rsqrt({0})", _math("rsqrt")),
@@ -85,7 +87,7 @@ PRIMITIVES = {
     "logical_or": Primitive("{0} | {1}", lambda _, a, b: a | b, takes="bb", gives="b"),
     "logical_not": Primitive("{0} == 0", lambda _, x: x ^ True, takes="b", gives="b"),
     "log2_approx": Primitive(
-        "tl.log2({0})", _math("log2", **_HARDWARE), "lg2.approx.ftz.f32", internal=True
+        "tl.log2({0})", _math("log2", **_HARDWARE), "lg2.approx.ftz.f32", "log2", internal=True
     ),
     "tanh_approx": Primitive(None, _math("tanh", approx=True), "tanh.approx.f32", internal=True),
 }

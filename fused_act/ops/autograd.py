@@ -93,8 +93,8 @@ def backward_kernel(op: OpOverload, executor: Executor) -> Callable[..., Tensors
     def kernel(keyset: KeySet, /, *arguments: Any, **options: Any) -> Any:
         if (
             needs_gradient(arguments)
-            or internals.forward_mode_active()
             or internals.transforms_active()
+            or internals.has_tangent(arguments)
         ):
             return backward_through_aten(executor, arguments, options)
         if internals.is_plain(keyset):

@@ -23,6 +23,22 @@ class Call(NamedTuple):
     # For each output, the input whose gradient it is, or None for the forward value.
     gradient_of: Sequence[torch.Tensor | None]
 
+    @property
+    def positions(self) -> list[int]:
+        """Of the inputs among the op's tensors. A backward op takes the gradient first."""
+        positions = list(range(len(self.inputs)))
+        return positions if self.job.math.wanted is None else [*positions[1:], 0]
+
+    def is_summed(self, output: torch.Tensor) -> bool:
+        """Whether it is the gradient of a broadcast input."""
+        job = self.job
+        return not job.layout and (output.shape, output.device) != (job.shape, job.device)
+
+    def needs_staging(self, outputs: Tensors) -> bool:
+        """Back ends take tensors on one device, and write outputs of the full shape."""
+        elsewhere = any(tensor.device != self.job.device for tensor in self.inputs)
+        return elsewhere or any(map(self.is_summed, outputs))
+
     def allocate(self) -> list[torch.Tensor]:
         """Outputs are dense, with their dimensions in an input's order, as PyTorch's are."""
         return [

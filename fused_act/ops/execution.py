@@ -22,12 +22,14 @@ _Describe = Callable[[Signature, Arguments, Mapping[str, Any]], Call]
 
 _AnyPlan = TypeVar("_AnyPlan")
 
-_MAX_PLANS = 4096
+MAX_PLANS = 4096
+
+_redefinitions = 0
 
 
 class Plans(dict[tuple[Any, ...], _AnyPlan]):
     def add(self, key: tuple[Any, ...], plan: _AnyPlan) -> _AnyPlan:
-        if len(self) >= _MAX_PLANS:
+        if len(self) >= MAX_PLANS:
             self.clear()
         self[key] = plan
         return plan
@@ -92,7 +94,19 @@ def note_traced(job: Job, backend: str) -> None:
     """A fake kernel's duties besides its outputs."""
     if backend != "auto":
         choice.serving_backend(backend, job)
+    if not job.math.variant.formula.built_in:
+        internals.guard_on(redefinitions)
     _key_compile_caches(job.math.variant)
+
+
+def note_redefinition() -> None:
+    global _redefinitions
+    _redefinitions += 1
+
+
+def redefinitions() -> int:
+    """A compiled graph may hold the math of a user's op, and guards on this."""
+    return _redefinitions
 
 
 def _key_compile_caches(variant: Variant) -> None:
@@ -113,12 +127,11 @@ def _make_plan(call: Call, backend: str) -> _Plan:
     outputs = call.allocate()
     layouts = [(tuple(t.shape), t.stride(), t.dtype, t.device) for t in outputs]
     run = _prepare(call, outputs, backend)
-    backward = call.job.math.wanted is not None
-    count = len(call.inputs)
+    positions = call.positions
     empty_strided = torch.empty_strided
 
     def plan(arguments: Any) -> list[torch.Tensor]:
-        inputs = (*arguments[1:count], arguments[0]) if backward else arguments[:count]
+        inputs = [arguments[position] for position in positions]
         outputs = [
             empty_strided(s, t, dtype=dtype, device=device) for s, t, dtype, device in layouts
         ]
@@ -129,14 +142,13 @@ def _make_plan(call: Call, backend: str) -> _Plan:
 
 
 def _prepare(call: Call, outputs: Tensors, backend: str) -> Runner:
-    """Back ends take tensors on one device, and write outputs of the full shape. Sees to both."""
     job = call.job
     if not outputs:
         return lambda inputs, outputs: None
     run = choice.prepare(backend, job)
-    summed = [not job.layout and (t.shape, t.device) != (job.shape, job.device) for t in outputs]
-    if not any(summed) and all(tensor.device == job.device for tensor in call.inputs):
+    if not call.needs_staging(outputs):
         return run
+    summed = list(map(call.is_summed, outputs))
 
     def run_staged(inputs: Tensors, outputs: Tensors) -> None:
         # A broadcast input's gradient is summed before it is rounded.

@@ -14,6 +14,7 @@ OpOverload = torch._ops.OpOverload
 
 # What autograd kernels in C++ consult and set, for which Python has no public name.
 allow_single_level_function = enable_single_level_autograd_function
+dispatch_modes_active = torch._C._len_torch_dispatch_stack
 transforms_active = torch._C._are_functorch_transforms_active
 set_forward_grad_enabled = forward_ad._set_fwd_grad_enabled
 forward_grad_enabled = torch._C._is_fwd_grad_enabled
@@ -71,6 +72,10 @@ def has_hooks(module: torch.nn.Module) -> bool:
     )
 
 
+def keyword_names(op: OpOverload) -> list[str]:
+    return [argument.name for argument in op._schema.arguments if argument.kwarg_only]
+
+
 def below_autograd(op: OpOverload, keyset: KeySet, *args: Any, **kwargs: Any) -> Any:
     with torch._C._AutoDispatchBelowAutograd():
         return op.redispatch(keyset & _BELOW_AUTOGRAD, *args, **kwargs)
@@ -97,8 +102,13 @@ def hidden_from_dynamo(function: _Function) -> _Function:
 
 def key_compile_caches(name: str, digest: Callable[[], str]) -> None:
     """Adds to the key of torch.compile's caches, which otherwise know an op by its name alone."""
-    if config := sys.modules.get("torch._inductor.config"):
-        config.unsafe_marked_cacheable_functions[name] = digest()
+    config: Any = sys.modules.get("torch._inductor.config")
+    if config:
+        # Assigned, because torch 2.14 keys by a copy that an update in place does not reach.
+        config.unsafe_marked_cacheable_functions = {
+            **config.unsafe_marked_cacheable_functions,
+            name: digest(),
+        }
 
 
 def _dynamo_translator() -> Any:
@@ -109,7 +119,7 @@ def _dynamo_translator() -> Any:
     return translator if translator and not translator.output.should_exit else None
 
 
-def guard_on(function: Callable[[], str]) -> None:
+def guard_on(function: Callable[[], str | int]) -> None:
     """If Dynamo is tracing, makes it recompile when a module-level function's result changes."""
     if translator := _dynamo_translator():
         from torch._dynamo import guards, source

@@ -6,7 +6,9 @@ import torch
 
 from fused_act.ops import autocast, autograd, batching, internals
 from fused_act.ops.calls import backward_call, forward_call
-from fused_act.ops.execution import Executor
+from fused_act.ops.execution import Executor, note_redefinition
+from fused_act.ops.inductor import handover
+from fused_act.ops.native import kernels as native
 from fused_act.ops.signature import Signature
 
 
@@ -51,6 +53,10 @@ class Registration:
         library.impl(
             backward_op, lambda *a, **o: autograd.backward_through_aten(backward, a, o), "Batched"
         )
+        handover.offer(op, forward)
+        handover.offer(backward_op, backward)
+        # Last, because the registry falls back on the kernels above.
+        self._forget = native.attach(op, forward, backward_op), native.attach(backward_op, backward)
 
     @property
     def signature(self) -> Signature:
@@ -66,3 +72,6 @@ class Registration:
             )
         self._forward.reset(signature)
         self._backward.reset(signature)
+        for forget in self._forget:
+            forget()
+        note_redefinition()

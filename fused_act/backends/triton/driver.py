@@ -4,10 +4,12 @@ Triton's ordinary launch inspects every argument on every call, which alone cost
 eager activation. So we tell the compiler what it may assume, and call its launcher directly.
 """
 
+import ctypes
 import functools
+import tempfile
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 import triton
@@ -22,6 +24,10 @@ POINTER_TYPES = {
     torch.float32: "*fp32",
     torch.float64: "*fp64",  # a 0-d tensor does not promote the other input
 }
+# Triton gives every kernel two last parameters: pointers to scratch memory, which ours do not use.
+HIDDEN_WORDS = (0, 0)
+
+_Result = TypeVar("_Result")
 
 
 class Build(NamedTuple):
@@ -47,12 +53,31 @@ class Runtime:
     value: Any = field(default=None, compare=False)
 
 
+class RawKernel(NamedTuple):
+    """What a launch through the CUDA driver needs, besides its grid and pointers."""
+
+    launch_kernel: int
+    function: int
+    shared_bytes: int
+    words: list[int]  # the run-time arguments, each as 64 bits
+
+
+def _despite_the_cache(function: Callable[[], _Result]) -> _Result:
+    """Triton can raise anything if its cache is damaged or read-only. Other errors come again."""
+    try:
+        return function()
+    except Exception:
+        with tempfile.TemporaryDirectory() as empty, triton.knobs.cache.scope():
+            triton.knobs.cache.dir = empty
+            return function()
+
+
 @functools.cache
 def target_of(device: torch.device) -> GPUTarget:
     if triton.knobs.runtime.interpret:
         raise RuntimeError("TRITON_INTERPRET is set, so Triton compiles nothing")
     with torch.cuda.device(device):
-        target = triton.runtime.driver.active.get_current_target()
+        target = _despite_the_cache(lambda: triton.runtime.driver.active.get_current_target())
     if target.backend == "cuda" and target.arch < 70:
         raise RuntimeError("Triton needs compute capability 7.0 or newer")
     return target
@@ -100,10 +125,33 @@ def compile_kernel(arguments: tuple[Any, ...], build: Build, target: GPUTarget) 
 
 @functools.cache
 def _loaded_kernel(arguments: tuple[Any, ...], build: Build, device: torch.device) -> Any:
-    kernel = compile_kernel(arguments, build, target_of(device))
-    with torch.cuda.device(device):
-        kernel._init_handles()
-    return kernel
+    def load() -> Any:
+        kernel = compile_kernel(arguments, build, target_of(device))
+        with torch.cuda.device(device):
+            kernel._init_handles()
+        return kernel
+
+    return _despite_the_cache(load)
+
+
+def words(arguments: tuple[Any, ...]) -> list[int]:
+    """The run-time arguments after the pointers. A float32 lies in the low half of its word."""
+    return [
+        int.from_bytes(ctypes.c_float(leaf.value), "little") if leaf.type == "fp32" else leaf.value
+        for _, leaf in leaves(arguments[2:])
+        if isinstance(leaf, Runtime)
+    ]
+
+
+def raw_kernel(arguments: tuple[Any, ...], build: Build, device: torch.device) -> RawKernel | None:
+    """None if only Triton can launch it: on AMD, and where a profiler has instrumented it."""
+    kernel = _loaded_kernel(arguments, build, device)
+    metadata = kernel.metadata
+    if not capability_of(device) or metadata.global_scratch_size or metadata.profile_scratch_size:
+        return None
+    launch_kernel = ctypes.cast(ctypes.CDLL("libcuda.so.1").cuLaunchKernel, ctypes.c_void_p).value
+    assert launch_kernel
+    return RawKernel(launch_kernel, kernel.function, metadata.shared, words(arguments))
 
 
 def launcher(

@@ -1,11 +1,12 @@
 """Binds a job to a compiled kernel, so that a call costs little more than the launch itself."""
 
 import math
+from typing import Any
 
 import torch
 
 from fused_act.backends.job import Job, Launcher, Runner, Tensors, runner_by_alignment
-from fused_act.backends.tiling import COMPILED_IN, tile
+from fused_act.backends.tiling import COMPILED_IN, Tiling, tile
 from fused_act.backends.triton import driver
 from fused_act.backends.triton.driver import POINTER_TYPES, Constant, Runtime
 from fused_act.backends.triton.kernel import elementwise
@@ -17,8 +18,15 @@ def prepare(job: Job) -> Runner:
 
 
 def _launcher(job: Job, inputs: Tensors, outputs: Tensors, aligned: bool) -> Launcher:
-    """Sizes and strides stay run-time values with a known divisor, so new shapes reuse kernels."""
     tiling = tile(job, inputs, outputs)
+    arguments, build = specialize(job, tiling, inputs, outputs, aligned)
+    return driver.launcher(arguments, build, tiling.grid, job.device)
+
+
+def specialize(
+    job: Job, tiling: Tiling, inputs: Tensors, outputs: Tensors, aligned: bool
+) -> tuple[tuple[Any, ...], driver.Build]:
+    """Sizes and strides stay run-time values with a known divisor, so new shapes reuse kernels."""
     capability = driver.capability_of(job.device)
     function = math_function(job.math, fast=job.precision == "fast", capability=capability)
     width_divisor = math.gcd(tiling.divisor, tiling.width)
@@ -42,5 +50,4 @@ def _launcher(job: Job, inputs: Tensors, outputs: Tensors, aligned: bool) -> Lau
         Runtime("i64", 1 if ragged else width_divisor, tiling.width),
         *map(Constant, (function, tiling.rows, tiling.columns, tiling.interleaved, ragged)),
     )
-    build = driver.Build(elementwise, tiling.threads)
-    return driver.launcher(arguments, build, tiling.grid, job.device)
+    return arguments, driver.Build(elementwise, tiling.threads)

@@ -152,7 +152,9 @@ def _layer_gradients(gradients: Sequence[Any], layer: Layer, needs: list[bool]) 
     if needs[0] and gradients:
         total = _rows(gradients[0]) @ layer.weight
         if layer.up_weight is not None:
-            total.addmm_(_rows(gradients[1]), layer.up_weight)
+            # In place spares a copy, but FlopCounterMode would not count it.
+            add = total.addmm if internals.dispatch_modes_active() else total.addmm_
+            total = add(_rows(gradients[1]), layer.up_weight)
         results[0] = total.view(*gradients[0].shape[:-1], total.shape[-1])
     return results
 

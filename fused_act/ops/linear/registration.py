@@ -1,7 +1,7 @@
 """Registers ``linear_act``, ``mlp`` and their two helpers with torch.library."""
 
 import functools
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -11,7 +11,7 @@ from fused_act.ops import autocast, internals
 from fused_act.ops.autograd import needs_gradient
 from fused_act.ops.calls import Arguments, check_strided
 from fused_act.ops.execution import settle, settle_and_guard
-from fused_act.ops.linear import autograd, calls, unfused
+from fused_act.ops.linear import autograd, calls, flops, unfused
 from fused_act.ops.linear.execution import Executor, Kernel
 
 _LAYER = "Tensor x, Tensor weight, Tensor? bias=None, Tensor? up_weight=None, Tensor? up_bias=None"
@@ -30,12 +30,14 @@ _library = torch.library.Library("fused_act", "FRAGMENT")
 def _register(
     schema: str,
     executor: Executor,
+    weights: Sequence[int],
     differentiable: Kernel | None = None,
     then: Callable[[Kernel], Kernel] = lambda kernel: kernel,
 ) -> internals.OpOverload:
     """Transforms take the unfused form, as gradients do unless there is a ``differentiable``.
 
-    ``then`` adds to a kernel what follows the executor's product.
+    ``weights`` are the positions of those arguments. ``then`` adds to a kernel what follows the
+    executor's product.
     """
     name = _library.define(schema, tags=(torch.Tag.pt2_compliant_tag,))
     op: internals.OpOverload = getattr(torch.ops.fused_act, name).default
@@ -76,6 +78,7 @@ def _register(
     torch.library.register_fake(
         op, lambda *a, **o: result(fake(a, settle_and_guard(o))), lib=_library
     )
+    flops.register(op, weights)
     return op
 
 
@@ -118,23 +121,29 @@ EXECUTORS = _layer, _block, _keeping, _backward = (
     Executor(calls.backward_call, unfused.mlp_backward, order=(0, 1, 2, 3), dense=(0, 2, 3)),
 )
 
-linear_act = _register(f"linear_act({_LAYER}, {_OPTIONS}) -> Tensor", _layer, autograd.linear_act)
+linear_act = _register(
+    f"linear_act({_LAYER}, {_OPTIONS}) -> Tensor", _layer, (1, 3), autograd.linear_act
+)
 mlp = _register(
     f"mlp({_BLOCK}, {_OPTIONS}, bool recompute=False) -> Tensor",
     _block,
+    (1, 2, 5),
     autograd.mlp,
     then=_with_last_layer,
 )
 # Gives a pre-activation for each weight, and then the value. ``after`` is not read: it stops
 # torch.compile from moving a recomputation into the forward, and keeping its result.
 _register(
-    f"_linear_act_for_backward({_LAYER}, Tensor? after=None, {_OPTIONS}) -> Tensor[]", _keeping
+    f"_linear_act_for_backward({_LAYER}, Tensor? after=None, {_OPTIONS}) -> Tensor[]",
+    _keeping,
+    (1, 3),
 )
 # As an activation's own backward op, with ``grad @ w_out`` for its incoming gradient.
 _register(
     "_mlp_backward(Tensor grad, Tensor w_out, Tensor x, Tensor? up=None, "
     f"{_OPTIONS}, bool return_value=False) -> Tensor[]",
     _backward,
+    (1,),
 )
 for _device_type, _key in autocast.KEYS.items():
     for _op in (linear_act, mlp):

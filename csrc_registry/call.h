@@ -1,0 +1,130 @@
+// A call's arguments, as the dispatcher passes them, and the key of the kernel that serves it.
+#pragma once
+
+#include <ATen/core/Tensor.h>
+#include <ATen/core/dispatch/Dispatcher.h>
+#include <c10/util/llvmMathExtras.h>
+
+#include <algorithm>
+#include <numeric>
+#include <string>
+
+namespace fused_act {
+
+using Tensors = c10::SmallVector<at::Tensor, 4>;
+
+inline bool is_given(const c10::IValue& argument) {
+  return argument.isTensor() && argument.toTensor().defined();
+}
+
+// Every schema has its tensors first, and then keyword-only options, of which one is `backend`.
+struct Schema {
+  size_t size, tensors = 0, backend;
+
+  explicit Schema(const c10::FunctionSchema& schema)
+      : size(schema.arguments().size()), backend(schema.argumentIndexWithName("backend").value()) {
+    while (!schema.arguments()[tensors].kwarg_only()) ++tensors;
+  }
+};
+
+struct Call {
+  c10::ArrayRef<c10::IValue> arguments, options;
+  Tensors tensors;  // those that are given
+
+  Call(const Schema& schema, const torch::jit::Stack& stack)
+      : arguments(torch::jit::last(stack, schema.size)), options(arguments.slice(schema.tensors)) {
+    for (const auto& argument : arguments.slice(0, schema.tensors)) {
+      if (is_given(argument)) tensors.push_back(argument.toTensor());
+    }
+  }
+};
+
+// The leading dimensions that all tensors share, evenly spaced and outermost in memory. A kernel
+// takes their product at run time, so one entry serves every batch and sequence length near it.
+struct Rows {
+  size_t dims = 0;
+  int64_t count = 1;
+
+  explicit Rows(const Tensors& tensors) {
+    const auto leading = tensors[0].sizes();
+    for (dims = leading.empty() ? 0 : leading.size() - 1; dims > 0; --dims) {
+      const auto agrees = [&](const at::Tensor& tensor) { return has_rows(tensor, leading); };
+      if (std::all_of(tensors.begin(), tensors.end(), agrees)) break;
+    }
+    count = c10::multiply_integers(leading.slice(0, dims));
+  }
+
+ private:
+  bool has_rows(const at::Tensor& tensor, c10::IntArrayRef leading) const {
+    const auto sizes = tensor.sizes(), strides = tensor.strides();
+    if (sizes.size() != leading.size() || sizes.slice(0, dims) != leading.slice(0, dims)) {
+      return false;
+    }
+    const int64_t row_stride = strides[dims - 1];
+    for (size_t dim = 1; dim < sizes.size(); ++dim) {
+      const int64_t span = strides[dim] * sizes[dim];
+      if (dim < dims ? strides[dim - 1] != span : row_stride < span) return false;
+    }
+    return row_stride > 0;
+  }
+};
+
+// Everything that a call's checks and its kernel depend on. The op is implied by the table.
+class Key {
+ public:
+  std::string bytes;
+
+  Key(const Call& call, const Rows& rows) {
+    bytes.reserve(256);
+    // The size bucket: tiles change only at powers of two, and vectors have up to 8 elements.
+    add(c10::llvm::Log2_64_Ceil(call.tensors[0].numel()));
+    add(std::gcd(rows.count, int64_t{8}));
+    for (const auto& argument : call.arguments) {
+      if (is_given(argument)) {
+        add_tensor(argument.toTensor(), rows.dims);
+      } else {
+        add_option(argument);
+      }
+    }
+  }
+
+ private:
+  template <typename Scalar>
+  void add(Scalar value) {
+    bytes.append(reinterpret_cast<const char*>(&value), sizeof(value));
+  }
+
+  template <typename Sequence>
+  void add_all(const Sequence& values) {
+    add(values.size());
+    bytes.append(reinterpret_cast<const char*>(values.data()), values.size() * sizeof(values[0]));
+  }
+
+  void add_tensor(const at::Tensor& tensor, size_t row_dims) {
+    add('T');
+    add(tensor.scalar_type());
+    add(tensor.device().type());
+    add(tensor.device().index());
+    add(reinterpret_cast<uintptr_t>(tensor.const_data_ptr()) % 16 == 0);
+    add_all(tensor.sizes().slice(row_dims));
+    add_all(tensor.strides().slice(row_dims ? row_dims - 1 : 0));
+  }
+
+  void add_option(const c10::IValue& option) {
+    add(option.isNone() || option.isTensor() ? 'N' : 'V');
+    if (option.isDouble()) {
+      add(option.toDouble());
+    } else if (option.isBool()) {
+      add(option.toBool());
+    } else if (option.isString()) {
+      add_all(option.toStringRef());
+    } else if (option.isList()) {
+      add(option.toListRef().size());
+      for (const auto& item : option.toListRef()) add_option(item);
+    } else {
+      TORCH_INTERNAL_ASSERT(option.isNone() || option.isTensor(), option.tagKind(), " has no key");
+    }
+  }
+};
+
+}  // namespace fused_act

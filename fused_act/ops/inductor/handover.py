@@ -1,0 +1,101 @@
+"""Which calls Inductor gets, and the node that stands for each of their results in its graph.
+
+A formula stays one node until code is generated. Spelled out in ATen, its float32 intermediates
+could be kept for the backward, and its special functions would be libdevice's slower ones.
+"""
+
+import functools
+import itertools
+import json
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import wrapt
+
+from fused_act.backends import reference
+from fused_act.backends.job import Tensors
+from fused_act.formula.listing import Listing, to_graph
+from fused_act.ops import internals
+from fused_act.ops.calls import Call
+from fused_act.ops.execution import Executor, settle
+
+_library = torch.library.Library("_fused_act", "DEF")
+# The operands have one shape. ``formula`` is a Listing with one result, computed in float32.
+_library.define(
+    "pointwise(Tensor[] operands, str formula, bool fast, ScalarType dtype, int like) -> Tensor",
+    tags=(torch.Tag.pointwise, torch.Tag.flexible_layout),
+)
+pointwise = torch.ops._fused_act.pointwise.default
+
+
+def graph_of(formula: str) -> torch.fx.Graph:
+    return to_graph(Listing(*json.loads(formula)))
+
+
+@torch.library.register_fake(pointwise, lib=_library)
+def _allocate(
+    operands: Tensors, formula: str, fast: bool, dtype: torch.dtype, like: int
+) -> torch.Tensor:
+    return torch.empty_like(operands[like], dtype=dtype)
+
+
+def _evaluate(operands: Tensors, formula: str, *options: Any) -> torch.Tensor:
+    """For Inductor's constant folding, and compilers that borrow its decompositions."""
+    (result,) = reference.function_of(graph_of(formula))(*(x.float() for x in operands))
+    output: torch.Tensor = _allocate(operands, formula, *options)
+    return output.copy_(result)
+
+
+_library.impl(pointwise, _evaluate, "CompositeExplicitAutograd")
+
+
+def offer(op: internals.OpOverload, executor: Executor) -> None:
+    """Importing Inductor takes seconds, so this waits for whoever does, if they have not yet."""
+
+    def decompose(*arguments: Any, **options: Any) -> Any:
+        call = executor.describe(arguments, settle(options))
+        if options["backend"] != "auto" or not _ties(call):
+            return NotImplemented
+        results = _results(call)
+        return results[0] if call.job.math.wanted is None else results
+
+    wrapt.register_post_import_hook(
+        functools.partial(_register, op, decompose), "torch._inductor.lowering"
+    )
+
+
+def _register(op: internals.OpOverload, decompose: Callable[..., Any], _module: Any) -> None:
+    from fused_act.ops.inductor import lowering
+
+    lowering.add_decomposition(op, decompose)
+
+
+def _ties(call: Call) -> bool:
+    """Inductor reads a packed tensor, and writes its gradient, more slowly than our kernel does."""
+    job = call.job
+    return (
+        job.layout is None
+        and job.dtype != torch.float64
+        and job.device.type in ("cpu", "cuda")
+        and all(tensor.device == job.device for tensor in call.inputs)
+    )
+
+
+def _results(call: Call) -> list[torch.Tensor]:
+    job = call.job
+    listing, operands = job.math.steps, [tensor.expand(job.shape) for tensor in call.inputs]
+    # The scalars follow the operands, so as the first steps they keep their numbers.
+    steps = [*(("constant", scalar) for scalar in job.scalars), *listing.steps]
+    wanted = itertools.compress(enumerate(listing.results), job.math.wanted or [True])
+
+    def compute(position: int, result: int, source: torch.Tensor | None) -> Any:
+        formula = json.dumps(Listing(len(operands), steps, [result]), separators=(",", ":"))
+        node = functools.partial(pointwise, operands, formula, job.precision == "fast")
+        if source is None:
+            return node(job.dtype, 0)
+        if call.is_summed(source):
+            return node(torch.float32, position).sum_to_size(source.shape).to(source.dtype)
+        return node(source.dtype, position)
+
+    return [compute(*pair, source) for pair, source in zip(wanted, call.gradient_of)]

@@ -1,0 +1,1 @@
+"""The optional C++ registry, whose source is in ``csrc_registry``."""

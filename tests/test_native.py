@@ -1,0 +1,238 @@
+"""The C++ registry: what it takes from Python, and that nothing else changes."""
+
+import collections
+import concurrent.futures
+import shutil
+import subprocess
+import sys
+
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+import fused_act as fa
+from fused_act.ops import execution
+from fused_act.ops.native import library
+from tests.conftest import ROOT
+from tests.oracle import Case, random
+from tests.test_launch import FORMS, check_form
+
+interpreter = pytest.importorskip("tests.interpreter", reason="needs Triton")
+pytestmark = pytest.mark.native
+
+SWIGLU = Case("swiglu")
+
+
+@pytest.fixture
+def trips(on_triton, monkeypatch):
+    """Counts the times that Python checks a call ("describe"), and that it launches one ("run")."""
+    counts = collections.Counter()
+
+    def counted(name, method):
+        return lambda *arguments: counts.update([name]) or method(*arguments)
+
+    for name in ("describe", "run"):
+        monkeypatch.setattr(execution.Executor, name, counted(name, vars(execution.Executor)[name]))
+    with interpreter.own_plans(fa.swiglu):
+        yield counts
+
+
+@pytest.mark.parametrize("form", FORMS)
+def test_python_sees_only_the_first_call(form, trips, device):
+    for _ in range(3):
+        check_form(form, *random((3, 4, 64), device))
+    assert trips == {"describe": 2}
+
+
+def test_inference_and_a_users_op_are_served_too(trips, device):
+    op, x = fa.define(lambda x, *, gain=1.0: gain * x * x, name="native"), random(8, device).float()
+    for context in (torch.enable_grad, torch.no_grad, torch.inference_mode):
+        with context():
+            assert torch.equal(op(x.clone(), gain=-0.5), -0.5 * x * x)
+    assert trips == {"describe": 1}
+
+
+@pytest.mark.gpu
+def test_no_line_of_ours_runs(device):
+    gate, up, grad = (x.requires_grad_() for x in random((3, 4, 64), device))
+    files = set()
+    for profiler in (None, lambda frame, *_: files.add(frame.f_code.co_filename)):
+        sys.setprofile(profiler)
+        with torch.autograd.set_multithreading_enabled(False):
+            torch.autograd.grad(torch.ops.fused_act.swiglu(gate, up), (gate, up), grad)
+        sys.setprofile(None)
+    assert files
+    assert not [file for file in files if file.startswith(fa.__path__[0])]
+
+
+@pytest.mark.awkward
+@pytest.mark.parametrize("form", FORMS)
+@pytest.mark.parametrize("width", [12, 40])
+def test_row_counts_share_entries(form, width, trips, device):
+    # One size bucket, in which only the count's divisors of 8 matter.
+    for rows in range(1024 // width + 1, 2048 // width + 1, 3):
+        leading = (2, rows // 2) if rows % 2 == 0 else (rows,)
+        check_form(form, *(random((*leading, width), device) for _ in range(3)))
+    assert trips == {"describe": 2 * 4}
+
+
+@st.composite
+def views(draw, shape):
+    """How to lay a tensor out: the order of its dimensions, their padding, and its offset."""
+    order = draw(st.just(range(len(shape))) | st.permutations(range(len(shape))))
+    strides, step = [0] * len(shape), 1
+    for dim in reversed(order):
+        strides[dim] = step * draw(st.sampled_from([1, 1, 1, 1, 1, 1, 2, 0]))
+        step = max(step, strides[dim] * shape[dim])
+    return strides, draw(st.sampled_from([0, 0, 0, 1, 8]))
+
+
+@settings(max_examples=60)
+@given(data=st.data())
+def test_an_entry_gives_what_python_gives_for_any_call_that_finds_it(data, trips, device):
+    shape = data.draw(st.lists(st.sampled_from([1, 2, 3, 8]), min_size=0, max_size=3))
+    layouts = [data.draw(views([11, *shape])) for _ in range(2)]
+    packed = shape and shape[-1] % 2 == 0 and data.draw(st.booleans())
+    options = {"layout": "interleaved", "backend": "triton"}
+    ops, storage = fa.swiglu._registration, random((2, 2**17), device)
+    for rows in (11, 9, 8):
+        inputs = [
+            memory.as_strided((rows, *shape), strides, memory.storage_offset() + offset)
+            for memory, (strides, offset) in zip(storage, layouts[: 1 if packed else 2])
+        ]
+        before = trips["run"]
+        value = ops.op(*inputs, **options)
+        results = [value, *ops.backward_op(value, *inputs, **options)]
+        assert trips["run"] == before
+        expected = ops._forward.run(inputs, options) + ops._backward.run([value, *inputs], options)
+        torch.testing.assert_close(results, expected, rtol=0, atol=0, check_stride=True)
+
+
+def test_a_process_without_it_gets_the_same_bits(python, device):
+    program = f"""
+        import pytest, torch, fused_act as fa
+        from tests import interpreter
+        from tests.oracle import Case, random
+        if "{device.type}" == "cpu":
+            interpreter.install(pytest.MonkeyPatch())
+        torch.manual_seed(0)
+        grad, *inputs = random((3, 5, 72), "{device}", torch.float32)
+        for case in Case("swiglu_oai", limit=2.7), Case("tanh"):
+            results = case.run(inputs[: case.arity], grad, backend="triton")
+            print([result.view(torch.int32).tolist() for result in results])
+        print(fa.ops.native.library.load().why_inactive)
+    """
+    native, plain = (python(program, FUSED_ACT_NATIVE=on).splitlines() for on in (1, 0))
+    assert (native.pop(), plain.pop()) == ("None", "FUSED_ACT_NATIVE is 0")
+    assert native == plain
+
+
+def test_an_entry_is_never_used_for_another_back_end(trips, monkeypatch, device):
+    x = random(8, device)
+    torch.ops.fused_act.swiglu(x)
+    with fa.backend("torch"):
+        torch.ops.fused_act.swiglu(x)
+    monkeypatch.setenv("FUSED_ACT_BACKEND", "torch")
+    torch.ops.fused_act.swiglu(x)  # the fixture's block decides
+    assert trips["run"] == 1
+    with concurrent.futures.ThreadPoolExecutor(1) as pool:
+        pool.submit(torch.ops.fused_act.swiglu, x).result()
+    assert trips["run"] == 2
+
+
+def test_bad_input_is_refused_after_good_input_of_its_size(trips, device):
+    x = random((12, 8), device)
+    fa.swiglu(x, x)
+    with pytest.raises(ValueError, match="shapes that broadcast"):
+        fa.swiglu(x.view(3, 4, 8), x.view(4, 3, 8))
+    with pytest.raises(NotImplementedError, match="bias"):
+        torch.ops.fused_act.swiglu(x, None, x)
+
+
+def test_the_profiler_sees_both_ops(on_triton, device):
+    x = random(8, device)
+    SWIGLU.run([x, x], x)
+    with torch.profiler.profile(record_shapes=True) as profile:
+        SWIGLU.run([x, x], x)
+    seen = [
+        (e.name, e.input_shapes[0]) for e in profile.events() if e.name.startswith("fused_act:")
+    ]
+    assert seen == [("fused_act::swiglu", [8]), ("fused_act::_swiglu_backward", [8])]
+
+
+def test_a_refused_launch_is_repeated_by_python(trips, monkeypatch, device):
+    refuse = type(interpreter.launch_kernel)(lambda *_: 201)
+    real = interpreter.driver.raw_kernel
+    monkeypatch.setattr(
+        interpreter.driver,
+        "raw_kernel",
+        lambda *kernel: real(*kernel)._replace(launch_kernel=interpreter.address_of(refuse)),
+    )
+    check_form("split", *random((3, 4, 64), device))
+    assert trips["run"] == 2
+
+
+def test_threads_may_call_while_the_table_is_emptied(triton_runs, monkeypatch, device):
+    if device.type == "cpu":  # the interpreter is not thread-safe, so only allocations are checked
+        monkeypatch.setattr(interpreter.driver, "launcher", lambda *_: lambda *pointers: None)
+    op = fa.define(lambda x: x + x, name="threaded")
+
+    def work(seed):
+        for rows in range(seed + 1, 400, 8):
+            x = torch.full((rows, 8), float(rows), device=device, requires_grad=True)
+            value = op(x, backend="triton")
+            results = value, *torch.autograd.grad(value, x, x)
+            assert all(t.shape == x.shape and (t.is_cpu or t.equal(2 * x)) for t in results)
+            if rows % 64 == 0:
+                op._registration.replace(op._signature)
+
+    with interpreter.own_plans(op), concurrent.futures.ThreadPoolExecutor(8) as pool:
+        list(pool.map(work, range(8)))
+
+
+def test_the_table_is_bounded(trips, monkeypatch, device):
+    monkeypatch.setattr(execution, "MAX_PLANS", 2)
+    op, x = fa.define(lambda x, *, gain: gain * x, name="bounded"), torch.ones(1, device=device)
+    assert [op(x, gain=gain).item() for gain in (1, 2, 1, 3, 1)] == [1, 2, 1, 3, 1]
+    assert trips == {"describe": 4}
+
+
+STATUS = """
+    import torch, fused_act as fa
+    x = torch.tensor([3.0], requires_grad=True)
+    fa.relu_sq(x).backward()
+    print(x.grad.item(), fa.ops.native.library.load().why_inactive)
+"""
+
+
+def test_a_damaged_build_is_not_loaded(python, tmp_path):
+    whole = library._path().read_bytes()
+    (tmp_path / library._path().name).write_bytes(whole[: len(whole) // 2])
+    assert " is damaged. Run `python -m fused_act build`" in python(
+        STATUS, FUSED_ACT_CACHE_DIR=tmp_path
+    )
+
+
+def test_a_stale_build_is_not_found(monkeypatch, tmp_path):
+    assert library.load.__wrapped__().module
+    with monkeypatch.context() as upgraded:
+        upgraded.setattr(torch, "__version__", "99.0")
+        assert "not built" in library.load.__wrapped__().why_inactive
+    monkeypatch.setattr(library, "_SOURCES", shutil.copytree(library._SOURCES, tmp_path / "edited"))
+    assert library.load.__wrapped__().module
+    (library._SOURCES / "table.h").write_text("// edited")
+    assert "not built" in library.load.__wrapped__().why_inactive
+
+
+def test_building_twice_needs_no_compiler_and_a_failure_says_what_is_needed(monkeypatch, tmp_path):
+    def build():
+        command = [sys.executable, "-m", "fused_act", "build"]
+        return subprocess.run(command, cwd=ROOT, capture_output=True, text=True)
+
+    monkeypatch.setenv("CXX", "no-such-compiler")
+    assert str(library._path()) in build().stdout
+    monkeypatch.setenv("FUSED_ACT_CACHE_DIR", str(tmp_path))
+    failed = build()
+    assert (failed.returncode, list(tmp_path.iterdir())) == (1, [])
+    assert "needs a C++ compiler" in failed.stderr
