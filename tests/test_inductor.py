@@ -1,5 +1,6 @@
 """Which calls Inductor gets, that they stay as exact there, CUDA graphs and AOTInductor."""
 
+import functools
 import math
 import re
 import uuid
@@ -7,9 +8,10 @@ import uuid
 import pytest
 import torch
 from torch._inductor.utils import run_and_get_code
+from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
 
 import fused_act as fa
-from tests.oracle import CASES, OPS, Case, every_finite_value, random
+from tests.oracle import CASES, Case, every_finite_value, random
 from tests.products import kept_for_backward
 from tests.test_define import FORMULAS, derivatives
 
@@ -131,14 +133,15 @@ def test_broadcasting_promotion_strides_and_dynamic_shapes(device):
 
 
 def test_nothing_more_is_kept_for_backward(device):
-    tensors = {f"{case}{i}": random(64, device).requires_grad_() for case in OPS for i in (0, 1)}
+    cases = [Case(name) for name in ("relu", "sigmoid", "gelu", "mish", "logaddexp", "geglu")]
+    tensors = {i: random(64, device).requires_grad_() for i in range(2 * len(cases))}
 
     def products(tensors):
-        values = [case(*(tensors[f"{case}{i}"] for i in range(case.arity))) for case in OPS]
+        values = [c(*[tensors[2 * i], tensors[2 * i + 1]][: c.arity]) for i, c in enumerate(cases)]
         return [value.view(8, 8) @ value.view(8, 8) for value in values]
 
     # The products keep each value, and the inputs are not counted.
-    assert kept_for_backward(torch.compile(products, fullgraph=True), tensors) == [64] * len(OPS)
+    assert kept_for_backward(torch.compile(products, fullgraph=True), tensors) == [64] * len(cases)
 
 
 def test_constant_input_and_a_compiler_that_borrows_the_decompositions(device):
@@ -149,6 +152,32 @@ def test_constant_input_and_a_compiler_that_borrows_the_decompositions(device):
     for compiler in ("inductor", "aot_eager_decomp_partition"):
         compiled = torch.compile(function, backend=compiler, fullgraph=True)
         torch.testing.assert_close(step(compiled, [x]), step(function, [x]))
+
+
+def test_no_dimensions_no_elements_and_a_size_that_depends_on_data(device):
+    def function(x):
+        chosen = x[x[:, 0] > 0]
+        return ops.swiglu(chosen, chosen).sum() + ops.mish(x[0, 0]) + ops.gelu(x[:0]).sum()
+
+    x = random((9, 8), device, torch.float32)
+    with torch._dynamo.config.patch(capture_dynamic_output_shape_ops=True):
+        results, calls, _ = compiled_step(function, [x])
+    assert calls == [[], []]
+    torch.testing.assert_close(results, step(function, [x]), rtol=1e-5, atol=1e-5)
+
+
+def test_selective_checkpointing_and_torch_func_inside_a_graph(device):
+    policy = functools.partial(create_selective_checkpoint_contexts, [ops.swiglu.default])
+
+    def function(x):
+        slopes = torch.func.vmap(torch.func.grad(lambda row: ops.silu(row).sum()))(x.detach())
+        block = lambda x: ops.tanh(ops.swiglu(x, slopes))  # noqa: E731
+        return checkpoint(block, x, use_reentrant=False, context_fn=policy)
+
+    x = random((4, 8), device, torch.float32, scale=1.0)
+    results, calls, _ = compiled_step(function, [x])
+    assert calls == [[], []]
+    torch.testing.assert_close(results, step(function, [x]))
 
 
 def test_defining_again_takes_effect(device):

@@ -1,12 +1,14 @@
 """What a launch must and must not do: tiles, streams, graphs, memory, compilations and names."""
 
 import concurrent.futures
+import threading
 
 import pytest
 import torch
 
 import fused_act as fa
 from fused_act.backends import tiling
+from fused_act.formula import isolation
 from tests.conftest import KERNEL_BACKENDS, skip_without_memory
 from tests.oracle import OPS, Case, packed, random
 
@@ -187,6 +189,17 @@ def test_kernels_are_named_in_a_profile(kernel_backend, device):
         "fused_act_mish_backward",
     ]
     assert ["_cute" in kernel for kernel in kernels] == [kernel_backend == "cute"] * 2
+
+
+def test_first_callers_share_one_tracer():
+    barrier = threading.Barrier(8)
+
+    def tracer(_):
+        barrier.wait()
+        return isolation._requests(-1)
+
+    with concurrent.futures.ThreadPoolExecutor(8) as pool:
+        assert len(set(pool.map(tracer, range(8)))) == 1
 
 
 def test_first_calls_from_many_threads(device):

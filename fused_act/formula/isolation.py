@@ -4,7 +4,6 @@ An op's first call may come under inference mode, fake tensors, a torch.func tra
 saved-tensor hooks, or from below autograd. All of those are thread-local.
 """
 
-import functools
 import os
 import queue
 import threading
@@ -15,17 +14,21 @@ from typing import Any, TypeVar
 import torch
 
 _Result = TypeVar("_Result")
+_Requests = queue.SimpleQueue[tuple[Callable[[], Any], Future[Any]]]
 _THREAD_NAME = "fused_act tracer"
 
+_queues: dict[int, _Requests] = {}
 
-@functools.cache
-def _requests(process: int) -> "queue.SimpleQueue[tuple[Callable[[], Any], Future[Any]]]":
+
+def _requests(process: int) -> _Requests:
     """One thread for each process, since tracing patches torch.fx's globals and must take turns.
 
     It never ends, as an executor's would: without a GPU, torch 2.11 keeps a global pointer into
     the first thread that made a fake tensor.
     """
-    requests: queue.SimpleQueue[tuple[Callable[[], Any], Future[Any]]] = queue.SimpleQueue()
+    # setdefault is atomic. With functools.cache, two first callers would each start a thread.
+    new: _Requests = queue.SimpleQueue()
+    requests = _queues.setdefault(process, new)
 
     def serve() -> None:
         while True:
@@ -36,7 +39,8 @@ def _requests(process: int) -> "queue.SimpleQueue[tuple[Callable[[], Any], Futur
             except BaseException as error:
                 future.set_exception(error)
 
-    threading.Thread(target=serve, name=_THREAD_NAME, daemon=True).start()
+    if requests is new:
+        threading.Thread(target=serve, name=_THREAD_NAME, daemon=True).start()
     return requests
 
 

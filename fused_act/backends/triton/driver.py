@@ -28,6 +28,7 @@ POINTER_TYPES = {
 HIDDEN_WORDS = (0, 0)
 
 _Result = TypeVar("_Result")
+_kernels: dict[tuple[Any, ...], Any] = {}
 
 
 class Build(NamedTuple):
@@ -123,15 +124,17 @@ def compile_kernel(arguments: tuple[Any, ...], build: Build, target: GPUTarget) 
     return triton.compile(source, target=target, options=options)
 
 
-@functools.cache
 def _loaded_kernel(arguments: tuple[Any, ...], build: Build, device: torch.device) -> Any:
+    """Kept for good, since Triton unloads a kernel that is freed. Threads that race get one."""
+
     def load() -> Any:
         kernel = compile_kernel(arguments, build, target_of(device))
         with torch.cuda.device(device):
             kernel._init_handles()
         return kernel
 
-    return _despite_the_cache(load)
+    key = arguments, build, device
+    return _kernels.get(key) or _kernels.setdefault(key, _despite_the_cache(load))
 
 
 def words(arguments: tuple[Any, ...]) -> list[int]:
