@@ -224,7 +224,8 @@ def test_selective_checkpointing(saved, backend, device):
     policy = functools.partial(create_selective_checkpoint_contexts, saved)
 
     def block(x):
-        return torch.ops.fused_act.mish(torch.ops.fused_act.swiglu(x))
+        # Named, because the fixture's block does not reach a GPU's autograd thread.
+        return fa.mish(torch.ops.fused_act.swiglu(x, backend=backend), backend=backend)
 
     with Calls() as calls:
         checkpoint(block, x, use_reentrant=False, context_fn=policy).sum().backward()

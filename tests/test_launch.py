@@ -1,6 +1,7 @@
 """What a launch must and must not do: tiles, streams, graphs, memory, compilations and names."""
 
 import concurrent.futures
+import gc
 import threading
 
 import pytest
@@ -13,6 +14,7 @@ from tests.conftest import KERNEL_BACKENDS, skip_without_memory
 from tests.oracle import OPS, Case, packed, random
 
 interpreter = pytest.importorskip("tests.interpreter", reason="needs Triton")
+launch = pytest.importorskip("fused_act.backends.triton.launch")
 
 SWIGLU = Case("swiglu")
 FORMS = ["split", "chunks", "gate_up", "interleaved"]
@@ -60,29 +62,29 @@ def test_row_tiles_spill_into_the_third_grid_dimension(
     check_form("gate_up", *random((3, 7, 1024), device))
 
 
+@pytest.fixture
+def kernels(on_triton, monkeypatch):
+    """Those that calls ask for, through Python or the registry."""
+    asked, specialize = set(), launch.specialize
+
+    def record(*call):
+        asked.add(kernel := specialize(*call))
+        return kernel
+
+    monkeypatch.setattr(launch, "specialize", record)
+    return asked
+
+
 @pytest.mark.parametrize("form", FORMS)
-def test_row_counts_share_kernels(form, on_triton, fresh_plans, monkeypatch, device):
-    kernels = set()
-
-    def record(arguments, build, *_):
-        kernels.add((arguments, build))
-        return lambda *pointers: None
-
-    monkeypatch.setattr(interpreter.driver, "launcher", record)
+def test_row_counts_share_kernels(form, kernels, fresh_plans, monkeypatch, device):
+    monkeypatch.setattr(interpreter.driver, "launcher", lambda *_: lambda *pointers: None)
     for rows in range(1, 4000, 40):
         inputs, options = arranged(form, *torch.empty(2, rows, 768, device=device))
         fa.swiglu(*inputs, **options)
     assert 1 <= len(kernels) <= 3
 
 
-def test_changing_a_float_compiles_nothing(on_triton, monkeypatch, device):
-    kernels, launcher = set(), interpreter.driver.launcher
-
-    def record(arguments, *rest):
-        kernels.add(arguments)
-        return launcher(arguments, *rest)
-
-    monkeypatch.setattr(interpreter.driver, "launcher", record)
+def test_changing_a_float_compiles_nothing(kernels, device):
     x = random(72, device)
     for cap in (1.0, 2.0, 16.0, 0.37):
         Case("softcap", cap=cap).check([x], x)
@@ -126,6 +128,7 @@ def test_nothing_is_allocated_but_the_outputs(form, kernel_backend, device):
     gate, up, grad = (random((4, 129, 1024), device) for _ in range(3))
     inputs, options = arranged(form, gate, up)
     inputs, grad = [x[:, 1:] for x in inputs], grad[:, 1:]
+    gc.collect()
     before = torch.cuda.memory_allocated()
     torch.cuda.reset_peak_memory_stats()
     results = SWIGLU.run(inputs, grad, **options)
