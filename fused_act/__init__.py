@@ -13,7 +13,7 @@ from fused_act.linear import linear_act as linear_act
 from fused_act.linear import mlp as mlp
 from fused_act.ops.definition import define as define
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 
 if not TYPE_CHECKING:
     __all__ = ["backend", "define", "linear_act", "mlp", "nn", *_activations.__all__]  # noqa: PLE0604
