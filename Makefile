@@ -27,6 +27,7 @@ bench: $(VENV)/.installed-bench
 	$(BIN)/python -m benchmarks
 	$(BIN)/python -m benchmarks.linear
 	$(BIN)/python -m benchmarks.overhead
+	$(BIN)/python -m benchmarks.serving
 
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)

@@ -46,3 +46,8 @@ def run(
     if arguments.json:
         arguments.json.write_text(json.dumps(results, indent=1), encoding="utf-8")
     return results
+
+
+def write(arguments: argparse.Namespace, name: str, page: str) -> None:
+    (arguments.output / name).write_text(page, encoding="utf-8")
+    print(f"Wrote {arguments.output / name}")

@@ -16,20 +16,22 @@ from benchmarks.workloads import Function, Workload
 # Buffers rotate until a pass over them is several times any L2 cache.
 _ROTATION_BYTES = 400e6
 _MIN_LAUNCHES = 4
-_TURNS = 9
+TURNS = 9
 
 Step = Callable[[], Any]
-Fill = Callable[[tuple[int, int], int], Tensor]
+Fill = Callable[[tuple[int, ...], int], Tensor]
 
 
-def random_fill(shape: tuple[int, int], position: int) -> Tensor:
+def random_fill(shape: tuple[int, ...], position: int) -> Tensor:
     return torch.randn(shape, dtype=torch.bfloat16, device="cuda")
 
 
-def precompile(workload: Workload, functions: Sequence[Function] = ()) -> None:
+def precompile(
+    workload: Workload, functions: Sequence[Function] = (), fill: Fill = random_fill
+) -> None:
     """Fills the compilers' caches on disk, by default for our op and torch.compile."""
     torch.cuda.empty_cache()
-    inputs = [random_fill(shape, 0) for shape in workload.input_shapes]
+    inputs = [fill(shape, position) for position, shape in enumerate(workload.input_shapes)]
     for function in functions or (workload.ours(), workload.compiled()):
         _, backward = _steps(function, inputs, random_fill(workload.shape, -1))
         backward()
@@ -95,7 +97,7 @@ def time_kernels(
     for name, function in contenders.items():
         forward, backward = zip(*(_steps(function, *pair) for pair in zip(inputs, grads)))
         timers["forward", name], timers["backward", name] = map(graph_timer, (forward, backward))
-    times = medians(timers, _TURNS)
+    times = medians(timers, TURNS)
     return {
         direction: {name: times[direction, name] for name in contenders}
         | {"limit": times["add"] * count / 3}

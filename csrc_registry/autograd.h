@@ -26,33 +26,39 @@ struct Activation : torch::autograd::Function<Activation> {
   // For compiled autograd: the backward only calls an op, and all that it saves is plain data.
   static constexpr bool is_traceable = true;
 
-  // `inputs` lead the call's arguments, without gaps.
   static at::Tensor forward(AutogradContext* ctx, at::TensorList inputs, const Call* call,
                             const Derivative* derivative, c10::function_ref<at::Tensor()> run) {
-    c10::List<bool> needed;
-    for (size_t i = 0; i < call->arguments.size() - call->options.size(); ++i) {
-      needed.push_back(i < inputs.size() && inputs[i].requires_grad());
+    c10::List<bool> given, needed;
+    for (const auto& slot : call->slots) {
+      given.push_back(is_given(slot));
+      needed.push_back(is_given(slot) && slot.toTensor().requires_grad());
     }
     ctx->saved_data["op"] = derivative->backward_name;
     ctx->saved_data["options"] = c10::ivalue::Tuple::create(call->options.vec());
+    ctx->saved_data["given"] = std::move(given);
     ctx->saved_data["needed"] = std::move(needed);
     ctx->set_materialize_grads(false);
-    auto output = run();
-    ctx->save_for_backward(derivative->saves_output ? variable_list{output} : inputs.vec());
+    const bool keeps_output = derivative->saves_output && !is_given(call->row_scale);
+
+    auto output = run();  // which takes the call's arguments off the stack
+    auto saved = inputs.vec();
+    if (keeps_output) saved[0] = output;
+    ctx->save_for_backward(std::move(saved));
     return output;
   }
 
   static variable_list backward(AutogradContext* ctx, variable_list grads) {
     const auto saved = ctx->get_saved_variables();
-    // An op that saves its output has one input. The last three are forward's other arguments.
-    variable_list gradients(saved.size() + 3);
+    variable_list gradients(saved.size() + 3);  // the last three for forward's other arguments
     if (!grads[0].defined()) return gradients;
 
+    const auto given = ctx->saved_data["given"].toBoolList();
     const auto needed = ctx->saved_data["needed"].toBoolList();
     const auto& options = ctx->saved_data["options"].toTupleRef().elements();
     torch::jit::Stack stack{std::move(grads[0])};
-    stack.insert(stack.end(), saved.begin(), saved.end());
-    stack.resize(1 + needed.size());
+    for (size_t slot = 0, input = 0; slot < given.size(); ++slot) {
+      stack.push_back(given[slot] ? c10::IValue(saved[input++]) : c10::IValue());
+    }
     stack.insert(stack.end(), options.begin(), options.end());
     torch::jit::push(stack, /*output_mask=*/needed, /*return_value=*/false);
     // From the top of the dispatcher, so that modes, the profiler and a second derivative see it.
@@ -60,8 +66,8 @@ struct Activation : torch::autograd::Function<Activation> {
     c10::Dispatcher::singleton().findSchemaOrThrow(name.c_str(), "").callBoxed(stack);
 
     const auto results = stack[0].toListRef();
-    for (size_t i = 0, next = 0; i < saved.size(); ++i) {
-      if (needed[i]) gradients[i] = results[next++].toTensor();
+    for (size_t slot = 0, input = 0, result = 0; slot < given.size(); input += given[slot++]) {
+      if (needed[slot]) gradients[input] = results[result++].toTensor();
     }
     return gradients;
   }

@@ -17,7 +17,8 @@ inline bool is_given(const c10::IValue& argument) {
   return argument.isTensor() && argument.toTensor().defined();
 }
 
-// Every schema has its tensors first, and then keyword-only options, of which one is `backend`.
+// Every schema has its tensors first, ending in `bias` and `row_scale`. Keyword-only options follow,
+// of which one is `backend`.
 struct Schema {
   size_t size, tensors = 0, backend;
 
@@ -29,27 +30,38 @@ struct Schema {
 
 struct Call {
   c10::ArrayRef<c10::IValue> arguments, options;
+  c10::ArrayRef<c10::IValue> slots;  // the tensors, and None for each that is absent
+  const c10::IValue &bias, &row_scale;
   Tensors tensors;  // those that are given
 
   Call(const Schema& schema, const torch::jit::Stack& stack)
-      : arguments(torch::jit::last(stack, schema.size)), options(arguments.slice(schema.tensors)) {
-    for (const auto& argument : arguments.slice(0, schema.tensors)) {
+      : arguments(torch::jit::last(stack, schema.size)),
+        options(arguments.slice(schema.tensors)),
+        slots(arguments.slice(0, schema.tensors)),
+        bias(slots[slots.size() - 2]),
+        row_scale(slots.back()) {
+    for (const auto& argument : slots) {
       if (is_given(argument)) tensors.push_back(argument.toTensor());
     }
   }
 };
 
-// The leading dimensions that all tensors share, evenly spaced and outermost in memory. A kernel
-// takes their product at run time, so one entry serves every batch and sequence length near it.
+// The leading dimensions that all tensors but the bias share, evenly spaced and outermost in memory.
+// A kernel takes their product at run time, so one entry serves every number of tokens near it.
 struct Rows {
   size_t dims = 0;
   int64_t count = 1;
 
-  explicit Rows(const Tensors& tensors) {
-    const auto leading = tensors[0].sizes();
+  explicit Rows(const Call& call) {
+    const auto leading = call.tensors[0].sizes();
+    const auto agrees = [&](const c10::IValue& slot) {
+      if (!is_given(slot) || &slot == &call.bias) return true;
+      const size_t rank = slot.toTensor().dim();
+      const bool lacks_last = &slot == &call.row_scale && rank + 1 == leading.size();
+      return (rank == leading.size() || lacks_last) && has_rows(slot.toTensor(), leading);
+    };
     for (dims = leading.empty() ? 0 : leading.size() - 1; dims > 0; --dims) {
-      const auto agrees = [&](const at::Tensor& tensor) { return has_rows(tensor, leading); };
-      if (std::all_of(tensors.begin(), tensors.end(), agrees)) break;
+      if (std::all_of(call.slots.begin(), call.slots.end(), agrees)) break;
     }
     count = c10::multiply_integers(leading.slice(0, dims));
   }
@@ -57,9 +69,7 @@ struct Rows {
  private:
   bool has_rows(const at::Tensor& tensor, c10::IntArrayRef leading) const {
     const auto sizes = tensor.sizes(), strides = tensor.strides();
-    if (sizes.size() != leading.size() || sizes.slice(0, dims) != leading.slice(0, dims)) {
-      return false;
-    }
+    if (sizes.slice(0, dims) != leading.slice(0, dims)) return false;
     const int64_t row_stride = strides[dims - 1];
     for (size_t dim = 1; dim < sizes.size(); ++dim) {
       const int64_t span = strides[dim] * sizes[dim];
@@ -81,7 +91,7 @@ class Key {
     add(std::gcd(rows.count, int64_t{8}));
     for (const auto& argument : call.arguments) {
       if (is_given(argument)) {
-        add_tensor(argument.toTensor(), rows.dims);
+        add_tensor(argument.toTensor(), &argument == &call.bias ? 0 : rows.dims);
       } else {
         add_option(argument);
       }

@@ -76,7 +76,7 @@ class DeviceKernel final : public Kernel {
   bool serve(const c10::OperatorHandle&, c10::DispatchKeySet, torch::jit::Stack& stack) override {
     const Call call(schema_, stack);
     if (call.tensors.empty() || !ambient_.settle(schema_, stack)) return false;
-    const Rows rows(call.tensors);
+    const Rows rows(call);
     const auto launch = table_.find_or_compile(call, rows);
     // Python repeats a refused launch: it gives a new thread its CUDA context, and words any error.
     auto outputs = launch ? launch->run(call, rows) : std::nullopt;

@@ -8,12 +8,10 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
-from fused_act.backends.choice import scope
-from fused_act.backends.job import LAYOUTS, pack, split
-from fused_act.names import Activation, resolve
+from fused_act.backends.job import pack, split
+from fused_act.names import Activation, keywords, resolve_with_layout
 from fused_act.ops.definition import Bound
 from fused_act.ops.linear import calls, registration
-from fused_act.ops.linear.activation import encode
 
 _Weight = Tensor | Sequence[Tensor]
 _Bias = Tensor | Sequence[Tensor | None] | None
@@ -38,7 +36,7 @@ def linear_act(
     bound, layer = _read("linear_act", x, weight, bias, activation, layout)
     if bound is None or any(map(_is_wrapper, layer)):
         return _unfused("linear_act", layer, bound, layout)
-    result: Tensor = registration.linear_act(*layer, **_options(bound, layout))
+    result: Tensor = registration.linear_act(*layer, **keywords(bound, layout))
     return result
 
 
@@ -69,7 +67,7 @@ def mlp(
             return F.linear(_unfused("mlp", layer._replace(x=x), bound, layout), w_out, b_out)
 
         return recomputed(unfused, x) if recompute else unfused(x)
-    result: Tensor = registration.mlp(*block, **_options(bound, layout), recompute=recompute)
+    result: Tensor = registration.mlp(*block, **keywords(bound, layout), recompute=recompute)
     return result
 
 
@@ -100,28 +98,11 @@ def _unfused(name: str, layer: calls.Layer, bound: Bound | None, layout: str) ->
     return bound(*layer.preactivations(), **packed)
 
 
-def _options(bound: Bound, layout: str) -> dict[str, Any]:
-    options = encode(bound._op, bound._options)
-    if layout != "gate_up":
-        options["layout"] = layout
-    # Read here too, so that Dynamo sees an fa.backend block inside a compiled function.
-    if scope.backend is not None and options.get("backend") is None:
-        options["backend"] = scope.backend
-    return options
-
-
 def _read(
     name: str, x: Tensor, weight: _Weight, bias: _Bias, activation: Activation, layout: str
 ) -> tuple[Bound | None, calls.Layer]:
-    if layout not in LAYOUTS:
-        raise ValueError(f"{name}: layout must be one of {LAYOUTS}, not {layout!r}.")
-    bound = resolve(activation)
-    own_layout = layout if bound is None else bound._options.get("layout", layout)
-    if own_layout != layout and (isinstance(weight, Tensor) or isinstance(bias, Tensor)):
-        raise ValueError(
-            f"{name}: the activation has layout={own_layout!r}, but the call has {layout!r}. "
-            "Give the call that layout too."
-        )
+    packed = isinstance(weight, Tensor) or isinstance(bias, Tensor)
+    bound = resolve_with_layout(name, activation, layout, packed)
     return bound, _layer(name, x, weight, bias, layout)
 
 

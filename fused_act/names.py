@@ -1,8 +1,13 @@
 """Everything that ``activation=`` may be given, and the op that it means."""
 
+from typing import Any
+
 import torch
 
 from fused_act import activations
+from fused_act.backends.choice import scope
+from fused_act.backends.job import LAYOUTS
+from fused_act.ops.activation import encode
 from fused_act.ops.definition import Bound, Op, find_op
 
 Activation = Op | Bound | torch.nn.Module | str | None
@@ -49,3 +54,31 @@ def resolve(activation: Activation) -> Bound | None:
         "activation must be an op such as fa.swiglu, op.bind(...), a layer of fa.nn, a name or "
         f"None, not {activation!r}. fa.define makes an op of a function."
     )
+
+
+def resolve_with_layout(
+    name: str, activation: Activation, layout: str, packed: bool
+) -> Bound | None:
+    """For a function that has a ``layout`` of its own, which matters if something is ``packed``."""
+    if layout not in LAYOUTS:
+        raise ValueError(f"{name}: layout must be one of {LAYOUTS}, not {layout!r}.")
+    bound = resolve(activation)
+    own_layout = layout if bound is None else bound._options.get("layout", layout)
+    if own_layout != layout and packed:
+        raise ValueError(
+            f"{name}: the activation has layout={own_layout!r}, but the call has {layout!r}. "
+            "Give the call that layout too."
+        )
+    return bound
+
+
+def keywords(bound: Bound | None, layout: str) -> dict[str, Any]:
+    """For an op that serves every activation."""
+    options: dict[str, Any]
+    options = {"activation": None} if bound is None else encode(bound._op, bound._options)
+    if layout != "gate_up":
+        options["layout"] = layout
+    # Read here too, so that Dynamo sees an fa.backend block inside a compiled function.
+    if scope.backend is not None and options.get("backend") is None:
+        options["backend"] = scope.backend
+    return options

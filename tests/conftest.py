@@ -17,6 +17,9 @@ ROOT = Path(__file__).parent.parent
 HAS_GPU = torch.cuda.is_available()
 ON_HOPPER = HAS_GPU and not torch.version.hip and torch.cuda.get_device_capability() == (9, 0)
 
+# Or Inductor spends 10 s of every new process on trying out the compiler's vector instructions.
+os.environ.setdefault("TORCHINDUCTOR_VEC_ISA_OK", "1")
+
 hypothesis.settings.register_profile(
     "seeded",
     derandomize=True,

@@ -1,7 +1,7 @@
 """Runs the real Triton kernels on CPU tensors, as compiled for an H100, in Triton's interpreter.
 
 Only the driver is replaced, for the C++ registry too, and the interpreter is given what it lacks:
-bfloat16, libdevice and the PTX instructions of the table of primitives.
+bfloat16, FP8, libdevice and the PTX instructions of the table of primitives.
 """
 
 import contextlib
@@ -17,10 +17,13 @@ from triton.language.extra import libdevice
 from triton.runtime import interpreter
 from triton.runtime.jit import JITFunction
 
-from fused_act.backends import choice
+from fused_act.backends import choice, devices
 from fused_act.backends.triton import decode, driver
+from fused_act.ops import quantize
 
 _ELEMENTS = {"fp16": tl.float16, "bf16": tl.bfloat16, "fp32": tl.float32, "fp64": tl.float64}
+_FLOAT8 = {"fp8e4nv": torch.float8_e4m3fn, "fp8e5": torch.float8_e5m2}
+_ELEMENTS |= {name: tl.dtype(name) for name in _FLOAT8}
 _SCALARS = {
     "i32": (tl.int32, np.int32),
     "i64": (tl.int64, np.int64),
@@ -60,6 +63,13 @@ def _to_or_from_bfloat16(otherwise):
         return interpreter.TensorHandle(data, target.scalar)
 
     return cast
+
+
+def _to_float8(builder, source, target, rounding):
+    """As cvt.rn.satfinite."""
+    dtype = _FLOAT8[target.scalar.name]
+    clamped = torch.tensor(source.data).clamp(-torch.finfo(dtype).max, torch.finfo(dtype).max)
+    return interpreter.TensorHandle(clamped.to(dtype).view(torch.uint8).numpy(), target.scalar)
 
 
 def _dot_in_float32(otherwise):
@@ -156,7 +166,10 @@ def launch_kernel(handle, x, y, z, threads, _y, _z, _shared, _stream, parameters
 
 
 def _call_inner_function(function, *args, **kwargs):
-    return interpreter.InterpretedFunction(function.fn).rewrite()(*args, **kwargs)
+    with contextlib.ExitStack() as stack:
+        if function.fn.__module__.startswith("triton."):  # such as tl.sum, which calls into tl.core
+            stack.callback(interpreter._patch_lang(function.fn).restore)
+        return interpreter.InterpretedFunction(function.fn).rewrite()(*args, **kwargs)
 
 
 def pretend_gpu(monkeypatch, target, launcher):
@@ -165,6 +178,7 @@ def pretend_gpu(monkeypatch, target, launcher):
     monkeypatch.setattr(
         choice, "why_unavailable", lambda name, on: None if name == "triton" else real(name, on)
     )
+    monkeypatch.setattr(devices, "processors_of", lambda device: 132)
     monkeypatch.setattr(driver, "target_of", lambda device: target)
     monkeypatch.setattr(driver, "launcher", launcher)
     monkeypatch.setattr(driver, "raw_kernel", _raw_kernel)
@@ -173,12 +187,16 @@ def pretend_gpu(monkeypatch, target, launcher):
 @contextlib.contextmanager
 def own_plans(op):
     """Plans hold their kernels, so those made under a patch must not mix with any others."""
-    registration = op._registration
-    registration.replace(registration.signature)
+
+    def forget():
+        op._registration.replace(op._signature)
+        quantize._plans.clear()
+
+    forget()
     try:
         yield
     finally:
-        registration.replace(registration.signature)
+        forget()
 
 
 def install(monkeypatch):
@@ -188,6 +206,7 @@ def install(monkeypatch):
     monkeypatch.setattr(builder, "create_inline_asm", _inline_asm)
     monkeypatch.setattr(builder, "create_exp2", _exp2)
     monkeypatch.setattr(builder, "cast_impl", _to_or_from_bfloat16(builder.cast_impl))
+    monkeypatch.setattr(builder, "create_fp_to_fp", _to_float8)
     monkeypatch.setattr(builder, "create_dot", _dot_in_float32(builder.create_dot))
     monkeypatch.setattr(decode, "gdc_wait", lambda: None)
     for name in ("rsqrt", "pow", "expm1", "log", "sin", "cos", "erf"):

@@ -9,8 +9,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 import fused_act as fa
 from fused_act.backends.job import split
+from fused_act.ops.activation import encode
 from fused_act.ops.linear import registration
-from fused_act.ops.linear.activation import encode
 from tests.oracle import Case, assert_accurate, packed, random
 
 FORMS = ["pair", "gate_up", "up_gate", "interleaved"]

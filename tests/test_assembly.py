@@ -23,10 +23,10 @@ each_target = pytest.mark.parametrize("target", TARGETS.values(), ids=TARGETS)
 
 
 @pytest.fixture
-def assemble(monkeypatch):
-    """The assembly of an op's forward and backward kernels, for tensors of these shapes."""
+def compiled(monkeypatch):
+    """From then on, calls compile their kernels for that target into a list, and launch nothing."""
 
-    def run(op, target, *shapes, dtype=torch.bfloat16, **options):
+    def start(target):
         kernels = []
 
         def launcher(arguments, build, grid, device):
@@ -35,11 +35,23 @@ def assemble(monkeypatch):
             return lambda *pointers: None
 
         interpreter.pretend_gpu(monkeypatch, target, launcher)
+        return kernels
+
+    return start
+
+
+@pytest.fixture
+def assemble(compiled):
+    """The assembly of an op's forward and backward kernels, for tensors of these shapes."""
+
+    def run(op, target, *shapes, dtype=torch.bfloat16, **options):
+        kernels = compiled(target)
         inputs = [torch.empty(shape, dtype=dtype, requires_grad=True) for shape in shapes]
         with interpreter.own_plans(op):
             value = op(*inputs, backend="triton", **options)
             torch.autograd.grad(value, inputs, torch.empty_like(value))
-        assert [k.name for k in kernels] == [
+        kernels = [k for k in kernels if not k.name.endswith("_totals")]
+        assert [k.name.removesuffix("_sums") for k in kernels] == [
             f"fused_act_{op.__name__}_{direction}" for direction in ("forward", "backward")
         ]
         return [k.asm["ptx" if target.backend == "cuda" else "amdgcn"] for k in kernels]
@@ -109,16 +121,43 @@ def test_every_primitive_compiles(target, assemble):
 
 
 @each_target
+@pytest.mark.parametrize("layout", ["gate_up", "interleaved"])
+def test_a_bias_and_row_scales_keep_the_vectors_and_need_no_atomics(layout, target, assemble):
+    bias = torch.empty(2 * 768, dtype=torch.bfloat16, requires_grad=True)
+    options = {"bias": bias, "row_scale": torch.empty(4096, requires_grad=True), "layout": layout}
+    for assembly in assemble(fa.swiglu, target, (4096, 2 * 768), **options):
+        assert accesses(assembly) >= VECTORS_ONLY
+        assert not accesses(assembly) & {("load", 2), ("store", 2)}
+        assert not re.search(r"\b(atom|red)\.global|_atomic_", assembly)
+
+
+@each_target
+@pytest.mark.parametrize(
+    ("width", "options"),
+    [
+        (768, {"group_size": 32, "power_of_two": True, "column_major_scales": True}),
+        (768, {"scale": torch.ones(())}),
+        (768, {}),
+        (40960, {}),
+    ],
+    ids=["groups", "static", "rows", "wide_rows"],
+)
+def test_fp8_is_rounded_by_the_hardware_or_the_reference(width, options, target, compiled):
+    kernels, on_amd = compiled(target), target.backend == "hip"
+    dtype = torch.float8_e4m3fnuz if on_amd else torch.float8_e4m3fn
+    x = torch.empty(1 if target.arch == 80 else 512, width, dtype=torch.bfloat16)
+    with interpreter.own_plans(fa.swiglu), fa.backend("triton"):
+        fa.act_quant(x, x, activation="swiglu", dtype=dtype, **options)
+    assert [k.name for k in kernels] == ["fused_act_swiglu_forward_fp8"] * (target.arch != 80)
+    for assembly in (kernel.asm["amdgcn" if on_amd else "ptx"] for kernel in kernels):
+        assert ("v_cvt_pk_fp8_f32" if on_amd else "cvt.rn.satfinite.e4m3x2.f32") in assembly
+        assert accesses(assembly) >= {("load", 16), ("store", 8)}
+
+
+@each_target
 @pytest.mark.parametrize("tokens", [1, 64])
-def test_the_decode_kernel_uses_matrix_instructions(target, tokens, monkeypatch):
-    kernels = []
-
-    def launcher(arguments, build, grid, device):
-        kernels.append(driver.compile_kernel(arguments, build, target))
-        return lambda *pointers: None
-
-    interpreter.pretend_gpu(monkeypatch, target, launcher)
-    network = Network()
+def test_the_decode_kernel_uses_matrix_instructions(target, tokens, compiled):
+    kernels, network = compiled(target), Network()
     with own_plans(), fa.backend("triton"):
         network.ours(network.tensors("cpu", sizes=(tokens, 512, 1024), last=False))
     (kernel,) = kernels

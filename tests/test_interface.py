@@ -53,7 +53,7 @@ def test_schemas(case):
 
 def test_exports():
     assert sorted(fa.__all__) == sorted(
-        ["backend", "define", "linear_act", "mlp", "nn", *OWN_ARGUMENTS]
+        ["act_quant", "backend", "define", "linear_act", "mlp", "nn", *OWN_ARGUMENTS]
     )
 
 
@@ -101,8 +101,12 @@ BAD_CALLS = [
     (lambda ops: ops.silu(ones(4), backend="triton"), RuntimeError, "needs a CUDA.*'auto'"),
     (lambda ops: ops.softcap(ones(4), cap=0.0), ValueError, "cap must be finite and not 0"),
     (lambda ops: ops.swiglu(ones(4), limit=-1.0), ValueError, "limit must be None or at least 0"),
-    (lambda ops: ops.silu(ones(4), bias=ones(4)), NotImplementedError, "bias is not supported"),
-    (lambda ops: ops.glu(ones(4), row_scale=ones(1)), NotImplementedError, "row_scale is not"),
+    (lambda ops: ops.glu(ones(4), ones(4), bias=ones(4)), ValueError, "single or packed input"),
+    (lambda ops: ops.glu(ones(3, 4), bias=ones(2)), ValueError, r"bias must be \(4,\), not \(2,\)"),
+    (lambda ops: ops.silu(ones(), bias=ones()), ValueError, "at least one dimension"),
+    (lambda ops: ops.silu(ones(4), bias=ones(4).long()), TypeError, "bias must be .*int64"),
+    (lambda ops: ops.silu(ones(4), bias=ones(4, device="meta")), ValueError, "bias is on meta"),
+    (lambda ops: ops.glu(ones(3, 4), row_scale=ones(1, 3)), ValueError, r"\(3,\) or \(3, 1\)"),
 ]
 
 

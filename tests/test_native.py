@@ -146,8 +146,21 @@ def test_bad_input_is_refused_after_good_input_of_its_size(trips, device):
     fa.swiglu(x, x)
     with pytest.raises(ValueError, match="shapes that broadcast"):
         fa.swiglu(x.view(3, 4, 8), x.view(4, 3, 8))
-    with pytest.raises(NotImplementedError, match="bias"):
-        torch.ops.fused_act.swiglu(x, None, x)
+    fa.swiglu(x, row_scale=x[:, 0].clone())
+    with pytest.raises(ValueError, match="row_scale must be"):
+        fa.swiglu(x[:10], row_scale=x[:, 0].clone())
+    with pytest.raises(ValueError, match="bias must be"):
+        fa.swiglu(x, bias=x[:, 0].clone())
+
+
+@pytest.mark.parametrize("last", [(), (1,)], ids=str)
+def test_row_counts_share_entries_with_a_bias_and_scales(last, trips, device):
+    for rows in (9, 11, 15):
+        x, bias, scales = (random(shape, device) for shape in [(rows, 16), 16, (rows, *last)])
+        with fa.backend("torch"):
+            expected = fa.swiglu(x.double(), bias=bias, row_scale=scales)
+        torch.testing.assert_close(fa.swiglu(x, bias=bias, row_scale=scales), expected.bfloat16())
+    assert trips == {"describe": 2 + 3, "run": 3}  # float64's first miss, and its three plans
 
 
 def test_the_profiler_sees_both_ops(on_triton, device):

@@ -47,9 +47,7 @@ def main() -> None:
     jobs = [functools.partial(measure.compile_network, network) for network in NETWORKS]
     jobs += [functools.partial(measure.compile_quack, c) for c in workloads.QUACK_CONFIGURATIONS]
     results = command.run(arguments, jobs, _measure)
-    path = arguments.output / "measurements-linear.md"
-    path.write_text(report.markdown(results), encoding="utf-8")
-    print(f"Wrote {path}")
+    command.write(arguments, "measurements-linear.md", report.markdown(results))
 
 
 if __name__ == "__main__":

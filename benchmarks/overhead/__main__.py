@@ -71,9 +71,7 @@ def main() -> None:
     arguments = command.parser("python -m benchmarks.overhead", __doc__).parse_args()
     regions = [functools.partial(measure.precompile, w) for w in measure.HANDED_OVER]
     results = command.run(arguments, [library.build, *regions], _measure)
-    path = arguments.output / "measurements-overhead.md"
-    path.write_text(_markdown(results), encoding="utf-8")
-    print(f"Wrote {path}")
+    command.write(arguments, "measurements-overhead.md", _markdown(results))
 
 
 if __name__ == "__main__":

@@ -10,7 +10,7 @@ from collections.abc import Iterator
 
 import torch
 
-from fused_act.backends import devices, reference
+from fused_act.backends import devices, quantization, reference
 from fused_act.backends.cute import tiles
 from fused_act.backends.job import Job, Runner
 from fused_act.backends.product import Product
@@ -114,9 +114,31 @@ def prepare(requested: str, job: Job) -> Runner:
         from fused_act.backends.cute import elementwise
 
         return elementwise.prepare(job)
-    from fused_act.backends.triton import launch
+    from fused_act.backends.triton import launch, sums_launch
 
-    return launch.prepare(job)
+    has_sums = any(role.one_per for role in job.output_roles)
+    return sums_launch.prepare(job) if has_sums else launch.prepare(job)
+
+
+def quantizing_backend(requested: str, job: Job, dtype: torch.dtype) -> str:
+    if requested == "cute":
+        raise RuntimeError(
+            "act_quant: backend 'cute' cannot serve this call: it has no FP8 kernel. "
+            "Use backend='auto'."
+        )
+    if serving_backend(requested, job) != "triton":
+        return "torch"
+    from fused_act.backends.triton import driver
+
+    return "triton" if driver.converts_to(dtype, job.device) else "torch"
+
+
+def prepare_quantization(requested: str, job: Job, how: quantization.Quantization) -> Runner:
+    if quantizing_backend(requested, job, how.dtype) == "torch" or 0 in job.shape:
+        return quantization.prepare_reference(job, how)
+    from fused_act.backends.triton import quantize_launch
+
+    return quantize_launch.prepare(job, how)
 
 
 def prepare_product(requested: str, product: Product) -> Runner | None:

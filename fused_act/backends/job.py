@@ -1,8 +1,10 @@
 """What a back end is asked to do, and how a packed tensor divides into gate and up."""
 
+import itertools
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import Literal, NamedTuple
 
 import torch
 
@@ -18,11 +20,19 @@ Runner = Callable[[Tensors, Tensors], None]
 Launcher = Callable[[tuple[int, ...], tuple[int, ...]], None]
 
 
+class Role(NamedTuple):
+    """How a tensor, or its gradient, relates to a job's shape."""
+
+    packed: bool = False
+    one_per: Literal["column", "row"] | None = None  # a bias, or a row's scale
+
+
 @dataclass(frozen=True)
 class Job:
     """Apply ``math`` to every element of ``shape``. Inputs broadcast to it; outputs have it.
 
-    With a ``layout``, the first input is packed, and so is its gradient if that is an output.
+    With a ``layout``, the first input and the bias are packed, and so are their gradients. Triton
+    sums the gradients of the bias and the row's scale; other back ends write them at full size.
     """
 
     math: Math
@@ -40,6 +50,35 @@ class Job:
     @property
     def packs_output(self) -> bool:
         return self.layout is not None and self.math.wanted is not None and self.math.wanted[0]
+
+    @property
+    def input_roles(self) -> list[Role]:
+        """For x, up, the bias, the row's scale and the incoming gradient, as far as they exist."""
+        math, packed = self.math, self.layout is not None
+        roles = [Role(packed)] * (1 if packed else math.variant.formula.arity)
+        roles += [Role(packed, "column")] * math.biased + [Role(one_per="row")] * math.scaled
+        return roles + [Role()] * (math.wanted is not None)
+
+    @property
+    def output_roles(self) -> list[Role]:
+        # The value is the last result, and has the role of the last input, the incoming gradient.
+        wanted, roles = self.math.wanted, self.input_roles
+        firsts = itertools.accumulate((1 + role.packed for role in roles), initial=0)
+        return [role for role, i in zip(roles, firsts) if wanted[i]] if wanted else [Role()]
+
+    def wanting(self, *wanted: bool) -> "Job":
+        """The backward of this job."""
+        return replace(self, math=replace(self.math, wanted=wanted))
+
+    def parts(self, tensor: torch.Tensor, role: Role) -> Tensors:
+        """The views of a tensor that are the math's operands, or its results."""
+        if self.layout and role.packed:
+            return split(tensor, self.layout)
+        lacks_last_dimension = role.one_per == "row" and tensor.ndim < len(self.shape)
+        return (tensor.unsqueeze(-1) if lacks_last_dimension else tensor,)
+
+    def operands(self, inputs: Tensors) -> list[torch.Tensor]:
+        return [part for pair in zip(inputs, self.input_roles) for part in self.parts(*pair)]
 
 
 def all_aligned(*addresses: int) -> bool:

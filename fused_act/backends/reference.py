@@ -5,7 +5,7 @@ from collections.abc import Callable
 
 import torch
 
-from fused_act.backends.job import Job, Runner, Tensors, pack, split
+from fused_act.backends.job import Job, Runner, Tensors, pack
 from fused_act.formula.definition import Math
 from fused_act.formula.listing import constant
 
@@ -19,16 +19,20 @@ def _function(math: Math) -> Callable[..., Tensors]:
     return function_of(math.graph())
 
 
-def evaluate(job: Job, inputs: Tensors) -> list[torch.Tensor]:
-    """The job's outputs before rounding."""
-    operands = [*split(inputs[0], job.layout), *inputs[1:]] if job.layout else inputs
+def evaluate_operands(job: Job, operands: Tensors) -> list[torch.Tensor]:
     # ATen's strided and vectorised loops round differently, and strides must not change a result.
     operands = [operand.contiguous().to(job.device, job.arithmetic_dtype) for operand in operands]
     scalars = [constant(scalar, operands[0]) for scalar in job.scalars]
-    results = [result.expand(job.shape) for result in _function(job.math)(*operands, *scalars)]
-    if job.layout and job.packs_output:
-        results[:2] = [pack(results[0], results[1], job.layout)]
-    return results
+    return [result.expand(job.shape) for result in _function(job.math)(*operands, *scalars)]
+
+
+def evaluate(job: Job, inputs: Tensors) -> list[torch.Tensor]:
+    """The job's outputs at full size, before rounding."""
+    results, layout = iter(evaluate_operands(job, job.operands(inputs))), job.layout
+    return [
+        pack(next(results), next(results), layout) if layout and role.packed else next(results)
+        for role in job.output_roles
+    ]
 
 
 def prepare(job: Job) -> Runner:

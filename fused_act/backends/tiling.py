@@ -1,12 +1,13 @@
 """From shapes and strides to an elementwise kernel's views, tile and grid. A rule, not tuning."""
 
 import math
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
 import torch
 
-from fused_act.backends.job import Job, Tensors, split
+from fused_act.backends.job import Job, Role, Tensors
 
 # 16 bytes of the narrowest dtype.
 VECTOR = 8
@@ -46,62 +47,80 @@ class Tiling:
     threads: int
     interleaved: bool
     transposed: bool  # some tensor's memory runs down the tile's rows
-    divisor: int  # of every start and stride that is not compiled in
+    divisor: int  # of every start and stride that is not compiled in, if the columns' is not 0
 
     @property
     def grid(self) -> tuple[int, int, int]:
         row_tiles = ceil_div(math.prod(self.row_sizes), self.rows)
-        depth = ceil_div(row_tiles, MAX_GRID_HEIGHT)
-        return ceil_div(self.width, self.columns), ceil_div(row_tiles, depth), depth
+        return grid(ceil_div(self.width, self.columns), row_tiles)
+
+
+def grid(width: int, height: int) -> tuple[int, int, int]:
+    depth = ceil_div(height, MAX_GRID_HEIGHT)
+    return width, ceil_div(height, depth), depth
 
 
 def tile(job: Job, inputs: Tensors, outputs: Tensors) -> Tiling:
-    packed = [job.layout is not None, *[False] * (len(inputs) - 1)]
-    packed += [job.packs_output, *[False] * (len(outputs) - 1)]
-    views = [_view(job, *pair) for pair in zip((*inputs, *outputs), packed, strict=True)]
-    sizes, views = _merge_dimensions(job.shape, views, leader=views[len(inputs)])
-    *row_sizes, width = sizes
-
-    pairs = [view for view in views if len(view.starts) == 2]
-    interleaved = bool(pairs) and all(v.starts == (0, 1) and v.strides[-1] == 2 for v in pairs)
+    """Follows the first output's order in memory, and makes rows as long as it can."""
+    views = _views(job, inputs, outputs, job.output_roles)
+    order = sorted(range(len(job.shape)), key=lambda dim: -views[len(inputs)].strides[dim])
+    sizes, views = _merge_dimensions(job.shape, views, order)
     transposed = any(view.strides[-1] > 2 and 1 in view.strides[:-1] for view in views)
-    offsets = [n for view in views for n in (*view.starts, *view.strides) if n > COMPILED_IN]
-    divisor = math.gcd(VECTOR, *offsets)
-    elements, threads = _bucket(math.prod(sizes), sum(map(_bytes_read, inputs, views)))
-    if not row_sizes:
+    elements, threads = _bucket(math.prod(sizes), _bytes_read(job, inputs))
+    if len(sizes) == 1:
         columns = elements
     elif transposed:
-        columns = min(32, next_power_of_two(width))
+        columns = min(32, next_power_of_two(sizes[-1]))
     else:
-        columns = _tile_columns(width, elements)
-    rows = elements // columns
+        columns = tile_columns(sizes[-1], elements)
+    return _tiling(views, sizes, Bucket(elements, threads), columns, transposed)
+
+
+def tile_rows(
+    job: Job, inputs: Tensors, outputs: Tensors, roles: Sequence[Role], size: Bucket, columns: int
+) -> Tiling:
+    """Keeps the rows as they are, and in order, for a kernel that reduces along or across them."""
+    views = _views(job, inputs, outputs, roles)
+    row_sizes, merged = _merge_dimensions(job.shape, views, range(len(job.shape) - 1))
+    steps = [view.strides[-1] if job.shape[-1] > 1 else 1 for view in views]
+    views = [View(view.starts, (*view.strides, step)) for view, step in zip(merged, steps)]
+    return _tiling(views, [*row_sizes, job.shape[-1]], size, columns, transposed=False)
+
+
+def _tiling(
+    views: list[View], sizes: list[int], size: Bucket, columns: int, transposed: bool
+) -> Tiling:
+    pairs = [view for view in views if len(view.starts) == 2]
+    offsets = [n for view in views if view.strides[-1] for n in (*view.starts, *view.strides)]
     return Tiling(
         tuple(views),
-        tuple(row_sizes),
-        width,
-        rows,
+        tuple(sizes[:-1]),
+        sizes[-1],
+        size.elements // columns,
         columns,
-        threads,
-        interleaved,
+        size.threads,
+        bool(pairs) and all(v.starts == (0, 1) and v.strides[-1] == 2 for v in pairs),
         transposed,
-        divisor,
+        math.gcd(VECTOR, *(n for n in offsets if n > COMPILED_IN)),
     )
 
 
-def _view(job: Job, tensor: torch.Tensor, packed: bool) -> View:
-    parts = split(tensor, job.layout) if job.layout and packed else (tensor,)
-    starts = tuple(int(part.storage_offset() - tensor.storage_offset()) for part in parts)
-    return View(starts, parts[0].expand(job.shape).stride())
+def _views(job: Job, inputs: Tensors, outputs: Tensors, roles: Sequence[Role]) -> list[View]:
+    views = []
+    for tensor, role in zip((*inputs, *outputs), (*job.input_roles, *roles), strict=True):
+        parts = job.parts(tensor, role)
+        starts = tuple(int(part.storage_offset() - tensor.storage_offset()) for part in parts)
+        views.append(View(starts, parts[0].expand(job.shape).stride()))
+    return views
 
 
 def _merge_dimensions(
-    shape: torch.Size, views: list[View], leader: View
+    shape: torch.Size, views: list[View], order: Iterable[int]
 ) -> tuple[list[int], list[View]]:
-    """Orders dimensions as the leader has them in memory, and joins those that all views can."""
-    dims = [dim for dim, size in enumerate(shape) if size != 1]
+    """Takes those dimensions in that order, and joins the neighbours that all views can."""
     sizes: list[int] = []
     strides: list[list[int]] = []  # for each merged dimension, every view's
-    for dim in sorted(dims, key=lambda dim: -leader.strides[dim]):
+    for dim in (dim for dim in order if shape[dim] != 1):
         steps = [view.strides[dim] for view in views]
         if sizes and strides[-1] == [step * shape[dim] for step in steps]:
             sizes[-1] *= shape[dim]
@@ -114,8 +133,9 @@ def _merge_dimensions(
     return sizes, [View(view.starts, own) for view, own in zip(views, zip(*strides))]
 
 
-def _bytes_read(tensor: torch.Tensor, view: View) -> int:
-    return tensor.element_size() * len(view.starts)
+def _bytes_read(job: Job, inputs: Tensors) -> int:
+    streamed = [pair for pair in zip(inputs, job.input_roles) if not pair[1].one_per]
+    return sum(tensor.element_size() * (1 + role.packed) for tensor, role in streamed)
 
 
 def _bucket(total: int, bytes_read: int) -> Bucket:
@@ -125,7 +145,7 @@ def _bucket(total: int, bytes_read: int) -> Bucket:
     return _DOUBLE if total > 2**21 and bytes_read <= 2 else _MEDIUM
 
 
-def _tile_columns(width: int, elements: int) -> int:
+def tile_columns(width: int, elements: int) -> int:
     """The widest tile that leaves at most a sixteenth of its lanes idle past the end of a row."""
     columns = min(elements, next_power_of_two(width))
     while columns > 64 and -width % columns > width / 16:

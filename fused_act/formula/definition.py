@@ -12,8 +12,6 @@ import torch
 from fused_act.formula import cache, listing, tracing
 from fused_act.formula.parameters import Parameter, check_identifier, read_parameter
 
-_BUILT_IN_MODULE = "fused_act.activations"
-
 
 @dataclass(frozen=True, eq=False)
 class Formula:
@@ -26,7 +24,11 @@ class Formula:
 
     @property
     def built_in(self) -> bool:
-        return self.function.__module__ == _BUILT_IN_MODULE
+        return str(self.function.__module__).startswith("fused_act.")
+
+    def keeps_output(self, *, scaled: bool) -> bool:
+        """Whether the backward gets the output for the input. A scale of 0 would erase it."""
+        return self.saves_output and not scaled
 
     def select(self, options: Mapping[str, Any]) -> tuple["Variant", tuple[float, ...]]:
         """Splits a call's parameters into those that shape the graph and the run-time floats."""
@@ -53,12 +55,15 @@ class Variant:
 class Math:
     """What one kernel computes for each element.
 
-    Forward (``wanted`` is None) maps ``(*inputs, *scalars)`` to ``(value,)``. Backward maps
-    ``(*saved, grad, *scalars)`` to the ``wanted`` ones of ``(*gradients, value)``.
+    Its operands are the inputs, then a bias for each if it is ``biased``, then the row's scale if
+    it is ``scaled``. Forward (``wanted`` is None) maps ``(*operands, *scalars)`` to ``(value,)``.
+    Backward maps ``(*operands, grad, *scalars)`` to the ``wanted`` ones of ``(*gradients, value)``.
     """
 
     variant: Variant
     wanted: tuple[bool, ...] | None = None
+    biased: bool = False
+    scaled: bool = False
 
     @property
     def name(self) -> str:
@@ -67,40 +72,57 @@ class Math:
 
     @property
     def steps(self) -> listing.Listing:
-        return _steps(self.variant, backward=self.wanted is not None)
+        return _steps(self.variant, self.wanted is not None, self.biased, self.scaled)
 
     def graph(self) -> torch.fx.Graph:
         return listing.to_graph(self.steps, self.wanted)
 
 
 @functools.cache
-def _steps(variant: Variant, *, backward: bool) -> listing.Listing:
-    formula = variant.formula
+def _steps(variant: Variant, backward: bool, biased: bool, scaled: bool) -> listing.Listing:
+    formula, arity = variant.formula, variant.formula.arity
+    operands = arity * (1 + biased) + scaled
+    from_output = backward and formula.keeps_output(scaled=scaled)
 
     def function_of_tensors(*tensors: torch.Tensor) -> tuple[torch.Tensor, ...]:
-        count = formula.arity + backward
-        parameters = dict(variant.flags) | dict(zip(variant.scalar_names, tensors[count:]))
-        inputs = tensors[: formula.arity]
+        scalars = tensors[operands + backward :]
+        parameters = dict(variant.flags) | dict(zip(variant.scalar_names, scalars))
+        inputs, row_scale = tensors[:arity], tensors[operands - 1]
+        if biased and not from_output:
+            inputs = tuple(x + bias for x, bias in zip(inputs, tensors[arity:]))
+        value = inputs[0] if from_output else formula.function(*inputs, **parameters)
+        result = value * row_scale if scaled else value
         if not backward:
-            return (formula.function(*inputs, **parameters),)
-        value = inputs[0] if formula.saves_output else formula.function(*inputs, **parameters)
-        grad = tensors[formula.arity]
-        if formula.backward is None:
-            return (*tracing.gradients(value, inputs, grad), value)
-        given = formula.backward(grad, *inputs, **parameters)
-        gradients = given if isinstance(given, (tuple, list)) else (given,)
-        if len(gradients) != formula.arity:
-            raise TypeError(f"backward must return {formula.arity} gradients, not {len(gradients)}")
-        return (*gradients, value)
+            return (result,)
+        grad = tensors[operands]
+        inner = grad * row_scale if scaled else grad
+        gradients = _gradients(formula, inner, inputs, value, parameters)
+        return (*gradients * (1 + biased), *([grad * value] if scaled else []), result)
 
     def trace() -> listing.Listing:
-        arguments = formula.arity + backward + len(variant.scalar_names)
+        arguments = operands + backward + len(variant.scalar_names)
         return tracing.trace(formula.name, function_of_tensors, arguments, differentiable=backward)
 
     # Only a built-in's inputs are all known. A user's function may read any global or helper.
     if formula.built_in:
-        return cache.load_or_trace((formula.name, variant.flags, backward), trace)
+        return cache.load_or_trace((formula.name, variant.flags, backward, biased, scaled), trace)
     return trace()
+
+
+def _gradients(
+    formula: Formula,
+    grad: torch.Tensor,
+    inputs: tuple[torch.Tensor, ...],
+    value: torch.Tensor,
+    parameters: Mapping[str, Any],
+) -> tuple[torch.Tensor, ...]:
+    if formula.backward is None:
+        return tuple(tracing.gradients(value, inputs, grad))
+    given = formula.backward(grad, *([value] if formula.saves_output else inputs), **parameters)
+    gradients = tuple(given) if isinstance(given, (tuple, list)) else (given,)
+    if len(gradients) != formula.arity:
+        raise TypeError(f"backward must return {formula.arity} gradients, not {len(gradients)}")
+    return gradients
 
 
 def read_formula(

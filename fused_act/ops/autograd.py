@@ -4,17 +4,15 @@ A first gradient runs the backward op's kernel. Anything that differentiates fur
 formula through ATen, whose own derivatives then take over.
 """
 
-import dataclasses
 from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
 
 from fused_act.backends import reference
-from fused_act.backends.job import Tensors, split
-from fused_act.formula.definition import Math
+from fused_act.backends.job import Tensors
 from fused_act.ops import internals
-from fused_act.ops.calls import Arguments, Call
+from fused_act.ops.calls import Arguments, Call, sum_like
 from fused_act.ops.execution import Executor, settle, settle_and_guard
 from fused_act.ops.internals import KeySet, OpOverload
 
@@ -28,7 +26,11 @@ def forward_kernel(
         ctx: Any, below: Callable[[], torch.Tensor] | None, options: Any, *arguments: Any
     ) -> torch.Tensor:
         output = below() if below else executor.run(arguments, options)[0]
-        saved = (output,) if executor.signature.formula.saves_output else arguments
+        signature = executor.signature
+        # The row's scale is the last tensor, and the dispatcher drops trailing Nones.
+        scaled = len(arguments) == len(signature.tensor_names) and arguments[-1] is not None
+        kept = output if signature.formula.keeps_output(scaled=scaled) else arguments[0]
+        saved = kept, *arguments[1:]
         ctx.save_for_backward(*saved)
         ctx.options = options
         ctx.set_materialize_grads(False)
@@ -50,8 +52,9 @@ def forward_kernel(
     def jvp(ctx: Any, _below: None, _options: None, *tangents: Any) -> torch.Tensor:
         # Forward mode is off in here, which would hide this work from an outer jvp.
         with internals.set_forward_grad_enabled(True):
-            saved = [internals.without_tangent(tensor) for tensor in ctx.saved_tensors]
-            return _tangent(executor.describe(saved, ctx.options), tangents)
+            saved = [t if t is None else internals.without_tangent(t) for t in ctx.saved_tensors]
+            given = [tangent for tangent, t in zip(tangents, saved) if t is not None]
+            return _tangent(executor.describe(saved, ctx.options), given)
 
     methods: dict[str, Any] = {"forward": forward, "backward": backward, "jvp": jvp}
     static: dict[str, Any] = {key: staticmethod(method) for key, method in methods.items()}
@@ -113,8 +116,8 @@ def backward_through_aten(
     return [
         result.to(job.dtype, copy=True)
         if source is None
-        else result.sum_to_size(source.shape).to(source.device, source.dtype, copy=True)
-        for result, source in zip(results, gradient_of)
+        else sum_like(result, source, role).to(source.device, source.dtype, copy=True)
+        for result, source, role in zip(results, gradient_of, job.output_roles)
     ]
 
 
@@ -128,15 +131,15 @@ def needs_gradient(arguments: Arguments) -> bool:
 
 def _tangent(call: Call, tangents: Arguments) -> torch.Tensor:
     """An elementwise Jacobian is diagonal, so an input's share is the backward of its tangent."""
-    job, inputs = call.job, call.inputs
-    if job.layout:
-        assert tangents[0] is not None
-        tangents = split(tangents[0], job.layout)
-        inputs = split(inputs[0], job.layout)
+    job, operands = call.job, call.job.operands(call.inputs)
+    parts = [
+        part
+        for tangent, role in zip(tangents, job.input_roles)
+        for part in ([None] * (1 + role.packed) if tangent is None else job.parts(tangent, role))
+    ]
     shares = []
-    for index, tangent in enumerate(tangents):
-        if tangent is not None:
-            wanted = tuple(position == index for position in range(len(inputs) + 1))
-            share = dataclasses.replace(job, math=Math(job.math.variant, wanted), layout=None)
-            shares += reference.evaluate(share, [*inputs, tangent])
+    for index, part in enumerate(parts):
+        if part is not None:
+            share = job.wanting(*(position == index for position in range(len(operands) + 1)))
+            shares += reference.evaluate_operands(share, [*operands, part])
     return sum(shares[1:], shares[0]).to(job.dtype, copy=True)

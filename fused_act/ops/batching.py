@@ -1,6 +1,7 @@
 """Rules for torch.vmap: the batch becomes one more leading dimension of a single call."""
 
-from collections.abc import Callable, Sequence
+import itertools
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -17,6 +18,8 @@ def forward_rule(op: OpOverload, signature: Signature) -> Callable[..., tuple[to
         info: Any, dims: _Dims, /, *arguments: Any, **options: Any
     ) -> tuple[torch.Tensor, int]:
         batched = _batch_first(info.batch_size, dims, arguments)
+        if _has_shared_tensors(signature, arguments):
+            return torch.stack([op(*sample, **options) for sample in _samples(batched)]), 0
         return op(*_align(batched), **options).to(_value_dtype(signature, batched)), 0
 
     return rule
@@ -25,6 +28,9 @@ def forward_rule(op: OpOverload, signature: Signature) -> Callable[..., tuple[to
 def backward_rule(op: OpOverload, signature: Signature) -> Callable[..., tuple[Any, Any]]:
     def rule(info: Any, dims: _Dims, /, *arguments: Any, **options: Any) -> tuple[Any, Any]:
         batched = _batch_first(info.batch_size, dims, arguments)
+        if _has_shared_tensors(signature, arguments[1:]):
+            each = list(zip(*(op(*sample, **options) for sample in _samples(batched))))
+            return list(map(torch.stack, each)), [0] * len(each)
         dtype = _value_dtype(signature, batched[1:])
         results = op(*_align(batched), **options)
         mask = options.get("output_mask") or [True] * len(batched)
@@ -34,6 +40,15 @@ def backward_rule(op: OpOverload, signature: Signature) -> Callable[..., tuple[A
         return gradients + value, [0] * len(results)
 
     return rule
+
+
+def _has_shared_tensors(signature: Signature, arguments: Arguments) -> bool:
+    """Such a call is repeated for each sample: a bias and its gradient have no room for a batch."""
+    return any(tensor is not None for tensor in arguments[signature.formula.arity :])
+
+
+def _samples(batched: Arguments) -> Iterator[Arguments]:
+    return zip(*(itertools.repeat(None) if t is None else t.unbind() for t in batched))
 
 
 def _batch_first(size: int, dims: _Dims, arguments: Arguments) -> Arguments:

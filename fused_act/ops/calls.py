@@ -1,12 +1,11 @@
 """Checks a call and describes it as a job. Real and fake kernels share all of this."""
 
-import dataclasses
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
 
-from fused_act.backends.job import Job, Tensors, split
+from fused_act.backends.job import Job, Role, Tensors, split
 from fused_act.formula.definition import Math
 from fused_act.ops.signature import SHARED_TENSORS, Signature
 
@@ -18,7 +17,7 @@ _DTYPES = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 
 class Call(NamedTuple):
     job: Job
-    # x, up if given, and for a backward the incoming gradient
+    # The tensors that are given, with a backward's incoming gradient last.
     inputs: Tensors
     # For each output, the input whose gradient it is, or None for the forward value.
     gradient_of: Sequence[torch.Tensor | None]
@@ -29,21 +28,27 @@ class Call(NamedTuple):
         positions = list(range(len(self.inputs)))
         return positions if self.job.math.wanted is None else [*positions[1:], 0]
 
-    def is_summed(self, output: torch.Tensor) -> bool:
-        """Whether it is the gradient of a broadcast input."""
-        job = self.job
-        return not job.layout and (output.shape, output.device) != (job.shape, job.device)
+    def summed(self, outputs: Tensors) -> list[bool]:
+        """Which outputs are the gradient of a bias, a row's scale or a broadcast input."""
+        whole = self.job.shape, self.job.device
+        return [
+            bool(role.one_per) or (not role.packed and (t.shape, t.device) != whole)
+            for t, role in zip(outputs, self.job.output_roles)
+        ]
 
-    def needs_staging(self, outputs: Tensors) -> bool:
-        """Back ends take tensors on one device, and write outputs of the full shape."""
-        elsewhere = any(tensor.device != self.job.device for tensor in self.inputs)
-        return elsewhere or any(map(self.is_summed, outputs))
+    @property
+    def on_one_device(self) -> bool:
+        return all(tensor.device == self.job.device for tensor in self.inputs)
 
     def allocate(self) -> list[torch.Tensor]:
         """Outputs are dense, with their dimensions in an input's order, as PyTorch's are."""
         return [
-            self.allocate_value(self.job.dtype) if source is None else torch.empty_like(source)
-            for source in self.gradient_of
+            self.allocate_value(self.job.dtype)
+            if source is None
+            else source.new_empty(source.shape)
+            if role.one_per
+            else torch.empty_like(source)
+            for source, role in zip(self.gradient_of, self.job.output_roles)
         ]
 
     def allocate_value(self, dtype: torch.dtype) -> torch.Tensor:
@@ -59,13 +64,9 @@ def forward_call(signature: Signature, arguments: Arguments, options: Mapping[st
     if "x" not in given:
         raise TypeError(f"{formula.name}: x must be a tensor, not None.")
     for key, tensor in given.items():
-        if key in SHARED_TENSORS:
-            raise NotImplementedError(
-                f"{formula.name}: {key} is not supported yet. Apply it outside the op."
-            )
         check_tensor(formula.name, key, tensor)
 
-    inputs = list(given.values())
+    inputs = [tensor for key, tensor in given.items() if key not in SHARED_TENSORS]
     x, layout = inputs[0], None
     shape, dtype, device = x.shape, x.dtype, x.device
     if len(inputs) == 2:
@@ -77,14 +78,35 @@ def forward_call(signature: Signature, arguments: Arguments, options: Mapping[st
         shape = torch.Size((*shape[:-1], shape[-1] // 2))
     variant, scalars = formula.select(options)
     precision = options.get("precision", "accurate")
-    return Call(
-        Job(Math(variant), scalars, layout, precision, shape, dtype, device), inputs, [None]
-    )
+    math = Math(variant, biased="bias" in given, scaled="row_scale" in given)
+    job = Job(math, scalars, layout, precision, shape, dtype, device)
+    _check_shared_tensors(job, given)
+    return Call(job, list(given.values()), [None])
+
+
+def _check_shared_tensors(job: Job, given: Mapping[str, torch.Tensor]) -> None:
+    name, rows = job.math.variant.formula.name, tuple(job.shape[:-1])
+    if "bias" in given and "up" in given:
+        raise ValueError(f"{name}: bias needs a single or packed input. Add it to x and up first.")
+    shapes = {"bias": [tuple(given["x"].shape[-1:])], "row_scale": [rows, (*rows, 1)]}
+    for key in filter(given.__contains__, SHARED_TENSORS):
+        tensor = given[key]
+        if not job.shape:
+            raise ValueError(f"{name}: {key} needs input with at least one dimension.")
+        if not any(tensor.ndim == len(shape) and tensor.shape == shape for shape in shapes[key]):
+            raise ValueError(
+                f"{name}: for x {tuple(given['x'].shape)}, {key} must be "
+                f"{' or '.join(map(str, shapes[key]))}, not {tuple(tensor.shape)}."
+            )
+        if tensor.device != job.device:
+            raise ValueError(
+                f"{name}: x is on {job.device} and {key} is on {tensor.device}. "
+                "Move them to one device."
+            )
 
 
 def backward_call(signature: Signature, arguments: Arguments, options: Mapping[str, Any]) -> Call:
-    name, arity = signature.backward_name, signature.formula.arity
-    options = dict(options)
+    name, options = signature.backward_name, dict(options)
     mask, return_value = options.pop("output_mask", None), options.pop("return_value", False)
     job, saved, _ = forward_call(signature, arguments[1:], options)
     grad = arguments[0]
@@ -99,11 +121,17 @@ def backward_call(signature: Signature, arguments: Arguments, options: Mapping[s
         raise ValueError(
             f"{name}: output_mask needs an entry for each of {signature.tensor_names}."
         )
-    needed = [mask is None or mask[i] for i in range(len(saved))]
-    wanted = (*(needed * arity if job.layout else needed), return_value)
+    needed = [mask is None or mask[i] for i, t in enumerate(arguments[1:]) if t is not None]
+    wanted = [need for need, role in zip(needed, job.input_roles) for _ in range(1 + role.packed)]
     gradient_of = [tensor for tensor, need in zip(saved, needed) if need] + [None] * return_value
-    job = dataclasses.replace(job, math=Math(job.math.variant, wanted))
-    return Call(job, [*saved, grad], gradient_of)
+    return Call(job.wanting(*wanted, return_value), [*saved, grad], gradient_of)
+
+
+def sum_like(full: torch.Tensor, source: torch.Tensor, role: Role) -> torch.Tensor:
+    """A gradient at full size, summed to the shape of the input that it belongs to."""
+    if role.one_per == "row":
+        return full.sum(-1).view(source.shape)
+    return full.sum_to_size(source.shape)
 
 
 def result_dtype(inputs: Sequence[tuple[torch.dtype, int]]) -> torch.dtype:

@@ -10,11 +10,11 @@ from typing import Any, TypeVar
 import torch
 
 from fused_act.backends import choice
-from fused_act.backends.job import Job, Runner, Tensors
+from fused_act.backends.job import Job, Role, Runner, Tensors
 from fused_act.formula import cache
 from fused_act.formula.definition import Math, Variant
 from fused_act.ops import internals
-from fused_act.ops.calls import Arguments, Call, check_strided
+from fused_act.ops.calls import Arguments, Call, check_strided, sum_like
 from fused_act.ops.signature import Signature
 
 _Plan = Callable[[Arguments], list[torch.Tensor]]
@@ -35,6 +35,13 @@ class Plans(dict[tuple[Any, ...], _AnyPlan]):
         return plan
 
 
+def plan_key(arguments: Arguments, options: Mapping[str, Any]) -> tuple[Any, ...]:
+    return (
+        *[t if t is None else (t.shape, t.stride(), t.dtype, t.device) for t in arguments],
+        *options.items(),
+    )
+
+
 class Executor:
     """Runs one direction of an op, below autograd."""
 
@@ -51,14 +58,11 @@ class Executor:
 
     def run(self, arguments: Arguments, options: Mapping[str, Any]) -> list[torch.Tensor]:
         """For strided tensors, and hashable options that name a back end."""
-        key = (
-            *[t if t is None else (t.shape, t.stride(), t.dtype, t.device) for t in arguments],
-            *options.items(),
-        )
+        key = plan_key(arguments, options)
         plan = self._plans.get(key)
         if plan is None:
             call = self.describe(arguments, options)
-            plan = self._plans.add(key, _make_plan(call, options["backend"]))
+            plan = self._plans.add(key, _make_plan(call, arguments, options["backend"]))
         return plan(arguments)
 
     def kernel(self, arguments: Arguments, options: dict[str, Any]) -> list[torch.Tensor]:
@@ -123,11 +127,12 @@ def _key_compile_caches(variant: Variant) -> None:
         )
 
 
-def _make_plan(call: Call, backend: str) -> _Plan:
+def _make_plan(call: Call, example: Arguments, backend: str) -> _Plan:
     outputs = call.allocate()
     layouts = [(tuple(t.shape), t.stride(), t.dtype, t.device) for t in outputs]
     run = _prepare(call, outputs, backend)
-    positions = call.positions
+    given = [index for index, tensor in enumerate(example) if tensor is not None]
+    positions = [given[position] for position in call.positions]
     empty_strided = torch.empty_strided
 
     def plan(arguments: Any) -> list[torch.Tensor]:
@@ -142,23 +147,29 @@ def _make_plan(call: Call, backend: str) -> _Plan:
 
 
 def _prepare(call: Call, outputs: Tensors, backend: str) -> Runner:
+    """Sees to what the back end cannot: inputs on another device, and gradients to be summed."""
     job = call.job
     if not outputs:
         return lambda inputs, outputs: None
-    run = choice.prepare(backend, job)
-    if not call.needs_staging(outputs):
+    run, roles = choice.prepare(backend, job), job.output_roles
+    staged = call.summed(outputs)
+    if choice.kernel_backend(backend, job) == "triton":
+        staged = [summed and not role.one_per for summed, role in zip(staged, roles)]
+    if call.on_one_device and not any(staged):
         return run
-    summed = list(map(call.is_summed, outputs))
+
+    packed_shape = call.inputs[0].shape
+
+    def full_size(role: Role) -> torch.Tensor:
+        shape = packed_shape if role.packed else job.shape
+        return torch.empty(shape, dtype=job.arithmetic_dtype, device=job.device)
 
     def run_staged(inputs: Tensors, outputs: Tensors) -> None:
-        # A broadcast input's gradient is summed before it is rounded.
-        staged = [
-            torch.empty(job.shape, dtype=job.arithmetic_dtype, device=job.device) if wide else t
-            for t, wide in zip(outputs, summed)
-        ]
-        run([tensor.to(job.device) for tensor in inputs], staged)
-        for output, full in zip(outputs, staged):
+        # A gradient is summed before it is rounded.
+        targets = [full_size(role) if wide else t for t, role, wide in zip(outputs, roles, staged)]
+        run([tensor.to(job.device) for tensor in inputs], targets)
+        for output, full, role in zip(outputs, targets, roles):
             if full is not output:
-                output.copy_(full.sum_to_size(output.shape))
+                output.copy_(sum_like(full, output, role))
 
     return run_staged

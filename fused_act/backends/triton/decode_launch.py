@@ -9,7 +9,7 @@ from fused_act.backends.tiling import VECTOR, ceil_div, next_power_of_two
 from fused_act.backends.triton import driver
 from fused_act.backends.triton.decode import decode
 from fused_act.backends.triton.driver import POINTER_TYPES, Constant, Runtime
-from fused_act.backends.triton.source import math_function
+from fused_act.backends.triton.launch import function_of
 
 _MAX_TOKENS = 64
 _THREADS = 128
@@ -83,7 +83,7 @@ def prepare(product: Product) -> Runner:
         Runtime("i32", 1, tokens),
         size(width),
         size(product.depth, "i32"),
-        Constant(math_function(job.math, fast=job.precision == "fast", capability=capability)),
+        Constant(function_of(job)),
         Constant(len(product.weights)),
         Constant(max(16, next_power_of_two(tokens))),
         *map(Constant, (tile.rows, tile.depth, capability >= 90)),

@@ -23,6 +23,9 @@ POINTER_TYPES = {
     torch.bfloat16: "*bf16",
     torch.float32: "*fp32",
     torch.float64: "*fp64",  # a 0-d tensor does not promote the other input
+    torch.float8_e4m3fn: "*fp8e4nv",
+    torch.float8_e5m2: "*fp8e5",
+    torch.float8_e4m3fnuz: "*fp8e4b8",
 }
 # Triton gives every kernel two last parameters: pointers to scratch memory, which ours do not use.
 HIDDEN_WORDS = (0, 0)
@@ -92,6 +95,14 @@ def capability_of(device: torch.device) -> int:
     """NVIDIA's compute capability, or 0 for another maker's GPU."""
     target = target_of(device)
     return int(target.arch) if target.backend == "cuda" else 0
+
+
+def converts_to(dtype: torch.dtype, device: torch.device) -> bool:
+    """Whether the GPU has an instruction that rounds to that FP8 format."""
+    architecture = target_of(device).arch
+    if dtype == torch.float8_e4m3fnuz:
+        return bool(architecture == "gfx942")
+    return architecture == "gfx950" or capability_of(device) >= 89
 
 
 def _map(function: Callable[[Any], Any], argument: Any) -> Any:

@@ -3,10 +3,8 @@
 import math
 from typing import Any
 
-import torch
-
 from fused_act.backends.job import Job, Launcher, Runner, Tensors, runner_by_alignment
-from fused_act.backends.tiling import COMPILED_IN, Tiling, tile
+from fused_act.backends.tiling import COMPILED_IN, Tiling, View, tile
 from fused_act.backends.triton import driver
 from fused_act.backends.triton.driver import POINTER_TYPES, Constant, Runtime
 from fused_act.backends.triton.kernel import elementwise
@@ -26,28 +24,50 @@ def _launcher(job: Job, inputs: Tensors, outputs: Tensors, aligned: bool) -> Lau
 def specialize(
     job: Job, tiling: Tiling, inputs: Tensors, outputs: Tensors, aligned: bool
 ) -> tuple[tuple[Any, ...], driver.Build]:
-    """Sizes and strides stay run-time values with a known divisor, so new shapes reuse kernels."""
-    capability = driver.capability_of(job.device)
-    function = math_function(job.math, fast=job.precision == "fast", capability=capability)
-    width_divisor = math.gcd(tiling.divisor, tiling.width)
+    ragged = aligned and not tiling.row_sizes and tiling.width % tiling.divisor != 0
+    arguments = (*shared_arguments(job, tiling, inputs, outputs, aligned), Constant(ragged))
+    return arguments, driver.Build(elementwise, tiling.threads)
+
+
+def shared_arguments(
+    job: Job, tiling: Tiling, inputs: Tensors, outputs: Tensors, aligned: bool
+) -> tuple[Any, ...]:
+    """The first arguments of every kernel that works on tiles. Last tensors may lack a view.
+
+    Sizes and strides stay run-time values with a known divisor, so new shapes reuse kernels.
+    """
     rows_divisor = math.gcd(tiling.divisor, *tiling.row_sizes) if tiling.transposed else 1
-    ragged = aligned and not tiling.row_sizes and width_divisor < tiling.divisor
-
-    def pointer(tensor: torch.Tensor) -> Runtime:
-        return Runtime(POINTER_TYPES[tensor.dtype], 16 if aligned else 1)
-
-    def offset(value: int) -> Constant | Runtime:
-        return Constant(value) if value <= COMPILED_IN else Runtime("i64", tiling.divisor, value)
-
-    views = tuple(tuple(tuple(map(offset, part)) for part in view) for view in tiling.views)
-    arguments = (
-        tuple(map(pointer, inputs)),
-        tuple(map(pointer, outputs)),
-        views[: len(inputs)],
-        views[len(inputs) :],
+    width_divisor = math.gcd(tiling.divisor, tiling.width)
+    if aligned and not tiling.row_sizes and width_divisor < tiling.divisor:
+        width_divisor = 1  # one kernel for all ragged sizes
+    views = tuple(view_argument(view, tiling.divisor) for view in tiling.views)
+    count = len(job.input_roles)
+    return (
+        pointers(inputs, aligned),
+        pointers(outputs, aligned),
+        views[:count],
+        views[count:],
         tuple(Runtime("fp32", 1, scalar) for scalar in job.scalars),
         tuple(Runtime("i64", rows_divisor, size) for size in tiling.row_sizes),
-        Runtime("i64", 1 if ragged else width_divisor, tiling.width),
-        *map(Constant, (function, tiling.rows, tiling.columns, tiling.interleaved, ragged)),
+        Runtime("i64", width_divisor, tiling.width),
+        *map(Constant, (function_of(job), tiling.rows, tiling.columns, tiling.interleaved)),
     )
-    return arguments, driver.Build(elementwise, tiling.threads)
+
+
+def function_of(job: Job) -> Any:
+    capability = driver.capability_of(job.device)
+    return math_function(job.math, fast=job.precision == "fast", capability=capability)
+
+
+def pointers(tensors: Tensors, aligned: bool) -> tuple[Runtime, ...]:
+    return tuple(Runtime(POINTER_TYPES[tensor.dtype], 16 if aligned else 1) for tensor in tensors)
+
+
+def view_argument(view: View, divisor: int) -> tuple[Any, ...]:
+    if view.strides[-1] == 0:  # one value a row
+        view, divisor = View(view.starts, view.strides[:-1]), 1
+    return tuple(tuple(offset(value, divisor) for value in part) for part in view)
+
+
+def offset(value: int, divisor: int = 1) -> Constant | Runtime:
+    return Constant(value) if value <= COMPILED_IN else Runtime("i64", divisor, value)

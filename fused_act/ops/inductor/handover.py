@@ -72,19 +72,20 @@ def _register(op: internals.OpOverload, decompose: Callable[..., Any], _module: 
 
 
 def _ties(call: Call) -> bool:
-    """Inductor reads a packed tensor, and writes its gradient, more slowly than our kernel does."""
+    """Inductor is slower with packed tensors, and takes more passes for a bias's gradient."""
     job = call.job
     return (
         job.layout is None
         and job.dtype != torch.float64
         and job.device.type in ("cpu", "cuda")
-        and all(tensor.device == job.device for tensor in call.inputs)
+        and call.on_one_device
+        and not any(role.one_per for role in job.output_roles)
     )
 
 
 def _results(call: Call) -> list[torch.Tensor]:
     job = call.job
-    listing, operands = job.math.steps, [tensor.expand(job.shape) for tensor in call.inputs]
+    listing, operands = job.math.steps, [t.expand(job.shape) for t in job.operands(call.inputs)]
     # The scalars follow the operands, so as the first steps they keep their numbers.
     steps = [*(("constant", scalar) for scalar in job.scalars), *listing.steps]
     wanted = itertools.compress(enumerate(listing.results), job.math.wanted or [True])
@@ -94,7 +95,7 @@ def _results(call: Call) -> list[torch.Tensor]:
         node = functools.partial(pointwise, operands, formula, job.precision == "fast")
         if source is None:
             return node(job.dtype, 0)
-        if call.is_summed(source):
+        if source.shape != job.shape:
             return node(torch.float32, position).sum_to_size(source.shape).to(source.dtype)
         return node(source.dtype, position)
 

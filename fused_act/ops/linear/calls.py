@@ -12,8 +12,8 @@ from torch import Tensor
 from fused_act.backends.job import Job, Tensors
 from fused_act.backends.product import Part, Product, parts_of
 from fused_act.formula.definition import Math
+from fused_act.ops.activation import Activation
 from fused_act.ops.calls import Arguments, check_tensor
-from fused_act.ops.linear.activation import Activation
 
 
 class Layer(NamedTuple):

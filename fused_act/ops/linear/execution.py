@@ -9,8 +9,8 @@ from torch import Tensor
 from fused_act.backends import choice
 from fused_act.backends.product import is_aligned
 from fused_act.ops import execution
+from fused_act.ops.activation import op_of
 from fused_act.ops.calls import Arguments
-from fused_act.ops.linear.activation import op_of
 from fused_act.ops.linear.calls import Call
 
 Kernel = Callable[[Arguments, Mapping[str, Any]], list[Tensor]]

@@ -5,7 +5,7 @@ from typing import Any
 
 from torch import Tensor
 
-from fused_act.ops.linear.activation import Activation
+from fused_act.ops.activation import Activation
 from fused_act.ops.linear.calls import Block, Layer, given
 
 

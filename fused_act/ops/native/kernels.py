@@ -24,7 +24,7 @@ def attach(
         options = dict(zip(names, arguments[-len(names) :]))
         call = executor.describe(arguments[: -len(names)], options)
         outputs = call.allocate()
-        if not outputs or call.needs_staging(outputs):
+        if not outputs or any(call.summed(outputs)) or not call.on_one_device:
             return None
         if choice.kernel_backend(options["backend"], call.job) != "triton":
             return None

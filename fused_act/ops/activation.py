@@ -61,7 +61,7 @@ def saves_output(options: Mapping[str, Any]) -> bool:
 
 
 class Activation(NamedTuple):
-    """An elementwise op with the keyword arguments that a linear op's call gives it."""
+    """An elementwise op with the keyword arguments that another op's call gives it."""
 
     op: Op
     options: dict[str, Any]

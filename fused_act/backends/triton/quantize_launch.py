@@ -1,0 +1,53 @@
+"""Binds a job that rounds to FP8 to its kernel."""
+
+import functools
+import math
+
+from fused_act.backends import tiling
+from fused_act.backends.job import Job, Launcher, Role, Runner, Tensors, runner_by_alignment
+from fused_act.backends.quantization import MIN_AMAX, Quantization
+from fused_act.backends.triton import driver, launch
+from fused_act.backends.triton.driver import Constant
+from fused_act.backends.triton.quantize import quantize
+
+# Two vectors a thread: with one, finding the tile and its scales makes narrow rows 6% slower.
+_GROUPS_TILE = tiling.Bucket(2048, 128)
+# A thread holds a vector of each chunk in registers while its row's maximum is found.
+_MAX_CHUNKS = 8
+_MAX_COLUMNS = 4096
+_WARP_COLUMNS = 256
+
+
+def prepare(job: Job, how: Quantization) -> Runner:
+    return runner_by_alignment(job, functools.partial(_launcher, how))
+
+
+def _whole_rows(width: int) -> tuple[tiling.Bucket, int, int]:
+    """The tile, its columns and the chunks. Narrow rows take a warp each, and need no barrier."""
+    needed = max(min(width, _WARP_COLUMNS), tiling.ceil_div(width, _MAX_CHUNKS))
+    columns = min(tiling.next_power_of_two(needed), _MAX_COLUMNS)
+    threads, chunks = max(128, columns // tiling.VECTOR), tiling.ceil_div(width, columns)
+    size = tiling.Bucket(threads * tiling.VECTOR, threads)
+    return size, columns, chunks if chunks <= _MAX_CHUNKS else 0
+
+
+def _launcher(
+    how: Quantization, job: Job, inputs: Tensors, outputs: Tensors, aligned: bool
+) -> Launcher:
+    width, by_row = job.shape[-1], not how.group_size and not how.static
+    operands, (q, scales) = inputs[: len(job.input_roles)], outputs
+    if by_row:
+        size, columns, chunks = _whole_rows(width)
+    else:
+        size, chunks = _GROUPS_TILE, 1
+        columns = max(tiling.tile_columns(width, size.elements), how.group_size or 1)
+    tiles = tiling.tile_rows(job, operands, [q], [Role()], size, columns)
+    strides = () if how.static else scales.view(math.prod(tiles.row_sizes), -1).stride()
+    constants = chunks, how.group_size or columns, how.largest, MIN_AMAX, how.power_of_two
+    arguments = (
+        *launch.shared_arguments(job, tiles, inputs, outputs, aligned),
+        tuple(map(launch.offset, strides)),
+        *map(Constant, constants),
+    )
+    grid = (1, *tiles.grid[1:]) if by_row else tiles.grid
+    return driver.launcher(arguments, driver.Build(quantize, tiles.threads), grid, job.device)

@@ -1,0 +1,167 @@
+"""Registers ``act_quant`` with torch.library: its checks, its outputs, and its kernels."""
+
+import math
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from fused_act.backends import choice
+from fused_act.backends.job import Job, Tensors
+from fused_act.backends.quantization import DTYPES, GROUP_SIZES, Quantization
+from fused_act.formula.definition import read_formula
+from fused_act.ops import execution, internals
+from fused_act.ops.activation import Activation, op_of
+from fused_act.ops.autograd import needs_gradient
+from fused_act.ops.calls import Arguments, check_strided, check_tensor, forward_call
+from fused_act.ops.signature import Signature
+
+_SCHEMA = (
+    "act_quant(Tensor x, Tensor? up=None, Tensor? bias=None, Tensor? row_scale=None, "
+    'Tensor? scale=None, *, str? activation, float[]? scalars=None, str layout="gate_up", '
+    'str precision="accurate", str? backend=None, ScalarType? dtype=None, int? group_size=None, '
+    "bool power_of_two=False, bool column_major_scales=False) -> (Tensor, Tensor)"
+)
+_IDENTITY = Signature(read_formula(lambda x: x, "identity", None, "input"), None)
+# Block-scaled GEMMs load a column of scales through TMA, which moves multiples of 16 bytes.
+_SCALE_ROWS = 4
+
+_Plan = Callable[[Arguments], tuple[Tensor, Tensor]]
+_plans = execution.Plans[_Plan]()
+
+
+class _Call(NamedTuple):
+    job: Job
+    how: Quantization
+    scale_shape: tuple[int, ...]
+    column_major: bool
+
+    def allocate(self) -> tuple[Tensor, Tensor]:
+        device, shape = self.job.device, self.scale_shape
+        q = torch.empty(self.job.shape, dtype=self.how.dtype, device=device)
+        if not self.column_major:
+            return q, torch.empty(shape, dtype=torch.float32, device=device)
+        *rows, groups = shape
+        padded = (math.prod(rows) + _SCALE_ROWS - 1) // _SCALE_ROWS * _SCALE_ROWS
+        strides = [*(math.prod(rows[dim + 1 :]) for dim in range(len(rows))), padded]
+        # Not empty_strided, which would leave out the last column's padding.
+        storage = torch.empty(groups * padded, dtype=torch.float32, device=device)
+        return q, storage.as_strided_(shape, strides)
+
+
+def _signature(options: Mapping[str, Any]) -> Signature:
+    return _IDENTITY if options["activation"] is None else op_of(options)._signature
+
+
+def _describe(arguments: Arguments, options: Mapping[str, Any]) -> _Call:
+    x, up, bias, row_scale, scale = (*arguments, None, None, None, None)[:5]
+    signature = _signature(options)
+    if signature is _IDENTITY:
+        own = {key: options[key] for key in ("precision", "backend") if key in options}
+    else:
+        own = Activation.decode(options).options
+    if up is not None and signature.formula.arity == 1:
+        raise ValueError(
+            "act_quant: up needs a gated activation, such as 'swiglu', but "
+            f"{signature.formula.name} takes one input."
+        )
+    job = forward_call(signature, (*(x, up)[: signature.formula.arity], bias, row_scale), own).job
+    how = Quantization(
+        options.get("dtype") or DTYPES[0],
+        options.get("group_size"),
+        scale is not None,
+        options.get("power_of_two", False),
+    )
+    column_major = options.get("column_major_scales", False)
+    _check_quantization(job, how)
+    if scale is None:
+        return _Call(job, how, (*job.shape[:-1], how.groups(job.shape[-1])), column_major)
+    if how.group_size or how.power_of_two or column_major:
+        raise ValueError(
+            "act_quant: a static scale is used as it is, for the whole tensor. Leave out either "
+            "scale, or group_size, power_of_two and column_major_scales."
+        )
+    check_tensor("act_quant", "scale", scale)
+    if scale.numel() != 1 or scale.device not in (job.device, torch.device("cpu")):
+        raise ValueError(
+            f"act_quant: scale must be one number on {job.device}, not {tuple(scale.shape)} on "
+            f"{scale.device}."
+        )
+    return _Call(job, how, tuple(scale.shape), column_major)
+
+
+def _check_quantization(job: Job, how: Quantization) -> None:
+    if how.dtype not in DTYPES:
+        raise TypeError(f"act_quant: dtype must be one of {DTYPES}, not {how.dtype}.")
+    if how.group_size not in (None, *GROUP_SIZES):
+        raise ValueError(
+            f"act_quant: group_size must be None or one of {GROUP_SIZES}, not {how.group_size}."
+        )
+    if not job.shape:
+        raise ValueError("act_quant: x needs at least one dimension.")
+    if how.group_size and job.shape[-1] % how.group_size:
+        raise ValueError(
+            f"act_quant: group_size {how.group_size} must divide the activation's width, "
+            f"{job.shape[-1]}. Use another, or None for a scale a row."
+        )
+
+
+def _make_plan(arguments: Arguments, options: Mapping[str, Any]) -> _Plan:
+    call = _describe(arguments, options)
+    run, device = (
+        choice.prepare_quantization(options["backend"], call.job, call.how),
+        call.job.device,
+    )
+    elsewhere = any(tensor is not None and tensor.device != device for tensor in arguments)
+
+    def plan(arguments: Arguments) -> tuple[Tensor, Tensor]:
+        inputs: Tensors = [tensor for tensor in arguments if tensor is not None]
+        outputs = call.allocate()
+        run([tensor.to(device) for tensor in inputs] if elsewhere else inputs, outputs)
+        return outputs
+
+    return plan
+
+
+def _run(arguments: Arguments, options: dict[str, Any]) -> tuple[Tensor, Tensor]:
+    # A new definition of the activation replaces its signature.
+    key = (*execution.plan_key(arguments, execution.settle(options)), _signature(options))
+    return (_plans.get(key) or _plans.add(key, _make_plan(arguments, options)))(arguments)
+
+
+@internals.hidden_from_dynamo
+def _device_kernel(*arguments: Any, **options: Any) -> Any:
+    for tensor in arguments:
+        if tensor is not None:
+            check_strided("act_quant", tensor)
+    return _run(arguments, options)
+
+
+@internals.hidden_from_dynamo
+def _autograd_kernel(keyset: internals.KeySet, /, *arguments: Any, **options: Any) -> Any:
+    if needs_gradient(arguments) or internals.has_tangent(arguments):
+        raise RuntimeError(
+            "act_quant has no derivative, but an input needs a gradient. Call it under "
+            "torch.no_grad(), or detach the input."
+        )
+    if internals.is_plain(keyset):
+        return _run(arguments, options)
+    options = execution.settle_and_guard(options)
+    return internals.below_autograd(act_quant, keyset, *arguments, **options)
+
+
+def _fake(*arguments: Any, **options: Any) -> Any:
+    call = _describe(arguments, execution.settle_and_guard(options))
+    if options["backend"] != "auto":
+        choice.quantizing_backend(options["backend"], call.job, call.how.dtype)
+    execution.note_traced(call.job, options["backend"])
+    return call.allocate()
+
+
+_library = torch.library.Library("fused_act", "FRAGMENT")
+_library.define(_SCHEMA, tags=(torch.Tag.pt2_compliant_tag,))
+act_quant: internals.OpOverload = torch.ops.fused_act.act_quant.default
+_library.impl(act_quant, _device_kernel, "CompositeExplicitAutograd")
+_library.impl(act_quant, _autograd_kernel, "Autograd", with_keyset=True)
+torch.library.register_fake(act_quant, _fake, lib=_library)
