@@ -93,10 +93,14 @@ def _selected(request):
         yield request.param
 
 
+def backend_fixture(name, *backends):
+    return pytest.fixture(_selected, params=backends, name=name)
+
+
 # CuTe has no interpreter, so without a GPU its kernels are only compiled.
 KERNEL_BACKENDS = ["triton", *["cute"] * HAS_GPU]
-backend = pytest.fixture(_selected, params=["torch", *KERNEL_BACKENDS], name="backend")
-kernel_backend = pytest.fixture(_selected, params=KERNEL_BACKENDS, name="kernel_backend")
+backend = backend_fixture("backend", "torch", *KERNEL_BACKENDS)
+kernel_backend = backend_fixture("kernel_backend", *KERNEL_BACKENDS)
 
 
 @pytest.fixture

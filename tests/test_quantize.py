@@ -11,20 +11,14 @@ from torch._subclasses import FakeTensorMode
 import fused_act as fa
 from fused_act.backends.job import LAYOUTS
 from fused_act.backends.quantization import DTYPES
-from tests.conftest import skip_without_memory
+from tests.conftest import backend_fixture, skip_without_memory
 from tests.oracle import OPS, REAL_ACTIVATIONS, Case, packed, random
 from tests.products import bound
 
 SWIGLU = Case("swiglu")
 each_grouping = pytest.mark.parametrize("group_size", [None, 32, 64, 128])
 
-
-@pytest.fixture(params=["torch", "triton"])
-def backend(request):
-    if request.param == "triton":
-        request.getfixturevalue("triton_runs")
-    with fa.backend(request.param):
-        yield
+backend = backend_fixture("backend", "torch", "triton")
 
 
 def exact(case, *inputs):
