@@ -10,6 +10,7 @@ from torch.utils.checkpoint import checkpoint
 
 from fused_act.backends.job import pack, split
 from fused_act.names import Activation, keywords, resolve_with_layout
+from fused_act.ops.calls import given
 from fused_act.ops.definition import Bound
 from fused_act.ops.linear import calls, registration
 
@@ -112,7 +113,7 @@ def _layer(name: str, x: Tensor, weight: _Weight, bias: _Bias, layout: str) -> c
     _check_is_tensor(name, "x", x)
     for tensor in weights:
         _check_is_tensor(name, "a weight", tensor)
-    present = calls.given(*biases)
+    present = given(*biases)
     if not present:
         biases = [None] * len(weights)
     else:

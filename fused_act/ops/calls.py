@@ -42,31 +42,26 @@ class Call(NamedTuple):
 
     def allocate(self) -> list[torch.Tensor]:
         """Outputs are dense, with their dimensions in an input's order, as PyTorch's are."""
-        return [
-            self.allocate_value(self.job.dtype)
-            if source is None
-            else source.new_empty(source.shape)
-            if role.one_per
-            else torch.empty_like(source)
-            for source, role in zip(self.gradient_of, self.job.output_roles)
-        ]
+        return list(map(self._allocate, self.gradient_of, self.job.output_roles))
 
-    def allocate_value(self, dtype: torch.dtype) -> torch.Tensor:
+    def _allocate(self, source: torch.Tensor | None, role: Role) -> torch.Tensor:
+        if source is not None:
+            return source.new_empty(source.shape) if role.one_per else torch.empty_like(source)
         x, job = self.inputs[0], self.job
         model = split(x, job.layout)[0] if job.layout else x.expand(job.shape)
-        return torch.empty_like(model, dtype=dtype, device=job.device)
+        return torch.empty_like(model, dtype=job.dtype, device=job.device)
 
 
 def forward_call(signature: Signature, arguments: Arguments, options: Mapping[str, Any]) -> Call:
     formula = signature.formula
     signature.check_options(options)
-    given = {k: v for k, v in zip(signature.tensor_names, arguments) if v is not None}
-    if "x" not in given:
+    named = {k: v for k, v in zip(signature.tensor_names, arguments) if v is not None}
+    if "x" not in named:
         raise TypeError(f"{formula.name}: x must be a tensor, not None.")
-    for key, tensor in given.items():
+    for key, tensor in named.items():
         check_tensor(formula.name, key, tensor)
 
-    inputs = [tensor for key, tensor in given.items() if key not in SHARED_TENSORS]
+    inputs = [tensor for key, tensor in named.items() if key not in SHARED_TENSORS]
     x, layout = inputs[0], None
     shape, dtype, device = x.shape, x.dtype, x.device
     if len(inputs) == 2:
@@ -78,24 +73,24 @@ def forward_call(signature: Signature, arguments: Arguments, options: Mapping[st
         shape = torch.Size((*shape[:-1], shape[-1] // 2))
     variant, scalars = formula.select(options)
     precision = options.get("precision", "accurate")
-    math = Math(variant, biased="bias" in given, scaled="row_scale" in given)
+    math = Math(variant, biased="bias" in named, scaled="row_scale" in named)
     job = Job(math, scalars, layout, precision, shape, dtype, device)
-    _check_shared_tensors(job, given)
-    return Call(job, list(given.values()), [None])
+    _check_shared_tensors(job, named)
+    return Call(job, list(named.values()), [None])
 
 
-def _check_shared_tensors(job: Job, given: Mapping[str, torch.Tensor]) -> None:
+def _check_shared_tensors(job: Job, named: Mapping[str, torch.Tensor]) -> None:
     name, rows = job.math.variant.formula.name, tuple(job.shape[:-1])
-    if "bias" in given and "up" in given:
+    if "bias" in named and "up" in named:
         raise ValueError(f"{name}: bias needs a single or packed input. Add it to x and up first.")
-    shapes = {"bias": [tuple(given["x"].shape[-1:])], "row_scale": [rows, (*rows, 1)]}
-    for key in filter(given.__contains__, SHARED_TENSORS):
-        tensor = given[key]
+    shapes = {"bias": [tuple(named["x"].shape[-1:])], "row_scale": [rows, (*rows, 1)]}
+    for key in filter(named.__contains__, SHARED_TENSORS):
+        tensor = named[key]
         if not job.shape:
             raise ValueError(f"{name}: {key} needs input with at least one dimension.")
         if not any(tensor.ndim == len(shape) and tensor.shape == shape for shape in shapes[key]):
             raise ValueError(
-                f"{name}: for x {tuple(given['x'].shape)}, {key} must be "
+                f"{name}: for x {tuple(named['x'].shape)}, {key} must be "
                 f"{' or '.join(map(str, shapes[key]))}, not {tuple(tensor.shape)}."
             )
         if tensor.device != job.device:
@@ -151,9 +146,14 @@ def check_packed(signature: Signature, shape: Sequence[int]) -> None:
         )
 
 
-def check_strided(name: str, tensor: torch.Tensor) -> None:
-    if tensor.layout != torch.strided:
-        raise TypeError(f"{name}: an input is {tensor.layout}. Convert it with .to_dense().")
+def given(*tensors: torch.Tensor | None) -> list[torch.Tensor]:
+    return [tensor for tensor in tensors if tensor is not None]
+
+
+def check_strided(name: str, *tensors: torch.Tensor | None) -> None:
+    for tensor in tensors:
+        if tensor is not None and tensor.layout != torch.strided:
+            raise TypeError(f"{name}: an input is {tensor.layout}. Convert it with .to_dense().")
 
 
 def check_tensor(name: str, key: str, tensor: torch.Tensor) -> None:

@@ -66,9 +66,7 @@ class Executor:
         return plan(arguments)
 
     def kernel(self, arguments: Arguments, options: dict[str, Any]) -> list[torch.Tensor]:
-        for tensor in arguments:
-            if tensor is not None:
-                check_strided(self.signature.formula.name, tensor)
+        check_strided(self.signature.formula.name, *arguments)
         return self.run(arguments, settle(options))
 
     def fake(self, arguments: Arguments, options: dict[str, Any]) -> list[torch.Tensor]:

@@ -8,13 +8,13 @@ import torch
 from torch import Tensor
 
 from fused_act.backends import choice
-from fused_act.backends.job import Job, Tensors
+from fused_act.backends.job import Job
 from fused_act.backends.quantization import DTYPES, GROUP_SIZES, Quantization
 from fused_act.formula.definition import read_formula
 from fused_act.ops import execution, internals
 from fused_act.ops.activation import Activation, op_of
 from fused_act.ops.autograd import needs_gradient
-from fused_act.ops.calls import Arguments, check_strided, check_tensor, forward_call
+from fused_act.ops.calls import Arguments, check_strided, check_tensor, forward_call, given
 from fused_act.ops.signature import Signature
 
 _SCHEMA = (
@@ -109,15 +109,12 @@ def _check_quantization(job: Job, how: Quantization) -> None:
 
 def _make_plan(arguments: Arguments, options: Mapping[str, Any]) -> _Plan:
     call = _describe(arguments, options)
-    run, device = (
-        choice.prepare_quantization(options["backend"], call.job, call.how),
-        call.job.device,
-    )
-    elsewhere = any(tensor is not None and tensor.device != device for tensor in arguments)
+    run = choice.prepare_quantization(options["backend"], call.job, call.how)
+    device = call.job.device
+    elsewhere = any(tensor.device != device for tensor in given(*arguments))
 
     def plan(arguments: Arguments) -> tuple[Tensor, Tensor]:
-        inputs: Tensors = [tensor for tensor in arguments if tensor is not None]
-        outputs = call.allocate()
+        inputs, outputs = given(*arguments), call.allocate()
         run([tensor.to(device) for tensor in inputs] if elsewhere else inputs, outputs)
         return outputs
 
@@ -132,9 +129,7 @@ def _run(arguments: Arguments, options: dict[str, Any]) -> tuple[Tensor, Tensor]
 
 @internals.hidden_from_dynamo
 def _device_kernel(*arguments: Any, **options: Any) -> Any:
-    for tensor in arguments:
-        if tensor is not None:
-            check_strided("act_quant", tensor)
+    check_strided("act_quant", *arguments)
     return _run(arguments, options)
 
 

@@ -4,22 +4,18 @@ The time is that of reading the weights once. A program streams a tile of their 
 gate's and up's alternate, through the whole depth.
 """
 
-from typing import Any
-
 import triton
 import triton.language as tl
 from triton.language.extra.cuda import gdc_wait
+
+from fused_act.backends.triton.access import named_after_math
 
 # Triton reads an annotation as a type in the kernel and has none for a tuple. Nor has it (*a, b).
 # mypy: disable-error-code="no-untyped-def, assignment"
 # ruff: noqa: RUF005
 
 
-def _profile_name(specialization: Any) -> str:
-    return f"{specialization.constants['MATH'].__name__}_decode"
-
-
-@triton.jit(repr=_profile_name)
+@triton.jit(repr=named_after_math("_decode"))
 def decode(
     inputs,
     outputs,

@@ -11,7 +11,8 @@ from fused_act.backends.job import Tensors
 from fused_act.ops import internals
 from fused_act.ops.activation import Activation, saves_output
 from fused_act.ops.autograd import needs_gradient
-from fused_act.ops.linear.calls import Block, Layer, given, linear
+from fused_act.ops.calls import given
+from fused_act.ops.linear.calls import Block, Layer, linear
 
 _ops = torch.ops.fused_act
 

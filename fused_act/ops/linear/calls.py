@@ -13,7 +13,7 @@ from fused_act.backends.job import Job, Tensors
 from fused_act.backends.product import Part, Product, parts_of
 from fused_act.formula.definition import Math
 from fused_act.ops.activation import Activation
-from fused_act.ops.calls import Arguments, check_tensor
+from fused_act.ops.calls import Arguments, check_tensor, given
 
 
 class Layer(NamedTuple):
@@ -57,10 +57,6 @@ class Block(NamedTuple):
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     # With a strided bias, F.linear takes another path on CUDA, which rounds differently.
     return F.linear(x, weight, None if bias is None else bias.contiguous())
-
-
-def given(*tensors: Tensor | None) -> list[Tensor]:
-    return [tensor for tensor in tensors if tensor is not None]
 
 
 def _check_layer(name: str, layer: Layer, activation: Activation) -> int:

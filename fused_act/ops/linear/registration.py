@@ -50,8 +50,7 @@ def _register(
 
     @internals.hidden_from_dynamo
     def device_kernel(*arguments: Any, **options: Any) -> Any:
-        for tensor in calls.given(*arguments):
-            check_strided(name, tensor)
+        check_strided(name, *arguments)
         return result(run(arguments, settle(options)))
 
     @internals.hidden_from_dynamo

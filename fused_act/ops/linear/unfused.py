@@ -6,7 +6,8 @@ from typing import Any
 from torch import Tensor
 
 from fused_act.ops.activation import Activation
-from fused_act.ops.linear.calls import Block, Layer, given
+from fused_act.ops.calls import given
+from fused_act.ops.linear.calls import Block, Layer
 
 
 def linear_act(arguments: Any, options: Mapping[str, Any]) -> list[Tensor]:
