@@ -28,6 +28,7 @@ bench: $(VENV)/.installed-bench
 	$(BIN)/python -m benchmarks.linear
 	$(BIN)/python -m benchmarks.overhead
 	$(BIN)/python -m benchmarks.serving
+	$(BIN)/python -m benchmarks.defined
 
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)

@@ -31,6 +31,19 @@ def table(header: Iterable[str], rows: Iterable[Iterable[str]]) -> str:
     return "\n".join(f"| {' | '.join(line)} |" for line in lines)
 
 
+def times_and_ratios(
+    rows: Results, names: Sequence[str] = ("fused_act", "torch.compile", "limit")
+) -> str:
+    """Each one's time, and then the first one's over each other's."""
+
+    def cells(times: dict[str, float]) -> list[str]:
+        ratios = [f"{times[names[0]] / times[name]:.3f}" for name in names[1:]]
+        return [*_cells(times, names), *ratios]
+
+    header = ["µs", *names, *(f"over {name}" for name in names[1:])]
+    return table(header, [[label, *cells(times)] for label, times in rows.items()])
+
+
 def _cells(values: dict[str, float], names: Sequence[str]) -> list[str]:
     return [f"{values[name]:.1f}" if name in values else "" for name in names]
 

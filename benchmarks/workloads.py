@@ -66,7 +66,7 @@ _PARAMETERS = {"softcap": (("cap", 50.0),), "swiglu_oai": (("limit", 7.0),)}
 @dataclass(frozen=True)
 class Workload:
     op: str
-    shape: tuple[int, int]  # of the output
+    shape: tuple[int, ...]  # of the output
     layout: str | None = None  # None unless the input is packed
     parameters: tuple[tuple[str, Any], ...] = ()
 
@@ -77,16 +77,19 @@ class Workload:
         return f"{self.op} ({', '.join(notes)})" if notes else self.op
 
     @property
-    def input_shapes(self) -> list[tuple[int, int]]:
+    def inputs(self) -> int:
+        return 1 if self.op in _ONE_INPUT else 2
+
+    @property
+    def input_shapes(self) -> list[tuple[int, ...]]:
         if self.layout:
             return [(self.shape[0], 2 * self.shape[1])]
-        return [self.shape] * (1 if self.op in _ONE_INPUT else 2)
+        return [self.shape] * self.inputs
 
     @property
     def tensors_moved(self) -> dict[str, int]:
         """The least that each direction must read and write, in tensors of the output's size."""
-        inputs = 1 if self.op in _ONE_INPUT else 2
-        return {"forward": inputs + 1, "backward": 2 * inputs + 1}
+        return {"forward": self.inputs + 1, "backward": 2 * self.inputs + 1}
 
     def ours(self) -> Function:
         layout = {"layout": self.layout} if self.layout else {}

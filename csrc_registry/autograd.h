@@ -12,8 +12,20 @@ using torch::autograd::variable_list;
 
 // What a forward op's autograd needs to know of its formula.
 struct Derivative {
-  c10::IValue backward_name;
+  std::string backward_name;
   bool saves_output;
+  py::object earlier_backward;  // takes a formula's number, and the backward op's arguments
+  const Table& table;
+
+  variable_list run(int64_t formula, torch::jit::Stack& stack) const {
+    if (formula != table.formula()) {  // the op was defined again after its forward
+      const py::gil_scoped_acquire locked;
+      return earlier_backward(formula, to_python(stack)).cast<variable_list>();
+    }
+    // From the top of the dispatcher, so that modes, the profiler and a second derivative see it.
+    c10::Dispatcher::singleton().findSchemaOrThrow(backward_name.c_str(), "").callBoxed(stack);
+    return stack[0].toTensorVector();
+  }
 };
 
 inline void run_below_autograd(const c10::OperatorHandle& op, c10::DispatchKeySet keys,
@@ -33,7 +45,9 @@ struct Activation : torch::autograd::Function<Activation> {
       given.push_back(is_given(slot));
       needed.push_back(is_given(slot) && slot.toTensor().requires_grad());
     }
-    ctx->saved_data["op"] = derivative->backward_name;
+    // In a tuple, or compiled autograd would make the numbers symbolic.
+    ctx->saved_data["formula"] = c10::ivalue::Tuple::create(reinterpret_cast<int64_t>(derivative),
+                                                            derivative->table.formula());
     ctx->saved_data["options"] = c10::ivalue::Tuple::create(call->options.vec());
     ctx->saved_data["given"] = std::move(given);
     ctx->saved_data["needed"] = std::move(needed);
@@ -61,13 +75,12 @@ struct Activation : torch::autograd::Function<Activation> {
     }
     stack.insert(stack.end(), options.begin(), options.end());
     torch::jit::push(stack, /*output_mask=*/needed, /*return_value=*/false);
-    // From the top of the dispatcher, so that modes, the profiler and a second derivative see it.
-    const auto& name = ctx->saved_data["op"].toStringRef();
-    c10::Dispatcher::singleton().findSchemaOrThrow(name.c_str(), "").callBoxed(stack);
+    const auto& formula = ctx->saved_data["formula"].toTupleRef().elements();
+    const auto* derivative = reinterpret_cast<const Derivative*>(formula[0].toInt());
 
-    const auto results = stack[0].toListRef();
+    const auto results = derivative->run(formula[1].toInt(), stack);
     for (size_t slot = 0, input = 0, result = 0; slot < given.size(); input += given[slot++]) {
-      if (needed[slot]) gradients[input] = results[result++].toTensor();
+      if (needed[slot]) gradients[input] = results[result++];
     }
     return gradients;
   }
@@ -76,9 +89,8 @@ struct Activation : torch::autograd::Function<Activation> {
 class AutogradKernel final : public Kernel {
  public:
   // A backward op has no `derivative`: its own runs through ATen, from Python.
-  AutogradKernel(const c10::OperatorHandle& op, c10::DispatchKey key, const AmbientBackend& ambient,
-                 std::optional<Derivative> derivative)
-      : Kernel(op, key, ambient), derivative_(std::move(derivative)) {}
+  AutogradKernel(const Served& served, c10::DispatchKey key, const Derivative* derivative)
+      : Kernel(served, key), derivative_(derivative) {}
 
  private:
   bool serve(const c10::OperatorHandle& op, c10::DispatchKeySet keys,
@@ -104,12 +116,12 @@ class AutogradKernel final : public Kernel {
       run_below_autograd(op, keys, stack);
       return torch::jit::pop(stack).toTensor();
     };
-    stack.emplace_back(Activation::apply(at::TensorList(call.tensors), &call, &*derivative_,
+    stack.emplace_back(Activation::apply(at::TensorList(call.tensors), &call, derivative_,
                                          c10::function_ref<at::Tensor()>(run)));
     return true;
   }
 
-  const std::optional<Derivative> derivative_;
+  const Derivative* const derivative_;
 };
 
 }  // namespace fused_act

@@ -17,13 +17,15 @@ inline bool is_given(const c10::IValue& argument) {
   return argument.isTensor() && argument.toTensor().defined();
 }
 
-// Every schema has its tensors first, ending in `bias` and `row_scale`. Keyword-only options follow,
-// of which one is `backend`.
+// Every schema has its tensors first, ending in the learnable ones, `bias` and `row_scale`.
+// Keyword-only options follow, of which one is `backend`.
 struct Schema {
-  size_t size, tensors = 0, backend;
+  size_t size, tensors = 0, learnable, backend;
 
-  explicit Schema(const c10::FunctionSchema& schema)
-      : size(schema.arguments().size()), backend(schema.argumentIndexWithName("backend").value()) {
+  Schema(const c10::FunctionSchema& schema, size_t learnable)
+      : size(schema.arguments().size()),
+        learnable(learnable),
+        backend(schema.argumentIndexWithName("backend").value()) {
     while (!schema.arguments()[tensors].kwarg_only()) ++tensors;
   }
 };
@@ -31,23 +33,29 @@ struct Schema {
 struct Call {
   c10::ArrayRef<c10::IValue> arguments, options;
   c10::ArrayRef<c10::IValue> slots;  // the tensors, and None for each that is absent
-  const c10::IValue &bias, &row_scale;
+  c10::ArrayRef<c10::IValue> vectors;  // the learnable tensors and the bias
+  const c10::IValue& row_scale;
   Tensors tensors;  // those that are given
 
   Call(const Schema& schema, const torch::jit::Stack& stack)
       : arguments(torch::jit::last(stack, schema.size)),
         options(arguments.slice(schema.tensors)),
         slots(arguments.slice(0, schema.tensors)),
-        bias(slots[slots.size() - 2]),
+        vectors(slots.slice(slots.size() - 2 - schema.learnable, schema.learnable + 1)),
         row_scale(slots.back()) {
     for (const auto& argument : slots) {
       if (is_given(argument)) tensors.push_back(argument.toTensor());
     }
   }
+
+  bool is_vector(const c10::IValue& slot) const {
+    return &slot >= vectors.begin() && &slot < vectors.end();
+  }
 };
 
-// The leading dimensions that all tensors but the bias share, evenly spaced and outermost in memory.
-// A kernel takes their product at run time, so one entry serves every number of tokens near it.
+// The leading dimensions that no vector runs along and all other tensors share, evenly spaced and
+// outermost in memory. A kernel takes their product at run time, so one entry serves every number
+// of tokens near it.
 struct Rows {
   size_t dims = 0;
   int64_t count = 1;
@@ -55,7 +63,8 @@ struct Rows {
   explicit Rows(const Call& call) {
     const auto leading = call.tensors[0].sizes();
     const auto agrees = [&](const c10::IValue& slot) {
-      if (!is_given(slot) || &slot == &call.bias) return true;
+      if (!is_given(slot)) return true;
+      if (call.is_vector(slot)) return is_constant_over_rows(slot.toTensor(), leading.size());
       const size_t rank = slot.toTensor().dim();
       const bool lacks_last = &slot == &call.row_scale && rank + 1 == leading.size();
       return (rank == leading.size() || lacks_last) && has_rows(slot.toTensor(), leading);
@@ -67,6 +76,14 @@ struct Rows {
   }
 
  private:
+  bool is_constant_over_rows(const at::Tensor& vector, size_t rank) const {
+    const auto sizes = vector.sizes();
+    for (size_t dim = 0; dim < sizes.size() && dim + rank < dims + sizes.size(); ++dim) {
+      if (sizes[dim] != 1) return false;
+    }
+    return true;
+  }
+
   bool has_rows(const at::Tensor& tensor, c10::IntArrayRef leading) const {
     const auto sizes = tensor.sizes(), strides = tensor.strides();
     if (sizes.slice(0, dims) != leading.slice(0, dims)) return false;
@@ -89,9 +106,10 @@ class Key {
     // The size bucket: tiles change only at powers of two, and vectors have up to 8 elements.
     add(c10::llvm::Log2_64_Ceil(call.tensors[0].numel()));
     add(std::gcd(rows.count, int64_t{8}));
+    if (call.vectors.size() > 1) add(rows.dims);  // the rank decides what a learnable one means
     for (const auto& argument : call.arguments) {
       if (is_given(argument)) {
-        add_tensor(argument.toTensor(), &argument == &call.bias ? 0 : rows.dims);
+        add_tensor(argument.toTensor(), call.is_vector(argument) ? 0 : rows.dims);
       } else {
         add_option(argument);
       }

@@ -40,6 +40,12 @@ class AmbientBackend {
   std::vector<c10::IValue> names_;
 };
 
+inline py::list to_python(c10::ArrayRef<c10::IValue> arguments) {
+  py::list converted;
+  for (const auto& argument : arguments) converted.append(torch::jit::toPyObject(argument));
+  return converted;
+}
+
 inline Extent read_extent(py::handle extent) {
   return {extent.attr("fixed").cast<int64_t>(), extent.attr("per_row").cast<int64_t>()};
 }
@@ -48,9 +54,7 @@ inline Extent read_extent(py::handle extent) {
 inline std::shared_ptr<const Launch> compile(const py::object& make_entry, const Call& call,
                                              const Rows& rows) {
   const py::gil_scoped_acquire locked;
-  py::list arguments;
-  for (const auto& argument : call.arguments) arguments.append(torch::jit::toPyObject(argument));
-  const py::object entry = make_entry(arguments, rows.dims);
+  const py::object entry = make_entry(to_python(call.arguments), rows.dims);
   if (entry.is_none()) return nullptr;
 
   const auto number = [&](const char* name) { return entry.attr(name).cast<int64_t>(); };

@@ -1,6 +1,7 @@
 // An op's table of compiled kernels, and the dispatcher's kernel that launches from it.
 #pragma once
 
+#include <atomic>
 #include <mutex>
 #include <unordered_map>
 
@@ -20,7 +21,7 @@ class Table {
       return found->second;
     }
     // Never held while waiting for the interpreter, whose holder may be waiting for this lock.
-    const auto formula = formula_;
+    const int64_t formula = formula_;
     lock.unlock();
     auto launch = compile(make_entry_, call, rows);
     lock.lock();
@@ -36,19 +37,32 @@ class Table {
     ++formula_;
   }
 
+  // Counts the op's definitions from 0.
+  int64_t formula() const { return formula_; }
+
  private:
   const py::object make_entry_;
   const size_t capacity_;
   std::mutex mutex_;
   std::unordered_map<std::string, std::shared_ptr<const Launch>> launches_;
-  uint64_t formula_ = 0;
+  std::atomic<int64_t> formula_ = 0;
+};
+
+// What the kernels of one op share.
+struct Served {
+  c10::OperatorHandle op;
+  Schema schema;
+  AmbientBackend ambient;
+  Table table;
 };
 
 // Takes a dispatch key over from an op's Python kernel, to which it leaves all that it cannot do.
 class Kernel : public c10::OperatorKernel {
  public:
-  Kernel(const c10::OperatorHandle& op, c10::DispatchKey key, const AmbientBackend& ambient)
-      : schema_(op.schema()), python_(op.getComputedKernelForDispatchKey(key)), ambient_(ambient) {}
+  Kernel(const Served& served, c10::DispatchKey key)
+      : schema_(served.schema),
+        python_(served.op.getComputedKernelForDispatchKey(key)),
+        ambient_(served.ambient) {}
 
   void operator()(const c10::OperatorHandle& op, c10::DispatchKeySet keys,
                   torch::jit::Stack* stack) {
@@ -66,11 +80,10 @@ class Kernel : public c10::OperatorKernel {
 
 class DeviceKernel final : public Kernel {
  public:
-  DeviceKernel(const c10::OperatorHandle& op, c10::DispatchKey key, const AmbientBackend& ambient,
-               Table& table)
-      : Kernel(op, key, ambient),
-        table_(table),
-        returns_list_(op.schema().returns()[0].type()->kind() == c10::TypeKind::ListType) {}
+  DeviceKernel(Served& served, c10::DispatchKey key)
+      : Kernel(served, key),
+        table_(served.table),
+        returns_list_(served.op.schema().returns()[0].type()->kind() == c10::TypeKind::ListType) {}
 
  private:
   bool serve(const c10::OperatorHandle&, c10::DispatchKeySet, torch::jit::Stack& stack) override {

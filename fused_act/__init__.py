@@ -14,7 +14,7 @@ from fused_act.linear import mlp as mlp
 from fused_act.ops.definition import define as define
 from fused_act.quantize import act_quant as act_quant
 
-__version__ = "0.3.0"
+__version__ = "0.4.0"
 
 if not TYPE_CHECKING:
     __all__ = ["act_quant", "backend", "define", "linear_act", "mlp", "nn", *_activations.__all__]  # noqa: PLE0604

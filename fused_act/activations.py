@@ -5,6 +5,7 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from fused_act.formula.parameters import Domain
@@ -172,5 +173,55 @@ def glu(gate: Tensor, up: Tensor) -> Tensor:
     return torch.sigmoid(gate) * up
 
 
+# These have no public op: `activation=` knows them by transformers' names.
+
+
+@define
+def _identity(x: Tensor) -> Tensor:
+    return x
+
+
+@_define_slope_first()
+def _gelu_10(x: Tensor) -> Tensor:
+    return _at_most(_gelu(x, "none"), 10.0)
+
+
+@define
+def _hardswish(x: Tensor) -> Tensor:
+    return torch.where(x >= 3, x, x * torch.relu(x + 3) / 6)
+
+
+@_define_slope_first()
+def _laplace(x: Tensor) -> Tensor:
+    return 0.5 * torch.erfc((0.707107 - x) / (0.282095 * math.sqrt(2)))
+
+
+@define
+def _leaky_relu(x: Tensor) -> Tensor:
+    return F.leaky_relu(x)
+
+
+@define
+def _relu6(x: Tensor) -> Tensor:
+    return F.relu6(x)
+
+
+def _root_of_softplus(x: Tensor) -> Tensor:
+    """Below −40 it is e^(x/2), which goes on long after eˣ has underflowed."""
+    return torch.where(x < -40, torch.exp(0.5 * x), torch.sqrt(F.softplus(x)))
+
+
+def _sqrtsoftplus_backward(grad: Tensor, x: Tensor) -> Tensor:
+    value = _root_of_softplus(x)
+    return grad * (0.5 * torch.where(x < -40, value, torch.sigmoid(x) / value))
+
+
+@define(backward=_sqrtsoftplus_backward)
+def _sqrtsoftplus(x: Tensor) -> Tensor:
+    return _root_of_softplus(x)
+
+
 if not TYPE_CHECKING:  # type checkers cannot read a computed list, and then export every name
-    __all__ = [name for name, value in globals().items() if isinstance(value, Op)]
+    __all__ = [
+        name for name, value in globals().items() if isinstance(value, Op) and name[0] != "_"
+    ]

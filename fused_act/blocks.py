@@ -7,6 +7,7 @@ from torch import Tensor, nn
 
 from fused_act.linear import mlp, recomputed
 from fused_act.names import Activation, resolve
+from fused_act.ops.definition import Bound
 from fused_act.ops.internals import has_hooks
 
 
@@ -19,6 +20,13 @@ class _Block(nn.Module):
             raise ValueError(
                 f"{type(self).__name__} needs an activation of {examples[inputs - 1]}, "
                 f"not {activation!r}."
+            )
+        if isinstance(activation, Bound) and any(
+            map(torch.is_tensor, activation._options.values())
+        ):
+            raise TypeError(
+                f"{type(self).__name__} would not train, move or save the tensors of op.bind(...). "
+                "Pass op.module(...) instead."
             )
         self.activation, self.recompute = activation, recompute
 

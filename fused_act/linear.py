@@ -10,9 +10,10 @@ from torch.utils.checkpoint import checkpoint
 
 from fused_act.backends.job import pack, split
 from fused_act.names import Activation, keywords, resolve_with_layout
+from fused_act.ops.activation import call
 from fused_act.ops.calls import given
 from fused_act.ops.definition import Bound
-from fused_act.ops.linear import calls, registration
+from fused_act.ops.linear import calls, registration  # noqa: F401  (which registers the ops)
 
 _Weight = Tensor | Sequence[Tensor]
 _Bias = Tensor | Sequence[Tensor | None] | None
@@ -37,7 +38,7 @@ def linear_act(
     bound, layer = _read("linear_act", x, weight, bias, activation, layout)
     if bound is None or any(map(_is_wrapper, layer)):
         return _unfused("linear_act", layer, bound, layout)
-    result: Tensor = registration.linear_act(*layer, **keywords(bound, layout))
+    result: Tensor = call("linear_act", *layer, **keywords(bound, layout))
     return result
 
 
@@ -68,7 +69,7 @@ def mlp(
             return F.linear(_unfused("mlp", layer._replace(x=x), bound, layout), w_out, b_out)
 
         return recomputed(unfused, x) if recompute else unfused(x)
-    result: Tensor = registration.mlp(*block, **keywords(bound, layout), recompute=recompute)
+    result: Tensor = call("mlp", *block, **keywords(bound, layout), recompute=recompute)
     return result
 
 

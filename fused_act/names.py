@@ -7,29 +7,20 @@ import torch
 from fused_act import activations
 from fused_act.backends.choice import scope
 from fused_act.backends.job import LAYOUTS
-from fused_act.ops.activation import encode
+from fused_act.ops.activation import ALIASES, encode
 from fused_act.ops.definition import Bound, Op, find_op
+from fused_act.ops.layer import Layer
 
 Activation = Op | Bound | torch.nn.Module | str | None
 
 _OPS = {name: find_op("fused_act", name) for name in activations.__all__}  # type: ignore[attr-defined]
-_TANH_GELUS = (
-    *("gelu_tanh_approx", "gelu_new", "gelu_fast", "gelu_accurate"),
-    *("gelu_pytorch_tanh", "gelu_python_tanh"),
-)
-# Ours, then those that transformers and QuACK use.
 _NAMES: dict[str, Bound | None] = {
     **{name: op.bind() for name, op in _OPS.items() if not op._always_check},
-    **dict.fromkeys(_TANH_GELUS, _OPS["gelu"].bind(approximate="tanh")),
-    "gelu_python": _OPS["gelu"].bind(),
-    "relu2": _OPS["relu_sq"].bind(),
-    "swish": _OPS["silu"].bind(),
+    **{name: find_op("fused_act", op).bind(**options) for name, (op, options) in ALIASES.items()},
     "linear": None,
-    **{
-        f"{name}-tanh": _OPS[name].bind(precision="fast")
-        for name in ("silu", "swiglu", "swiglu_oai")
-    },
 }
+# transformers' other names.
+_LEARNABLE = ("prelu", "xielu")
 
 
 def resolve(activation: Activation) -> Bound | None:
@@ -39,20 +30,24 @@ def resolve(activation: Activation) -> Bound | None:
             return _NAMES[activation]
         if activation in _OPS:
             return _OPS[activation].bind()  # raises, naming the parameter that it needs
+        if activation in _LEARNABLE:
+            raise ValueError(
+                f"{activation!r} has parameters to learn, which a name cannot hold. Write it with "
+                "fa.define, and pass op.module(...)."
+            )
         raise ValueError(f"Unknown activation {activation!r}. Use an op, or: {', '.join(_NAMES)}.")
     if activation is None or isinstance(activation, Bound):
         return activation
     if isinstance(activation, Op):
         return activation.bind()
-    if isinstance(activation, torch.nn.Module) and hasattr(activation, "_bound"):
-        bound: Bound = activation._bound()  # type: ignore[operator]
-        return bound
+    if isinstance(activation, Layer):
+        return activation._bound()
     namespace, _, name = str(activation).removesuffix(".default").partition(".")
     if namespace in ("fused_act", "fused_act_user"):  # as in torch.ops.fused_act.swiglu
         return find_op(namespace, name).bind()
     raise TypeError(
-        "activation must be an op such as fa.swiglu, op.bind(...), a layer of fa.nn, a name or "
-        f"None, not {activation!r}. fa.define makes an op of a function."
+        "activation must be an op such as fa.swiglu, op.bind(...), op.module(...), a layer of "
+        f"fa.nn, a name or None, not {activation!r}. fa.define makes an op of a function."
     )
 
 

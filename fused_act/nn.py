@@ -3,60 +3,30 @@
 Every layer also takes its op's options by keyword, and keeps them as attributes.
 """
 
-from typing import TYPE_CHECKING, Any, ClassVar
+from typing import TYPE_CHECKING, Any
 
 import torch
 
 from fused_act import activations
 from fused_act.blocks import MLP as MLP
 from fused_act.blocks import GatedMLP as GatedMLP
-from fused_act.ops.definition import Bound, Op, find_op
+from fused_act.ops.definition import Op, find_op
+from fused_act.ops.layer import Layer
 
 
-class _Layer(torch.nn.Module):
+class _Layer(Layer):
     """The op and its defaults live on the class, so a pickle holds only a name and options."""
-
-    _op: ClassVar[Op]
-    _defaults: ClassVar[dict[str, Any]]
 
     def __init_subclass__(cls, op: Op | None = None) -> None:
         super().__init_subclass__()
         if op is not None:
             cls._op, cls.__doc__ = op, cls.__doc__ or op.__doc__
-            cls._defaults = {name: option.default for name, option in op._signature.options.items()}
-            for name, default in cls._defaults.items():
-                setattr(cls, name, default)
+            for name, option in op._signature.options.items():
+                setattr(cls, name, option.default)
 
     def __init__(self, **options: Any) -> None:
         super().__init__()
-        self._op._signature.check_options(options)
-        for name, value in options.items():
-            if name not in self._defaults:
-                raise TypeError(f"{type(self).__name__} has no option {name!r}.")
-            setattr(self, name, value)
-
-    def _options(self) -> dict[str, Any]:
-        """Those that differ from the op's defaults: each one passed makes a call slower."""
-        return {
-            name: getattr(self, name)
-            for name, default in self._defaults.items()
-            if getattr(self, name) != default
-        }
-
-    def _bound(self) -> Bound:
-        """What the layer means as ``activation=``."""
-        if type(self).forward.__module__ != __name__ or getattr(self, "dim", -1) != -1:
-            raise ValueError(
-                f"{type(self).__name__} cannot be fused with a product: it has its own forward, or "
-                "splits a dimension other than the last."
-            )
-        options = self._options()
-        if "layout" in self.__dict__:  # even if it is the op's default, which is not a product's
-            options["layout"] = self.__dict__["layout"]
-        return Bound(self._op, options)
-
-    def extra_repr(self) -> str:
-        return ", ".join(f"{name}={value!r}" for name, value in self._options().items())
+        self._keep(options)
 
 
 class _OneInput(_Layer):
@@ -126,6 +96,9 @@ class GLU(_TwoInputs, op=activations.glu):
         if up is not None or self.dim == -1:
             return super().forward(input, up)
         return super().forward(input.movedim(self.dim, -1)).movedim(-1, self.dim)
+
+    def _split_dim(self) -> int:
+        return self.dim
 
     def extra_repr(self) -> str:
         return ", ".join(filter(None, [f"dim={self.dim}", super().extra_repr()]))

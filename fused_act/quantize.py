@@ -4,7 +4,8 @@ import torch
 from torch import Tensor
 
 from fused_act.names import Activation, keywords, resolve_with_layout
-from fused_act.ops import quantize
+from fused_act.ops import quantize  # noqa: F401  (which registers the op)
+from fused_act.ops.activation import call
 
 
 def act_quant(
@@ -40,5 +41,5 @@ def act_quant(
     options = keywords(bound, layout)
     options.update(dtype=dtype, group_size=group_size)
     options.update(power_of_two=power_of_two, column_major_scales=column_major_scales)
-    result: tuple[Tensor, Tensor] = quantize.act_quant(x, up, bias, row_scale, scale, **options)
+    result: tuple[Tensor, Tensor] = call("act_quant", x, up, bias, row_scale, scale, **options)
     return result

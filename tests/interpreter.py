@@ -7,6 +7,7 @@ bfloat16, FP8, libdevice and the PTX instructions of the table of primitives.
 import contextlib
 import ctypes
 import dataclasses
+import re
 import types
 
 import numpy as np
@@ -19,6 +20,7 @@ from triton.runtime.jit import JITFunction
 
 from fused_act.backends import choice, devices
 from fused_act.backends.triton import decode, driver
+from fused_act.formula.primitives import PRIMITIVES
 from fused_act.ops import quantize
 
 _ELEMENTS = {"fp16": tl.float16, "bf16": tl.bfloat16, "fp32": tl.float32, "fp64": tl.float64}
@@ -35,21 +37,31 @@ def _flushed(values):
     return np.where(np.abs(values) < 2.0**-126, np.copysign(np.float32(0), values), values)
 
 
+def _radians(x):
+    """The hardware takes an angle in turns, as a float32."""
+    return (x * np.float32(0.5 / np.pi)).astype(np.float64) * (2 * np.pi)
+
+
 _PTX = {
     "rcp.approx.ftz.f32": lambda x: _flushed(1 / _flushed(x)),
     "lg2.approx.ftz.f32": lambda x: np.log2(_flushed(x)),
+    "ex2.approx.ftz.f32": lambda x: _flushed(np.exp2(x)),
+    "sin.approx.ftz.f32": lambda x: np.sin(_radians(x)),
+    "cos.approx.ftz.f32": lambda x: np.cos(_radians(x)),
+    "div.rn.f32": np.divide,
     # About 18 bits, as measured on Hopper.
     "tanh.approx.f32": lambda x: ((np.tanh(x).view(np.uint32) + 32) >> 6 << 6).view(np.float32),
 }
 
 
 def _inline_asm(builder, assembly, constraints, operands, *_):
-    result = _PTX[assembly.split()[0]](operands[0].data).astype(np.float32)
+    result = _PTX[assembly.split()[0]](*(x.data for x in operands)).astype(np.float32)
     return types.SimpleNamespace(get_result=lambda _: interpreter.TensorHandle(result, tl.float32))
 
 
-def _exp2(builder, operand):
-    return interpreter.TensorHandle(_flushed(np.exp2(operand.data)), tl.float32)
+def _splat(builder, block, scalar):
+    """The interpreter takes a comparison of scalars for a float."""
+    return interpreter.TensorHandle(np.full(block.shape, scalar.data[0]), scalar.dtype.scalar)
 
 
 def _to_or_from_bfloat16(otherwise):
@@ -79,9 +91,10 @@ def _dot_in_float32(otherwise):
     return dot
 
 
-def _library_function(name):
+def _library_function(function):
     def call(*operands):
-        result = getattr(torch, name)(*(torch.tensor(x.handle.data) for x in operands))
+        dtype = torch.float32 if "nextafter" in function.__name__ else torch.float64
+        result = function(*(torch.tensor(x.handle.data).to(dtype) for x in operands)).float()
         widest = max(operands, key=lambda x: len(x.shape))
         return tl.tensor(interpreter.TensorHandle(result.numpy(), tl.float32), widest.type)
 
@@ -204,10 +217,12 @@ def install(monkeypatch):
     builder = interpreter.InterpreterBuilder
     monkeypatch.setattr(JITFunction, "__call__", _call_inner_function)
     monkeypatch.setattr(builder, "create_inline_asm", _inline_asm)
-    monkeypatch.setattr(builder, "create_exp2", _exp2)
+    monkeypatch.setattr(builder, "create_splat", _splat)
     monkeypatch.setattr(builder, "cast_impl", _to_or_from_bfloat16(builder.cast_impl))
     monkeypatch.setattr(builder, "create_fp_to_fp", _to_float8)
     monkeypatch.setattr(builder, "create_dot", _dot_in_float32(builder.create_dot))
     monkeypatch.setattr(decode, "gdc_wait", lambda: None)
-    for name in ("rsqrt", "pow", "expm1", "log", "sin", "cos", "erf"):
-        monkeypatch.setattr(libdevice, name, _library_function(name))
+    for name, row in PRIMITIVES.items():
+        if spelling := re.match(r"libdevice\.(\w+)", row.triton or ""):
+            function = row.aten or getattr(torch, name)
+            monkeypatch.setattr(libdevice, spelling[1], _library_function(function))

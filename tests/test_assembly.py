@@ -6,9 +6,9 @@ import pytest
 import torch
 
 import fused_act as fa
+from tests import learnable, vocabulary
 from tests.oracle import OPS, Case
 from tests.products import Network, own_plans
-from tests.test_define import FORMULAS
 
 interpreter = pytest.importorskip("tests.interpreter", reason="needs Triton")
 driver, GPUTarget = interpreter.driver, interpreter.GPUTarget
@@ -64,6 +64,8 @@ def accesses(assembly):
     found = set()
     for kind, count, bits in re.findall(r"\b(ld|st)\.global\S*?(?:\.v(\d))?\.b(\d+)\s", assembly):
         found.add(("load" if kind == "ld" else "store", int(count or 1) * int(bits) // 8))
+    for size in re.findall(r"cp\.async\.c[ag]\.shared\.global \[.*?\], \[.*?\], (\w+)", assembly):
+        found.add(("load", int(size, 0)))
     for kind, unit in re.findall(r"\b(?:global|buffer|flat)_(load|store)_(\w+)", assembly):
         found.add((kind, {"dwordx4": 16, "dwordx2": 8, "dword": 4}.get(unit, 2)))
     return found
@@ -115,9 +117,38 @@ def test_only_fast_precision_uses_the_approximate_tanh(target, has_it, assemble)
 
 @pytest.mark.parametrize("target", [TARGETS["sm_90"], TARGETS["gfx942"]], ids=["sm_90", "gfx942"])
 def test_every_primitive_compiles(target, assemble):
-    op = fa.define(lambda x: sum(f(x) for f in FORMULAS.values()), name="everything")
-    for assembly in assemble(op, target, 2**19):
+    names = [name for name in vocabulary.ROWS if name != "lgamma"]
+    op = fa.define(vocabulary.sum_of(names), name="everything")
+    for assembly in assemble(op, target, 512, 512, dtype=torch.float32):
         assert accesses(assembly) >= VECTORS_ONLY
+
+
+@pytest.mark.parametrize("name", vocabulary.ROWS)
+def test_each_row_compiles_for_amd(name, compiled):
+    """With the fast forms asked for: an instruction of NVIDIA's would leave the kernel empty."""
+    kernels, op, x = compiled(TARGETS["gfx942"]), vocabulary.op_of(name), torch.empty(512)
+    with interpreter.own_plans(op):
+        op(x, x, precision="fast", backend="triton")
+    assert ("store", 16) in accesses(kernels[0].asm["amdgcn"])
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32], ids=str)
+def test_fast_forms_go_by_dtype(dtype, assemble):
+    op = fa.define(vocabulary.sum_of(["sin", "cos", "tan", "log", "pow", "div"]), name="quick")
+    forward, _ = assemble(op, TARGETS["sm_90"], 512, 512, dtype=dtype, precision="fast")
+    assert all(f"{name}.approx" in forward for name in ("sin", "cos", "lg2", "ex2", "rcp"))
+    assert not re.search(r"div\.(full|rn)\.f32|\.local", forward)
+    assert ("cvt.rni" in forward) == (dtype == torch.float32)
+
+
+@each_target
+@pytest.mark.parametrize("shape", [(), (256, 1), (1024,)], ids=["scalar", "channel", "column"])
+def test_learnable_tensors_keep_the_vectors_and_need_no_atomics(shape, target, assemble):
+    alpha = torch.empty(shape, requires_grad=True)
+    for assembly in assemble(learnable.swish, target, (8, 256, 1024), alpha=alpha):
+        assert accesses(assembly) >= VECTORS_ONLY
+        assert not accesses(assembly) & {("load", 2), ("store", 2)}
+        assert not re.search(r"\b(atom|red)\.global|_atomic_", assembly)
 
 
 @each_target

@@ -11,11 +11,10 @@ import fused_act as fa
 from fused_act.backends import choice, devices
 from fused_act.backends.cute import tiles
 from fused_act.ops.linear import calls
-from tests import products
+from tests import learnable, products, vocabulary
 from tests.oracle import OPS, Case
 from tests.products import GELU, SWIGLU, Network
 from tests.test_assembly import VECTORS_ONLY, accesses
-from tests.test_define import FORMULAS
 
 driver = pytest.importorskip("fused_act.backends.cute.driver", reason="needs the CuTe DSL")
 interpreter = pytest.importorskip("tests.interpreter", reason="needs Triton")
@@ -88,11 +87,44 @@ def test_every_layout_and_packed_arithmetic_on_sm_100(options, capability, assem
         assert ("tanh.approx" in assembly) == ("precision" in options)
 
 
-@pytest.mark.parametrize("capability", [90, 100])
-def test_every_primitive_compiles(capability, assemble):
-    op = fa.define(lambda x: sum(f(x) for f in FORMULAS.values()), name="everything")
-    for assembly in assemble(*both_directions(op, (3, 333)), capability):
+@pytest.mark.parametrize(("capability", "precision"), [(90, "accurate"), (100, "fast")])
+def test_every_primitive_compiles(capability, precision, assemble):
+    names = [name for name in vocabulary.ROWS if not vocabulary.lacking(name, "cute")]
+    op = fa.define(vocabulary.sum_of(names), name="everything")
+    for assembly in assemble(*both_directions(op, 333, 333, precision=precision), capability):
         assert ("store", 2) in accesses(assembly)
+
+
+def test_the_gemm_takes_tensor_parameters(assemble):
+    tensors = Network().tensors("cpu", bias=False)
+    activation = learnable.mixed.bind(alpha=torch.ones(72), beta=torch.ones((), dtype=torch.half))
+
+    def mlp(t):
+        return fa.mlp(t["x"], (t["w"], t["w_up"]), t["w_out"], activation=activation)
+
+    for assembly in assemble(
+        lambda: products.step(mlp, tensors, torch.ones(37, 48)), learnable.mixed
+    ):
+        assert "wgmma" in assembly
+        assert accesses(assembly) == {("load", 2), ("load", 4)}
+
+
+@pytest.mark.parametrize("backend", ["auto", "cute"])
+def test_a_function_that_cute_lacks_keeps_out_of_the_gemm(backend, monkeypatch):
+    monkeypatch.setattr(choice, "why_unavailable", lambda name, device: None)
+    monkeypatch.setattr(devices, "capability_of", lambda device: 90)
+    monkeypatch.setattr(devices, "processors_of", lambda device: 132)
+    monkeypatch.setattr(tiles, "pays", lambda product: True)
+    x, weight = torch.empty(2, 128, 128, dtype=torch.bfloat16)
+    options = {"activation": f"fused_act_user.{vocabulary.op_of('hypot').__name__}"}
+    call = calls.layer_call((x, weight, None, weight), options)
+    product = call.product(call.allocate())
+    if backend == "cute":
+        with pytest.raises(RuntimeError, match="the CuTe DSL has no hypot"):
+            choice.prepare_product(backend, product)
+    else:
+        assert choice.prepare_product(backend, product) is None
+        assert choice.serving_backend(backend, product.job) == "triton"
 
 
 GEMMS = [(tile, Network(), torch.bfloat16) for tile in tiles.TILES] + [
@@ -146,10 +178,11 @@ def test_processes_fill_the_cache_together_and_damage_is_mended(python, tmp_path
 
 def test_a_kernels_key_holds_a_users_formula():
     from fused_act.formula.definition import Math
+    from fused_act.formula.lowering import Target
 
     def key(function):
         variant, _ = fa.define(function, name="rewritten")._signature.formula.select({})
-        return repr(driver.Arithmetic(Math(variant), False, 90))
+        return repr(driver.Arithmetic(Math(variant), Target(90)))
 
     assert key(lambda x: 2 * x) == key(lambda x: 2 * x) != key(lambda x: 3 * x)
 

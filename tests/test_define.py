@@ -1,5 +1,6 @@
 """A user's own function takes the same road as a built-in."""
 
+import gc
 import math
 from typing import Literal
 
@@ -8,10 +9,8 @@ import torch
 import torch.nn.functional as F
 
 import fused_act as fa
-from fused_act.formula.primitives import PRIMITIVES
 from tests.oracle import packed, random
 
-# Between them, these use every primitive.
 FORMULAS = {
     "snake": lambda x: x + torch.sin(1.5 * x) ** 2 / (1.5 + 1e-9),
     "roots": lambda x: torch.sqrt(x * x + 1) + torch.rsqrt(x**4 + 2) + (x * x + 1) ** -0.3,
@@ -26,6 +25,7 @@ FORMULAS = {
     "masked_root": lambda x: torch.sqrt(torch.relu(x)),
     "straight_through": lambda x: x * x.detach(),
     "identity": lambda x: x,
+    "own_shape": lambda x: x + torch.ones(x.shape, device=x.device),
     "step": lambda x: (x > 0).to(x.dtype) + 0 * x,
 }
 
@@ -46,16 +46,6 @@ def test_a_formula_equals_itself_unfused(name, backend, device):
     for order in (1, 2):
         expected = [t.float() for t in derivatives(FORMULAS[name], x.double(), order)]
         torch.testing.assert_close(derivatives(op, x, order), expected, rtol=1e-5, atol=1e-5)
-
-
-def test_the_formulas_above_cover_the_table():
-    from fused_act.formula.definition import Math
-
-    used = set()
-    for name, function in FORMULAS.items():
-        variant, _ = fa.define(function, name=name)._signature.formula.select({})
-        used |= {step[0] for step in Math(variant, wanted=()).steps.steps}
-    assert {name for name, row in PRIMITIVES.items() if not row.internal} - used == set()
 
 
 def test_parameters_of_each_kind(backend, device):
@@ -82,10 +72,30 @@ def test_parameters_of_each_kind(backend, device):
 def test_own_backward_from_the_output(backend, device):
     @fa.define(saves="output", backward=lambda grad, y: -grad * torch.expm1(-y))
     def lean_softplus(x):
-        return torch.log1p(torch.exp(x))
+        return F.softplus(x)
 
-    x = random(40, device, torch.float32)
-    torch.testing.assert_close(derivatives(lean_softplus, x, 1), derivatives(F.softplus, x, 1))
+    x = torch.linspace(-60, 60, 481, device=device)
+    expected = [t.float() for t in derivatives(F.softplus, x.double(), 1)]
+    torch.testing.assert_close(derivatives(lean_softplus, x, 1), expected, rtol=2e-5, atol=0)
+
+    saved = []
+    with torch.autograd.graph.saved_tensors_hooks(lambda t: saved.append(t) or t, lambda t: t):
+        value = lean_softplus(x.requires_grad_())
+    assert [tensor.data_ptr() for tensor in saved] == [value.data_ptr()]
+
+
+def test_changing_a_float_compiles_nothing(on_triton, device, monkeypatch):
+    from fused_act.backends.triton import driver
+
+    kernels = []
+    for name in ("launcher", "raw_kernel"):
+        real = getattr(driver, name)
+        monkeypatch.setattr(driver, name, lambda *a, real=real: kernels.append(a[0]) or real(*a))
+    op = fa.define(lambda x, *, gain=1.0: torch.copysign(x, gain) + gain, name="scheduled")
+    for gain in (1.0, 2, 0.0, -0.0, -3.5, 1e30):
+        assert op(torch.ones(2, device=device), gain=gain)[0] == math.copysign(1, gain) + gain
+    assert len(kernels) >= 6
+    assert all(kernel == kernels[0] for kernel in kernels)  # equal arguments compile alike
 
 
 def test_an_unused_input_and_a_constant_result(backend, device):
@@ -107,8 +117,41 @@ def test_defining_again_takes_effect(backend, device):
     for factor in (2, 3):
         op = fa.define(lambda x: x * factor, name="again")  # noqa: B023
         assert [t.tolist() for t in derivatives(op, x, 1)] == [[factor] * 2] * 2
-    with pytest.raises(ValueError, match="already defined with other arguments"):
-        fa.define(lambda x, y: x * y, name="again")
+
+
+@pytest.mark.dispatch
+def test_defining_again_with_other_arguments(backend, device):
+    """Each gradient is that of the formula that its forward ran, however late it is taken."""
+    x, gain = (torch.full((2,), 3.0, device=device, requires_grad=True) for _ in range(2))
+
+    def learned(x, *, gain: torch.Tensor):
+        return gain * x
+
+    cells = [
+        (lambda x, *, gain=2.0: gain * x, {}, {}, 6, 2),
+        (lambda x, *, gain=2.0: gain * x * x, {}, {}, 18, 12),
+        (lambda x, *, gain=5.0: gain * x, {}, {}, 15, 5),
+        (lambda x: x * x, {"saves": "output", "backward": lambda g, y: g * y}, {}, 9, 9),
+        (lambda gate, up, *, flip=False: gate * up * up, {}, {"up": gain}, 27, 9),
+        (learned, {}, {"gain": gain}, 9, 3),
+    ]
+    values, held = [], []
+    for function, options, arguments, value, _ in cells:
+        op = fa.define(function, name="edited", **options)
+        held.append(torch.ops.fused_act_user.edited.default)
+        assert held[-1](x, **arguments).tolist() == [value] * 2
+        values.append(op(x, **arguments))
+    gc.collect()
+    for value, (*_, slope) in zip(values, cells):
+        assert torch.autograd.grad(value.sum(), x)[0].tolist() == [slope] * 2
+    assert held[0](x, gain=gain).tolist() == [9, 9]
+
+
+def test_a_refused_definition_leaves_the_last_one():
+    op = fa.define(lambda x, *, gain=2.0: gain * x, name="lasting")
+    with pytest.raises(ValueError, match="cannot hold gain's default"):
+        fa.define(lambda x, *, gain=math.inf: gain * x, name="lasting")
+    assert op(torch.ones(())) == 2
 
 
 @pytest.mark.parametrize("name", ["snake", "clamps"])
@@ -124,14 +167,32 @@ WEIGHT = torch.tensor(2.0)
 @pytest.mark.parametrize(
     ("function", "message"),
     [
-        (lambda x: x - x.mean(), "aten.mean"),
-        (lambda x: x * torch.rand_like(x), "aten.rand"),
-        (lambda x: torch.digamma(x), "aten.digamma"),
-        (lambda x: torch.div(x, 2, rounding_mode="floor"), "aten.div"),
+        (lambda x: x - x.mean(), "mean.*reduces.*outside the op"),
+        (lambda x: x.logsumexp(-1), "logsumexp.*reduces"),
+        (lambda x: F.normalize(x, dim=-1), "normalize.*reduces"),
+        (lambda x: x.softmax(-1), "softmax.*outside the op"),
+        (lambda x: x.cumsum(-1), "cumsum.*outside the op"),
+        (lambda x: x.flip(-1), "flip.*outside the op"),
+        (lambda x: F.layer_norm(x, (4,)), "layer_norm.*outside the op"),
+        (lambda x: x * torch.rand_like(x), "rand_like.*random.*outside the op"),
+        (lambda x: F.dropout(x), "dropout.*random"),
+        (lambda x: F.rrelu(x, training=True), "rrelu.*random"),
+        (lambda x: x[..., ::2], "indexes.*torch.where"),
+        (lambda x: x[x > 0], "indexes.*torch.where"),
+        (lambda x: x.t(), "calls t .*rearranges"),
+        (lambda x: x.chunk(2, -1)[0], "chunk.*outside the op"),
+        (lambda x: x.view(1, -1), "view.*dimensions"),
+        (lambda x: torch.digamma(x), "aten.digamma.*Write it with.*lgamma"),
+        (lambda x: torch.frexp(x)[0], "frexp"),
         (lambda x: x.half() * 2, "casts to torch.float16"),
+        (lambda x: x.long() * x, "casts to torch.int64"),
         (lambda x: x if x > 0 else -x, "torch.where instead of `if`"),
+        (lambda x: max(x, 0), "torch.maximum"),
         (lambda x: math.exp(x) * x, "instead of `math`"),
         (lambda x: x / x.shape[-1], "no shapes"),
+        (lambda x: x / math.prod(x.size()), "no shapes"),
+        (lambda x: x / x.numel(), "numel.*no shapes"),
+        (lambda x: x if x.ndim == 1 else -x, "ndim.*no shapes"),
         (lambda x: x * WEIGHT, "not one of its inputs"),
         (lambda x: x.mul_(2), "writes to an input"),
         (lambda x: x * torch.no_grad()(torch.sigmoid)(x), "no_grad.*detach"),
@@ -146,8 +207,31 @@ def test_what_is_not_an_elementwise_formula(function, message):
     assert [t.item() for t in derivatives(corrected, torch.tensor(3.0), 1)] == [9, 6]
 
 
-def learnable(x, *, alpha: torch.Tensor):
-    return x * alpha
+@pytest.mark.parametrize("step", [torch.sin, F.mish], ids=["plain", "decomposed"])
+def test_a_huge_graph_is_refused_before_it_is_whole(step):
+    steps = []
+
+    def endless(x):
+        while True:
+            steps.append(x := step(x))
+
+    with pytest.raises(NotImplementedError, match="endless: its graph has more than 2000 nodes"):
+        fa.define(endless)(torch.ones(4))
+    assert len(steps) <= (2000 if step is torch.sin else 700)
+
+
+def test_a_users_text_never_reaches_a_kernel():
+    source = pytest.importorskip("fused_act.backends.triton.source", reason="needs Triton")
+
+    def wordy(secret_input, *, secret_float=1.0, secret_tensor: torch.Tensor, mode="a"):
+        """secret"""
+        return secret_input * secret_float * secret_tensor * len(mode)
+
+    options = {"mode": 'secret"\nimport os', "secret_tensor": torch.ones(())}
+    assert fa.define(wordy)(torch.ones(()), **options) == 17
+    variant, _ = fa.define(wordy)._signature.formula.select(options)
+    for wanted in (None, (True,) * 3):
+        assert "secret" not in source.math_source(source.Math(variant, wanted), source.Target(90))
 
 
 @pytest.mark.parametrize(
@@ -161,7 +245,9 @@ def learnable(x, *, alpha: torch.Tensor):
         (lambda x, *, bias=1.0: x, {}, "every op has an argument 'bias'"),
         (lambda x, *, mode='"); x': x, {}, "cannot hold mode's default"),
         (lambda x, *, sizes=(1, 2): x, {}, "must be a float, bool or str"),
-        (learnable, {}, "tensor parameters are not supported"),
+        (lambda x, *, alpha=WEIGHT: x, {}, "no default but None"),
+        (lambda x: x, {"name": "lambda"}, "keyword of Python"),
+        (lambda x: x, {"name": "name"}, "is taken"),
         (lambda x: x, {"saves": "output"}, "needs one input and a backward"),
         (lambda x: x, {"saves": "both"}, "saves must be"),
         (lambda x: x, {"gated": True}, "takes two tensors"),

@@ -99,7 +99,7 @@ def test_the_accuracy_promise(dtype, device):
             own[position].detach().fill_(1)
 
 
-def test_every_primitive(device):
+def test_formulas_of_users(device):
     formulas = FORMULAS | {"extreme": lambda x: (x.abs().clamp(min=1e-40) + 1).reciprocal()}
     defined = [fa.define(function, name=name) for name, function in formulas.items()]
     x = random((len(defined), 300), device, torch.float32, scale=2.0)
@@ -186,6 +186,20 @@ def test_defining_again_takes_effect(device):
     for factor in (2, 3):
         fa.define(lambda x: x * factor, name="recompiled")  # noqa: B023
         assert [t.tolist() for t in step(compiled, [x])] == [[factor] * 2] * 2
+
+
+@pytest.mark.dispatch
+@pytest.mark.parametrize("backend", ["auto", "torch"])
+def test_defining_again_with_other_defaults_takes_effect(backend, device):
+    x, op = torch.ones(2, device=device), fa.define(lambda x: x, name="tuned")
+    callers = [
+        torch.compile(lambda x: op(x, backend=backend), fullgraph=True),
+        torch.compile(lambda x: torch.ops.fused_act_user.tuned(x, backend=backend), fullgraph=True),
+    ]
+    for gain in (2.0, 3.0):
+        fa.define(lambda x, *, gain=gain: x * gain, name="tuned")
+        for compiled in callers:
+            assert [t.tolist() for t in step(compiled, [x])] == [[gain] * 2] * 2
 
 
 def test_either_order_of_imports_and_a_cache_that_follows_the_formula(python, device):

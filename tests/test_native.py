@@ -14,6 +14,7 @@ from hypothesis import strategies as st
 import fused_act as fa
 from fused_act.ops import execution
 from fused_act.ops.native import library
+from tests import learnable
 from tests.conftest import ROOT
 from tests.oracle import Case, random
 from tests.test_launch import FORMS, check_form
@@ -75,6 +76,23 @@ def test_row_counts_share_entries(form, width, trips, device):
         leading = (2, rows // 2) if rows % 2 == 0 else (rows,)
         check_form(form, *(random((*leading, width), device) for _ in range(3)))
     assert trips == {"describe": 2 * 4}
+
+
+@pytest.mark.parametrize("shape", [(), (1, 1, 1), (24,), (6, 1), (1, 6, 1)], ids=str)
+def test_batch_sizes_share_an_entry_with_a_tensor_parameter(shape, trips, device):
+    alpha = random(shape, device, torch.float32, 1.0)
+    with interpreter.own_plans(learnable.swish):
+        for batch in (9, 11, 13):
+            x = random((batch, 6, 24), device, torch.float32)
+            torch.testing.assert_close(learnable.swish(x, alpha=alpha), x * (alpha * x).sigmoid())
+    assert trips == {"describe": 1}
+
+
+def test_no_entry_serves_a_call_whose_parameter_means_something_else(on_triton, device):
+    weight = random(8, device, torch.float32)
+    for shape in [(64, 8), (8, 8, 8), (64, 8), (7, 8, 8)]:
+        x = random(shape, device, torch.float32)
+        assert torch.equal(learnable.prelu(x, weight=weight), torch.prelu(x, weight))
 
 
 @st.composite

@@ -76,7 +76,7 @@ def _liger_mlp(x: Tensor, gate: Tensor, up: Tensor, down: Tensor) -> Tensor:
     return F.linear(LigerSiLUMulFunction.apply(F.linear(x, gate), F.linear(x, up)), down)
 
 
-def _training_step(function: Callable[..., Tensor], tensors: list[Tensor], grad: Tensor) -> Step:
+def training_step(function: Callable[..., Tensor], tensors: list[Tensor], grad: Tensor) -> Step:
     leaves = [tensor.detach().requires_grad_() for tensor in tensors]
 
     def step() -> Any:
@@ -111,7 +111,7 @@ class Network:
             "torch.compile": torch.compile(eager, fullgraph=True, dynamic=False),
             "eager": eager,
         } | ({"Liger": _liger_mlp} if self.gated else {})
-        steps = {name: _training_step(f, tensors, grad) for name, f in functions.items()}
+        steps = {name: training_step(f, tensors, grad) for name, f in functions.items()}
         steps["bare"] = _bare_products(x, w_in, w_out, grad)
         return steps | (_quack_steps(x, w_in, w_out, grad) if self.shape in SHAPES else {})
 
@@ -144,7 +144,7 @@ def _quack_steps(x: Tensor, w_in: Tensor, w_out: Tensor, grad: Tensor) -> dict[s
         return output, grad.T @ value, gradient @ w_in, gradient.T @ x
 
     untuned = functools.partial(mlp_func, activation="swiglu", tuned=False)
-    return {"QuACK": _training_step(untuned, [x, w_in, w_out], grad), "QuACK + cuBLAS": with_cublas}
+    return {"QuACK": training_step(untuned, [x, w_in, w_out], grad), "QuACK + cuBLAS": with_cublas}
 
 
 NETWORKS = (

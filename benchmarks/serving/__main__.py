@@ -4,10 +4,8 @@ import torch
 from tqdm import tqdm
 
 from benchmarks import command
-from benchmarks.report import Results, preamble, shape_name, table
+from benchmarks.report import Results, preamble, shape_name, times_and_ratios
 from benchmarks.serving.measure import Quantized, all_cases
-
-_COLUMNS = ("fused_act", "torch.compile", "limit")
 
 
 def _measure() -> Results:
@@ -21,23 +19,14 @@ def _measure() -> Results:
     return results
 
 
-def _table(rows: dict[str, dict[str, float]]) -> str:
-    def cells(times: dict[str, float]) -> list[str]:
-        ratios = [f"{times['fused_act'] / times[name]:.3f}" for name in _COLUMNS[1:]]
-        return [*(f"{times[name]:.1f}" for name in _COLUMNS), *ratios]
-
-    header = ["µs", *_COLUMNS, *(f"over {name}" for name in _COLUMNS[1:])]
-    return table(header, [[label, *cells(times)] for label, times in rows.items()])
-
-
 def _markdown(results: Results) -> str:
     sections = [
         "# Measurements of FP8 output, a bias and row scales",
         preamble(results["machine"], "#fp8-a-bias-and-row-scales"),
         "## act_quant",
-        _table(results["FP8"]),
+        times_and_ratios(results["FP8"]),
         "## With a bias and row scales, and both gradients",
-        _table(results["routed"]),
+        times_and_ratios(results["routed"]),
     ]
     return "\n\n".join(sections) + "\n"
 

@@ -87,18 +87,27 @@ def why_unavailable(name: str, device: torch.device) -> str | None:
     return None
 
 
+def _why_not(name: str, job: Job) -> str | None:
+    reason = why_unavailable(name, job.device)
+    if not reason and name != "torch" and (function := job.math.lacking(name)):
+        return f"{_TITLES[name]} has no {function}"
+    return reason
+
+
 def serving_backend(requested: str, job: Job) -> str:
     if job.dtype == torch.float64 or job.device.type == "meta":
         return "torch"
     if requested == "auto":
         # The two elementwise kernels are as fast, and Triton's also keeps that speed at odd sizes.
-        return next(name for name in BACKEND_NAMES[1:] if not why_unavailable(name, job.device))
-    if reason := why_unavailable(requested, job.device):
-        raise RuntimeError(
-            f"{job.math.variant.formula.name}: backend {requested!r} cannot serve this call: "
-            f"{reason}. Use backend='auto'."
-        )
-    return requested
+        return next(name for name in BACKEND_NAMES[1:] if not _why_not(name, job))
+    if not (reason := _why_not(requested, job)):
+        return requested
+    if job.math.wanted and job.math.lacking("triton"):  # a derivative that no back end has
+        return "torch"
+    raise RuntimeError(
+        f"{job.math.variant.formula.name}: backend {requested!r} cannot serve this call: "
+        f"{reason}. Use backend='auto'."
+    )
 
 
 def kernel_backend(requested: str, job: Job) -> str:
@@ -116,7 +125,7 @@ def prepare(requested: str, job: Job) -> Runner:
         return elementwise.prepare(job)
     from fused_act.backends.triton import launch, sums_launch
 
-    has_sums = any(role.one_per for role in job.output_roles)
+    has_sums = job.shape and any(role.one_per for role in job.output_roles)
     return sums_launch.prepare(job) if has_sums else launch.prepare(job)
 
 
@@ -158,9 +167,10 @@ def prepare_product(requested: str, product: Product) -> Runner | None:
 
         if decode_launch.fits(product) and (not automatic or decode_launch.pays(product)):
             return decode_launch.prepare(product)
-    if tiles.fits(product) and (
-        requested == "cute"
-        or (automatic and tiles.pays(product) and not why_unavailable("cute", job.device))
+    if (
+        tiles.fits(product)
+        and (requested == "cute" or (automatic and tiles.pays(product)))
+        and not _why_not("cute", job)
     ):
         from fused_act.backends.cute import launch
 

@@ -9,6 +9,7 @@ from typing import Literal, NamedTuple
 import torch
 
 from fused_act.formula.definition import Math
+from fused_act.formula.lowering import Target
 
 LAYOUTS = ("gate_up", "up_gate", "interleaved")
 PRECISIONS = ("accurate", "fast")
@@ -24,7 +25,18 @@ class Role(NamedTuple):
     """How a tensor, or its gradient, relates to a job's shape."""
 
     packed: bool = False
-    one_per: Literal["column", "row"] | None = None  # a bias, or a row's scale
+    # A bias has a value for each column, and a row's scale for each row. A tensor parameter has
+    # one for each column, for each index along the dimension ``channel``, or for the whole tensor.
+    one_per: Literal["column", "row", "channel", "tensor"] | None = None
+    channel: int = 0  # counted from the end
+
+    def broadcasting(self, tensor: torch.Tensor, rank: int) -> torch.Tensor:
+        """A view that broadcasts to a shape of that rank."""
+        if self.one_per == "row" and tensor.ndim < rank:
+            return tensor.unsqueeze(-1)
+        if self.one_per == "channel":
+            return tensor.reshape(tensor.numel(), *[1] * (-1 - self.channel))
+        return tensor.reshape(()) if self.one_per == "tensor" else tensor
 
 
 @dataclass(frozen=True)
@@ -32,7 +44,7 @@ class Job:
     """Apply ``math`` to every element of ``shape``. Inputs broadcast to it; outputs have it.
 
     With a ``layout``, the first input and the bias are packed, and so are their gradients. Triton
-    sums the gradients of the bias and the row's scale; other back ends write them at full size.
+    sums the gradients of tensors that elements share; other back ends write them at full size.
     """
 
     math: Math
@@ -42,6 +54,10 @@ class Job:
     shape: torch.Size
     dtype: torch.dtype  # of the forward value
     device: torch.device
+    parameter_roles: tuple[Role, ...] = ()
+
+    def target(self, capability: int) -> Target:
+        return Target.of(capability, self.precision, self.dtype)
 
     @property
     def arithmetic_dtype(self) -> torch.dtype:
@@ -53,9 +69,10 @@ class Job:
 
     @property
     def input_roles(self) -> list[Role]:
-        """For x, up, the bias, the row's scale and the incoming gradient, as far as they exist."""
+        """For x, up, tensor parameters, the bias, the row's scale and the incoming gradient."""
         math, packed = self.math, self.layout is not None
         roles = [Role(packed)] * (1 if packed else math.variant.formula.arity)
+        roles += self.parameter_roles
         roles += [Role(packed, "column")] * math.biased + [Role(one_per="row")] * math.scaled
         return roles + [Role()] * (math.wanted is not None)
 
@@ -74,8 +91,7 @@ class Job:
         """The views of a tensor that are the math's operands, or its results."""
         if self.layout and role.packed:
             return split(tensor, self.layout)
-        lacks_last_dimension = role.one_per == "row" and tensor.ndim < len(self.shape)
-        return (tensor.unsqueeze(-1) if lacks_last_dimension else tensor,)
+        return (role.broadcasting(tensor, len(self.shape)),)
 
     def operands(self, inputs: Tensors) -> list[torch.Tensor]:
         return [part for pair in zip(inputs, self.input_roles) for part in self.parts(*pair)]

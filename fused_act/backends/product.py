@@ -17,6 +17,7 @@ class Part(NamedTuple):
     offset: int  # in bytes
     strides: tuple[int, ...]
     aligned: bool
+    dtype: torch.dtype
 
 
 @dataclass(frozen=True)
@@ -32,6 +33,7 @@ class Product:
     weights: tuple[Part, ...]  # each width × depth
     biases: tuple[Part, ...]
     kept: tuple[Part, ...]  # what the backward loads
+    parameters: tuple[Part, ...]  # each with a stride along the width, which is 0 for a scalar
     outputs: tuple[Part, ...]  # pre-activations or their gradients, if any; then the value, if any
 
     @property
@@ -72,7 +74,7 @@ class Product:
             and strides[dim] == 1
             and strides[1 - dim] >= extent
             and not strides[1 - dim] % VECTOR
-            for _, _, strides, aligned in self.weights
+            for _, _, strides, aligned, _ in self.weights
         )
 
 
@@ -81,8 +83,8 @@ def parts_of(source: int, tensor: torch.Tensor, layout: str | None, dim: int) ->
     halves = split(tensor.movedim(dim, -1), layout) if layout else ()
     views = [half.movedim(-1, dim) for half in halves] or [tensor]
     return [
-        Part(source, view.data_ptr() - tensor.data_ptr(), view.stride(), is_aligned(view))
-        for view in views
+        Part(source, v.data_ptr() - tensor.data_ptr(), v.stride(), is_aligned(v), v.dtype)
+        for v in views
     ]
 
 

@@ -11,6 +11,7 @@ from fused_act.backends.job import Job, Role, Tensors
 
 # 16 bytes of the narrowest dtype.
 VECTOR = 8
+_SECTOR = 16  # the elements in the 32 bytes that memory moves at least
 MAX_GRID_HEIGHT = 65535
 # Starts and strides up to this are constants of the kernel: broadcast, dense and interleaved.
 COMPILED_IN = 2
@@ -62,10 +63,10 @@ def grid(width: int, height: int) -> tuple[int, int, int]:
 
 def tile(job: Job, inputs: Tensors, outputs: Tensors) -> Tiling:
     """Follows the first output's order in memory, and makes rows as long as it can."""
-    views = _views(job, inputs, outputs, job.output_roles)
-    order = sorted(range(len(job.shape)), key=lambda dim: -views[len(inputs)].strides[dim])
+    views = _views(job, inputs, outputs, [Role(role.packed) for role in job.output_roles])
+    order = _memory_order(views[len(inputs)], len(job.shape))
     sizes, views = _merge_dimensions(job.shape, views, order)
-    transposed = any(view.strides[-1] > 2 and 1 in view.strides[:-1] for view in views)
+    transposed = any(map(_is_transposed, views))
     elements, threads = _bucket(math.prod(sizes), _bytes_read(job, inputs))
     if len(sizes) == 1:
         columns = elements
@@ -77,14 +78,35 @@ def tile(job: Job, inputs: Tensors, outputs: Tensors) -> Tiling:
 
 
 def tile_rows(
-    job: Job, inputs: Tensors, outputs: Tensors, roles: Sequence[Role], size: Bucket, columns: int
+    job: Job,
+    inputs: Tensors,
+    outputs: Tensors,
+    roles: Sequence[Role],
+    size: Bucket,
+    columns: int,
+    in_order: bool = True,
 ) -> Tiling:
-    """Keeps the rows as they are, and in order, for a kernel that reduces along or across them."""
-    views = _views(job, inputs, outputs, roles)
-    row_sizes, merged = _merge_dimensions(job.shape, views, range(len(job.shape) - 1))
+    """Keeps the rows as they are, for a kernel that reduces along or across them.
+
+    Unless they must be ``in_order``, it takes them as the first input has them in memory.
+    """
+    views, dims = _views(job, inputs, outputs, roles), len(job.shape) - 1
+    transposed = not in_order and _is_transposed(views[0])
+    order = _memory_order(views[0], dims) if transposed else range(dims)
+    row_sizes, merged = _merge_dimensions(job.shape, views, order)
     steps = [view.strides[-1] if job.shape[-1] > 1 else 1 for view in views]
     views = [View(view.starts, (*view.strides, step)) for view, step in zip(merged, steps)]
-    return _tiling(views, [*row_sizes, job.shape[-1]], size, columns, transposed=False)
+    if transposed:
+        size = Bucket(_SECTOR * columns, min(256, max(size.threads, columns)))
+    return _tiling(views, [*row_sizes, job.shape[-1]], size, columns, transposed)
+
+
+def _memory_order(view: View, dims: int) -> list[int]:
+    return sorted(range(dims), key=lambda dim: -view.strides[dim])
+
+
+def _is_transposed(view: View) -> bool:
+    return view.strides[-1] > 2 and 1 in view.strides[:-1]
 
 
 def _tiling(

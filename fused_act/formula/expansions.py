@@ -1,15 +1,15 @@
 """Float32 special functions, built from the few that a GPU has in hardware.
 
 An H200 has time for about 30 instructions per bf16 element of a one-input op before arithmetic,
-not memory, sets the pace. libdevice's erfc and log1p leave no room for the rest; these do, at a
-relative error of about 2e-6. The coefficients are minimax fits of relative error, lowest power
+not memory, sets the pace. libdevice's erfc, expm1 and log1p leave no room for the rest; these do,
+at a relative error of about 2e-6. The coefficients are minimax fits of relative error, lowest power
 first. Subnormal results of exp2 and reciprocal flush to zero.
 
 The arguments are fx proxies, so operators and torch functions record primitives of the same name.
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -18,6 +18,8 @@ _LOG2_E = math.log2(math.e)
 
 # (tanh(x) − x) / x³ in powers of x², for |x| ≤ 0.6
 _TANH = (-0.33332598, 0.13313127, -0.05221223, 0.015613199)
+# (expm1(x) − x) / x² in powers of x, for |x| ≤ 0.25
+_EXPM1 = (0.49999836, 0.1666671, 0.041774195, 0.00833594)
 # (log1p(x) − x) / x² in powers of x, for |x| ≤ 0.125
 _LOG1P = (-0.49998727, 0.3333173, -0.25328046, 0.2032004)
 # erfc(x)·exp(x²) / t in powers of t = 1 / (1 + 27x/64), for 0 ≤ x ≤ 9.2, where erfc underflows
@@ -34,12 +36,41 @@ def _polynomial(coefficients: Sequence[float], x: Any) -> Any:
     return total
 
 
-def log2_approx(x: Any) -> Any:
-    return x.tracer.create_proxy("call_function", log2_approx, (x,), {})
+def _recorded(name: str) -> Callable[..., Any]:
+    """Records a primitive that PyTorch lacks, or whose first operand it wants as a tensor."""
+
+    def primitive(*operands: Any) -> Any:
+        return operands[-1].tracer.create_proxy("call_function", primitive, operands, {})
+
+    primitive.__name__ = primitive.__qualname__ = name
+    return primitive
 
 
-def tanh_approx(x: Any) -> Any:
-    return x.tracer.create_proxy("call_function", tanh_approx, (x,), {})
+div_rn, log2_approx = _recorded("div_rn"), _recorded("log2_approx")
+sin_approx, cos_approx = _recorded("sin_approx"), _recorded("cos_approx")
+tanh_approx, div, _copysign = _recorded("tanh_approx"), _recorded("div"), _recorded("copysign")
+
+
+def fast_div(x: Any, divisor: Any) -> Any:
+    return x * torch.reciprocal(divisor)
+
+
+def exact_reciprocal(x: Any) -> Any:
+    return div_rn(1.0, x)
+
+
+def remainder(x: Any, divisor: Any) -> Any:
+    rest = torch.fmod(x, divisor)
+    wrong_sign = torch.logical_and(rest != 0, torch.logical_xor(rest < 0, divisor < 0))
+    return torch.where(wrong_sign, rest + divisor, rest)
+
+
+def isinf(x: Any) -> Any:
+    return torch.abs(x) == math.inf
+
+
+def signbit(x: Any) -> Any:
+    return _copysign(1.0, x) < 0
 
 
 def sign(x: Any) -> Any:
@@ -48,6 +79,42 @@ def sign(x: Any) -> Any:
 
 def exp(x: Any) -> Any:
     return torch.exp2(x * _LOG2_E)
+
+
+def expm1(x: Any) -> Any:
+    near_zero = x * (x * _polynomial(_EXPM1, x) + 1)
+    return torch.where(torch.abs(x) < 0.25, near_zero, torch.exp(x) - 1)
+
+
+def fast_log(x: Any) -> Any:
+    return log2_approx(x) * math.log(2)
+
+
+def fast_log10(x: Any) -> Any:
+    return log2_approx(x) * math.log10(2)
+
+
+def fast_pow(x: Any, exponent: Any) -> Any:
+    is_one = torch.logical_or(exponent == 0, torch.abs(x) == 1)  # or it could be 0 × ∞
+    size = torch.where(is_one, 1.0, torch.exp2(exponent * log2_approx(torch.abs(x))))
+    even = torch.floor(exponent * 0.5) * 2 == exponent
+    sign_below_zero = torch.where(torch.floor(exponent) == exponent, -1.0, math.nan)
+    return torch.where(x < 0, size * torch.where(even, 1.0, sign_below_zero), size)
+
+
+def fast_tan(x: Any) -> Any:
+    return sin_approx(x) * torch.reciprocal(cos_approx(x))
+
+
+def within_one_turn(periodic: Callable[[Any], Any]) -> Callable[[Any], Any]:
+    """The hardware's own reduction of an angle is off by about 1e-7 of it."""
+
+    def reduced(x: Any) -> Any:
+        turns = torch.round(x * (1 / math.tau))
+        # The first part of 2π is so short that its product is exact.
+        return periodic(x - turns * 6.28125 - turns * (math.tau - 6.28125))
+
+    return reduced
 
 
 def sigmoid(x: Any) -> Any:

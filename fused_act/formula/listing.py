@@ -7,6 +7,8 @@ from typing import Any, NamedTuple
 
 import torch
 
+from fused_act.formula.primitives import PRIMITIVES
+
 
 class Listing(NamedTuple):
     """Values are numbered in order: the arguments, then a value for each step.
@@ -28,6 +30,17 @@ def constant(value: float, like: torch.Tensor) -> torch.Tensor:
     return torch.full((), in_range(value, like.dtype), dtype=like.dtype, device=like.device)
 
 
+def ancestors(*roots: Any) -> set[torch.fx.Node]:
+    found: set[torch.fx.Node] = set()
+    pending = list(roots)
+    while pending:
+        node = pending.pop()
+        if node not in found:
+            found.add(node)
+            pending += node.all_input_nodes
+    return found
+
+
 def to_graph(listing: Listing, wanted: Sequence[bool] | None = None) -> torch.fx.Graph:
     """A graph of torch functions that computes the wanted results, in any floating-point dtype."""
     graph = torch.fx.Graph()
@@ -37,7 +50,8 @@ def to_graph(listing: Listing, wanted: Sequence[bool] | None = None) -> torch.fx
             values.append(graph.call_function(constant, (operands[0], values[0])))
         else:
             arguments = tuple(values[i] for i in operands)
-            values.append(graph.call_function(getattr(torch, name), arguments))
+            function = PRIMITIVES[name].aten or getattr(torch, name)
+            values.append(graph.call_function(function, arguments))
     results = itertools.compress(listing.results, wanted or itertools.repeat(True))
     graph.output(tuple(values[i] for i in results))
     graph.eliminate_dead_code()

@@ -1,33 +1,82 @@
 """Rewrites a graph of primitives into those that a GPU back end spells directly."""
 
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Collection
+from typing import Any, NamedTuple
 
+import torch
 from torch.fx import Graph, Node, Proxy
 from torch.fx.proxy import GraphAppendingTracer
 
-from fused_act.formula.listing import constant
-from fused_act.formula.primitives import PRIMITIVES
+from fused_act.formula import expansions
+from fused_act.formula.listing import ancestors, constant
+from fused_act.formula.primitives import PRIMITIVES, Primitive, primitive_name
+
+_Expansion = Callable[..., Any]
+_EXACT: dict[str, _Expansion] = {
+    "div": expansions.div_rn,
+    "reciprocal": expansions.exact_reciprocal,
+}
 
 
-def primitive_name(node: Node) -> str:
-    assert callable(node.target)
-    return node.target.__name__
+class Target(NamedTuple):
+    capability: int  # NVIDIA's, as 90, or 0 for another GPU
+    fast: bool = False
+    fast_16_bit: bool = False
+
+    @classmethod
+    def of(cls, capability: int, precision: str, dtype: torch.dtype) -> "Target":
+        fast = precision == "fast"
+        return cls(capability, fast, fast and dtype.itemsize == 2)
+
+    def expansion(self, row: Primitive) -> _Expansion | None:
+        for form in row.fast:
+            allowed = self.fast_16_bit if form.only_16_bit else self.fast
+            if allowed and self.capability >= form.capability:
+                return form.expansion
+        return row.expansion
 
 
-def lower(graph: Graph, *, fast: bool, capability: int) -> None:
-    """Inlines every expansion, in place. ``capability`` is NVIDIA's (90), or 0 for other GPUs."""
-    tracer = GraphAppendingTracer(graph)
+def steps_of(graph: Graph) -> dict[Node, Primitive]:
+    calls = (node for node in graph.nodes if node.op == "call_function")
+    return {node: PRIMITIVES[primitive_name(node)] for node in calls if node.target is not constant}
+
+
+def lower(graph: Graph, target: Target, parameters: Collection[Node] = ()) -> None:
+    """Inlines every expansion, in place. ``parameters`` are the arguments that elements share."""
+    divisions, tracer = _divisions(graph, parameters), GraphAppendingTracer(graph)
     # New nodes go after the one that they replace, so this loop expands them in their turn.
     for node in graph.nodes:
         if node.op != "call_function" or node.target is constant:
             continue
-        row = PRIMITIVES[primitive_name(node)]
-        expansion: Callable[..., Any] | None = row.expansion
-        if fast and row.fast and capability >= row.fast_from:
-            expansion = row.fast
-        if expansion:
+        if expansion := divisions.get(node) or target.expansion(PRIMITIVES[primitive_name(node)]):
             with graph.inserting_before(node.next):
-                result = expansion(*(Proxy(operand, tracer) for operand in node.all_input_nodes))
+                result = expansion(
+                    *(Proxy(x, tracer) if isinstance(x, Node) else x for x in node.args)
+                )
             node.replace_all_uses_with(result.node)
     graph.eliminate_dead_code()
+
+
+def _divisions(graph: Graph, parameters: Collection[Node]) -> dict[Node, _Expansion]:
+    """A GPU's usual division is 2 ulps off. Some must be exact, and some can be cheaper."""
+    steps = steps_of(graph)
+    # Or floor(x / step) could be one too low where the step divides x.
+    exact = ancestors(*(node for node, row in steps.items() if row.stepped))
+    varying = set(graph.find_nodes(op="placeholder")).difference(parameters)
+    divisions: dict[Node, _Expansion] = {}
+    for node in steps:
+        if varying.intersection(node.all_input_nodes):
+            varying.add(node)
+        name = primitive_name(node)
+        if name in _EXACT and node in exact:
+            divisions[node] = _EXACT[name]
+        elif name == "div" and node in varying and node.args[1] not in varying:
+            divisions[node] = _by_parameter
+    return divisions
+
+
+def _by_parameter(x: Any, divisor: Any) -> Any:
+    """The inverse is taken once for many elements, as PyTorch takes a number's."""
+    if divisor.node.target is constant and divisor.node.args[0]:
+        return x * (1 / divisor.node.args[0])
+    return x * expansions.div(1.0, divisor)

@@ -1,6 +1,7 @@
 """A formula's keyword-only parameters, as read from its signature."""
 
 import inspect
+import keyword
 import numbers
 import re
 import types
@@ -18,6 +19,7 @@ RESERVED_NAMES = frozenset(
     {"x", "up", "bias", "row_scale", "layout", "precision", "backend"}
     | {"grad", "output_mask", "return_value"}
 )
+_FOR_A_TENSOR = " Pass float(tensor). To learn it, use fa.define and annotate it as torch.Tensor."
 
 
 @dataclass(frozen=True)
@@ -34,7 +36,7 @@ def one_of(*choices: str) -> Domain:
 
 @dataclass(frozen=True)
 class Parameter:
-    """A float is a run-time value. A string, a bool or None selects a variant of the formula."""
+    """A float is a run-time value, and a tensor learns. A str, bool or None selects a variant."""
 
     name: str
     kind: type
@@ -46,11 +48,21 @@ class Parameter:
     def required(self) -> bool:
         return self.default is REQUIRED
 
+    @property
+    def learnable(self) -> bool:
+        return self.kind is torch.Tensor
+
     def check(self, owner: str, value: Any) -> None:
         if value is None and self.optional:
             return
-        if not isinstance(value, (float, numbers.Real) if self.kind is float else self.kind):
-            fix = " Pass float(tensor)." if isinstance(value, torch.Tensor) else ""
+        if self.learnable:
+            if not isinstance(value, (torch.Tensor, torch.fx.Proxy)):
+                raise TypeError(
+                    f"{owner}: {self.name} must be a tensor, not {type(value).__name__}. "
+                    "Make one with torch.tensor."
+                )
+        elif not isinstance(value, (float, numbers.Real) if self.kind is float else self.kind):
+            fix = _FOR_A_TENSOR if isinstance(value, torch.Tensor) else ""
             raise TypeError(
                 f"{owner}: {self.name} must be a {self.kind.__name__}, "
                 f"not {type(value).__name__}.{fix}"
@@ -68,6 +80,8 @@ def check_identifier(name: str, role: str) -> None:
             f"{name!r} cannot be {role}: use ASCII letters, digits and underscores, "
             "starting with a letter."
         )
+    if keyword.iskeyword(name):
+        raise ValueError(f"{name!r} cannot be {role}: it is a keyword of Python.")
 
 
 def read_parameter(owner: str, declared: inspect.Parameter, annotation: Any) -> Parameter:
@@ -93,11 +107,16 @@ def read_parameter(owner: str, declared: inspect.Parameter, annotation: Any) -> 
         annotation, domain = str, one_of(*typing.get_args(annotation))
 
     if annotation in (torch.Tensor, torch.nn.Parameter):
-        raise NotImplementedError(
-            f"{owner}: tensor parameters are not supported yet. Make {name} a float."
-        )
+        if default is not REQUIRED and default is not None:
+            raise TypeError(
+                f"{owner}: the tensor {name} can have no default but None. Give its first value "
+                f"to {owner}.module()."
+            )
+        return Parameter(name, torch.Tensor, default, optional)
     if annotation not in (float, int, bool, str):
-        raise TypeError(f"{owner}: {name} must be a float, bool or str, not {annotation}.")
+        raise TypeError(
+            f"{owner}: {name} must be a float, bool or str, or a torch.Tensor, not {annotation}."
+        )
     parameter = Parameter(
         name, float if annotation is int else annotation, default, optional, domain
     )

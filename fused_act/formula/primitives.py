@@ -2,11 +2,20 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
-from torch.fx import Proxy
+import torch
+from torch.fx import Node, Proxy
 
-from fused_act.formula import expansions
+from fused_act.formula import derivatives, expansions
+
+
+class Fast(NamedTuple):
+    """What precision="fast" uses instead, on NVIDIA GPUs."""
+
+    expansion: Callable[..., Proxy]
+    capability: int = 70  # the least
+    only_16_bit: bool = False  # its error would show in a float32 result
 
 
 @dataclass(frozen=True)
@@ -15,7 +24,7 @@ class Primitive:
     triton: str | None = None
     # CuTe's spelling: a function of `cute.math`, to which `where` is added, and the operands.
     cute: Callable[..., Any] | None = None
-    # A one-operand instruction that Triton and Inductor use instead on NVIDIA GPUs.
+    # An instruction that Triton and Inductor use instead on NVIDIA GPUs.
     ptx: str | None = None
     # Its name among Inductor's operations, if that is another.
     inductor: str | None = None
@@ -23,22 +32,50 @@ class Primitive:
     paired: str | None = None
     # The same function in terms of other primitives, shared by every back end.
     expansion: Callable[..., Proxy] | None = None
-    # What precision="fast" uses instead, on NVIDIA GPUs from this compute capability.
-    fast: Callable[..., Proxy] | None = None
-    fast_from: int = 0
+    # The first that suits the GPU and the dtype is taken.
+    fast: tuple[Fast, ...] = ()
+    # What runs it through ATen, if not the function of that name in torch.
+    aten: Callable[..., torch.Tensor] | None = None
     # A letter for each operand and for the result: "f" is a float, "b" a boolean.
     takes: str = "f"
     gives: str = "f"
-    # Only expansions use it: PyTorch has no such function.
+    # It jumps, so an operand's last bit matters.
+    stepped: bool = False
+    # A formula cannot call it: only expansions or derivatives do.
     internal: bool = False
+    # Tracing rewrites it into other rows, so it needs no spelling.
+    decomposed: bool = False
+
+    @property
+    def assembly(self) -> tuple[str, str]:
+        """``ptx`` with its registers, and their constraints."""
+        registers = ", ".join(f"${i}" for i in range(1 + len(self.takes)))
+        return f"{self.ptx} {registers};", "=f" + ",f" * len(self.takes)
 
 
 def _math(name: str, **options: bool) -> Callable[..., Any]:
     return lambda math, *operands: getattr(math, name)(*operands, **options)
 
 
+def _library(name: str, cute: str | None, takes: str = "f", **columns: Any) -> Primitive:
+    """A function of libdevice, and its name in `cute.math` if that has it."""
+    operands = ", ".join(f"{{{i}}}" for i in range(len(takes)))
+    spelling = _math(cute) if cute else None
+    return Primitive(f"libdevice.{name}({operands})", spelling, takes=takes, **columns)
+
+
+def _hardware(name: str, instruction: str, **columns: Any) -> Primitive:
+    """An instruction of NVIDIA's special function unit, which flushes subnormal numbers."""
+    cute = _math(name, approx=True, ftz=True)
+    return Primitive(cute=cute, ptx=f"{instruction}.approx.ftz.f32", **columns)
+
+
 def _comparison(triton: str, cute: Callable[..., Any]) -> Primitive:
     return Primitive(triton, cute, takes="ff", gives="b")
+
+
+def _logic(triton: str, cute: Callable[..., Any]) -> Primitive:
+    return Primitive(triton, cute, takes="bb", gives="b")
 
 
 def _extremum(triton: str, cute: str) -> Primitive:
@@ -46,35 +83,77 @@ def _extremum(triton: str, cute: str) -> Primitive:
     return Primitive(spelling, _math(cute, propagate_nan=True), takes="ff")
 
 
-_HARDWARE = {"approx": True, "ftz": True}
+def _periodic(triton: str, cute: str, hardware: Callable[..., Proxy]) -> Primitive:
+    fast = Fast(hardware, only_16_bit=True), Fast(expansions.within_one_turn(hardware))
+    return Primitive(f"{triton}({{0}})", _math(cute), fast=fast)
+
+
+def per_channel(weight: torch.Tensor) -> torch.Tensor:
+    return weight
+
+
+_PLAIN = ("asin", "acos", "atan", "sinh", "cosh", "asinh", "acosh", "atanh", "erf", "rsqrt")
 
 PRIMITIVES = {
     "add": Primitive("{0} + {1}", _math("add"), paired="add_packed_f32x2", takes="ff"),
     "sub": Primitive("{0} - {1}", _math("sub"), paired="sub_packed_f32x2", takes="ff"),
     "mul": Primitive("{0} * {1}", _math("mul"), paired="mul_packed_f32x2", takes="ff"),
-    "div": Primitive("{0} / {1}", _math("div"), inductor="truediv", takes="ff"),
+    "div": Primitive(
+        "{0} / {1}",
+        _math("div", full=True),
+        inductor="truediv",
+        fast=(Fast(expansions.fast_div),),
+        takes="ff",
+    ),
+    "addcmul": Primitive(takes="fff", decomposed=True),
     # Triton's -x is 0 - x, which loses the sign of zero.
     "neg": Primitive("{0} * -1.0", _math("neg")),
     "abs": Primitive("tl.abs({0})", _math("abs")),
     "sign": Primitive(expansion=expansions.sign),
     "detach": Primitive("{0}", lambda _, x: x, inductor="identity"),
-    "reciprocal": Primitive("1.0 / {0}", _math("rcp", **_HARDWARE), "rcp.approx.ftz.f32"),
+    "reciprocal": _hardware("rcp", "rcp", triton="1.0 / {0}"),
     "sqrt": Primitive("tl.sqrt_rn({0})", _math("sqrt")),
-    "rsqrt": Primitive("libdevice.rsqrt({0})", _math("rsqrt")),
-    "pow": Primitive("libdevice.pow({0}, {1})", _math("pow"), takes="ff"),
-    "exp2": Primitive("tl.exp2({0})", _math("exp2", **_HARDWARE)),
+    "pow": _library("pow", "pow", "ff", fast=(Fast(expansions.fast_pow),)),
+    "hypot": _library("hypot", None, "ff"),
+    "ldexp": Primitive(takes="ff", decomposed=True),
+    "exp2": _hardware("exp2", "ex2", triton="tl.exp2({0})"),
     "exp": Primitive(expansion=expansions.exp),
-    "expm1": Primitive("libdevice.expm1({0})", _math("expm1")),
-    "log": Primitive("libdevice.log({0})", _math("log")),
+    "expm1": Primitive(expansion=expansions.expm1),
+    "log": _library("log", "log", fast=(Fast(expansions.fast_log),)),
+    "log2": _library("log2", "log2", fast=(Fast(expansions.log2_approx),)),
+    "log10": _library("log10", "log10", fast=(Fast(expansions.fast_log10),)),
     "log1p": Primitive(expansion=expansions.log1p),
-    "sin": Primitive("libdevice.sin({0})", _math("sin")),
-    "cos": Primitive("libdevice.cos({0})", _math("cos")),
-    "erf": Primitive("libdevice.erf({0})", _math("erf")),
+    "sin": _periodic("tile_sin", "sin", expansions.sin_approx),
+    "cos": _periodic("tile_cos", "cos", expansions.cos_approx),
+    "tan": _periodic("libdevice.tan", "tan", expansions.fast_tan),
+    "atan2": _library("atan2", "atan2", "ff"),
+    **{name: _library(name, name) for name in _PLAIN},
+    "sigmoid": Primitive(expansion=expansions.sigmoid, fast=(Fast(expansions.fast_sigmoid, 75),)),
+    "tanh": Primitive(expansion=expansions.tanh, fast=(Fast(expansions.tanh_approx, 75),)),
     "erfc": Primitive(expansion=expansions.erfc),
-    "sigmoid": Primitive(expansion=expansions.sigmoid, fast=expansions.fast_sigmoid, fast_from=75),
-    "tanh": Primitive(expansion=expansions.tanh, fast=expansions.tanh_approx, fast_from=75),
+    "erfcx": _library("erfcx", None, aten=torch.special.erfcx),
+    "erfinv": _library("erfinv", None),
+    "lgamma": _library("lgamma", None),
+    "bessel_j0": _library("j0", None, aten=derivatives.bessel_j0),
+    "bessel_j1": _library("j1", None, aten=derivatives.bessel_j1),
+    "bessel_y0": _library("y0", None, aten=derivatives.bessel_y0),
+    "bessel_y1": _library("y1", None, aten=derivatives.bessel_y1),
+    "i0": _library("cyl_bessel_i0", None),
+    "i1": _library("cyl_bessel_i1", None, aten=torch.special.i1),
+    "floor": _library("floor", "floor", stepped=True),
+    "ceil": _library("ceil", "ceil", stepped=True),
+    "trunc": _library("trunc", "trunc", stepped=True),
+    "frac": Primitive(decomposed=True),
+    # libdevice's round takes halves away from zero, and PyTorch's to even.
+    "round": _library("nearbyint", "roundeven", stepped=True),
+    # CuTe's rem is x − y·trunc(x / y), which loses the remainder of a large quotient.
+    "fmod": _library("fmod", None, "ff", stepped=True),
+    "remainder": Primitive(expansion=expansions.remainder, takes="ff", stepped=True),
+    "copysign": _library("copysign", "copysign", "ff"),
+    "nextafter": _library("nextafter", None, "ff", aten=derivatives.nextafter),
     "maximum": _extremum("tl.maximum", "max"),
     "minimum": _extremum("tl.minimum", "min"),
+    "clamp": Primitive(takes="fff", decomposed=True),
     "where": Primitive("tl.where({0}, {1}, {2})", _math("where"), takes="bff"),
     "eq": _comparison("{0} == {1}", lambda _, a, b: a == b),
     "ne": _comparison("{0} != {1}", lambda _, a, b: a != b),
@@ -82,12 +161,30 @@ PRIMITIVES = {
     "le": _comparison("{0} <= {1}", lambda _, a, b: a <= b),
     "gt": _comparison("{0} > {1}", lambda _, a, b: a > b),
     "ge": _comparison("{0} >= {1}", lambda _, a, b: a >= b),
+    "signbit": Primitive(expansion=expansions.signbit, gives="b"),
     "isnan": Primitive("{0} != {0}", lambda _, x: x != x, gives="b"),
-    "logical_and": Primitive("{0} & {1}", lambda _, a, b: a & b, takes="bb", gives="b"),
-    "logical_or": Primitive("{0} | {1}", lambda _, a, b: a | b, takes="bb", gives="b"),
+    "isinf": Primitive(expansion=expansions.isinf, gives="b"),
+    "isfinite": Primitive(gives="b", decomposed=True),
+    "logical_and": _logic("{0} & {1}", lambda _, a, b: a & b),
+    "logical_or": _logic("{0} | {1}", lambda _, a, b: a | b),
+    "logical_xor": _logic("{0} ^ {1}", lambda _, a, b: a ^ b),
     "logical_not": Primitive("{0} == 0", lambda _, x: x ^ True, takes="b", gives="b"),
-    "log2_approx": Primitive(
-        "tl.log2({0})", _math("log2", **_HARDWARE), "lg2.approx.ftz.f32", "log2", internal=True
+    # Marks the weight of F.prelu, which lies along dimension 1.
+    "per_channel": Primitive(
+        "{0}", lambda _, x: x, inductor="identity", aten=per_channel, internal=True
     ),
+    # lgamma's derivative. No GPU library has it, so that backward runs through ATen.
+    "digamma": Primitive(internal=True),
+    "div_rn": Primitive(
+        "tl.div_rn({0}, {1})", _math("div"), "div.rn.f32", "truediv", takes="ff", internal=True
+    ),
+    "log2_approx": _hardware("log2", "lg2", triton="tl.log2({0})", inductor="log2", internal=True),
+    "sin_approx": _hardware("sin", "sin", internal=True),
+    "cos_approx": _hardware("cos", "cos", internal=True),
     "tanh_approx": Primitive(None, _math("tanh", approx=True), "tanh.approx.f32", internal=True),
 }
+
+
+def primitive_name(node: Node) -> str:
+    """Of a node of ATen's or of ours. Those of torch.special go by their names within it."""
+    return getattr(node.target, "__name__", "").partition(".")[0].removeprefix("special_")

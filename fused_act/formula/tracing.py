@@ -7,7 +7,9 @@ import torch
 
 from fused_act.formula.isolation import in_clean_state
 from fused_act.formula.listing import Listing
-from fused_act.formula.translation import UnsupportedOperation, translate
+from fused_act.formula.mistakes import Mistake, rehearse
+from fused_act.formula.substitutes import Substitutes
+from fused_act.formula.translation import translate
 
 _Tensors = Sequence[torch.Tensor]
 
@@ -44,54 +46,40 @@ def slope_first(function: Callable[..., torch.Tensor]) -> Callable[..., _Tensors
     return backward
 
 
-class _RefuseHiddenGradients(torch.overrides.TorchFunctionMode):
-    """The graph cannot record that autograd was off, so its second derivative would be wrong."""
-
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if not torch.is_grad_enabled():
-            raise UnsupportedOperation(
-                "it uses torch.no_grad or an autograd.Function. Use .detach(), or backward=."
-            )
-        return func(*args, **(kwargs or {}))
-
-
 def trace(
-    name: str, function: Callable[..., _Tensors], arguments: int, *, differentiable: bool
+    name: str, function: Callable[..., _Tensors], arguments: int, *, differentiable: int
 ) -> Listing:
-    """Traces ``function`` over that many float32 tensors."""
+    """Traces ``function`` over that many float32 tensors, of which the first need gradients."""
 
-    def checked(*tensors: torch.Tensor) -> _Tensors:
-        # Anomaly mode is not thread-local, and its checks read values.
-        with torch.autograd.set_detect_anomaly(False), _RefuseHiddenGradients():
-            results = function(*tensors)
-        for result in results:
-            if not isinstance(result, torch.Tensor):
-                raise TypeError(f"it must return a tensor, not {type(result).__name__}")
-        return results
+    def examples(leaves: int) -> _Tensors:
+        return [
+            torch.ones((), dtype=torch.float32, requires_grad=i < leaves) for i in range(arguments)
+        ]
+
+    def substituted(*tensors: torch.Tensor) -> _Tensors:
+        with Substitutes():
+            return function(*tensors)
 
     def run() -> Listing:
         from torch.fx.experimental.proxy_tensor import make_fx
 
-        # Without dimensions, a function that looks at a shape fails instead of freezing it.
-        examples = [
-            torch.ones((), dtype=torch.float32, requires_grad=differentiable)
-            for _ in range(arguments)
-        ]
-        recorded = make_fx(checked, {})(*examples)  # without a table, detach becomes alias
+        # Anomaly mode is not thread-local, and its checks read values.
+        with torch.autograd.set_detect_anomaly(False):
+            rehearse(function, examples(differentiable), _decompositions())
+            # Without a table, detach becomes alias.
+            recorded = make_fx(substituted, {})(*examples(differentiable))
         # Autograd's formulas update tensors in place. A second pass rewrites that, and decomposes.
         functional = torch.func.functionalize(recorded)
-        module = make_fx(functional, _decompositions())(*(x.detach() for x in examples))
-        return translate(module)
+        return translate(make_fx(functional, _decompositions())(*examples(0)))
 
     try:
         return in_clean_state(run)
-    except UnsupportedOperation as error:
-        raise NotImplementedError(f"{name}: {error}") from None
+    except Mistake as error:
+        raise NotImplementedError(f"{name}: {error}") from error.__cause__
     except (RuntimeError, TypeError, IndexError) as error:
         raise RuntimeError(
-            f"{name} cannot be traced as an elementwise formula. Inputs and float parameters are "
-            "0-d tensors while tracing: use torch.where instead of `if`, torch functions instead "
-            f"of `math`, and no shapes or indexing. The cause: {error}"
+            f"{name} cannot be traced as an elementwise formula, whose inputs and float parameters "
+            f"are 0-d tensors. The cause: {error}"
         ) from error
 
 
@@ -102,7 +90,10 @@ def _decompositions() -> dict[Any, Callable[..., Any]]:
     table: dict[Any, Callable[..., Any]] = dict(core_aten_decompositions())
     extra = [aten.clamp, aten.elu, aten.gelu, aten.hardtanh, aten.leaky_relu, aten.relu]
     table |= get_decompositions(extra)
+    for shrink in (aten.softshrink_backward, aten.hardshrink_backward):
+        table[shrink.default] = lambda grad, x, lambd: torch.where(x.abs() <= lambd, 0.0, grad)
     # `translate` has its own rule for each of these.
-    for own in (aten.detach, aten.sigmoid_backward, aten.ones_like, aten.zeros_like):
-        table.pop(own.default, None)
+    own = aten.detach, aten.sigmoid_backward, aten.ones_like, aten.zeros_like, aten._prelu_kernel
+    for packet in own:
+        table.pop(packet.default, None)
     return table

@@ -5,19 +5,19 @@ from typing import Any
 import torch
 from torch.fx import GraphModule, Node
 
-from fused_act.formula.listing import Listing
-from fused_act.formula.primitives import PRIMITIVES
+from fused_act.formula.listing import Listing, ancestors
+from fused_act.formula.mistakes import OUTSIDE, Mistake
+from fused_act.formula.primitives import PRIMITIVES, primitive_name
 
-_IDENTITIES = {"alias", "clone", "lift_fresh_copy", "lift_fresh"}
+_IDENTITIES = {"alias", "clone", "expand", "lift_fresh_copy", "lift_fresh"}
 _SYNONYMS = {
     "bitwise_and": "logical_and",
     "bitwise_or": "logical_or",
+    "bitwise_xor": "logical_xor",
     "bitwise_not": "logical_not",
 }
-
-
-class UnsupportedOperation(Exception):
-    """The message completes "<the op's name>: ..."."""
+# Exponents that need no pow, which takes some 60 instructions.
+_SHORT_POWERS = (0.5, -0.5, *range(-3, 9))
 
 
 def translate(module: GraphModule) -> Listing:
@@ -25,30 +25,15 @@ def translate(module: GraphModule) -> Listing:
     (results,) = module.graph.output_node().args
     assert isinstance(results, (tuple, list))
     for node in module.graph.nodes:
-        if _name(node) == "copy_":
-            raise UnsupportedOperation("it writes to an input. Use out-of-place functions.")
-    translator = _Translator(module, _ancestors(results[-1]))
-    needed = _ancestors(*results)
+        if primitive_name(node) == "copy_":
+            raise Mistake("it writes to an input. Use out-of-place functions.")
+    translator = _Translator(module, ancestors(results[-1]))
+    needed = ancestors(*results)
     for node in module.graph.nodes:
         if node in needed and node.op != "placeholder":
             translator.add(node)
     numbers = [translator.operand(result, "f") for result in results]
     return Listing(translator.arguments, translator.steps, numbers)
-
-
-def _name(node: Node) -> str:
-    return getattr(node.target, "__name__", "").partition(".")[0]
-
-
-def _ancestors(*roots: Any) -> set[Node]:
-    found: set[Node] = set()
-    pending = list(roots)
-    while pending:
-        node = pending.pop()
-        if node not in found:
-            found.add(node)
-            pending += node.all_input_nodes
-    return found
 
 
 class _Translator:
@@ -78,10 +63,10 @@ class _Translator:
         return self._convert(number, kind)
 
     def _rewrite(self, node: Node, dtype: torch.dtype) -> int:
-        name, arguments = _name(node), node.args
+        name, arguments = primitive_name(node), node.args
         if name in ("scalar_tensor", "full", "full_like"):
             return self.operand(arguments[-1], "f")
-        if name in ("zeros_like", "ones_like"):
+        if name in ("zeros_like", "ones_like", "empty", "empty_permuted"):
             return self._constant(name == "ones_like")
         if name in _SYNONYMS and dtype == torch.bool:
             name = _SYNONYMS[name]
@@ -93,19 +78,29 @@ class _Translator:
         ):
             return self.operand(arguments[0], "f")
         if name == "_to_copy":
-            raise UnsupportedOperation(f"it casts to {dtype}. Leave dtypes to the op.")
+            raise Mistake(f"it casts to {dtype}. Leave dtypes to the op.")
         if name == "sigmoid_backward":
             grad, output = (self.operand(argument, "f") for argument in arguments)
             return self._step("mul", grad, self._sigmoid_slope(output))
-        if name == "pow" and isinstance(arguments[1], (int, float)) and arguments[1] in range(9):
-            return self._whole_power(self.operand(arguments[0], "f"), int(arguments[1]))
+        if name == "div" and (rounding := node.kwargs.get("rounding_mode")):
+            a, b = (self.operand(argument, "f") for argument in arguments)
+            quotient = self._step("div", a, b)
+            return self._step("trunc", quotient) if rounding == "trunc" else self._floored(a, b)
+        if name == "_prelu_kernel":
+            x, weight = (self.operand(argument, "f") for argument in arguments)
+            scaled = self._step("mul", x, self._step("per_channel", weight))
+            return self._step("where", self._step("gt", x, self._constant(0)), x, scaled)
+        if name == "pow" and arguments[1] in _SHORT_POWERS:
+            return self._power(self.operand(arguments[0], "f"), arguments[1])
+        if name == "pow" and arguments[0] == 2:
+            return self._step("exp2", self.operand(arguments[1], "f"))
 
         primitive = PRIMITIVES.get(name)
         options = {key: value for key, value in node.kwargs.items() if value is not None}
         alpha = options.pop("alpha", 1)
-        if primitive is None or primitive.internal or options:
+        if primitive is None or options or len(arguments) != len(primitive.takes):
             raise self._refusal(node)
-        if len(arguments) != len(primitive.takes):
+        if primitive.decomposed or (primitive.internal and node in self._forward_nodes):
             raise self._refusal(node)
         operands = [self.operand(*pair) for pair in zip(arguments, primitive.takes)]
         if alpha != 1:
@@ -121,17 +116,31 @@ class _Translator:
             complement = self._step("sub", self._constant(1), output)
         return self._step("mul", output, complement)
 
-    def _whole_power(self, base: int, exponent: int) -> int:
+    def _floored(self, a: int, b: int) -> int:
+        """a // b, which agrees with the remainder where the rounded a / b would not."""
+        rest, zero = self._step("fmod", a, b), self._constant(0)
+        whole = self._step("round", self._step("div", self._step("sub", a, rest), b))
+        below = self._step("lt", self._step("mul", rest, self._step("sign", b)), zero)
+        floored = self._step("sub", whole, self._convert(below, "f"))
+        return self._step("where", self._step("eq", b, zero), self._step("div", a, b), floored)
+
+    def _power(self, base: int, exponent: Any) -> int:
+        if exponent in (0.5, -0.5):
+            return self._step("sqrt" if exponent > 0 else "rsqrt", base)
+        if exponent < 0:
+            return self._power(self._step("div", self._constant(1), base), -exponent)
         if exponent < 2:
             return base if exponent else self._constant(1)
-        return self._step("mul", self._whole_power(base, exponent - 1), base)
+        return self._step("mul", self._power(base, exponent - 1), base)
 
     def _literal(self, node: Node) -> float:
         """A tensor that the function made from a number. Any other could change after tracing."""
         tensor = getattr(self._module, str(node.target))
-        if tensor.ndim or not all(_name(user).startswith("lift_fresh") for user in node.users):
-            raise UnsupportedOperation(
-                "it uses a tensor that is not one of its inputs. Pass a float parameter instead."
+        if tensor.ndim or not all(
+            primitive_name(user).startswith("lift_fresh") for user in node.users
+        ):
+            raise Mistake(
+                "it uses a tensor that is not one of its inputs. Make it a torch.Tensor parameter."
             )
         return float(tensor)
 
@@ -156,9 +165,13 @@ class _Translator:
             self.steps.append(step)
         return self._listed[key]
 
-    def _refusal(self, node: Node) -> UnsupportedOperation:
+    def _refusal(self, node: Node) -> Mistake:
+        if torch.Tag.pointwise not in getattr(node.target, "tags", [torch.Tag.pointwise]):
+            advice = f"If it mixes elements: {OUTSIDE} Otherwise write"
+        else:
+            advice = "Write"
         known = ", ".join(sorted(name for name, row in PRIMITIVES.items() if not row.internal))
-        return UnsupportedOperation(
+        return Mistake(
             f"it or its derivative uses {node.target}, which has no elementwise kernel. "
-            f"Write it with functions that PyTorch decomposes into these: {known}."
+            f"{advice} it with functions that PyTorch decomposes into these: {known}."
         )

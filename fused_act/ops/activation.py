@@ -2,12 +2,13 @@
 
 ``activation`` reads like a call: ``"swiglu_oai(alpha, limit)"``, ``"gelu(approximate='tanh')"``.
 Bare names take their values from ``scalars``, in order, since torch.compile cannot put a traced
-float in a string. Exported programs hold this format, so it lasts.
+float in a string. Those of tensors take theirs from ``learnable``, in the order of the formula's
+signature; each op has a twin with that argument. Exported programs hold this format, so it lasts.
 """
 
 import ast
 import functools
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -18,27 +19,81 @@ from fused_act.formula.parameters import RESERVED_NAMES
 from fused_act.ops.definition import Op, find_op
 
 _SHARED_OPTIONS = ("layout", "precision", "backend")
+_TANH_GELUS = (
+    *("gelu_tanh_approx", "gelu_new", "gelu_fast", "gelu_accurate"),
+    *("gelu_pytorch_tanh", "gelu_python_tanh"),
+)
+# The names that transformers and QuACK use, each with our op and its options.
+ALIASES: dict[str, tuple[str, dict[str, str]]] = {
+    **dict.fromkeys(_TANH_GELUS, ("gelu", {"approximate": "tanh"})),
+    "gelu_python": ("gelu", {}),
+    "relu2": ("relu_sq", {}),
+    "swish": ("silu", {}),
+    "linear": ("_identity", {}),
+    **{
+        name: (f"_{name}", {})
+        for name in ("gelu_10", "hardswish", "laplace", "leaky_relu", "relu6", "sqrtsoftplus")
+    },
+    **{f"{name}-tanh": (name, {"precision": "fast"}) for name in ("silu", "swiglu", "swiglu_oai")},
+}
 
 
 def encode(op: Op, options: Mapping[str, Any]) -> dict[str, Any]:
-    """The keyword arguments that stand for the op with those options. Dynamo traces this."""
+    """The keyword arguments of ``call`` for the op with those options. Dynamo traces this."""
     signature, keywords = op._signature, {}
     name = op.__name__ if signature.formula.built_in else f"{signature.namespace}.{op.__name__}"
-    names, flags, scalars = [], [], []
+    names = [key for key in signature.learnable if options.get(key) is not None]
+    if names:
+        keywords["learnable"] = [options[key] for key in names]
+    flags, scalars = [], []
     for key, value in options.items():
         if key in _SHARED_OPTIONS:
             keywords[key] = value
+        elif key in signature.learnable:
+            continue
         elif signature.options[key].kind is float and value is not None:
             names.append(key)
             scalars.append(float(value))
         else:
             flags.append(f"{key}={value!r}")
-    keywords["activation"] = f"{name}({', '.join(names + flags)})" if names or flags else name
-    return {**keywords, "scalars": scalars} if scalars else keywords
+    if scalars:
+        keywords["scalars"] = scalars
+    text = f"{name}({', '.join(names + flags)})" if names or flags else name
+    return {**keywords, "activation": text}
+
+
+def _twin_name(name: str) -> str:
+    return f"_{name.lstrip('_')}_learnable"
+
+
+def with_twin(schema: str) -> tuple[str, str]:
+    """The schema and its twin's. An overload instead would make the op ambiguous to ``opcheck``."""
+    name, _, rest = schema.partition("(")
+    tensors, _, options = rest.partition("*")
+    # A list of tensors can have no default, and so neither can what comes before it.
+    return (
+        schema,
+        f"{_twin_name(name)}({tensors.replace('=None', '')}Tensor[] learnable, *{options}",
+    )
+
+
+def call(name: str, *tensors: Any, learnable: Tensors = (), **options: Any) -> Any:
+    """Calls the op of that name, or its twin, with a tensor or None for each of its own."""
+    if not learnable:
+        return getattr(torch.ops.fused_act, name).default(*tensors, **options)
+    twin = getattr(torch.ops.fused_act, _twin_name(name)).default
+    return twin(*tensors, list(learnable), **options)
+
+
+def flattened(arguments: Sequence[Any]) -> Sequence[Any]:
+    """A kernel's arguments, with the tensor parameters after all of the op's own tensors."""
+    return (*arguments[:-1], *arguments[-1]) if isinstance(arguments[-1], list) else arguments
 
 
 @functools.cache
 def _parse(text: str) -> tuple[Op, tuple[str, ...], dict[str, Any]]:
+    if text in ALIASES:
+        return find_op("fused_act", ALIASES[text][0]), (), ALIASES[text][1]
     name, _, rest = text.partition("(")
     namespace, _, name = name.rpartition(".")
     try:
@@ -67,12 +122,20 @@ class Activation(NamedTuple):
     options: dict[str, Any]
 
     @classmethod
-    def decode(cls, options: Mapping[str, Any]) -> "Activation":
+    def decode(cls, options: Mapping[str, Any], learnable: Sequence[Any] = ()) -> "Activation":
         op, names, flags = _parse(options["activation"])
-        scalars = options.get("scalars") or ()
-        if len(scalars) != len(names):
-            raise ValueError(f"{options['activation']} needs {len(names)} scalars, not {scalars}.")
-        own = {**flags, **dict(zip(names, scalars))}
+        tensor_names = [name for name in op._signature.learnable if name in names]
+        scalar_names = [name for name in names if name not in tensor_names]
+        own = dict(flags)
+        for kind, keys, values in (
+            ("scalars", scalar_names, options.get("scalars") or ()),
+            ("tensors", tensor_names, learnable),
+        ):
+            if len(keys) != len(values):
+                raise ValueError(
+                    f"{options['activation']} needs {len(keys)} {kind}, not {len(values)}."
+                )
+            own |= zip(keys, values)
         own |= {key: options[key] for key in ("precision", "backend") if key in options}
         if op._signature.default_layout:
             own["layout"] = options.get("layout", "gate_up")
@@ -82,8 +145,25 @@ class Activation(NamedTuple):
     def variant(self) -> Variant:
         return self.op._signature.formula.select(self.options)[0]
 
+    @property
+    def learnable(self) -> list[Any]:
+        """In the order of the op's schema, with None for each that is not given."""
+        return [self.options.get(name) for name in self.op._signature.learnable]
+
     def forward(self, inputs: Tensors) -> torch.Tensor:
         return self.op._overload(*inputs, **self.options)
 
-    def backward(self, grad: torch.Tensor, kept: Tensors, **extras: Any) -> list[torch.Tensor]:
+    def backward(
+        self, grad: torch.Tensor, kept: Tensors, learning: Sequence[bool] = (), **extras: Any
+    ) -> list[torch.Tensor]:
+        """The gradients of what was kept, and then of the given tensors that are ``learning``."""
+        if learnable := self.learnable:
+            flags = iter(learning)
+            mask = [tensor is not None and next(flags, False) for tensor in learnable]
+            extras["output_mask"] = [
+                *[True] * self.op._signature.formula.arity,
+                *mask,
+                False,
+                False,
+            ]
         return list(self.op._registration.backward_op(grad, *kept, **self.options, **extras))

@@ -8,6 +8,7 @@ import torch
 
 from fused_act.formula.definition import Variant
 from fused_act.formula.isolation import in_clean_state
+from fused_act.formula.substitutes import Substitutes
 from fused_act.ops import internals
 from fused_act.ops.execution import Executor
 
@@ -29,7 +30,11 @@ def _kernel(
 ) -> Callable[..., torch.Tensor]:
     @internals.hidden_from_dynamo
     def kernel(*arguments: Any, **options: Any) -> Any:
-        if widens(executor.signature.formula.select(options)[0], arguments[0].dtype, device_type):
+        signature = executor.signature
+        variant, _ = signature.formula.select(
+            options | dict(zip(signature.tensor_names, arguments))
+        )
+        if widens(variant, arguments[0].dtype, device_type):
             arguments = (arguments[0].float(), *arguments[1:])
         with torch.autocast(device_type, enabled=False):
             return op(*arguments, **options)
@@ -47,10 +52,13 @@ def widens(variant: Variant, dtype: torch.dtype, device_type: str) -> bool:
         return internals.aten_has_kernel(formula.name, KEYS[device_type])
 
     def probe() -> bool:
-        inputs = [torch.empty(0, dtype=dtype, device=device_type)] * formula.arity
-        scalars = dict.fromkeys(variant.scalar_names, inputs[0])
-        with torch.autocast(device_type, dtype):
-            result = formula.function(*inputs, **dict(variant.flags), **scalars)
+        inputs = [torch.ones(1, dtype=dtype, device=device_type)] * formula.arity
+        tensors = [torch.ones((), dtype=dtype, device=device_type)]
+        keywords = variant.keywords(
+            tensors * len(variant.tensor_names), tensors * len(variant.scalar_names)
+        )
+        with torch.autocast(device_type, dtype), Substitutes():
+            result = formula.function(*inputs, **keywords)
         return result.dtype == torch.float32
 
     return in_clean_state(probe)

@@ -12,9 +12,10 @@ import torch
 from fused_act.backends import reference
 from fused_act.backends.job import Tensors
 from fused_act.ops import internals
-from fused_act.ops.calls import Arguments, Call, sum_like
+from fused_act.ops.calls import Arguments, Call, backward_call, forward_call, sum_like
 from fused_act.ops.execution import Executor, settle, settle_and_guard
 from fused_act.ops.internals import KeySet, OpOverload
+from fused_act.ops.signature import Signature
 
 
 def forward_kernel(
@@ -32,7 +33,7 @@ def forward_kernel(
         kept = output if signature.formula.keeps_output(scaled=scaled) else arguments[0]
         saved = kept, *arguments[1:]
         ctx.save_for_backward(*saved)
-        ctx.options = options
+        ctx.options, ctx.signature = options, signature
         ctx.set_materialize_grads(False)
         if below:
             ctx.save_for_forward(*saved)
@@ -44,9 +45,12 @@ def forward_kernel(
         if grad is None:
             return (None,) * len(ctx.needs_input_grad)
         if not all(needed):
-            absent = len(executor.signature.tensor_names) - len(needed)
+            absent = len(ctx.signature.tensor_names) - len(needed)
             options = {**options, "output_mask": [*needed, *[False] * absent]}
-        gradients = iter(backward_op(grad, *ctx.saved_tensors, **options))
+        if ctx.signature is executor.signature:
+            gradients = iter(backward_op(grad, *ctx.saved_tensors, **options))
+        else:  # the op was defined again, and this gradient is its earlier formula's
+            gradients = iter(through_aten(ctx.signature, (grad, *ctx.saved_tensors), options))
         return None, None, *[next(gradients) if need else None for need in needed]
 
     def jvp(ctx: Any, _below: None, _options: None, *tangents: Any) -> torch.Tensor:
@@ -54,7 +58,7 @@ def forward_kernel(
         with internals.set_forward_grad_enabled(True):
             saved = [t if t is None else internals.without_tangent(t) for t in ctx.saved_tensors]
             given = [tangent for tangent, t in zip(tangents, saved) if t is not None]
-            return _tangent(executor.describe(saved, ctx.options), given)
+            return _tangent(forward_call(ctx.signature, saved, ctx.options), given)
 
     methods: dict[str, Any] = {"forward": forward, "backward": backward, "jvp": jvp}
     static: dict[str, Any] = {key: staticmethod(method) for key, method in methods.items()}
@@ -99,7 +103,7 @@ def backward_kernel(op: OpOverload, executor: Executor) -> Callable[..., Tensors
             or internals.transforms_active()
             or internals.has_tangent(arguments)
         ):
-            return backward_through_aten(executor, arguments, options)
+            return through_aten(executor.signature, arguments, options)
         if internals.is_plain(keyset):
             return executor.run(arguments, settle(options))
         return internals.below_autograd(op, keyset, *arguments, **options)
@@ -107,10 +111,9 @@ def backward_kernel(op: OpOverload, executor: Executor) -> Callable[..., Tensors
     return kernel
 
 
-def backward_through_aten(
-    executor: Executor, arguments: Arguments, options: Mapping[str, Any]
-) -> Tensors:
-    job, inputs, gradient_of = executor.describe(arguments, options)
+def through_aten(signature: Signature, arguments: Arguments, options: Mapping[str, Any]) -> Tensors:
+    """What the backward op returns, in a way that can be differentiated again."""
+    job, inputs, gradient_of = backward_call(signature, arguments, options)
     results = reference.evaluate(job, inputs) if gradient_of else []
     # Copied, because a result can be an input itself, and an op's outputs must be new tensors.
     return [

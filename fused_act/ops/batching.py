@@ -43,7 +43,7 @@ def backward_rule(op: OpOverload, signature: Signature) -> Callable[..., tuple[A
 
 
 def _has_shared_tensors(signature: Signature, arguments: Arguments) -> bool:
-    """Such a call is repeated for each sample: a bias and its gradient have no room for a batch."""
+    """Such a call is repeated for each sample: a bias or a parameter has no room for a batch."""
     return any(tensor is not None for tensor in arguments[signature.formula.arity :])
 
 

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import torch
 
 from fused_act.backends.job import Job, Role, Tensors, split
-from fused_act.formula.definition import Math
+from fused_act.formula.definition import Math, Variant
 from fused_act.ops.signature import SHARED_TENSORS, Signature
 
 # An op's tensor arguments as the dispatcher passes them, without trailing Nones.
@@ -29,7 +29,7 @@ class Call(NamedTuple):
         return positions if self.job.math.wanted is None else [*positions[1:], 0]
 
     def summed(self, outputs: Tensors) -> list[bool]:
-        """Which outputs are the gradient of a bias, a row's scale or a broadcast input."""
+        """Which outputs are the gradient of a tensor that elements share."""
         whole = self.job.shape, self.job.device
         return [
             bool(role.one_per) or (not role.packed and (t.shape, t.device) != whole)
@@ -54,14 +54,15 @@ class Call(NamedTuple):
 
 def forward_call(signature: Signature, arguments: Arguments, options: Mapping[str, Any]) -> Call:
     formula = signature.formula
-    signature.check_options(options)
     named = {k: v for k, v in zip(signature.tensor_names, arguments) if v is not None}
+    options = {**options, **{key: named.get(key) for key in signature.learnable}}
+    signature.check_options(options)
     if "x" not in named:
         raise TypeError(f"{formula.name}: x must be a tensor, not None.")
     for key, tensor in named.items():
         check_tensor(formula.name, key, tensor)
 
-    inputs = [tensor for key, tensor in named.items() if key not in SHARED_TENSORS]
+    inputs = given(*arguments[: formula.arity])
     x, layout = inputs[0], None
     shape, dtype, device = x.shape, x.dtype, x.device
     if len(inputs) == 2:
@@ -74,9 +75,36 @@ def forward_call(signature: Signature, arguments: Arguments, options: Mapping[st
     variant, scalars = formula.select(options)
     precision = options.get("precision", "accurate")
     math = Math(variant, biased="bias" in named, scaled="row_scale" in named)
-    job = Job(math, scalars, layout, precision, shape, dtype, device)
+    roles = parameter_roles(variant, named, shape, device)
+    job = Job(math, scalars, layout, precision, shape, dtype, device, roles)
     _check_shared_tensors(job, named)
     return Call(job, list(named.values()), [None])
+
+
+def parameter_roles(
+    variant: Variant, tensors: Mapping[str, Any], shape: Sequence[int], device: torch.device
+) -> tuple[Role, ...]:
+    """Checks the tensor parameters of a call whose value has that shape."""
+    for key in variant.tensor_names:
+        check_tensor(variant.formula.name, key, tensors[key])
+        if _is_bound_to_device(tensors[key]) and tensors[key].device != device:
+            raise _on_two_devices(variant.formula.name, device, key, tensors[key].device)
+    return tuple(_parameter_role(variant, key, tensors[key], shape) for key in variant.tensor_names)
+
+
+def _parameter_role(variant: Variant, key: str, tensor: torch.Tensor, shape: Sequence[int]) -> Role:
+    dims = [dim for dim in range(-tensor.ndim, 0) if tensor.shape[dim] != 1]
+    if not dims:
+        return Role(one_per="tensor")
+    if tensor.ndim == 1 and len(shape) > 2 and variant.is_prelu_weight(key):
+        dims = [1 - len(shape)]
+    if len(dims) > 1 or tensor.ndim > len(shape) or tensor.numel() != shape[dims[0]]:
+        raise ValueError(
+            f"{variant.formula.name}: {key} must be one number, or a vector that broadcasts along "
+            f"one dimension of {tuple(shape)}, as (C, 1) does along C of (B, C, T). Its shape is "
+            f"{tuple(tensor.shape)}."
+        )
+    return Role(one_per="column") if dims == [-1] else Role(one_per="channel", channel=dims[0])
 
 
 def _check_shared_tensors(job: Job, named: Mapping[str, torch.Tensor]) -> None:
@@ -94,10 +122,7 @@ def _check_shared_tensors(job: Job, named: Mapping[str, torch.Tensor]) -> None:
                 f"{' or '.join(map(str, shapes[key]))}, not {tuple(tensor.shape)}."
             )
         if tensor.device != job.device:
-            raise ValueError(
-                f"{name}: x is on {job.device} and {key} is on {tensor.device}. "
-                "Move them to one device."
-            )
+            raise _on_two_devices(name, job.device, key, tensor.device)
 
 
 def backward_call(signature: Signature, arguments: Arguments, options: Mapping[str, Any]) -> Call:
@@ -124,9 +149,7 @@ def backward_call(signature: Signature, arguments: Arguments, options: Mapping[s
 
 def sum_like(full: torch.Tensor, source: torch.Tensor, role: Role) -> torch.Tensor:
     """A gradient at full size, summed to the shape of the input that it belongs to."""
-    if role.one_per == "row":
-        return full.sum(-1).view(source.shape)
-    return full.sum_to_size(source.shape)
+    return full.sum_to_size(role.broadcasting(source, full.ndim).shape).reshape(source.shape)
 
 
 def result_dtype(inputs: Sequence[tuple[torch.dtype, int]]) -> torch.dtype:
@@ -176,10 +199,16 @@ def _common_shape(name: str, x: torch.Tensor, up: torch.Tensor) -> torch.Size:
 
 
 def _common_device(name: str, x: torch.Tensor, up: torch.Tensor) -> torch.device:
-    # As in PyTorch, a 0-d CPU tensor goes with any device.
-    devices = {t.device for t in (x, up) if t.ndim or t.device.type != "cpu"} or {x.device}
+    devices = {tensor.device for tensor in (x, up) if _is_bound_to_device(tensor)} or {x.device}
     if len(devices) > 1:
-        raise ValueError(
-            f"{name}: x is on {x.device} and up is on {up.device}. Move them to one device."
-        )
+        raise _on_two_devices(name, x.device, "up", up.device)
     return devices.pop()
+
+
+def _is_bound_to_device(tensor: torch.Tensor) -> bool:
+    """As in PyTorch, a 0-d CPU tensor goes with any device."""
+    return bool(tensor.ndim) or tensor.device.type != "cpu"
+
+
+def _on_two_devices(name: str, device: torch.device, key: str, other: torch.device) -> ValueError:
+    return ValueError(f"{name}: x is on {device} and {key} is on {other}. Move them to one device.")

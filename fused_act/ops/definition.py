@@ -23,11 +23,11 @@ class Op:
 
     def __init__(self, signature: Signature) -> None:
         self._registration = Registration(signature)
-        self._overload: _Function = self._registration.op
         self._adopt(signature)
 
     def _adopt(self, signature: Signature) -> None:
         self._signature = signature
+        self._overload: _Function = self._registration.op
         self.__name__ = signature.formula.name
         self.__doc__ = signature.formula.function.__doc__
         self.__signature__ = signature.python()
@@ -51,6 +51,15 @@ class Op:
     def bind(self, /, **options: Any) -> "Bound":
         """This op with its parameters, ``precision`` or ``backend`` set, for ``activation=``."""
         return Bound(self, options)
+
+    def module(self, /, **parameters: Any) -> torch.nn.Module:
+        """A layer that calls this op with these parameters and options.
+
+        A tensor becomes a learnable ``nn.Parameter`` of the layer, unless it is an ``nn.Buffer``.
+        """
+        from fused_act.ops.layer import OpLayer
+
+        return OpLayer(self, parameters)
 
     def __repr__(self) -> str:
         return f"<op {self._signature.namespace}.{self.__name__}{self.__signature__}>"
@@ -127,11 +136,11 @@ def define(
     """Makes a fused op, ``torch.ops.fused_act_user.<name>``, of an elementwise PyTorch function.
 
     Args:
-        fn: Takes ``x`` or ``(gate, up)``, then keyword-only floats, bools and strings. It is traced
-            at the op's first call.
+        fn: Takes ``x`` or ``(gate, up)``, then keyword-only floats, bools, strings and learnable
+            tensors. It is traced at the op's first call.
         name: The op's name; by default the function's.
-        backward: ``backward(grad, *inputs, **parameters)`` gives each input's gradient. By default
-            autograd derives it.
+        backward: ``backward(grad, *inputs, **parameters)`` gives each input's gradient, and may go
+            on with each element's share of every tensor parameter's. Autograd derives the rest.
         saves: With ``"output"``, the op keeps its output, and ``backward`` gets that for the input.
         gated: Whether one packed tensor may stand for both inputs. By default, if there are two.
         layout: The default layout of packed input.
@@ -148,8 +157,11 @@ def define(
     if layout not in LAYOUTS:
         raise ValueError(f"{formula.name}: layout must be one of {LAYOUTS}, not {layout!r}.")
     signature = Signature(formula, layout if formula.arity == 2 and gated is not False else None)
+    signature.schemas()  # a default that they cannot hold must not end an earlier definition
 
     key = signature.namespace, formula.name
+    if key not in _defined and hasattr(getattr(torch.ops, key[0]), formula.name):
+        raise ValueError(f"torch.ops.{'.'.join(key)} is taken. Give this op another name.")
     if key in _defined:
         _defined[key]._registration.replace(signature)
         _defined[key]._adopt(signature)

@@ -4,7 +4,7 @@ Checks, strides and the choice of kernel depend on a call's metadata alone. They
 and kept as a plan, so that a repeated call only allocates and launches.
 """
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any, TypeVar
 
 import torch
@@ -38,8 +38,14 @@ class Plans(dict[tuple[Any, ...], _AnyPlan]):
 def plan_key(arguments: Arguments, options: Mapping[str, Any]) -> tuple[Any, ...]:
     return (
         *[t if t is None else (t.shape, t.stride(), t.dtype, t.device) for t in arguments],
-        *options.items(),
+        *options_key(options),
     )
+
+
+def options_key(options: Mapping[str, Any]) -> Iterable[Any]:
+    """0.0 and −0.0 are equal, but a formula can tell them apart."""
+    has_zero = 0 in options.values() or 0 in (options.get("scalars") or ())
+    return [repr(options)] if has_zero else options.items()
 
 
 class Executor:
@@ -112,7 +118,7 @@ def redefinitions() -> int:
 
 
 def _key_compile_caches(variant: Variant) -> None:
-    """A compiled graph holds the back end's name, what the op saves, and in places its math."""
+    """A compiled graph holds the back end, what the op saves, and in places defaults and math."""
     internals.key_compile_caches(
         "fused_act", lambda: cache.digest(cache.source_digest(), choice.ambient_backend())
     )
@@ -121,7 +127,11 @@ def _key_compile_caches(variant: Variant) -> None:
         maths = Math(variant), Math(variant, wanted=())
         internals.key_compile_caches(
             f"fused_act_user.{formula.name}{variant.flags}",
-            lambda: cache.digest(formula.saves_output, [math.steps for math in maths]),
+            lambda: cache.digest(
+                formula.saves_output,
+                [(p.name, p.kind, p.default) for p in formula.parameters],
+                [math.steps for math in maths],
+            ),
         )
 
 
@@ -151,23 +161,25 @@ def _prepare(call: Call, outputs: Tensors, backend: str) -> Runner:
         return lambda inputs, outputs: None
     run, roles = choice.prepare(backend, job), job.output_roles
     staged = call.summed(outputs)
-    if choice.kernel_backend(backend, job) == "triton":
+    if choice.kernel_backend(backend, job) == "triton" and job.shape:
         staged = [summed and not role.one_per for summed, role in zip(staged, roles)]
     if call.on_one_device and not any(staged):
         return run
 
     packed_shape = call.inputs[0].shape
 
-    def full_size(role: Role) -> torch.Tensor:
+    def target(output: torch.Tensor, role: Role, full_size: bool) -> torch.Tensor:
+        if not full_size:
+            return output.to(job.device)
         shape = packed_shape if role.packed else job.shape
         return torch.empty(shape, dtype=job.arithmetic_dtype, device=job.device)
 
     def run_staged(inputs: Tensors, outputs: Tensors) -> None:
         # A gradient is summed before it is rounded.
-        targets = [full_size(role) if wide else t for t, role, wide in zip(outputs, roles, staged)]
+        targets = list(map(target, outputs, roles, staged))
         run([tensor.to(job.device) for tensor in inputs], targets)
-        for output, full, role in zip(outputs, targets, roles):
-            if full is not output:
-                output.copy_(sum_like(full, output, role))
+        for output, result, role, full_size in zip(outputs, targets, roles, staged):
+            if result is not output:
+                output.copy_(sum_like(result, output, role) if full_size else result)
 
     return run_staged

@@ -24,6 +24,7 @@ without_autocast = torch._C._DisableAutocast
 _BELOW_AUTOGRAD = torch._C._after_autograd_keyset
 _plain_keys = {torch.DispatchKey.CPU, torch.DispatchKey.CUDA}
 _plain_keysets: dict[int, bool] = {}
+_keepers: dict[str, torch.library.Library] = {}
 
 
 class SingleLevelFunction(torch.autograd.function._SingleLevelFunction):
@@ -74,6 +75,15 @@ def has_hooks(module: torch.nn.Module) -> bool:
 
 def keyword_names(op: OpOverload) -> list[str]:
     return [argument.name for argument in op._schema.arguments if argument.kwarg_only]
+
+
+def undefine(library: torch.library.Library, ops: Sequence[OpOverload]) -> None:
+    """Frees the names of a library's ops, which torch.library.custom_op does in the same way."""
+    for op in (op for op in ops if op.name() not in _keepers):
+        # Whoever still holds the op would reach freed memory, unless some kernel outlives it.
+        keeper = _keepers[op.name()] = torch.library.Library(op.namespace, "IMPL")
+        keeper.impl(op, torch.library.fallthrough_kernel, "TESTING_ONLY_GenericMode")
+    library._destroy()
 
 
 def below_autograd(op: OpOverload, keyset: KeySet, *args: Any, **kwargs: Any) -> Any:

@@ -10,12 +10,10 @@ from torch import Tensor
 from fused_act.backends import choice
 from fused_act.backends.job import Job
 from fused_act.backends.quantization import DTYPES, GROUP_SIZES, Quantization
-from fused_act.formula.definition import read_formula
 from fused_act.ops import execution, internals
-from fused_act.ops.activation import Activation, op_of
+from fused_act.ops.activation import Activation, flattened, op_of, with_twin
 from fused_act.ops.autograd import needs_gradient
 from fused_act.ops.calls import Arguments, check_strided, check_tensor, forward_call, given
-from fused_act.ops.signature import Signature
 
 _SCHEMA = (
     "act_quant(Tensor x, Tensor? up=None, Tensor? bias=None, Tensor? row_scale=None, "
@@ -23,7 +21,7 @@ _SCHEMA = (
     'str precision="accurate", str? backend=None, ScalarType? dtype=None, int? group_size=None, '
     "bool power_of_two=False, bool column_major_scales=False) -> (Tensor, Tensor)"
 )
-_IDENTITY = Signature(read_formula(lambda x: x, "identity", None, "input"), None)
+_TENSORS = 5
 # Block-scaled GEMMs load a column of scales through TMA, which moves multiples of 16 bytes.
 _SCALE_ROWS = 4
 
@@ -50,23 +48,21 @@ class _Call(NamedTuple):
         return q, storage.as_strided_(shape, strides)
 
 
-def _signature(options: Mapping[str, Any]) -> Signature:
-    return _IDENTITY if options["activation"] is None else op_of(options)._signature
+def _with_identity(options: Mapping[str, Any]) -> Mapping[str, Any]:
+    return {**options, "activation": "linear"} if options["activation"] is None else options
 
 
 def _describe(arguments: Arguments, options: Mapping[str, Any]) -> _Call:
-    x, up, bias, row_scale, scale = (*arguments, None, None, None, None)[:5]
-    signature = _signature(options)
-    if signature is _IDENTITY:
-        own = {key: options[key] for key in ("precision", "backend") if key in options}
-    else:
-        own = Activation.decode(options).options
+    x, up, bias, row_scale, scale = (*arguments, None, None, None, None)[:_TENSORS]
+    activation = Activation.decode(_with_identity(options), arguments[_TENSORS:])
+    signature = activation.op._signature
     if up is not None and signature.formula.arity == 1:
         raise ValueError(
             "act_quant: up needs a gated activation, such as 'swiglu', but "
-            f"{signature.formula.name} takes one input."
+            f"{signature.formula.name.lstrip('_')} takes one input."
         )
-    job = forward_call(signature, (*(x, up)[: signature.formula.arity], bias, row_scale), own).job
+    tensors = *(x, up)[: signature.formula.arity], *activation.learnable, bias, row_scale
+    job = forward_call(signature, tensors, activation.options).job
     how = Quantization(
         options.get("dtype") or DTYPES[0],
         options.get("group_size"),
@@ -114,7 +110,8 @@ def _make_plan(arguments: Arguments, options: Mapping[str, Any]) -> _Plan:
     elsewhere = any(tensor.device != device for tensor in given(*arguments))
 
     def plan(arguments: Arguments) -> tuple[Tensor, Tensor]:
-        inputs, outputs = given(*arguments), call.allocate()
+        inputs = given(*arguments[:2], *arguments[_TENSORS:], *arguments[2:_TENSORS])
+        outputs = call.allocate()
         run([tensor.to(device) for tensor in inputs] if elsewhere else inputs, outputs)
         return outputs
 
@@ -123,31 +120,36 @@ def _make_plan(arguments: Arguments, options: Mapping[str, Any]) -> _Plan:
 
 def _run(arguments: Arguments, options: dict[str, Any]) -> tuple[Tensor, Tensor]:
     # A new definition of the activation replaces its signature.
-    key = (*execution.plan_key(arguments, execution.settle(options)), _signature(options))
+    signature = op_of(_with_identity(options))._signature
+    key = (*execution.plan_key(arguments, execution.settle(options)), signature)
     return (_plans.get(key) or _plans.add(key, _make_plan(arguments, options)))(arguments)
 
 
 @internals.hidden_from_dynamo
 def _device_kernel(*arguments: Any, **options: Any) -> Any:
-    check_strided("act_quant", *arguments)
-    return _run(arguments, options)
+    check_strided("act_quant", *flattened(arguments))
+    return _run(flattened(arguments), options)
 
 
-@internals.hidden_from_dynamo
-def _autograd_kernel(keyset: internals.KeySet, /, *arguments: Any, **options: Any) -> Any:
-    if needs_gradient(arguments) or internals.has_tangent(arguments):
-        raise RuntimeError(
-            "act_quant has no derivative, but an input needs a gradient. Call it under "
-            "torch.no_grad(), or detach the input."
-        )
-    if internals.is_plain(keyset):
-        return _run(arguments, options)
-    options = execution.settle_and_guard(options)
-    return internals.below_autograd(act_quant, keyset, *arguments, **options)
+def _autograd_kernel(op: internals.OpOverload) -> Callable[..., Any]:
+    @internals.hidden_from_dynamo
+    def kernel(keyset: internals.KeySet, /, *arguments: Any, **options: Any) -> Any:
+        tensors = flattened(arguments)
+        if needs_gradient(tensors) or internals.has_tangent(tensors):
+            raise RuntimeError(
+                "act_quant has no derivative, but an input needs a gradient. Call it under "
+                "torch.no_grad(), or detach the input."
+            )
+        if internals.is_plain(keyset):
+            return _run(tensors, options)
+        options = execution.settle_and_guard(options)
+        return internals.below_autograd(op, keyset, *arguments, **options)
+
+    return kernel
 
 
 def _fake(*arguments: Any, **options: Any) -> Any:
-    call = _describe(arguments, execution.settle_and_guard(options))
+    call = _describe(flattened(arguments), execution.settle_and_guard(options))
     if options["backend"] != "auto":
         choice.quantizing_backend(options["backend"], call.job, call.how.dtype)
     execution.note_traced(call.job, options["backend"])
@@ -155,8 +157,9 @@ def _fake(*arguments: Any, **options: Any) -> Any:
 
 
 _library = torch.library.Library("fused_act", "FRAGMENT")
-_library.define(_SCHEMA, tags=(torch.Tag.pt2_compliant_tag,))
-act_quant: internals.OpOverload = torch.ops.fused_act.act_quant.default
-_library.impl(act_quant, _device_kernel, "CompositeExplicitAutograd")
-_library.impl(act_quant, _autograd_kernel, "Autograd", with_keyset=True)
-torch.library.register_fake(act_quant, _fake, lib=_library)
+for _schema in with_twin(_SCHEMA):
+    _name = _library.define(_schema, tags=(torch.Tag.pt2_compliant_tag,))
+    _op = getattr(torch.ops.fused_act, _name).default
+    _library.impl(_op, _device_kernel, "CompositeExplicitAutograd")
+    _library.impl(_op, _autograd_kernel(_op), "Autograd", with_keyset=True)
+    torch.library.register_fake(_op, _fake, lib=_library)

@@ -16,8 +16,12 @@ class Registration:
     """The ops last as long as this object does."""
 
     def __init__(self, signature: Signature) -> None:
-        self._forward = forward = Executor(signature, forward_call)
-        self._backward = backward = Executor(signature, backward_call)
+        self._forward = Executor(signature, forward_call)
+        self._backward = Executor(signature, backward_call)
+        self._register(signature)
+
+    def _register(self, signature: Signature) -> None:
+        forward, backward = self._forward, self._backward
         self._library = library = torch.library.Library(signature.namespace, "FRAGMENT")
         names = [
             library.define(s, tags=(torch.Tag.pt2_compliant_tag,)) for s in signature.schemas()
@@ -51,27 +55,29 @@ class Registration:
         torch.library.register_vmap(backward_op, backward_rule, lib=library)
         # The older vmap behind autograd.grad(is_grads_batched=True) cannot loop over this op.
         library.impl(
-            backward_op, lambda *a, **o: autograd.backward_through_aten(backward, a, o), "Batched"
+            backward_op, lambda *a, **o: autograd.through_aten(backward.signature, a, o), "Batched"
         )
         handover.offer(op, forward)
         handover.offer(backward_op, backward)
         # Last, because the registry falls back on the kernels above.
-        self._forget = native.attach(op, forward, backward_op), native.attach(backward_op, backward)
+        self._native = native.Attachment(op, forward, backward_op, backward)
 
     @property
     def signature(self) -> Signature:
         return self._forward.signature
 
     def replace(self, signature: Signature) -> None:
-        """Puts another formula behind the same ops, as when a notebook's cell runs again."""
-        old, new = self.signature, signature
-        if (old.schemas(), old.formula.saves_output) != (new.schemas(), new.formula.saves_output):
-            raise ValueError(
-                f"{new.formula.name} is already defined with other arguments, defaults or saves=. "
-                "Give this one another name, or restart Python."
-            )
+        """Puts another formula behind the same names, as when a notebook's cell runs again."""
+        same_ops = _registered_facts(signature) == _registered_facts(self.signature)
         self._forward.reset(signature)
         self._backward.reset(signature)
-        for forget in self._forget:
-            forget()
+        self._native.redefine()
+        if not same_ops:
+            self._native.detach()
+            internals.undefine(self._library, [self.op, self.backward_op])
+            self._register(signature)
         note_redefinition()
+
+
+def _registered_facts(signature: Signature) -> object:
+    return signature.schemas(), signature.formula.saves_output

@@ -29,18 +29,23 @@ class Signature:
 
     @property
     def backward_name(self) -> str:
-        return f"_{self.formula.name}_backward"
+        return f"_{self.formula.name.lstrip('_')}_backward"
 
     @property
     def tensor_names(self) -> tuple[str, ...]:
-        return (*("x", "up")[: self.formula.arity], *SHARED_TENSORS)
+        return (*("x", "up")[: self.formula.arity], *self.learnable, *SHARED_TENSORS)
+
+    @functools.cached_property
+    def learnable(self) -> dict[str, Parameter]:
+        """A schema has them among its positional tensors, where autograd can see them."""
+        return {p.name: p for p in self.formula.parameters if p.learnable}
 
     @functools.cached_property
     def options(self) -> dict[str, Parameter]:
         """The keyword-only arguments: the formula's own, then those that all ops share."""
         layout = Parameter("layout", str, self.default_layout, domain=one_of(*LAYOUTS))
         parameters = (
-            *self.formula.parameters,
+            *(parameter for parameter in self.formula.parameters if not parameter.learnable),
             *([layout] if self.default_layout else []),
             Parameter("precision", str, "accurate", domain=one_of(*PRECISIONS)),
             Parameter("backend", str, None, optional=True, domain=one_of(*BACKEND_NAMES)),
@@ -53,8 +58,11 @@ class Signature:
         for key, value in options.items():
             if key in self.options:
                 self.options[key].check(name, value)
+            elif key in self.learnable:
+                self.learnable[key].check(name, value)
             elif key not in SHARED_TENSORS:
-                raise TypeError(f"{name} has no option {key!r}. It has {', '.join(self.options)}.")
+                known = ", ".join([*self.learnable, *self.options])
+                raise TypeError(f"{name} has no option {key!r}. It has {known}.")
         for parameter in self.formula.parameters:
             if parameter.required and parameter.name not in options:
                 raise TypeError(f"{name}: {parameter.name} is required. Pass it by keyword.")
@@ -96,6 +104,7 @@ class Signature:
         inputs = [declare("x", declare.POSITIONAL_OR_KEYWORD)]
         if self.formula.arity == 2:
             inputs.append(declare("up", declare.POSITIONAL_OR_KEYWORD, default=None))
-        defaults = dict.fromkeys(SHARED_TENSORS) | {k: p.default for k, p in self.options.items()}
+        defaults = {k: p.default for k, p in self.learnable.items()} | dict.fromkeys(SHARED_TENSORS)
+        defaults |= {k: p.default for k, p in self.options.items()}
         keywords = [declare(k, declare.KEYWORD_ONLY, default=v) for k, v in defaults.items()]
         return inspect.Signature(inputs + keywords)

@@ -12,8 +12,8 @@ from torch.fx import Graph, Node
 
 from fused_act.formula.definition import Math
 from fused_act.formula.listing import constant
-from fused_act.formula.lowering import lower, primitive_name
-from fused_act.formula.primitives import PRIMITIVES
+from fused_act.formula.lowering import Target
+from fused_act.formula.primitives import PRIMITIVES, primitive_name
 
 # One thread's elements of one tensor. Their number is even.
 Lanes = list[Any]
@@ -26,19 +26,17 @@ _LIBRARY = types.SimpleNamespace(
 @dataclass(frozen=True)
 class Arithmetic:
     math: Math
-    fast: bool
-    capability: int
+    target: Target
 
     def __repr__(self) -> str:
         """Part of a kernel's key on disk, so it spells the formula out."""
         steps = [tuple(step) for step in self.math.steps.steps], list(self.math.steps.results)
-        return repr((self.math.name, steps, self.math.wanted, self.fast, self.capability))
+        parameters = len(self.math.variant.tensor_names), len(self.math.variant.scalar_names)
+        return repr((self.math.name, steps, parameters, self.math.wanted, self.target))
 
     @functools.cached_property
     def _graph(self) -> Graph:
-        graph = self.math.graph()
-        lower(graph, fast=self.fast, capability=self.capability)
-        return graph
+        return self.math.lowered(self.target)
 
     def __call__(self, operands: Sequence[Lanes], scalars: Sequence[Any]) -> list[Lanes]:
         count = len(operands[0])
@@ -58,12 +56,16 @@ class Arithmetic:
 
     def _apply(self, name: str, operands: list[Lanes]) -> Lanes:
         row = PRIMITIVES[name]
-        if row.paired and self.capability // 10 == 10:
+        if row.paired and self.target.capability // 10 == 10:
             pairs = [zip(lanes[0::2], lanes[1::2]) for lanes in operands]
             paired = getattr(cute.arch, row.paired)
             return [lane for arguments in zip(*pairs) for lane in paired(*arguments)]
         assert row.cute
-        return [row.cute(_LIBRARY, *arguments) for arguments in zip(*operands)]
+        # Lanes that share a parameter's value also share all that is computed from it alone.
+        keys = [tuple(map(id, arguments)) for arguments in zip(*operands)]
+        distinct = dict(zip(keys, zip(*operands)))
+        results = {key: row.cute(_LIBRARY, *arguments) for key, arguments in distinct.items()}
+        return [results[key] for key in keys]
 
 
 def rounded(lanes: Lanes, dtype: Any) -> Any:

@@ -44,7 +44,7 @@ class Counts(NamedTuple):
 
 
 def arithmetic_of(job: Job) -> Arithmetic:
-    return Arithmetic(job.math, job.precision == "fast", devices.capability_of(job.device))
+    return Arithmetic(job.math, job.target(devices.capability_of(job.device)))
 
 
 def pointer(address: Any, dtype: torch.dtype, alignment: int) -> Any:

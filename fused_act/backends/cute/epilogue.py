@@ -8,14 +8,14 @@ from registers leave room for one more stage, but were 2 to 8% slower at a depth
 import itertools
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import cutlass
 import torch
-from cutlass import Int32, Uint32, cute
+from cutlass import Float32, Int32, Uint32, cute
 
 from fused_act.backends.cute import driver, fragments, tma
-from fused_act.backends.cute.arithmetic import Arithmetic
+from fused_act.backends.cute.arithmetic import Arithmetic, Lanes
 from fused_act.backends.cute.fragments import Words
 
 WARPS = 4  # of a warpgroup
@@ -24,6 +24,13 @@ _CHUNK_COLUMNS = 32
 _CHUNK_WORDS = _CHUNK_COLUMNS // 4
 _LOAD_SLOTS = 2
 _MAX_UNROLL = 3  # in chunks
+
+
+class Parameter(NamedTuple):
+    """A tensor parameter of the activation."""
+
+    dtype: torch.dtype
+    by_column: bool  # or a scalar
 
 
 @dataclass(frozen=True)
@@ -41,6 +48,7 @@ class Epilogue:
     loads: tuple[int, ...]
     stores: tuple[int, ...]
     stores_sums: bool
+    parameters: tuple[Parameter, ...]
 
     @property
     def load_slots(self) -> int:
@@ -66,6 +74,11 @@ class Epilogue:
     def box(self, parts: int) -> tma.Box:
         return tma.Box(driver.DTYPES[self.dtype], fragments.ROWS, parts * _CHUNK_COLUMNS)
 
+    def hold(self, vectors: Any) -> list[Any]:
+        """Each parameter's vector, or a scalar's value, which arrives during the mainloop."""
+        pairs = zip(vectors, self.parameters)
+        return [vector if kind.by_column else vector[0].to(Float32) for vector, kind in pairs]
+
     def describe(self, next_matrix: Callable[[int], Any]) -> list[Any]:
         """On the host: the tensor maps of the loads and then of the stores."""
         return [
@@ -80,6 +93,7 @@ class WarpTile:
 
     epilogue: Epilogue
     maps: list[Any]
+    parameters: list[Any]
     scalars: Any
     staging: Any  # addresses in shared memory
     barriers: Any
@@ -122,15 +136,28 @@ class WarpTile:
 
     def _work_off(self, queue: Any, first: Any) -> None:
         epilogue, parts = self.epilogue, queue.shape[1]
+        # All at once, since a load cannot move across the stores between the chunks.
+        parameters = [self._parameter_lanes(first + i) for i in range(epilogue.unroll)]
+        inputs = epilogue.arithmetic.math.variant.formula.arity
         for i in range(epilogue.unroll):
             sums = [fragments.items(queue[None, part, i]) for part in range(parts)]
             operands = [fragments.unpacked(w, self._dtype) for w in self._receive(first + i) + sums]
+            operands[inputs:inputs] = parameters[i]
             results = epilogue.arithmetic(operands, self.scalars)
             outputs = [fragments.packed(lanes, self._dtype) for lanes in results]
             self._send(first + i, sums + outputs if epilogue.stores_sums else outputs)
         done = epilogue.unroll * parts * _CHUNK_WORDS
         for i in range(done, cute.size(queue)):
             queue[i - done] = queue[i]
+
+    def _parameter_lanes(self, chunk: Any) -> list[Lanes]:
+        first = self._box_index(chunk)[1] * _CHUNK_COLUMNS
+        return [
+            fragments.by_column(held, first, _CHUNK_COLUMNS)
+            if kind.by_column
+            else [held] * (2 * _CHUNK_WORDS)
+            for held, kind in zip(self.parameters, self.epilogue.parameters)
+        ]
 
     def _box_index(self, chunk: Any) -> tuple[Any, Any]:
         (row, column), in_row = self.index, self.epilogue.chunks_in_row

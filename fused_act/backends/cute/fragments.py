@@ -6,6 +6,7 @@ from the upper 8 rows, then one from the lower.
 
 from typing import Any
 
+import cutlass
 from cutlass import Float32, Int32, cute
 
 from fused_act.backends.cute.arithmetic import Lanes, rounded
@@ -34,6 +35,16 @@ def unpacked(words: Words, dtype: Any) -> Lanes:
     for i, word in enumerate(words):
         registers[i] = word
     return items(cute.recast_tensor(registers, dtype).load().to(Float32))
+
+
+def by_column(vector: Any, first: Any, columns: int) -> Lanes:
+    """A value for each column, in the order of the words' lanes. Past its end, the last one."""
+    own, last = first + 2 * (cute.arch.lane_idx() % 4), cute.size(vector) - 1
+    pairs = [
+        [vector[cutlass.min(own + group + i, last)].to(Float32) for i in range(2)]
+        for group in range(0, columns, 8)
+    ]
+    return [lane for pair in pairs for lane in 2 * pair]
 
 
 def read(box: Box, address: Any, parts: int) -> list[Words]:

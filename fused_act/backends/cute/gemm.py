@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import cutlass
+import torch
 from cutlass import Float32, Int32, Uint32, cute
 from cutlass.cute.nvgpu import OperandMajorMode, warpgroup
 
@@ -65,7 +66,7 @@ class Gemm:
         return (_SHARED_BYTES - self._other_bytes) // self.stage_bytes
 
     def launch(self, addresses: Any, integers: Any, scalars: Any, stream: Any) -> None:
-        """The tensors are x, the weights, the epilogue's matrices and the biases.
+        """The tensors are x, the weights, the epilogue's matrices and parameters, and the biases.
 
         The integers are the number of blocks, the sizes, and each tensor's larger stride.
         """
@@ -78,9 +79,10 @@ class Gemm:
             layout = cute.make_layout((rows, columns), stride=strides)
             return cute.make_tensor(driver.pointer(address, dtype, 16), layout)
 
-        def vector(address: Any, stride: Any) -> Any:
+        def vector(dtype: torch.dtype) -> Any:
+            address, stride = next(tensors)
             layout = cute.make_layout(sizes.width, stride=stride)
-            return cute.make_tensor(driver.pointer(address, dtype, tma.ELEMENT_BYTES), layout)
+            return cute.make_tensor(driver.pointer(address, dtype, dtype.itemsize), layout)
 
         x = self.x_box.describe(matrix(sizes.rows, sizes.depth))
         weights = [
@@ -88,9 +90,10 @@ class Gemm:
             for _ in range(self.weights)
         ]
         maps = self.epilogue.describe(lambda parts: matrix(sizes.rows, parts * sizes.width))
-        biases = [vector(*bias) for bias in tensors] if self.biased else None
+        vectors = [vector(parameter.dtype) for parameter in self.epilogue.parameters]
+        vectors += [vector(dtype) for _ in range(self.weights * self.biased)]
         driver.name_in_profiles(Gemm._kernel, f"{self.epilogue.arithmetic.math.name}_gemm")
-        self._kernel(x, weights, maps, biases, sizes, scalars).launch(
+        self._kernel(x, weights, maps, vectors or None, sizes, scalars).launch(
             grid=[blocks],
             block=[32 * (_CONSUMER_WARPS + WARPS)],
             cluster=[self.cluster, 1, 1],
@@ -102,19 +105,20 @@ class Gemm:
 
     @cute.kernel
     def _kernel(
-        self, x: Any, weights: Any, maps: Any, biases: Any, sizes: Any, scalars: Any
+        self, x: Any, weights: Any, maps: Any, vectors: Any, sizes: Any, scalars: Any
     ) -> None:
-        _Block(self, x, weights, maps, biases, sizes, scalars).run()
+        _Block(self, x, weights, maps, vectors, sizes, scalars).run()
 
 
 class _Block:
     """The device's code."""
 
     def __init__(
-        self, gemm: Gemm, x: Any, weights: Any, maps: Any, biases: Any, sizes: Sizes, scalars: Any
+        self, gemm: Gemm, x: Any, weights: Any, maps: Any, vectors: Any, sizes: Sizes, scalars: Any
     ) -> None:
         self._gemm, self._epilogue, self._sizes = gemm, gemm.epilogue, sizes
-        self._x, self._weights, self._biases = x, weights, biases or ()
+        self._x, self._weights, count = x, weights, len(gemm.epilogue.parameters)
+        self._parameters, self._biases = (vectors or ())[:count], (vectors or ())[count:]
         self._maps, self._scalars = maps, scalars
         self._warp = cute.arch.make_warp_uniform(cute.arch.warp_idx())
         self._consumer = self._warp // WARPS
@@ -230,6 +234,7 @@ class _Block:
         tile = WarpTile(
             self._epilogue,
             self._maps,
+            self._epilogue.hold(self._parameters),
             self._scalars,
             self._staging + self._warp * self._epilogue.staging_bytes,
             self._epilogue_barriers(self._warp),

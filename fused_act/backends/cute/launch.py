@@ -1,7 +1,7 @@
 """Binds a product to a compiled GEMM."""
 
 from fused_act.backends.cute import driver, tiles
-from fused_act.backends.cute.epilogue import Epilogue
+from fused_act.backends.cute.epilogue import Epilogue, Parameter
 from fused_act.backends.cute.gemm import Gemm
 from fused_act.backends.job import Runner, Tensors
 from fused_act.backends.product import Part, Product, addresses
@@ -19,12 +19,13 @@ def prepare(product: Product) -> Runner:
         tuple(loads.values()),
         tuple(stores.values()),
         product.stores_sums,
+        tuple(Parameter(part.dtype, bool(part.strides[0])) for part in product.parameters),
     )
     transposed = not product.weights_dense_along(1)
     gemm = Gemm(epilogue, len(product.weights), tile.cluster, transposed, bool(product.biases))
 
-    x = Part(0, 0, (product.depth, 1), aligned=True)
-    parts = (x, *product.weights, *loads, *stores, *product.biases)
+    x = Part(0, 0, (product.depth, 1), aligned=True, dtype=job.dtype)
+    parts = (x, *product.weights, *loads, *stores, *product.parameters, *product.biases)
     blocks = min(
         tiles.blocks_needed(product, tile), product.processors // tile.cluster * tile.cluster
     )

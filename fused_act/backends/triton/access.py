@@ -63,7 +63,7 @@ def load(
             loaded = loaded + (gate.to(tl.float32), up.to(tl.float32))
         elif len(strides) == len(tile[0]):
             for part in tl.static_range(len(starts)):
-                pointers = _row_address(tensors[i] + starts[part], strides, tile[0])
+                pointers = row_address(tensors[i] + starts[part], strides, tile[0])
                 column = tl.load(tl.broadcast_to(pointers, (ROWS, 1)), tile[1]).to(tl.float32)
                 loaded = loaded + (tl.broadcast_to(column, (ROWS, COLUMNS)),)
         else:
@@ -103,14 +103,14 @@ def _address(pointer, strides, tile, COLUMNS: tl.constexpr, ADJACENT: tl.constex
     """The tile's pointers and mask, where a column is ADJACENT neighbouring elements."""
     row_indices, row_mask, first_column, columns = tile
     column_stride = strides[len(row_indices)]
-    pointer = _row_address(pointer + first_column * column_stride, strides, row_indices)
+    pointer = row_address(pointer + first_column * column_stride, strides, row_indices)
     element = tl.arange(0, ADJACENT * COLUMNS)[None, :]
     offsets = element * column_stride if ADJACENT == 1 else element
     return pointer + offsets, row_mask & (element < ADJACENT * columns)
 
 
 @triton.jit
-def _row_address(pointer, strides, row_indices):
+def row_address(pointer, strides, row_indices):
     for dim in tl.static_range(len(row_indices)):
         pointer += row_indices[dim] * strides[dim]
     return pointer

@@ -27,12 +27,16 @@ def decode(
     depth,
     MATH: tl.constexpr,
     PARTS: tl.constexpr,
+    BIASES: tl.constexpr,
     TOKENS: tl.constexpr,
     ROWS: tl.constexpr,
     DEPTH: tl.constexpr,
     OVERLAPPED: tl.constexpr,
 ):
-    """The inputs are x, PARTS weights and any biases. The outputs are any sums, then the value."""
+    """The inputs are x, PARTS weights, the biases and the activation's tensor parameters.
+
+    The outputs are any sums, then the value.
+    """
     COLUMNS: tl.constexpr = ROWS // PARTS
     first_column = tl.program_id(0).to(tl.int64) * COLUMNS
     token, step, row = (
@@ -63,14 +67,15 @@ def decode(
     parts = tl.split(tl.reshape(sums, (TOKENS, COLUMNS, 2))) if PARTS == 2 else (sums,)
 
     column = first_column + tl.arange(0, COLUMNS)[None, :]
+    vectors = ()
+    for i in tl.static_range(1 + PARTS, len(inputs)):
+        vector = tl.load(inputs[i] + column * input_strides[i], column < width)
+        vectors = vectors + (vector.to(tl.float32),)
     operands = ()
     for i in tl.static_range(PARTS):
-        total = parts[i]
-        if len(inputs) > 1 + PARTS:
-            bias = inputs[1 + PARTS + i] + column * input_strides[1 + PARTS + i]
-            total += tl.load(bias, column < width).to(tl.float32)
+        total = parts[i] + vectors[i] if BIASES else parts[i]
         operands = operands + (total.to(x.dtype.element_ty).to(tl.float32),)
-    results = MATH(operands, scalars)
+    results = MATH(operands + vectors[BIASES:], scalars)
     if len(outputs) > 1:
         results = operands + results
     for i in tl.static_range(len(outputs)):

@@ -66,7 +66,8 @@ def prepare(product: Product) -> Runner:
     tokens, width = job.shape
     capability = driver.capability_of(job.device)
     pointer = POINTER_TYPES[job.dtype]
-    sources = (*product.weights, *product.biases)
+    vectors = (*product.biases, *product.parameters)
+    sources = (*product.weights, *vectors)
 
     def size(value: int, kind: str = "i64") -> Runtime:
         return Runtime(kind, math.gcd(VECTOR, value), value)
@@ -74,7 +75,7 @@ def prepare(product: Product) -> Runner:
     arguments = (
         (
             *[Runtime(pointer, 16)] * (1 + len(product.weights)),
-            *[Runtime(pointer, 1)] * len(product.biases),
+            *(Runtime(POINTER_TYPES[vector.dtype], 1) for vector in vectors),
         ),
         tuple(Runtime(pointer, 16 if part.aligned else 1) for part in product.outputs),
         (size(product.depth), *(size(part.strides[0]) for part in sources)),
@@ -85,6 +86,7 @@ def prepare(product: Product) -> Runner:
         size(product.depth, "i32"),
         Constant(function_of(job)),
         Constant(len(product.weights)),
+        Constant(len(product.biases)),
         Constant(max(16, next_power_of_two(tokens))),
         *map(Constant, (tile.rows, tile.depth, capability >= 90)),
     )

@@ -130,6 +130,8 @@ def compile_kernel(arguments: tuple[Any, ...], build: Build, target: GPUTarget) 
             hints[path] = [["tt.divisibility", leaf.divisor]]
     source = ASTSource(build.kernel, dict(zip(build.kernel.arg_names, types)), constants, hints)
     options = {"num_warps": build.threads // target.warp_size, "enable_fp_fusion": True}
+    # Or libdevice would take a subnormal input for zero, and its logarithm for −∞.
+    options |= {"enable_reflect_ftz": False} if target.backend == "cuda" else {}
     options |= {"num_stages": build.stages} if build.stages else {}
     options |= {"launch_pdl": True} if build.overlapped else {}
     return triton.compile(source, target=target, options=options)

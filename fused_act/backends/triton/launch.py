@@ -55,8 +55,7 @@ def shared_arguments(
 
 
 def function_of(job: Job) -> Any:
-    capability = driver.capability_of(job.device)
-    return math_function(job.math, fast=job.precision == "fast", capability=capability)
+    return math_function(job.math, job.target(driver.capability_of(job.device)))
 
 
 def pointers(tensors: Tensors, aligned: bool) -> tuple[Runtime, ...]:

@@ -11,22 +11,22 @@ from torch.fx import Node
 from fused_act.formula.cache import digest
 from fused_act.formula.definition import Math
 from fused_act.formula.listing import constant
-from fused_act.formula.lowering import lower, primitive_name
-from fused_act.formula.primitives import PRIMITIVES
+from fused_act.formula.lowering import Target
+from fused_act.formula.primitives import PRIMITIVES, primitive_name
 
 _HEADER = """\
 import triton
 import triton.language as tl
 from triton.language.extra import libdevice
+from fused_act.formula.periodic import tile_cos, tile_sin
 
 @triton.jit
 """
 
 
-def math_source(math: Math, *, fast: bool, capability: int) -> str:
-    """Source of ``(operands, scalars) -> results``. ``capability`` is 0 on GPUs not NVIDIA's."""
-    graph = math.graph()
-    lower(graph, fast=fast, capability=capability)
+def math_source(math: Math, target: Target) -> str:
+    """Source of ``(operands, scalars) -> results``."""
+    graph = math.lowered(target)
     arguments = graph.find_nodes(op="placeholder")
     tiles = len(arguments) - len(math.variant.scalar_names)
 
@@ -41,8 +41,8 @@ def math_source(math: Math, *, fast: bool, capability: int) -> str:
             return spell(node.args[0])
         row = PRIMITIVES[primitive_name(node)]
         operands = [spell(argument) for argument in node.args]
-        if row.ptx and capability:
-            instruction = f'"{row.ptx} $0, $1;", "=f,f", [{operands[0]}]'
+        if row.ptx and target.capability:
+            instruction = ", ".join([*map(repr, row.assembly), f"[{', '.join(operands)}]"])
             return f"tl.inline_asm_elementwise({instruction}, tl.float32, True, 1)"
         assert row.triton
         return row.triton.format(*operands)
@@ -62,8 +62,8 @@ def _number(value: float) -> str:
 
 
 @functools.cache
-def math_function(math: Math, *, fast: bool, capability: int) -> Any:
-    source = math_source(math, fast=fast, capability=capability)
+def math_function(math: Math, target: Target) -> Any:
+    source = math_source(math, target)
     # Triton reads a function's source through `inspect`, which looks in linecache.
     filename = f"<{math.name} {digest(source)}>"
     linecache.cache[filename] = (len(source), None, source.splitlines(keepends=True), filename)

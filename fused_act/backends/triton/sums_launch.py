@@ -1,111 +1,142 @@
-"""Binds a backward that has sums to its kernel, and adds up the partial ones."""
+"""Binds a backward that has sums to its kernel. Strides have no part in the order of a sum."""
 
+import dataclasses
 import functools
-import itertools
 import math
-from typing import Any
+from collections.abc import Sequence
+from typing import Any, TypeVar
 
 import torch
 
 from fused_act.backends import devices, tiling
-from fused_act.backends.job import Job, Launcher, Runner, Tensors, runner_by_alignment
-from fused_act.backends.triton import driver, launch
+from fused_act.backends.job import Job, Launcher, Role, Runner, Tensors, runner_by_alignment
+from fused_act.backends.triton import driver, launch, totals
 from fused_act.backends.triton.driver import Constant, Runtime
-from fused_act.backends.triton.sums import add_up, with_sums
+from fused_act.backends.triton.sums import with_sums
 
-_Grid = tuple[int, int, int]
+_Item = TypeVar("_Item")
 
-# For a bias, all programs are resident, three for each warp scheduler. More write more partial
-# sums, and a count that the schedulers do not share evenly costs up to 8%.
+# To sum down columns, all programs are resident, three for each warp scheduler. More write more
+# partial sums, and a count that the schedulers do not share evenly costs up to 8%.
 _PROGRAMS_PER_PROCESSOR = 12
-# Without a bias, many short programs balance the load better.
-_SHORT_STEPS = 4
-_TOTALS_TILE = tiling.Bucket(4096, 256)
+# Otherwise, many short programs balance the load better. Each pays once for its set-up.
+_SHORT_STEPS = 8
 
 
-def _tile(job: Job) -> tiling.Bucket:
-    """A program is one warp, with a vector for each thread, so that it never waits for another."""
+def _grouped(
+    items: Sequence[_Item], roles: Sequence[Role]
+) -> tuple[list[_Item], list[_Item], list[_Item]]:
+    """Those that are stored whole, summed along each row, and summed down each column."""
+    groups: tuple[list[_Item], list[_Item], list[_Item]] = [], [], []
+    for item, role in zip(items, roles, strict=True):
+        groups[0 if not role.one_per else 2 if role.one_per == "column" else 1].append(item)
+    return groups
+
+
+def _sums_down_columns(job: Job) -> bool:
+    return any(role.one_per == "column" for role in job.output_roles)
+
+
+def _tile(job: Job) -> tuple[tiling.Bucket, int]:
+    """And its columns. A program is one warp, so that it never waits for another."""
     threads = driver.target_of(job.device).warp_size
-    return tiling.Bucket(threads * tiling.VECTOR, threads)
+    least = threads * tiling.VECTOR
+    # A second vector for each thread halves the cost of finding and summing a row.
+    columns = tiling.tile_columns(job.shape[-1], least if _sums_down_columns(job) else 2 * least)
+    return tiling.Bucket(max(least, columns), threads), columns
 
 
-def _divide(job: Job) -> tuple[int, _Grid]:
-    """A tile's columns and the grid. Strides have no part in them, nor so in the order of a sum."""
-    columns = tiling.tile_columns(job.shape[-1], _tile(job).elements)
+def _grid(job: Job, rows: int, columns: int) -> tuple[int, int, int]:
     column_tiles = tiling.ceil_div(job.shape[-1], columns)
-    row_tiles = tiling.ceil_div(math.prod(job.shape[:-1]), _tile(job).elements // columns)
-    if any(role.one_per == "column" for role in job.output_roles):
-        resident = _PROGRAMS_PER_PROCESSOR * devices.processors_of(job.device)
-        height = min(row_tiles, max(1, resident // column_tiles))
-    else:
-        height = tiling.ceil_div(row_tiles, _SHORT_STEPS)
-    return columns, tiling.grid(column_tiles, height)
+    row_tiles = tiling.ceil_div(math.prod(job.shape[:-1]), rows)
+    resident = _PROGRAMS_PER_PROCESSOR * devices.processors_of(job.device)
+    height = min(row_tiles, max(1, resident // column_tiles))
+    if not _sums_down_columns(job):
+        height = max(height, tiling.ceil_div(row_tiles, _SHORT_STEPS))
+    return tiling.grid(column_tiles, height)
 
 
 def prepare(job: Job) -> Runner:
-    (columns, grid), roles = _divide(job), job.output_roles
-    column_tiles, *programs = grid
-    bias_rows = math.prod(programs) * _tile(job).elements // columns
-    shapes = [
-        (column_tiles, math.prod(job.shape[:-1]))
-        if role.one_per == "row"
-        else (bias_rows, job.shape[-1] * (1 + role.packed))
-        for role in roles
-        if role.one_per
+    """Joins an image's height and width into one row, if no tensor tells them apart."""
+    roles, rank = job.input_roles, len(job.shape)
+    joined = min(rank - 2, *(-1 - role.channel if role.channel else rank for role in roles))
+    if joined < 2 or any(role.packed or role.one_per in ("row", "column") for role in roles):
+        return _prepare(job)
+    shifted = [
+        role._replace(channel=role.channel + joined - 1) if role.channel else role
+        for role in job.parameter_roles
     ]
-    run_kernel = runner_by_alignment(job, functools.partial(_launcher, columns, grid))
-    add_partials = runner_by_alignment(job, _totals_launcher)
+    shape = torch.Size((*job.shape[:-joined], math.prod(job.shape[-joined:])))
+    run_joined = _prepare(dataclasses.replace(job, shape=shape, parameter_roles=tuple(shifted)))
+
+    def join(tensors: Tensors, roles: Sequence[Role]) -> list[torch.Tensor]:
+        """Views, or copies where the strides allow none."""
+        pairs = zip(tensors, roles)
+        return [t if role.one_per else t.expand(job.shape).reshape(shape) for t, role in pairs]
 
     def run(inputs: Tensors, outputs: Tensors) -> None:
-        whole = [output for output, role in zip(outputs, roles) if not role.one_per]
-        partials = [torch.empty(shape, dtype=torch.float32, device=job.device) for shape in shapes]
-        run_kernel(inputs, whole + partials)
-        add_partials(partials, [output for output, role in zip(outputs, roles) if role.one_per])
+        targets = join(outputs, job.output_roles)
+        run_joined(join(inputs, roles), targets)
+        for output, target in zip(outputs, targets):
+            if target.data_ptr() != output.data_ptr():
+                output.copy_(target.view(job.shape))
 
     return run
 
 
-def _totals_launcher(job: Job, partials: Tensors, totals: Tensors, aligned: bool) -> Launcher:
-    shapes = [partial.shape for partial in partials]
-    rows = [8 if height <= 8 else 64 if height <= 256 else 512 for height, _ in shapes]
-    tiles = tuple((count, _TOTALS_TILE.elements // count) for count in rows)
-    arguments = (
-        launch.pointers(partials, aligned),
-        launch.pointers(totals, aligned),
-        tuple(
-            (Runtime("i64", 1, height), Runtime("i64", 1 if width % 4 else 4, width))
-            for height, width in shapes
-        ),
-        Constant(launch.function_of(job)),
-        tuple(tuple(map(Constant, tile)) for tile in tiles),
-    )
-    programs = max(tiling.ceil_div(shape[1], tile[1]) for shape, tile in zip(shapes, tiles))
-    build = driver.Build(add_up, _TOTALS_TILE.threads)
-    return driver.launcher(arguments, build, (programs, len(shapes), 1), job.device)
+def _prepare(job: Job) -> Runner:
+    (size, columns), roles = _tile(job), job.output_roles
+    column_tiles, *programs = _grid(job, size.elements // columns, columns)
+    _, along, down = _grouped(roles, roles)
+    rows, height = math.prod(job.shape[:-1]), math.prod(programs) * size.elements // columns
+    sizes = {"row": rows, "tensor": 1}
+    widths = [sizes.get(role.one_per or "") or job.shape[role.channel] for role in along]
+    shapes = [(column_tiles * rows // width, width) for width in widths]
+    shapes += [(height, job.shape[-1] * (1 + role.packed)) for role in down]
+    run_kernel = runner_by_alignment(job, functools.partial(_launcher, size, columns))
+    add_up = totals.prepare(job, shapes)
+
+    def run(inputs: Tensors, outputs: Tensors) -> None:
+        whole, along, down = _grouped(outputs, roles)
+        partials = totals.allocate(shapes, job.device)
+        run_kernel(inputs, whole + partials)
+        add_up(partials, along + down)
+
+    return run
+
+
+def _by_row(job: Job, partial: torch.Tensor, role: Role) -> torch.Tensor:
+    """Where each row of the first column tile puts its sum: in its channel's column, if any."""
+    sizes = list(job.shape[:-1])
+    if role.one_per != "channel":
+        return partial.view(-1, *sizes)[0]
+    sizes.append(sizes.pop(role.channel + 1))
+    return partial.view(-1, *sizes).movedim(-1, role.channel + 1)[0]
+
+
+def _column_sum_view(job: Job, partial: torch.Tensor, role: Role) -> tuple[Any, ...]:
+    parts = job.parts(partial, role)
+    view = tiling.View(tuple(int(part.storage_offset()) for part in parts), parts[0].stride())
+    return launch.view_argument(view, math.gcd(tiling.VECTOR, job.shape[-1]))
 
 
 def _launcher(
-    columns: int, grid: _Grid, job: Job, inputs: Tensors, outputs: Tensors, aligned: bool
+    size: tiling.Bucket, columns: int, job: Job, inputs: Tensors, outputs: Tensors, aligned: bool
 ) -> Launcher:
-    roles = job.output_roles
-    whole = [role for role in roles if not role.one_per]
-    tiles = tiling.tile_rows(job, inputs, outputs[: len(whole)], whole, _tile(job), columns)
-    bias = next((role for role in roles if role.one_per == "column"), None)
-    bias_view: tuple[Any, ...] = ()
-    if bias:
-        parts = job.parts(outputs[len(whole)], bias)
-        view = tiling.View(tuple(int(part.storage_offset()) for part in parts), parts[0].stride())
-        bias_view = launch.view_argument(view, math.gcd(tiling.VECTOR, tiles.width))
-    before_sums = itertools.takewhile(lambda role: not role.one_per, roles)
+    whole, along, down = _grouped(job.output_roles, job.output_roles)
+    stored, partials = outputs[: len(whole)], iter(outputs[len(whole) :])
+    by_row = [_by_row(job, next(partials), role) for role in along]
+    roles = whole + [Role(one_per="row")] * len(along)
+    # A sum along a row is the same in a tile of any height, which one down the columns is not.
+    tiles = tiling.tile_rows(job, inputs, [*stored, *by_row], roles, size, columns, bool(down))
+    results = [role for role in job.output_roles for _ in range(1 + role.packed)]
     arguments = (
         *launch.shared_arguments(job, tiles, inputs, outputs, aligned),
-        bias_view,
+        tuple(_column_sum_view(job, *pair) for pair in zip(partials, down)),
         Runtime("i64", 1, math.prod(tiles.row_sizes)),
         Runtime("i32", 1, -1),
-        Constant(int(job.math.biased)),
-        Constant(sum(1 + role.packed for role in before_sums)),
-        Constant(1 + bias.packed if bias else 0),
-        Constant(sum(role.one_per == "row" for role in roles)),
+        tuple(Constant(role.one_per in ("column", "tensor")) for role in job.input_roles),
+        *(tuple(map(Constant, group)) for group in _grouped(range(len(results)), results)),
     )
     build = driver.Build(with_sums, tiles.threads)
-    return driver.launcher(arguments, build, grid, job.device)
+    return driver.launcher(arguments, build, _grid(job, tiles.rows, columns), job.device)

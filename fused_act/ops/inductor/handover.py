@@ -72,7 +72,7 @@ def _register(op: internals.OpOverload, decompose: Callable[..., Any], _module: 
 
 
 def _ties(call: Call) -> bool:
-    """Inductor is slower with packed tensors, and takes more passes for a bias's gradient."""
+    """Inductor is slower with packed tensors, and takes more passes for a summed gradient."""
     job = call.job
     return (
         job.layout is None
@@ -80,6 +80,7 @@ def _ties(call: Call) -> bool:
         and job.device.type in ("cpu", "cuda")
         and call.on_one_device
         and not any(role.one_per for role in job.output_roles)
+        and not job.math.lacking("triton")
     )
 
 

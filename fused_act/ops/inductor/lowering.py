@@ -12,8 +12,8 @@ from torch.fx import Node
 
 from fused_act.backends import devices
 from fused_act.formula.listing import constant, in_range
-from fused_act.formula.lowering import lower, primitive_name
-from fused_act.formula.primitives import PRIMITIVES
+from fused_act.formula.lowering import Target, lower
+from fused_act.formula.primitives import PRIMITIVES, primitive_name
 from fused_act.ops.inductor import handover
 from fused_act.ops.internals import OpOverload
 
@@ -35,7 +35,7 @@ def _pointwise(
     graph, device = handover.graph_of(formula), operands[0].get_device()
     capability = devices.capability_of(device)
     if device.type == "cuda":  # the expansions suit a GPU; a CPU's vector library is as good
-        lower(graph, fast=fast, capability=capability)
+        lower(graph, Target.of(capability, "fast" if fast else "accurate", dtype))
 
     def body(*loaded: Any) -> Any:
         arguments = graph.find_nodes(op="placeholder")
@@ -61,5 +61,6 @@ def _spell(node: Node, values: dict[Node, Any], capability: int) -> Any:
     name, operands = primitive_name(node), [operand(argument) for argument in node.args]
     row = PRIMITIVES[name]
     if row.ptx and capability:
-        return ops.inline_asm_elementwise(*operands, asm=f"{row.ptx} $0, $1;", constraints="=f,f")
+        assembly, constraints = row.assembly
+        return ops.inline_asm_elementwise(*operands, asm=assembly, constraints=constraints)
     return getattr(ops, row.inductor or name)(*operands)

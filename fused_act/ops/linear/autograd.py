@@ -9,35 +9,34 @@ from torch import Tensor
 
 from fused_act.backends.job import Tensors
 from fused_act.ops import internals
-from fused_act.ops.activation import Activation, saves_output
+from fused_act.ops.activation import Activation, call, saves_output
 from fused_act.ops.autograd import needs_gradient
 from fused_act.ops.calls import given
-from fused_act.ops.linear.calls import Block, Layer, linear
-
-_ops = torch.ops.fused_act
+from fused_act.ops.linear.calls import BLOCK, LAYER, Block, Layer, linear
 
 
 def linear_act(arguments: Any, options: Mapping[str, Any]) -> list[Tensor]:
-    return [_Function.apply(options, False, None, None, *Layer(*arguments))[0]]
+    tensors = *Layer(*arguments[:LAYER]), *arguments[LAYER:]
+    return [_Function.apply(options, False, None, None, *tensors)[0]]
 
 
 def mlp(arguments: Any, options: Mapping[str, Any]) -> list[Tensor]:
-    block, options = Block(*arguments), dict(options)
-    recompute = options.pop("recompute", False)
-    if not needs_gradient(block.layer) and not recompute:
+    block, learnable, options = Block(*arguments[:BLOCK]), arguments[BLOCK:], dict(options)
+    recompute, tensors = options.pop("recompute", False), (*block.layer, *learnable)
+    if not needs_gradient(tensors) and not recompute:
         # Only the last layer learns, and the value is all that it needs.
-        value = _ops.linear_act.default(*block.layer, **options)
+        value = call("linear_act", *block.layer, learnable=learnable, **options)
         return [linear(value, block.w_out, block.b_out)]
-    outputs = _Function.apply(options, recompute, block.w_out, block.b_out, *block.layer)
+    outputs = _Function.apply(options, recompute, block.w_out, block.b_out, *tensors)
     return [_LastProduct.apply(*outputs[:2])]
 
 
 def _project(layer: Layer, options: Mapping[str, Any], keeps: bool) -> tuple[Tensors, Tensor]:
     """What the activation's backward needs, if asked, and the value."""
     if keeps and not saves_output(options):
-        *preactivations, value = _ops._linear_act_for_backward.default(*layer, **options)
+        *preactivations, value = call("_linear_act_for_backward", *layer, None, **options)
         return preactivations, value
-    value = _ops.linear_act.default(*layer, **options)
+    value = call("linear_act", *layer, **options)
     return [value] * keeps, value
 
 
@@ -52,14 +51,15 @@ class _Function(torch.autograd.Function):
     def forward(
         ctx: Any, options: Any, recompute: bool, w_out: Any, b_out: Any, *tensors: Any
     ) -> tuple[Any, ...]:
-        layer, needed = Layer(*tensors), Layer(*ctx.needs_input_grad[4:])
-        kept, value = _project(layer, options, keeps=not recompute)
+        layer, learnable = Layer(*tensors[:LAYER]), tensors[LAYER:]
+        needed = Layer(*ctx.needs_input_grad[4 : 4 + LAYER])
+        kept, value = _project(layer, {**options, "learnable": learnable}, keeps=not recompute)
         if not recompute:
             weights = (layer.weight, layer.up_weight) if needed.x else (None, None)
             x = layer.x if needed.weight or needed.up_weight else None
-            tensors = x, weights[0], None, weights[1], None
+            tensors = x, weights[0], None, weights[1], None, *learnable
         ctx.save_for_backward(w_out, *tensors, *kept)
-        ctx.options = options
+        ctx.options, ctx.weights = options, len(layer.weights)
         ctx.set_materialize_grads(False)
         if w_out is None:
             return value, None, *[tensor for tensor in kept if tensor is not value]
@@ -73,22 +73,27 @@ class _Function(torch.autograd.Function):
         ctx: Any, grad: Tensor | None, _: None, *kept_grads: Tensor | None
     ) -> tuple[Any, ...]:
         w_out, *saved = ctx.saved_tensors
-        layer, kept = Layer(*saved[:5]), saved[5:]
         needs_w_out, needs_b_out, *needs = ctx.needs_input_grad[2:]
+        layer, kept, learning = Layer(*saved[:LAYER]), saved[len(needs) :], needs[LAYER:]
+        options = {**ctx.options, "learnable": saved[LAYER : len(needs)]}
         with internals.without_autocast():
             w_out_grad = b_out_grad = None
-            gradients: Sequence[Tensor | None] = []
+            # Those of the pre-activations, and then of the activation's tensors that learn.
+            gradients: Sequence[Tensor] = []
             if grad is not None and w_out is None:
-                gradients = Activation.decode(ctx.options).backward(grad, kept)
+                gradients = _activation(options).backward(grad, kept, learning)
             elif grad is not None:
                 grad = grad.contiguous()  # once, for all of its uses
                 gradients, w_out_grad = _through_last_layer(
-                    grad, w_out, layer, kept, ctx.options, any(needs), needs_w_out
+                    grad, w_out, layer, kept, options, needs, needs_w_out
                 )
                 b_out_grad = _rows(grad).sum(0) if needs_b_out else None
             if given(*kept_grads):
-                gradients = _add_second_order(gradients, kept_grads, kept, ctx.options)
-            return None, None, w_out_grad, b_out_grad, *_layer_gradients(gradients, layer, needs)
+                gradients = _add_second_order(gradients, kept_grads, kept, options, learning)
+            own = _layer_gradients(gradients[: ctx.weights], layer, needs)
+        learned = iter(gradients[ctx.weights :])
+        own += [next(learned, None) if learns else None for learns in learning]
+        return None, None, w_out_grad, b_out_grad, *own
 
 
 class _LastProduct(torch.autograd.Function):
@@ -108,37 +113,47 @@ class _LastProduct(torch.autograd.Function):
         return grad, None
 
 
+def _activation(options: Mapping[str, Any]) -> Activation:
+    return Activation.decode(options, options["learnable"])
+
+
 def _through_last_layer(
     grad: Tensor,
     w_out: Tensor,
     layer: Layer,
     kept: Tensors,
     options: Mapping[str, Any],
-    needs_layer: bool,
+    needs: list[bool],
     needs_w_out: bool,
 ) -> tuple[Tensors, Tensor | None]:
-    """The gradients of the pre-activations and of ``w_out``."""
+    """The activation's gradients, and that of ``w_out``."""
     value = kept[0] if kept and saves_output(options) else None
-    if not kept and (needs_layer or needs_w_out):
-        *kept, value = _ops._linear_act_for_backward.default(*layer, after=grad, **options)
+    if not kept and (any(needs) or needs_w_out):
+        *kept, value = call("_linear_act_for_backward", *layer, grad, **options)
         kept = [value] if saves_output(options) else kept
-    gradients = []
-    if needs_layer:
-        return_value = needs_w_out and value is None
-        gradients = _ops._mlp_backward.default(
-            grad, w_out, *kept, **options, return_value=return_value
-        )
-        value = gradients.pop() if return_value else value
+    gradients, learning = [], needs[LAYER:]
+    if any(needs):
+        extras: dict[str, Any] = {"return_value": needs_w_out and value is None}
+        if any(learning):  # the GEMM's epilogue has no sums, and the elementwise kernel does
+            gradients = _activation(options).backward(grad @ w_out, kept, learning, **extras)
+        else:
+            gradients = call("_mlp_backward", grad, w_out, *(*kept, None)[:2], **options, **extras)
+        value = gradients.pop() if extras["return_value"] else value
     return gradients, _rows(grad).T @ _rows(value) if needs_w_out and value is not None else None
 
 
 def _add_second_order(
-    gradients: Sequence[Any], kept_grads: Sequence[Any], kept: Tensors, options: Mapping[str, Any]
+    gradients: Tensors,
+    kept_grads: Sequence[Any],
+    kept: Tensors,
+    options: Mapping[str, Any],
+    learning: list[bool],
 ) -> list[Tensor]:
     extras = [torch.zeros_like(t) if grad is None else grad for grad, t in zip(kept_grads, kept)]
     if saves_output(options):
-        extras = Activation.decode(options).backward(extras[0], kept)
-    return [a + b for a, b in zip(gradients, extras)] if gradients else extras
+        extras = _activation(options).backward(extras[0], kept, learning)
+    sums = [a + b for a, b in zip(gradients, extras)]
+    return [*sums, *gradients[len(sums) :], *extras[len(sums) :]]
 
 
 def _layer_gradients(gradients: Sequence[Any], layer: Layer, needs: list[bool]) -> list[Any]:

@@ -1,6 +1,7 @@
 """The linear ops' tensors: their checks, their outputs, and their description as a product."""
 
 import dataclasses
+import itertools
 import math
 from collections.abc import Mapping
 from typing import Any, NamedTuple
@@ -9,11 +10,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from fused_act.backends.job import Job, Tensors
+from fused_act.backends.job import Job, Role, Tensors
 from fused_act.backends.product import Part, Product, parts_of
 from fused_act.formula.definition import Math
 from fused_act.ops.activation import Activation
-from fused_act.ops.calls import Arguments, check_tensor, given
+from fused_act.ops.calls import Arguments, check_tensor, given, parameter_roles
 
 
 class Layer(NamedTuple):
@@ -52,6 +53,10 @@ class Block(NamedTuple):
     @property
     def layer(self) -> Layer:
         return Layer(self.x, self.w_in, self.b_in, self.w_up, self.b_up)
+
+
+# How many tensors each op has of its own. A kernel's further arguments are the activation's.
+LAYER, BLOCK, KEEPING, BACKWARD = len(Layer._fields), len(Block._fields), len(Layer._fields) + 1, 4
 
 
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
@@ -150,6 +155,15 @@ class Call:
     width: int
     output_widths: list[int]
 
+    def __post_init__(self) -> None:
+        self._parameter_roles()
+
+    def _parameter_roles(self) -> tuple[Role, ...]:
+        if not self.activation.learnable:
+            return ()
+        variant, shape = self.activation.variant, (*self.x.shape[:-1], self.width)
+        return parameter_roles(variant, self.activation.options, shape, self.x.device)
+
     def allocate(self) -> list[Tensor]:
         return [self.x.new_empty((*self.x.shape[:-1], width)) for width in self.output_widths]
 
@@ -158,7 +172,8 @@ class Call:
         formula = op._signature.formula
         variant, scalars = formula.select(options)
         returns_value = len(self.output_widths) > len(self.kept)
-        wanted = (*[True] * formula.arity, returns_value) if self.kept else None
+        frozen = [False] * len(variant.tensor_names)
+        wanted = (*[True] * formula.arity, *frozen, returns_value) if self.kept else None
         packed = len(self.kept or self.weights) < formula.arity
         return Job(
             Math(variant, wanted),
@@ -170,9 +185,15 @@ class Call:
             self.x.device,
         )
 
-    def product(self, outputs: Tensors) -> Product:
-        """For a runner whose inputs are x, the weights, the biases and what was kept."""
-        job, sources = self.job(), iter(range(1, 8))
+    def product(self, outputs: Tensors) -> Product | None:
+        """For a runner whose inputs are x, the weights, the biases, what was kept and parameters.
+
+        None if a parameter is not one number, or one for each column, on x's device.
+        """
+        job, sources = self.job(), itertools.count(1)
+        learnable = list(zip(given(*self.activation.learnable), self._parameter_roles()))
+        if any(role.one_per == "channel" or t.device != job.device for t, role in learnable):
+            return None
 
         def parts(tensors: Tensors, dim: int) -> tuple[Part, ...]:
             return tuple(
@@ -188,31 +209,33 @@ class Call:
 
         weights, biases = parts(self.weights, 0), parts(self.biases, 0)
         kept = parts(self.kept, -1)
-        return Product(job, self.x.shape[-1], weights, biases, kept, parts(outputs, -1))
+        vectors = [tensor.reshape(-1).expand(self.width) for tensor, _ in learnable]
+        parameters = parts(vectors, 0)
+        return Product(job, self.x.shape[-1], weights, biases, kept, parameters, parts(outputs, -1))
 
 
 def layer_call(arguments: Any, options: Mapping[str, Any], *, keeps: bool = False) -> Call:
-    return _forward_call("linear_act", Layer(*arguments[:5]), options, keeps)
+    activation = Activation.decode(options, arguments[KEEPING if keeps else LAYER :])
+    return _forward_call("linear_act", Layer(*arguments[:LAYER]), activation, keeps)
 
 
 def block_call(arguments: Any, options: Mapping[str, Any]) -> Call:
     """Checks all of ``mlp``, and describes its first layer."""
-    block = Block(*arguments)
-    call = _forward_call("mlp", block.layer, options, keeps=False)
+    block, activation = Block(*arguments[:BLOCK]), Activation.decode(options, arguments[BLOCK:])
+    call = _forward_call("mlp", block.layer, activation, keeps=False)
     _check_last_layer(block, call.width)
     return call
 
 
-def _forward_call(name: str, layer: Layer, options: Mapping[str, Any], keeps: bool) -> Call:
-    activation = Activation.decode(options)
+def _forward_call(name: str, layer: Layer, activation: Activation, keeps: bool) -> Call:
     width = _check_layer(name, layer, activation)
     widths = [weight.shape[0] for weight in layer.weights if keeps]
     return Call(activation, layer.x, layer.weights, layer.biases, (), width, [*widths, width])
 
 
 def backward_call(arguments: Arguments, options: Mapping[str, Any]) -> Call:
-    name, activation = "_mlp_backward", Activation.decode(options)
-    grad, w_out, *kept = given(*arguments)
+    name, activation = "_mlp_backward", Activation.decode(options, arguments[BACKWARD:])
+    grad, w_out, *kept = given(*arguments[:BACKWARD])
     _check_alike(name, dict(zip(("grad", "w_out", "x", "up"), arguments)))
     if not grad.ndim or not kept[0].ndim:
         raise ValueError(f"{name}: grad and x need at least one dimension.")

@@ -25,11 +25,15 @@ class Executor:
         self,
         describe: _Describe,
         unfused: Kernel,
+        own: int,
         order: Sequence[int],
         dense: Sequence[int] = (0,),
     ) -> None:
-        """``order`` lists the arguments that a runner takes. Only ``dense`` ones may be copied."""
-        self.describe, self.unfused = describe, unfused
+        """``order`` lists which of the op's ``own`` tensors a runner takes, before any others.
+
+        Only the ``dense`` ones may be copied.
+        """
+        self.describe, self.unfused, self.own = describe, unfused, own
         self._order, self._dense = order, dense
         self._plans = execution.Plans[_Plan]()
 
@@ -44,7 +48,7 @@ class Executor:
                 t if t is None else (t.shape, t.stride(), t.dtype, t.device, is_aligned(t))
                 for t in arguments
             ],
-            *options.items(),
+            *execution.options_key(options),
             op_of(options)._signature,  # which a new definition replaces
         )
         plan = self._plans.get(key) or self._plans.add(key, self._plan(arguments, dict(options)))
@@ -58,14 +62,15 @@ class Executor:
     def _plan(self, arguments: Arguments, options: dict[str, Any]) -> _Plan:
         call = self.describe(arguments, options)
         outputs, run = call.allocate(), None
-        if outputs[0].numel():
-            run = choice.prepare_product(options["backend"], call.product(outputs))
+        if outputs[0].numel() and (product := call.product(outputs)):
+            run = choice.prepare_product(options["backend"], product)
         unfused = self.unfused
         if run is None:
             return lambda arguments: [t.contiguous() for t in unfused(arguments, options)]
         shapes = [tuple(output.shape) for output in outputs]
         dtype, device = call.x.dtype, call.x.device
         order = [i for i in self._order if i < len(arguments) and arguments[i] is not None]
+        order += range(self.own, len(arguments))
 
         def plan(arguments: Any) -> list[Tensor]:
             outputs = [torch.empty(shape, dtype=dtype, device=device) for shape in shapes]

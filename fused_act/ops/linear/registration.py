@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from fused_act.ops import autocast, internals
+from fused_act.ops.activation import flattened, with_twin
 from fused_act.ops.autograd import needs_gradient
 from fused_act.ops.calls import Arguments, check_strided
 from fused_act.ops.execution import settle, settle_and_guard
@@ -25,6 +26,10 @@ _OPTIONS = (
 )
 
 _library = torch.library.Library("fused_act", "FRAGMENT")
+
+
+def _register_with_twin(schema: str, *facts: Any, **more: Any) -> list[internals.OpOverload]:
+    return [_register(each, *facts, **more) for each in with_twin(schema)]
 
 
 def _register(
@@ -50,24 +55,24 @@ def _register(
 
     @internals.hidden_from_dynamo
     def device_kernel(*arguments: Any, **options: Any) -> Any:
-        check_strided(name, *arguments)
-        return result(run(arguments, settle(options)))
+        check_strided(name, *flattened(arguments))
+        return result(run(flattened(arguments), settle(options)))
 
     @internals.hidden_from_dynamo
     def composed_kernel(*arguments: Any, **options: Any) -> Any:
-        return checked(composed, arguments, options)
+        return checked(composed, flattened(arguments), options)
 
     @internals.hidden_from_dynamo
     def autograd_kernel(keyset: internals.KeySet, /, *arguments: Any, **options: Any) -> Any:
-        plain = internals.is_plain(keyset)
+        plain, tensors = internals.is_plain(keyset), flattened(arguments)
         if not plain:
             internals.notice_compiled_forward_mode()
-        if internals.transforms_active() or internals.has_tangent(arguments):
-            return checked(composed, arguments, options)
-        if needs_gradient(arguments):
-            return checked(differentiable or composed, arguments, options)
+        if internals.transforms_active() or internals.has_tangent(tensors):
+            return checked(composed, tensors, options)
+        if needs_gradient(tensors):
+            return checked(differentiable or composed, tensors, options)
         if plain:
-            return result(run(arguments, settle(options)))
+            return result(run(tensors, settle(options)))
         return internals.below_autograd(op, keyset, *arguments, **settle_and_guard(options))
 
     _library.impl(op, device_kernel, "CompositeExplicitAutograd")
@@ -75,7 +80,7 @@ def _register(
     for key in ("FuncTorchBatched", "Batched"):
         _library.impl(op, composed_kernel, key)
     torch.library.register_fake(
-        op, lambda *a, **o: result(fake(a, settle_and_guard(o))), lib=_library
+        op, lambda *a, **o: result(fake(flattened(a), settle_and_guard(o))), lib=_library
     )
     flops.register(op, weights)
     return op
@@ -83,7 +88,7 @@ def _register(
 
 def _with_last_layer(first_layer: Kernel) -> Kernel:
     def kernel(arguments: Any, options: Mapping[str, Any]) -> list[Tensor]:
-        block = calls.Block(*arguments)
+        block = calls.Block(*arguments[: calls.BLOCK])
         return [calls.linear(first_layer(arguments, options)[0], block.w_out, block.b_out)]
 
     return kernel
@@ -95,17 +100,17 @@ def _autocast_kernel(op: internals.OpOverload, device_type: str) -> Callable[...
         dtype = torch.get_autocast_dtype(device_type)
         cast = [
             t.to(dtype)
-            if t is not None
+            if isinstance(t, Tensor)  # and so not the activation's own, which come as a list
             and t.device.type == device_type
             and t.is_floating_point()
             and t.dtype != torch.float64
             else t
             for t in arguments
         ]
-        if op is linear_act:
-            activation = calls.layer_call(cast, options).activation
+        if op in _linear_acts:
+            activation = calls.layer_call(flattened(cast), options).activation
             if autocast.widens(activation.variant, cast[0].dtype, device_type):
-                return unfused.linear_act(cast, options)[0]
+                return unfused.linear_act(flattened(cast), options)[0]
         with internals.without_autocast():
             return op(*cast, **options)
 
@@ -114,16 +119,22 @@ def _autocast_kernel(op: internals.OpOverload, device_type: str) -> Callable[...
 
 _keeping_call = functools.partial(calls.layer_call, keeps=True)
 EXECUTORS = _layer, _block, _keeping, _backward = (
-    Executor(calls.layer_call, unfused.linear_act, order=(0, 1, 3, 2, 4)),
-    Executor(calls.block_call, unfused.first_layer, order=(0, 1, 5, 3, 6)),
-    Executor(_keeping_call, unfused.linear_act_for_backward, order=(0, 1, 3, 2, 4)),
-    Executor(calls.backward_call, unfused.mlp_backward, order=(0, 1, 2, 3), dense=(0, 2, 3)),
+    Executor(calls.layer_call, unfused.linear_act, calls.LAYER, order=(0, 1, 3, 2, 4)),
+    Executor(calls.block_call, unfused.first_layer, calls.BLOCK, order=(0, 1, 5, 3, 6)),
+    Executor(_keeping_call, unfused.linear_act_for_backward, calls.KEEPING, order=(0, 1, 3, 2, 4)),
+    Executor(
+        calls.backward_call,
+        unfused.mlp_backward,
+        calls.BACKWARD,
+        order=(0, 1, 2, 3),
+        dense=(0, 2, 3),
+    ),
 )
 
-linear_act = _register(
+_linear_acts = _register_with_twin(
     f"linear_act({_LAYER}, {_OPTIONS}) -> Tensor", _layer, (1, 3), autograd.linear_act
 )
-mlp = _register(
+_mlps = _register_with_twin(
     f"mlp({_BLOCK}, {_OPTIONS}, bool recompute=False) -> Tensor",
     _block,
     (1, 2, 5),
@@ -132,18 +143,18 @@ mlp = _register(
 )
 # Gives a pre-activation for each weight, and then the value. ``after`` is not read: it stops
 # torch.compile from moving a recomputation into the forward, and keeping its result.
-_register(
+_register_with_twin(
     f"_linear_act_for_backward({_LAYER}, Tensor? after=None, {_OPTIONS}) -> Tensor[]",
     _keeping,
     (1, 3),
 )
 # As an activation's own backward op, with ``grad @ w_out`` for its incoming gradient.
-_register(
+_register_with_twin(
     "_mlp_backward(Tensor grad, Tensor w_out, Tensor x, Tensor? up=None, "
     f"{_OPTIONS}, bool return_value=False) -> Tensor[]",
     _backward,
     (1,),
 )
 for _device_type, _key in autocast.KEYS.items():
-    for _op in (linear_act, mlp):
+    for _op in (*_linear_acts, *_mlps):
         _library.impl(_op, _autocast_kernel(_op, _device_type), _key)

@@ -7,23 +7,27 @@ from torch import Tensor
 
 from fused_act.ops.activation import Activation
 from fused_act.ops.calls import given
-from fused_act.ops.linear.calls import Block, Layer
+from fused_act.ops.linear.calls import BACKWARD, BLOCK, KEEPING, LAYER, Block, Layer
+
+
+def _project(layer: Layer, learnable: Any, options: Mapping[str, Any]) -> list[Tensor]:
+    preactivations = layer.preactivations()
+    return [*preactivations, Activation.decode(options, learnable).forward(preactivations)]
 
 
 def linear_act(arguments: Any, options: Mapping[str, Any]) -> list[Tensor]:
-    return linear_act_for_backward(arguments, options)[-1:]
+    return _project(Layer(*arguments[:LAYER]), arguments[LAYER:], options)[-1:]
 
 
 def linear_act_for_backward(arguments: Any, options: Mapping[str, Any]) -> list[Tensor]:
-    preactivations = Layer(*arguments[:5]).preactivations()
-    return [*preactivations, Activation.decode(options).forward(preactivations)]
+    return _project(Layer(*arguments[:LAYER]), arguments[KEEPING:], options)
 
 
 def first_layer(arguments: Any, options: Mapping[str, Any]) -> list[Tensor]:
-    return linear_act(Block(*arguments).layer, options)
+    return _project(Block(*arguments[:BLOCK]).layer, arguments[BLOCK:], options)[-1:]
 
 
 def mlp_backward(arguments: Any, options: Mapping[str, Any]) -> list[Tensor]:
-    grad, w_out, *kept = given(*arguments)
-    return_value = options.get("return_value", False)
-    return Activation.decode(options).backward(grad @ w_out, kept, return_value=return_value)
+    grad, w_out, *kept = given(*arguments[:BACKWARD])
+    activation = Activation.decode(options, arguments[BACKWARD:])
+    return activation.backward(grad @ w_out, kept, return_value=options.get("return_value", False))

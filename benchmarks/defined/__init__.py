@@ -1,0 +1,1 @@
+"""Activations that a user defines, beside torch.compile and inside an MLP."""
