@@ -29,6 +29,7 @@ bench: $(VENV)/.installed-bench
 	$(BIN)/python -m benchmarks.overhead
 	$(BIN)/python -m benchmarks.serving
 	$(BIN)/python -m benchmarks.defined
+	$(BIN)/python -m benchmarks.model
 
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)

@@ -12,9 +12,12 @@ from fused_act.backends.choice import backend as backend
 from fused_act.linear import linear_act as linear_act
 from fused_act.linear import mlp as mlp
 from fused_act.ops.definition import define as define
+from fused_act.patching import patch as patch
+from fused_act.patching import unpatch as unpatch
 from fused_act.quantize import act_quant as act_quant
 
 __version__ = "0.4.0"
 
 if not TYPE_CHECKING:
-    __all__ = ["act_quant", "backend", "define", "linear_act", "mlp", "nn", *_activations.__all__]  # noqa: PLE0604
+    __all__ = ["act_quant", "backend", "define", "linear_act", "mlp", "nn", "patch", "unpatch"]
+    __all__ += _activations.__all__

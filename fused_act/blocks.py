@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from fused_act.linear import mlp, recomputed
+from fused_act.linear import linear_act, mlp, recomputed
 from fused_act.names import Activation, resolve
 from fused_act.ops.definition import Bound
 from fused_act.ops.internals import has_hooks
@@ -32,26 +32,9 @@ class _Block(nn.Module):
 
     def _run(self, x: Tensor, firsts: list[Any], last: Any) -> Tensor:
         activation = self.activation
-        hooked = isinstance(activation, nn.Module) and has_hooks(activation)
-        if not hooked and all(map(_is_plain_linear, (*firsts, last))):
-            w_in, b_in = [layer.weight for layer in firsts], [layer.bias for layer in firsts]
-            return mlp(
-                x,
-                w_in if len(firsts) == 2 else w_in[0],
-                last.weight,
-                b_in if len(firsts) == 2 else b_in[0],
-                last.bias,
-                activation=activation,
-                recompute=self.recompute,
-            )
-        function = activation if isinstance(activation, nn.Module) else resolve(activation)
-
-        def unfused(x: Tensor) -> Tensor:
-            inputs = [layer(x) for layer in firsts]
-            result: Tensor = last(inputs[0] if function is None else function(*inputs))
-            return result
-
-        return recomputed(unfused, x) if self.recompute else unfused(x)
+        if isinstance(activation, nn.Module) and has_hooks(activation):
+            return _one_by_one(x, firsts, last, activation, self.recompute)
+        return through_layers(x, firsts, last, activation, "gate_up", self.recompute)
 
     def extra_repr(self) -> str:
         shown = (
@@ -60,9 +43,52 @@ class _Block(nn.Module):
         return ", ".join(shown + ["recompute=True"] * self.recompute)
 
 
-def _is_plain_linear(layer: nn.Module) -> bool:
+def is_plain_linear(layer: nn.Module) -> bool:
     """Reading the weight of any other would bypass LoRA, quantisation, offloading or a hook."""
     return type(layer) is nn.Linear and "forward" not in layer.__dict__ and not has_hooks(layer)
+
+
+def through_layers(
+    x: Tensor,
+    firsts: list[Any],
+    last: Any,
+    activation: Activation,
+    layout: str,
+    recompute: bool,
+    up_comes_first: bool = False,
+) -> Tensor:
+    """``last(activation(*firsts(x)))``, fused as deeply as they allow. ``last`` may be None."""
+    plain = all(map(is_plain_linear, firsts))
+    if not plain or (recompute and last is not None and not is_plain_linear(last)):
+        function = activation if isinstance(activation, nn.Module) else resolve(activation)
+        return _one_by_one(x, firsts, last, function, recompute, up_comes_first)
+    weight, bias = [layer.weight for layer in firsts], [layer.bias for layer in firsts]
+    if len(firsts) == 1:
+        weight, bias = weight[0], bias[0]
+    options: dict[str, Any] = {"activation": activation, "layout": layout}
+    if last is not None and is_plain_linear(last):
+        return mlp(x, weight, last.weight, bias, last.bias, recompute=recompute, **options)
+    value = linear_act(x, weight, bias, **options)
+    return value if last is None else last(value)
+
+
+def _one_by_one(
+    x: Tensor,
+    firsts: list[Any],
+    last: Any,
+    function: Any,
+    recompute: bool,
+    up_comes_first: bool = False,
+) -> Tensor:
+    def unfused(x: Tensor) -> Any:
+        # In the model's own order, which decides what its hooks see and LoRA's dropout draws.
+        order = -1 if up_comes_first else 1
+        inputs = [layer(x) for layer in firsts[::order]][::order]
+        value = inputs[0] if function is None else function(*inputs)
+        return value if last is None else last(value)
+
+    result: Tensor = recomputed(unfused, x) if recompute and last is not None else unfused(x)
+    return result
 
 
 class GatedMLP(_Block):

@@ -23,6 +23,10 @@ _NAMES: dict[str, Bound | None] = {
 _LEARNABLE = ("prelu", "xielu")
 
 
+def built_in_ops() -> list[Op]:
+    return list(dict.fromkeys([*_OPS.values(), *(bound._op for bound in _NAMES.values() if bound)]))
+
+
 def resolve(activation: Activation) -> Bound | None:
     """None is the identity."""
     if isinstance(activation, str):

@@ -204,8 +204,9 @@ class Calls(TorchDispatchMode):
 
     def __init__(self):
         super().__init__()
-        self.names = []
+        self.names, self.ours = [], []
 
     def __torch_dispatch__(self, function, types, args, kwargs=None):
         self.names.append(function.__name__.partition(".")[0])
+        self.ours += self.names[-1:] * function.namespace.startswith("fused_act")
         return function(*args, **(kwargs or {}))

@@ -53,7 +53,17 @@ def test_schemas(case):
 
 def test_exports():
     assert sorted(fa.__all__) == sorted(
-        ["act_quant", "backend", "define", "linear_act", "mlp", "nn", *OWN_ARGUMENTS]
+        [
+            "act_quant",
+            "backend",
+            "define",
+            "linear_act",
+            "mlp",
+            "nn",
+            "patch",
+            "unpatch",
+            *OWN_ARGUMENTS,
+        ]
     )
 
 

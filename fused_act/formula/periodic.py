@@ -32,9 +32,9 @@ def tile_cos(x):
 
 @triton.jit
 def _made_small(x):
-    large = tl.abs(x) > _LARGEST
-    if tl.max(large.to(tl.int32) + tl.zeros((1, 1), tl.int32)) > 0:
-        x = tl.where(large, _within_one_turn(x), x)
+    # A parameter's angle is a scalar, which has no maximum until it is a tile.
+    if tl.max(tl.abs(x) * tl.full((1, 1), 1, tl.float32)) > _LARGEST:
+        x = tl.where(tl.abs(x) > _LARGEST, _within_one_turn(x), x)
     return x
 
 

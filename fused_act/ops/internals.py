@@ -73,6 +73,16 @@ def has_hooks(module: torch.nn.Module) -> bool:
     )
 
 
+def has_global_hooks() -> bool:
+    hooks = torch.nn.modules.module
+    return bool(
+        hooks._global_forward_hooks
+        or hooks._global_forward_pre_hooks
+        or hooks._global_backward_hooks
+        or hooks._global_backward_pre_hooks
+    )
+
+
 def keyword_names(op: OpOverload) -> list[str]:
     return [argument.name for argument in op._schema.arguments if argument.kwarg_only]
 

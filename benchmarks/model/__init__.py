@@ -1,0 +1,1 @@
+"""A whole Llama: stock, with the SwiGLU of Liger, and patched."""

@@ -1,0 +1,145 @@
+"""Which op a stretch is: a built-in that gives the same numbers, or else a new one."""
+
+import inspect
+import itertools
+import math
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.fx import Graph
+
+from fused_act.backends import reference
+from fused_act.formula import cache, tracing
+from fused_act.names import built_in_ops
+from fused_act.ops.definition import Op, define
+from fused_act.patching.standins import LeftAlone, first_line
+from fused_act.patching.stretches import Stretch
+from fused_act.patching.tracing import name_of, spelling
+
+_Function = Callable[..., Tensor]
+
+
+class Match(NamedTuple):
+    op: Op
+    options: dict[str, Any]
+    label: str
+    swapped: bool = False  # the stretch's first input is the op's second
+
+
+_matches: dict[tuple[Any, ...], Match] = {}
+
+
+def recognise(stretch: Stretch) -> Match:
+    graph, arity = stretch.graph(), len(stretch.inputs)
+    key = (arity, *spelling(graph))
+    if key not in _matches:
+        _matches[key] = _match(graph, arity, len(stretch.tensors), cache.digest(key)[:8])
+    return _matches[key]
+
+
+def _match(graph: Graph, arity: int, tensors: int, digest: str) -> Match:
+    run, numbers = reference.function_of(graph), _numbers(graph)
+    probes = _probes(arity, tensors, numbers)
+    try:
+        expected = _with_gradients(lambda *operands: run(*operands)[0], probes)
+    except (RuntimeError, TypeError, ValueError) as error:
+        raise LeftAlone(f"its activation fails by itself ({first_line(error)})") from None
+
+    def agrees(function: _Function) -> bool:
+        # 1 + tanh and 1 + erf have only this absolute accuracy in their tails.
+        floor = 1e-13 * math.prod(probe.abs().clamp(min=1) for probe in probes[:arity])
+        return all(
+            ((a - b).abs() <= 1e-8 * b.abs() + floor)[b.isfinite()].all()
+            for a, b in zip(_with_gradients(function, probes), expected)
+        )
+
+    for match in () if tensors else _built_ins(arity, numbers):
+        # The formula comes first, as it needs no tracing.
+        if all(agrees(_applied(form, match)) for form in (_formula_of(match), match.op)):
+            return match
+    names = ", ".join(dict.fromkeys(name_of(n) for n in graph.nodes if n.op.startswith("call")))
+    match = Match(_defined(run, arity, tensors, f"patched_{digest}"), {}, f"an op of {names}")
+    try:
+        if agrees(_applied(match.op, match)):
+            return match
+    except RuntimeError as error:
+        raise LeftAlone(f"its activation cannot be fused ({first_line(error)})") from None
+    raise LeftAlone("its fused activation gives other numbers")
+
+
+def tensor_keywords(tensors: Sequence[Any]) -> dict[str, Any]:
+    return {f"tensor_{i}": tensor for i, tensor in enumerate(tensors)}
+
+
+def _applied(function: _Function, match: Match) -> _Function:
+    arity, order = match.op._signature.formula.arity, -1 if match.swapped else 1
+    return lambda *x: function(*x[:arity][::order], **match.options, **tensor_keywords(x[arity:]))
+
+
+def _formula_of(match: Match) -> _Function:
+    """It takes its floats as tensors, as when it is traced."""
+    variant, scalars = match.op._signature.formula.select(match.options)
+    keywords = variant.keywords((), [torch.tensor(x, dtype=torch.float64) for x in scalars])
+    return lambda *inputs, **_: variant.formula.function(*inputs, **keywords)
+
+
+def _numbers(graph: Graph) -> list[float]:
+    """The sizes of its constants, among which are any limit and any alpha."""
+    arguments = (x for node in graph.nodes for x in (*node.args, *node.kwargs.values()))
+    sizes = {abs(float(x)) for x in arguments if type(x) in (int, float)}
+    return sorted(size for size in sizes if 0 < size < math.inf)
+
+
+def _probes(arity: int, tensors: int, numbers: list[float]) -> list[Tensor]:
+    """Every pair of ordinary, huge and tiny inputs, and of those on each side of each constant."""
+    sizes = [10 ** (exponent / 3 + 0.01) for exponent in range(-9, 10)] + [1e-9, 1e5, 1e9, 1e15]
+    sizes += [number * factor for number in numbers for factor in (0.99, 1.01)]
+    values = torch.tensor([*sizes, *(-size for size in sizes)], dtype=torch.float64)
+    inputs = torch.meshgrid(*[values] * arity, indexing="ij")
+    return [*inputs, *(torch.tensor(0.3 + 0.4 * i, dtype=torch.float64) for i in range(tensors))]
+
+
+def _with_gradients(function: _Function, probes: list[Tensor]) -> list[Tensor]:
+    inputs, tensors = (
+        [p.clone().requires_grad_() for p in probes if bool(p.ndim) == dims]
+        for dims in (True, False)
+    )
+    value = function(*inputs, *tensors)
+    results = [value.detach(), *tracing.gradients(value, inputs, torch.ones_like(value))]
+    if tensors:  # whose gradients are sums, in which huge terms would drown the others
+        ordinary = torch.stack(inputs).abs().amax(0) < 30
+        results += tracing.gradients(value, tensors, ordinary.double())
+    return results
+
+
+def _built_ins(arity: int, numbers: list[float]) -> Iterator[Match]:
+    for op in built_in_ops():
+        formula = op._signature.formula
+        if formula.arity != arity:
+            continue
+        choices = [
+            [p.default] * (not p.required) + (["none", "tanh"] if p.kind is str else numbers)
+            for p in formula.parameters
+        ]
+        for values in itertools.product(*choices):
+            options = {p.name: v for p, v in zip(formula.parameters, values) if v != p.default}
+            settings = ", ".join(f"{name}={value!r}" for name, value in options.items())
+            label = op.__name__.lstrip("_") + f"({settings})" * bool(options)
+            yield from (Match(op, options, label, swapped) for swapped in (False, True)[:arity])
+
+
+def _defined(run: Callable[..., Any], arity: int, tensors: int, name: str) -> Op:
+    names = list(tensor_keywords(range(tensors)))
+
+    def formula(*inputs: Tensor, **keywords: Tensor) -> Any:
+        return run(*inputs, *(keywords[name] for name in names))[0]
+
+    declare = inspect.Parameter
+    declared = [declare(name, declare.POSITIONAL_OR_KEYWORD) for name in ("x", "up")[:arity]]
+    declared += [declare(name, declare.KEYWORD_ONLY) for name in names]
+    formula.__signature__ = inspect.Signature(declared)  # type: ignore[attr-defined]
+    formula.__annotations__ = dict.fromkeys(names, Tensor)
+    formula.__module__ = "patched"  # which makes it a user's op
+    return define(formula, name=name)

@@ -1,0 +1,96 @@
+"""Gives one module a subclass of its class, whose forward takes the plan's where that holds.
+
+Unlike a new module or an attribute called forward, this keeps hooks, wrappers and replicas working.
+"""
+
+import contextlib
+import functools
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
+
+from torch import nn
+
+from fused_act.blocks import MLP, GatedMLP
+from fused_act.patching.plan import Plan
+from fused_act.patching.standins import FORWARDS, LeftAlone, is_projection
+
+# Pickles hold this attribute, and refer to ``new_module``.
+_PLAN = "_fused_act_plan"
+# transformers' stacked experts call this between their two grouped products.
+_EXPERTS_METHOD = "_apply_gate"
+
+
+def method_of(module: nn.Module) -> str | None:
+    """The one that may hold an activation between projections."""
+    if hasattr(type(module), _EXPERTS_METHOD):
+        return _EXPERTS_METHOD
+    fusable = any(map(is_projection, module.children()))
+    return (
+        "forward"
+        if fusable and not isinstance(module, (MLP, GatedMLP, nn.ModuleList, nn.ModuleDict))
+        else None
+    )
+
+
+@functools.cache
+def _subclass(base: Any, method: str) -> type[nn.Module]:
+    inherited = getattr(base, method)
+
+    @functools.wraps(inherited)
+    def dispatch(self: nn.Module, *args: Any, **kwargs: Any) -> Any:
+        plan = self.__dict__.get(_PLAN)
+        if plan is not None and len(args) + len(kwargs) == len(plan.arguments):
+            inputs = (*args, *[kwargs.get(name) for name in plan.arguments[len(args) :]])
+            program = plan.program(self, inputs)
+            if program is not None:
+                return program(self, *inputs)
+        return getattr(base, method)(self, *args, **kwargs)
+
+    def reduce(self: nn.Module, protocol: Any) -> tuple[Any, ...]:
+        return new_module, (base, method), self.__getstate__()
+
+    def set_state(self: nn.Module, state: dict[str, Any]) -> None:
+        base.__setstate__(self, state)
+        if request := vars(self).pop(_PLAN, None):
+            recompute = request["recompute"] if isinstance(request, dict) else request.recompute
+            with contextlib.suppress(LeftAlone):
+                install(self, method, recompute)
+
+    members = {method: dispatch, "__reduce_ex__": reduce, "__setstate__": set_state}
+    facts = {"__module__": base.__module__, "__qualname__": base.__qualname__, "_unpatched": base}
+    return type(base.__name__, (base,), members | facts)
+
+
+def new_module(base: Any, method: str) -> nn.Module:
+    return object.__new__(_subclass(base, method))
+
+
+def install(module: nn.Module, method: str, recompute: bool) -> Plan:
+    kind: Any = type(module)
+    original = getattr(getattr(kind, "_unpatched", kind), method)
+    own = vars(module).get(method)
+    if method == "forward":
+        own = vars(module).get("_old_forward", own)
+    if own is not None and getattr(own, "__func__", None) is not getattr(kind, method):
+        raise LeftAlone(f"something else has replaced its {method}")
+    # A new thread is outside the caller's inference mode, autocast and default device.
+    with ThreadPoolExecutor(1) as thread:
+        plan = thread.submit(Plan, module, original, method, recompute).result()
+    if not hasattr(kind, "_unpatched"):
+        _become(module, _subclass(kind, method))
+    vars(module)[_PLAN] = plan
+    return plan
+
+
+def remove(module: nn.Module) -> None:
+    """Under a later subclass, such as FSDP's, ours stays and passes every call on."""
+    vars(module).pop(_PLAN, None)
+    if base := vars(type(module)).get("_unpatched"):
+        _become(module, base)
+
+
+def _become(module: nn.Module, kind: type[nn.Module]) -> None:
+    previous, module.__class__ = type(module).forward, kind
+    for name in FORWARDS:
+        if getattr(vars(module).get(name), "__func__", None) is previous:
+            vars(module)[name] = kind.forward.__get__(module)
