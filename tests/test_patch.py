@@ -126,10 +126,10 @@ BLOCKS = {
     "reused": (lambda: Block(reused), "swiglu, alone"),
     "sequential": (
         lambda: nn.Sequential(
-            *(nn.Linear(HIDDEN, WIDTH), nn.GELU(), nn.Linear(WIDTH, WIDTH), nn.Hardswish()),
+            *(nn.Linear(HIDDEN, WIDTH), nn.GELU(), nn.Linear(WIDTH, WIDTH), nn.ReLU6()),
             nn.Linear(WIDTH, HIDDEN),
         ),
-        f"hardswish, {BOTH}; gelu, {FIRST}",
+        f"relu6, {BOTH}; gelu, {FIRST}",
     ),
 }
 

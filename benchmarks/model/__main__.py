@@ -61,11 +61,11 @@ def _measure() -> Results:
 
     models, tokens = _contenders(), torch.randint(32000, (4, 2048), device="cuda")
     steps = {name: functools.partial(_step, model, tokens) for name, model in models.items()}
-    rows = {"step on 4 × 2048 tokens, ms": _milliseconds(steps, 1, 15)}
+    rows = {"step on 4 × 2048 tokens, ms": _milliseconds(steps, 1, 11)}
     rows["peak above the weights, GiB"] = {name: _peak(step) for name, step in steps.items()}
     with torch.no_grad():
         steps = {name: functools.partial(m.eval(), tokens[:1, :1]) for name, m in models.items()}
-        rows["one-token forward, ms"] = _milliseconds(steps, 1, 151)
+        rows["one-token forward, ms"] = _milliseconds(steps, 1, 101)
     return results | {"rows": rows, "machine": command.machine("transformers", "liger-kernel")}
 
 

@@ -83,6 +83,11 @@ def has_global_hooks() -> bool:
     )
 
 
+def is_exporting() -> bool:
+    """Dynamo in torch 2.11 takes torch.compiler.is_exporting() for true under torch.compile too."""
+    return torch.compiler._is_exporting_flag
+
+
 def keyword_names(op: OpOverload) -> list[str]:
     return [argument.name for argument in op._schema.arguments if argument.kwarg_only]
 

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from fused_act.backends import reference
-from fused_act.ops.internals import has_global_hooks, has_hooks
+from fused_act.ops.internals import has_global_hooks, has_hooks, is_exporting
 from fused_act.patching import tracing
 from fused_act.patching.check import check
 from fused_act.patching.fusion import Fusion, fuse
@@ -61,7 +61,7 @@ class Plan:
             if not isinstance(x, Tensor) or x.is_nested or x.is_complex():
                 return None
         # Another process would not have an op that was made here.
-        if (not self._exportable and torch.compiler.is_exporting()) or not self._holds(module):
+        if (not self._exportable and is_exporting()) or not self._holds(module):
             return None
         return self._train if module.training else self._evaluate
 

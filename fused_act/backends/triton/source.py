@@ -41,6 +41,10 @@ def math_source(math: Math, target: Target) -> str:
             return spell(node.args[0])
         row = PRIMITIVES[primitive_name(node)]
         operands = [spell(argument) for argument in node.args]
+        if fused := _sum_of_products(node):
+            a, b = map(spell, fused.args)
+            sign = " * -1.0" * (primitive_name(node) == "sub")
+            return f"tl.fma({a}, {b}, {operands[1]}{sign})"
         if row.ptx and target.capability:
             instruction = ", ".join([*map(repr, row.assembly), f"[{', '.join(operands)}]"])
             return f"tl.inline_asm_elementwise({instruction}, tl.float32, True, 1)"
@@ -53,6 +57,12 @@ def math_source(math: Math, target: Target) -> str:
     # A result may be a constant, or depend on scalars alone.
     results = "".join(f"tl.broadcast_to({r.name}, operands[0].shape), " for r in output.args[0])
     return _HEADER + "\n".join([*lines, f"    return ({results})\n"])
+
+
+def _sum_of_products(node: Node) -> Node | None:
+    """The product to fuse. The compiler's own choice varies with strides, and so would a bit."""
+    products = [x for x in node.args if isinstance(x, Node) and primitive_name(x) == "mul"]
+    return products[0] if primitive_name(node) in ("add", "sub") and len(products) == 2 else None
 
 
 def _number(value: float) -> str:
