@@ -387,6 +387,19 @@ def test_a_stretch_in_float32_is_fused_only_if_it_casts_back(device):
         fa.patch(Block(lambda m, x: m.gate(x).float().tanh()))
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize("name", ["llama", "chunked", "in_place", "gpt_oss"])
+def test_a_few_tokens_eagerly_and_in_a_cuda_graph(name, x):
+    stock, patched, _ = pair(BLOCKS[name][0], x)
+    graph, expected = torch.cuda.CUDAGraph(), stock(x)
+    with torch.no_grad():
+        eager = patched(x)
+        with torch.cuda.graph(graph):
+            replayed = patched(x)
+    graph.replay()
+    torch.testing.assert_close([eager, replayed], [expected] * 2)
+
+
 def test_replicas_use_their_own_children(x):
     stock, patched, _ = pair(lambda: Block(llama), x)
     replica = patched._replicate_for_data_parallel()

@@ -90,8 +90,10 @@ def test_angles_of_every_size_and_next_to_every_zero(name, kernel_backend, devic
     x = torch.cat([zeros, torch.logspace(-30, 38, 2192), torch.tensor([0.0, -0.0])]).to(device)
     value, exact = op_of(name)(x, x), formula(name)(x.double(), x)
     small = x.abs() <= 4096
-    assert ((value - exact).abs() <= torch.where(small, 2.5e-7 * exact.abs(), 4e-7)).all()
+    assert ((value - exact).abs() <= torch.where(small, 3e-7 * exact.abs(), 4e-7)).all()
     assert torch.equal(value[small].signbit(), exact[small].signbit())
+    assert value.abs().max() == 1
+    assert value[-1] == exact[-1]
     # A huge neighbour changes no bit.
     mixed = torch.stack([x, x.flip(0)], -1)
     assert torch.equal(op_of(name)(mixed, mixed)[:, 0], value)

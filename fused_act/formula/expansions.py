@@ -132,7 +132,7 @@ def tanh(x: Any) -> Any:
     square = x * x
     near_zero = x * (square * _polynomial(_TANH, square) + 1)
     far = 1 - 2 * torch.reciprocal(1 + torch.exp2(torch.abs(x) * (2 * _LOG2_E)))
-    return torch.where(torch.abs(x) < 0.6, near_zero, torch.where(x < 0, -far, far))
+    return torch.where(torch.abs(x) < 0.6, near_zero, torch.copysign(far, x))
 
 
 def log1p(x: Any) -> Any:

@@ -1,8 +1,8 @@
 """Sine and cosine for Triton's kernels. Only their generated math imports this.
 
 libdevice's branch for each element, in case its angle is huge, which keeps a thread's elements from
-overlapping. These branch once for a tile, and share all but five instructions. Their error is
-2e-7 of the value up to an angle of 4096, and an absolute 4e-7 beyond.
+overlapping. These branch once for a tile, and then take 14 instructions. Their error is
+3e-7 of the value up to an angle of 4096, and an absolute 4e-7 beyond.
 """
 
 import triton
@@ -10,7 +10,7 @@ import triton.language as tl
 
 # mypy: disable-error-code="no-untyped-def"
 
-# Up to here, the number of quarter turns times each 12-bit part of π/2 is exact.
+# Up to here, the number of half turns times each 12-bit part of π is exact.
 _LARGEST = tl.constexpr(4096.0)
 # A sum with it is rounded to a whole number, which ends up in the lowest bits.
 _ROUNDER = tl.constexpr(1.5 * 2**23)
@@ -22,18 +22,22 @@ _INVERSE_TURN = tl.constexpr(
 
 @triton.jit
 def tile_sin(x):
-    return _shifted_sine(_made_small(x), 0)
+    x = _made_small(x)
+    rounded = x * 0.31830987 + _ROUNDER
+    return _sine_past(x, rounded - _ROUNDER, rounded)
 
 
 @triton.jit
 def tile_cos(x):
-    return _shifted_sine(_made_small(x), 1)
+    x = _made_small(x)
+    rounded = (x * 0.31830987 + 0.5) + _ROUNDER
+    return _sine_past(x, (rounded - _ROUNDER) - 0.5, rounded)
 
 
 @triton.jit
 def _made_small(x):
     # A parameter's angle is a scalar, which has no maximum until it is a tile.
-    if tl.max(tl.abs(x) * tl.full((1, 1), 1, tl.float32)) > _LARGEST:
+    if tl.max((tl.abs(x) > _LARGEST).to(tl.int32) + tl.zeros((1, 1), tl.int32)) > 0:
         x = tl.where(tl.abs(x) > _LARGEST, _within_one_turn(x), x)
     return x
 
@@ -60,15 +64,15 @@ def _window(first_bit, WORD: tl.constexpr):
 
 
 @triton.jit
-def _shifted_sine(x, QUARTER_TURNS: tl.constexpr):
-    rounded = x * 0.63661975 + _ROUNDER
-    turns = rounded - _ROUNDER
-    rest = x - turns * 1.5703125 - turns * 0.0004837512969970703
-    rest = rest - turns * 7.549533620476723e-08 - turns * 2.5633440682570896e-12
-    # Minimax fits of relative error, for |rest| ≤ π/4.
+def _sine_past(x, half_turns, rounded):
+    """sin(x − π·half_turns), negated if the whole number in ``rounded`` is odd."""
+    rest = x - half_turns * 3.140625 - half_turns * 0.0009675025939941406
+    rest = rest - half_turns * 1.5099067240953445e-07 - half_turns * 5.126688136514179e-12
+    bits = rest.to(tl.int32, bitcast=True) + (rounded.to(tl.int32, bitcast=True) << 31)
+    rest = bits.to(tl.float32, bitcast=True)
+    # A minimax fit of relative error. It passes 1 at π/2, so that cos(0) is exact once clamped.
     square = rest * rest
-    sine = rest * (1 + square * (-0.16666655 + square * (0.008332154 + square * -0.0001951436)))
-    cosine = 1 + square * (-0.49999884 + square * (0.041655716 + square * -0.0013591))
-    quadrant = rounded.to(tl.int32, bitcast=True) + QUARTER_TURNS
-    bits = tl.where((quadrant & 1) == 0, sine, cosine).to(tl.int32, bitcast=True)
-    return (bits ^ ((quadrant << 30) & -0x80000000)).to(tl.float32, bitcast=True)
+    series = -0.1666666 + square * (
+        0.008333065 + square * (-0.00019809463 + square * 2.6054536e-06)
+    )
+    return tl.clamp(rest * (1 + square * series), -1.0, 1.0, tl.PropagateNan.ALL)

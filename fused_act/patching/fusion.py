@@ -4,15 +4,19 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.fx import Graph, Node
 
 from fused_act.blocks import is_plain_linear, through_layers
 from fused_act.names import keywords
-from fused_act.ops.definition import Bound
+from fused_act.ops.definition import Bound, Op
+from fused_act.ops.internals import dispatch_modes_active
 from fused_act.patching.recognition import Match, recognise, tensor_keywords
 from fused_act.patching.standins import LeftAlone, Path, fetch
 from fused_act.patching.stretches import Dataflow, Stretch
+
+_FEW_TOKENS = 64
 
 
 @dataclass(frozen=True)
@@ -53,6 +57,8 @@ class Fusion:
             if encoded and not torch.compiler.is_compiling():
                 layers = [module._modules[name] for (name,) in children]
                 if type(inputs[0]) is Tensor and (weights := _ordinary_weights(layers)):
+                    if _is_bound_by_host(inputs[0]):
+                        return _with_least_python(inputs[0], op, options, *weights)
                     result: Tensor = torch.ops.fused_act.mlp.default(*inputs, *weights, **encoded)
                     return result
             bound = fixed or Bound(op, {**options, **tensor_keywords(tensors)})
@@ -65,6 +71,24 @@ class Fusion:
             )
 
         return fused
+
+
+def _is_bound_by_host(x: Tensor) -> bool:
+    """A few tokens in eager inference. In a CUDA graph, the decode kernel's gain counts instead."""
+    return (
+        x.is_cuda
+        and not torch.is_grad_enabled()
+        and x.numel() <= _FEW_TOKENS * x.shape[-1]
+        and not dispatch_modes_active()
+        and not torch.cuda.is_current_stream_capturing()
+    )
+
+
+def _with_least_python(x: Tensor, op: Op, options: dict[str, Any], *weights: Any) -> Tensor:
+    """Between a model's other calls, the fused product's Python costs more than its kernel saves."""
+    w_in, w_out, b_in, b_out, *up = weights
+    inputs = (F.linear(x, w_in, b_in), F.linear(x, *up)) if up else (F.linear(x, w_in, b_in),)
+    return F.linear(op._overload(*inputs, **options), w_out, b_out)
 
 
 def _ordinary_weights(layers: list[Any]) -> list[Tensor | None] | None:
