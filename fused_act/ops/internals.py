@@ -77,6 +77,19 @@ def keyword_names(op: OpOverload) -> list[str]:
     return [argument.name for argument in op._schema.arguments if argument.kwarg_only]
 
 
+def as_returned(op: OpOverload, outputs: list[torch.Tensor]) -> Any:
+    """The outputs as the op's schema has them: one tensor, a list or a tuple."""
+    first, *others = op._schema.returns
+    if others:
+        return tuple(outputs)
+    return outputs if isinstance(first.type, torch.ListType) else outputs[0]
+
+
+def replicates_implicitly() -> bool:
+    """Whether DTensor's ``implicit_replication`` is on, which has no public getter."""
+    return bool(torch._C._get_dtensor_allow_implicit_replication())
+
+
 def undefine(library: torch.library.Library, ops: Sequence[OpOverload]) -> None:
     """Frees the names of a library's ops, which torch.library.custom_op does in the same way."""
     for op in (op for op in ops if op.name() not in _keepers):

@@ -14,6 +14,7 @@ from fused_act.ops import execution, internals
 from fused_act.ops.activation import Activation, flattened, op_of, with_twin
 from fused_act.ops.autograd import needs_gradient
 from fused_act.ops.calls import Arguments, check_strided, check_tensor, forward_call, given
+from fused_act.ops.sharding import axes, dispatch
 
 _SCHEMA = (
     "act_quant(Tensor x, Tensor? up=None, Tensor? bias=None, Tensor? row_scale=None, "
@@ -35,16 +36,22 @@ class _Call(NamedTuple):
     scale_shape: tuple[int, ...]
     column_major: bool
 
+    @property
+    def scale_strides(self) -> list[int]:
+        if not self.column_major:
+            return axes.dense_strides(self.scale_shape)
+        rows = self.scale_shape[:-1]
+        padded = (math.prod(rows) + _SCALE_ROWS - 1) // _SCALE_ROWS * _SCALE_ROWS
+        return [*axes.dense_strides(rows), padded]
+
     def allocate(self) -> tuple[Tensor, Tensor]:
         device, shape = self.job.device, self.scale_shape
         q = torch.empty(self.job.shape, dtype=self.how.dtype, device=device)
         if not self.column_major:
             return q, torch.empty(shape, dtype=torch.float32, device=device)
-        *rows, groups = shape
-        padded = (math.prod(rows) + _SCALE_ROWS - 1) // _SCALE_ROWS * _SCALE_ROWS
-        strides = [*(math.prod(rows[dim + 1 :]) for dim in range(len(rows))), padded]
+        strides = self.scale_strides
         # Not empty_strided, which would leave out the last column's padding.
-        storage = torch.empty(groups * padded, dtype=torch.float32, device=device)
+        storage = torch.empty(shape[-1] * strides[-1], dtype=torch.float32, device=device)
         return q, storage.as_strided_(shape, strides)
 
 
@@ -156,6 +163,24 @@ def _fake(*arguments: Any, **options: Any) -> Any:
     return call.allocate()
 
 
+def _division(arguments: Arguments, options: Mapping[str, Any]) -> axes.Division:
+    job, how, scale_shape, _ = call = _describe(arguments, options)
+    inputs, shared, learnable = arguments[:2], arguments[2:4], arguments[_TENSORS:]
+    # In the job's order, the tensor parameters come before the bias. In the op's they are last.
+    roles = zip(given(*inputs, *learnable, *shared), job.input_roles)
+    found = [axes.axes_of(tensor, role, job.shape) for tensor, role in roles]
+    start = len(given(*inputs))
+    end = start + len(learnable)
+    ordered = [*found[:start], *found[end:], *[{}] * how.static, *found[start:end]]
+
+    whole, pieces = axes.same_axes(len(job.shape)), axes.packed_pieces(job)
+    if not how.static and job.layout in (None, "interleaved"):
+        pieces[len(job.shape) - 1] = scale_shape[-1]  # all that shares a scale is on one rank
+    q = axes.Output(whole, job.shape, how.dtype, axes.dense_strides(job.shape))
+    scale = axes.Output({} if how.static else whole, scale_shape, torch.float32, call.scale_strides)
+    return axes.Division(ordered, [q, scale], pieces)
+
+
 _library = torch.library.Library("fused_act", "FRAGMENT")
 for _schema in with_twin(_SCHEMA):
     _name = _library.define(_schema, tags=(torch.Tag.pt2_compliant_tag,))
@@ -163,3 +188,4 @@ for _schema in with_twin(_SCHEMA):
     _library.impl(_op, _device_kernel, "CompositeExplicitAutograd")
     _library.impl(_op, _autograd_kernel(_op), "Autograd", with_keyset=True)
     torch.library.register_fake(_op, _fake, lib=_library)
+    dispatch.register_on_shards(_op.name(), _division)

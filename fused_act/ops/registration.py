@@ -9,6 +9,7 @@ from fused_act.ops.calls import backward_call, forward_call
 from fused_act.ops.execution import Executor, note_redefinition
 from fused_act.ops.inductor import handover
 from fused_act.ops.native import kernels as native
+from fused_act.ops.sharding import axes, dispatch
 from fused_act.ops.signature import Signature
 
 
@@ -19,6 +20,8 @@ class Registration:
         self._forward = Executor(signature, forward_call)
         self._backward = Executor(signature, backward_call)
         self._register(signature)
+        dispatch.register_on_shards(self.op.name(), axes.elementwise(self._forward))
+        dispatch.register_on_shards(self.backward_op.name(), axes.elementwise(self._backward))
 
     def _register(self, signature: Signature) -> None:
         forward, backward = self._forward, self._backward

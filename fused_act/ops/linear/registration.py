@@ -14,6 +14,7 @@ from fused_act.ops.calls import Arguments, check_strided
 from fused_act.ops.execution import settle, settle_and_guard
 from fused_act.ops.linear import autograd, calls, flops, unfused
 from fused_act.ops.linear.execution import Executor, Kernel
+from fused_act.ops.sharding import dispatch
 
 _LAYER = "Tensor x, Tensor weight, Tensor? bias=None, Tensor? up_weight=None, Tensor? up_bias=None"
 _BLOCK = (
@@ -39,7 +40,7 @@ def _register(
     differentiable: Kernel | None = None,
     then: Callable[[Kernel], Kernel] = lambda kernel: kernel,
 ) -> internals.OpOverload:
-    """Transforms take the unfused form, as gradients do unless there is a ``differentiable``.
+    """Transforms and DTensors take the unfused form, as gradients do without ``differentiable``.
 
     ``weights`` are the positions of those arguments. ``then`` adds to a kernel what follows the
     executor's product.
@@ -67,6 +68,8 @@ def _register(
         plain, tensors = internals.is_plain(keyset), flattened(arguments)
         if not plain:
             internals.notice_compiled_forward_mode()
+            if dispatch.any_dtensor(tensors):
+                return checked(composed, tensors, options)
         if internals.transforms_active() or internals.has_tangent(tensors):
             return checked(composed, tensors, options)
         if needs_gradient(tensors):
@@ -82,6 +85,8 @@ def _register(
     torch.library.register_fake(
         op, lambda *a, **o: result(fake(flattened(a), settle_and_guard(o))), lib=_library
     )
+    # Under inference mode, DTensors do not pass through the kernel for autograd.
+    dispatch.register(op.name(), lambda _, a, o: composed_kernel(*a, **o))
     flops.register(op, weights)
     return op
 

@@ -1,0 +1,49 @@
+"""Sends calls on DTensors to our rules, without importing DTensor, which takes seconds.
+
+The rules replace DTensor's dispatch instead of adding a strategy to it. A strategy's choice would
+be cached under the op's name, which outlives a definition.
+"""
+
+import sys
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import torch
+import wrapt
+
+from fused_act.ops import internals
+from fused_act.ops.calls import Arguments
+from fused_act.ops.sharding.axes import Describe
+
+_MODULE = "torch.distributed.tensor"
+
+_Rule = Callable[[internals.OpOverload, Sequence[Any], Mapping[str, Any]], Any]
+
+
+def any_dtensor(tensors: Arguments) -> bool:
+    module = sys.modules.get(_MODULE)
+    return module is not None and any(isinstance(tensor, module.DTensor) for tensor in tensors)
+
+
+def register(name: str, rule: _Rule) -> None:
+    """The rule belongs to the name, and so it also serves an op that is defined again."""
+
+    @internals.hidden_from_dynamo
+    def dispatch(_kind: type, op: Any, _types: Any, arguments: Any, options: Any) -> Any:
+        return rule(op, arguments, options)
+
+    wrapt.register_post_import_hook(
+        lambda module: torch.library.register_torch_dispatch(name, module.DTensor, dispatch),
+        _MODULE,
+    )
+
+
+def register_on_shards(name: str, describe: Describe) -> None:
+    """For an op that each rank can run on its own part of the value."""
+
+    def rule(op: internals.OpOverload, arguments: Sequence[Any], options: Mapping[str, Any]) -> Any:
+        from fused_act.ops.sharding.shards import run
+
+        return run(op, describe, arguments, options)
+
+    register(name, rule)

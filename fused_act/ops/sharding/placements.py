@@ -1,0 +1,87 @@
+"""Chooses where a call's tensors lie on a mesh, so that as little as possible moves."""
+
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from torch.distributed.tensor import Partial, Placement, Replicate, Shard
+
+from fused_act.ops.sharding.axes import Axes, Division, Output
+
+Placements = tuple[Placement, ...]
+
+
+class Input(NamedTuple):
+    placements: Placements
+    size: int
+
+
+class Choice(NamedTuple):
+    inputs: list[Placements]
+    outputs: list[Placements]
+
+
+def choose(division: Division, inputs: Sequence[Input], mesh_shape: Sequence[int]) -> Choice:
+    """No input stays partial: an activation is not linear, nor need a user's backward be."""
+    if _all_alike(division, inputs):
+        kept = inputs[0].placements
+        return Choice([kept] * len(inputs), [kept] * len(division.outputs))
+    cuts = _cuts(division, inputs, mesh_shape)
+    return Choice(
+        [_placed(axes, cuts, Replicate()) for axes in division.inputs],
+        [_placed(output.axes, cuts, _where_shared(output)) for output in division.outputs],
+    )
+
+
+def like_source(gradient: Placements, source: Placements) -> Placements:
+    """A whole gradient is cut as its input is, which is free and what an optimizer expects."""
+    return tuple(
+        theirs if ours.is_replicate() and type(theirs) is Shard else ours
+        for ours, theirs in zip(gradient, source)
+    )
+
+
+def _all_alike(division: Division, inputs: Sequence[Input]) -> bool:
+    """Then it does not matter how a dimension is cut, as with FSDP's strides over TP's shards."""
+    placements = inputs[0].placements
+    dims = [getattr(each, "dim", None) for each in placements if not each.is_replicate()]
+    every_axes = [*division.inputs, *(output.axes for output in division.outputs)]
+    return all(each.placements == placements for each in inputs) and all(
+        dim is not None
+        and dim not in division.pieces
+        and all(axes.get(dim) == dim for axes in every_axes)
+        for dim in dims
+    )
+
+
+def _cuts(
+    division: Division, inputs: Sequence[Input], mesh_shape: Sequence[int]
+) -> list[int | None]:
+    """For each dimension of the mesh, the dimension of the value that it cuts, if any."""
+    cuts: list[int | None] = []
+    for mesh_dim, ranks in enumerate(mesh_shape):
+        # How many elements stay where they are. With a tie, x does.
+        staying: dict[int, int] = {}
+        for i in sorted(range(len(inputs)), key=lambda i: i != division.x):
+            placement = inputs[i].placements[mesh_dim]
+            for dim, own in division.inputs[i].items():
+                if type(placement) is Shard and placement.dim == own:
+                    staying[dim] = staying.get(dim, 0) + inputs[i].size
+        for dim, pieces in division.pieces.items():
+            shards = ranks * math.prod(n for n, cut in zip(mesh_shape, cuts) if cut == dim)
+            # Uneven shards of tensors with different widths would end at different pieces.
+            if dim in staying and pieces % shards:
+                del staying[dim]
+        cuts.append(max(staying, key=staying.__getitem__, default=None))
+    return cuts
+
+
+def _where_shared(output: Output) -> Placement:
+    """Each rank sums its own terms of the gradient of a tensor that all of them have."""
+    return Replicate() if output.gradient_of is None else Partial()
+
+
+def _placed(axes: Axes, cuts: Sequence[int | None], shared: Placement) -> Placements:
+    return tuple(
+        Replicate() if cut is None else Shard(axes[cut]) if cut in axes else shared for cut in cuts
+    )
