@@ -442,6 +442,14 @@ def test_compiled(compiler, dynamic):
 
 
 @on_ranks(2)
+def test_a_dynamic_graph_notices_shards_that_cut_a_pair():
+    op = functools.partial(fa.swiglu, layout="interleaved")
+    compiled = torch.compile(lambda x: op(x), backend="aot_eager", dynamic=True, fullgraph=True)
+    for x in (randn(3, 8), randn(5, 12), randn(3, 10)):
+        close(compiled(spread(x, S1)).full_tensor(), op(x))
+
+
+@on_ranks(2)
 def test_compiled_products_and_quantization():
     def function(x, w_in, w_out):
         hidden = fa.mlp(x, w_in, w_out, activation="swiglu", layout="interleaved")
@@ -579,6 +587,8 @@ def test_strided_shards():
     assert_local(compare(fa.swiglu, [randn(8, 4)], [strided], on), strided, strided)
     compare(fa.swiglu, [randn(8, 4), randn(8, 4)], [strided, (S0, S0)], on)
     compare(fa.swiglu, [randn(16)], [strided], on)
+    outcome = compare(by_keyword(fa.swiglu, "bias"), [randn(8, 4), randn(4)], [strided, (R, R)], on)
+    assert_local(outcome, strided, strided, (P, P))
 
 
 @pytest.mark.parametrize("kind", ["gated", "learnable"])

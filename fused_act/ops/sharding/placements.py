@@ -23,9 +23,8 @@ class Choice(NamedTuple):
 
 def choose(division: Division, inputs: Sequence[Input], mesh_shape: Sequence[int]) -> Choice:
     """No input stays partial: an activation is not linear, nor need a user's backward be."""
-    if _all_alike(division, inputs):
-        kept = inputs[0].placements
-        return Choice([kept] * len(inputs), [kept] * len(division.outputs))
+    if choice := _as_they_are(division, inputs):
+        return choice
     cuts = _cuts(division, inputs, mesh_shape)
     return Choice(
         [_placed(axes, cuts, Replicate()) for axes in division.inputs],
@@ -41,17 +40,27 @@ def like_source(gradient: Placements, source: Placements) -> Placements:
     )
 
 
-def _all_alike(division: Division, inputs: Sequence[Input]) -> bool:
-    """Then it does not matter how a dimension is cut, as with FSDP's strides over TP's shards."""
-    placements = inputs[0].placements
-    dims = [getattr(each, "dim", None) for each in placements if not each.is_replicate()]
+def _as_they_are(division: Division, inputs: Sequence[Input]) -> Choice | None:
+    """If no input has to change, it does not matter how a dimension is cut.
+
+    So this alone keeps strided shards, which FSDP over TP and flattened sequence shards have.
+    """
+    model = inputs[division.x].placements
+    cuts = [getattr(placement, "dim", None) for placement in model]
+    if any(cut is None and not placement.is_replicate() for placement, cut in zip(model, cuts)):
+        return None
     every_axes = [*division.inputs, *(output.axes for output in division.outputs)]
-    return all(each.placements == placements for each in inputs) and all(
-        dim is not None
-        and dim not in division.pieces
-        and all(axes.get(dim) == dim for axes in every_axes)
-        for dim in dims
-    )
+    for cut in (cut for cut in cuts if cut is not None):
+        if cut in division.pieces or any(axes.get(cut, cut) != cut for axes in every_axes):
+            return None
+
+    def placed(axes: Axes, shared: Placement) -> Placements:
+        return tuple(own if cut is None or cut in axes else shared for own, cut in zip(model, cuts))
+
+    targets = [placed(axes, Replicate()) for axes in division.inputs]
+    if targets != [each.placements for each in inputs]:
+        return None
+    return Choice(targets, [placed(each.axes, _where_shared(each)) for each in division.outputs])
 
 
 def _cuts(

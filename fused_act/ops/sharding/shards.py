@@ -1,17 +1,36 @@
 """Runs a call on DTensors, below autograd: moves what must move, and calls the op on each shard."""
 
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Replicate
 
-from fused_act.ops import internals
-from fused_act.ops.calls import given
+from fused_act.ops import execution, internals
+from fused_act.ops.calls import Arguments, given
 from fused_act.ops.sharding.axes import Describe, Output, dense_strides
 from fused_act.ops.sharding.placements import Input, Placements, choose, like_source
+
+
+class _Result(NamedTuple):
+    output: Output
+    placements: Placements
+    strides: tuple[int, ...]
+    order: tuple[int, ...] | None  # of the dimensions in memory, where the kernel may have another
+
+    def joined(self, shard: Tensor, mesh: DeviceMesh) -> DTensor:
+        shape = torch.Size(self.output.shape)
+        return DTensor.from_local(shard, mesh, self.placements, shape=shape, stride=self.strides)
+
+
+class _Plan(NamedTuple):
+    inputs: Sequence[Placements]
+    results: Sequence[_Result]
+
+
+_plans = execution.Plans[_Plan]()
 
 
 @torch.no_grad()
@@ -24,45 +43,76 @@ def run(
     flat = [t for each in arguments for t in (each if isinstance(each, list) else [each])]
     tensors = given(*flat)
     mesh = _common_mesh(op, tensors)
-    # The whole call is checked, and so every rank raises, before any of them waits for another.
-    division = describe([t if t is None else _stand_in(t) for t in flat], options)
-    inputs = [Input(_placements(tensor, mesh), tensor.numel()) for tensor in tensors]
-    choice = choose(division, inputs, mesh.shape)
+    plan = _plan(describe, flat, options, mesh)
 
-    if mesh.get_coordinate() is None:
-        results = [
-            torch.empty(0, dtype=output.dtype, device=mesh.device_type)
-            for output in division.outputs
-        ]
+    if mesh.get_coordinate() is None:  # this rank is outside the mesh
+        dtypes = [result.output.dtype for result in plan.results]
+        shards = [torch.empty(0, dtype=dtype, device=mesh.device_type) for dtype in dtypes]
     else:
-        shards = (_shard(tensor, mesh, target) for tensor, target in zip(tensors, choice.inputs))
-        returned = op(*_replaced(arguments, shards), **options)
-        results = [returned] if isinstance(returned, Tensor) else returned
+        inputs = (_shard(tensor, mesh, target) for tensor, target in zip(tensors, plan.inputs))
+        returned = op(*_replaced(arguments, inputs), **options)
+        shards = [returned] if isinstance(returned, Tensor) else returned
+        shards = [_in_order(shard, result.order) for shard, result in zip(shards, plan.results)]
 
-    outputs = []
-    for result, output, placements in zip(results, division.outputs, choice.outputs, strict=True):
-        source = tensors[division.x if output.gradient_of is None else output.gradient_of]
-        joined = _joined(result, output, source, mesh, placements)
-        outputs.append(joined if output.gradient_of is None else _as_gradient(joined, source))
+    outputs: list[Tensor] = []
+    for shard, result in zip(shards, plan.results, strict=True):
+        joined, source = result.joined(shard, mesh), result.output.gradient_of
+        outputs.append(joined if source is None else _as_gradient(joined, tensors[source]))
     return internals.as_returned(op, outputs)
 
 
 def _common_mesh(op: internals.OpOverload, tensors: Sequence[Tensor]) -> DeviceMesh:
-    name = op.name().partition("::")[2]
     mesh = next(tensor.device_mesh for tensor in tensors if isinstance(tensor, DTensor))
     for tensor in tensors:
         if isinstance(tensor, DTensor):
             if tensor.device_mesh != mesh:
                 raise ValueError(
-                    f"{name}: one input is on {mesh} and another on {tensor.device_mesh}. "
+                    f"{op.name()}: one input is on {mesh} and another on {tensor.device_mesh}. "
                     "Put them on one mesh."
                 )
         elif tensor.numel() != 1 and not internals.replicates_implicitly():
             raise TypeError(
-                f"{name}: a plain tensor of shape {tuple(tensor.shape)} is mixed with DTensors. "
-                "Convert it with distribute_tensor or DTensor.from_local."
+                f"{op.name()}: a plain tensor of shape {tuple(tensor.shape)} is mixed with "
+                "DTensors. Convert it with distribute_tensor or DTensor.from_local."
             )
     return mesh
+
+
+def _plan(
+    describe: Describe, arguments: Arguments, options: Mapping[str, Any], mesh: DeviceMesh
+) -> _Plan:
+    tensors = given(*arguments)
+    if any(isinstance(n, torch.SymInt) for t in tensors for n in (*t.shape, *t.stride())):
+        return _make_plan(describe, arguments, options, mesh)
+    key = (
+        *execution.plan_key(arguments, execution.settle(dict(options))),
+        *[_placements(tensor, mesh) for tensor in tensors],
+        mesh.shape,
+        describe,
+        execution.redefinitions(),
+    )
+    return _plans.get(key) or _plans.add(key, _make_plan(describe, arguments, options, mesh))
+
+
+def _make_plan(
+    describe: Describe, arguments: Arguments, options: Mapping[str, Any], mesh: DeviceMesh
+) -> _Plan:
+    # The whole call is checked, and so every rank raises, before any of them waits for another.
+    division = describe([t if t is None else _stand_in(t) for t in arguments], options)
+    tensors = given(*arguments)
+    inputs = [Input(_placements(tensor, mesh), tensor.numel()) for tensor in tensors]
+    choice = choose(division, inputs, mesh.shape)
+
+    def result(output: Output, placements: Placements) -> _Result:
+        if output.strides is not None:
+            return _Result(output, placements, tuple(output.strides), None)
+        source = tensors[division.x if output.gradient_of is None else output.gradient_of]
+        dims = tuple(range(len(output.shape)))
+        order = dims if source.ndim != len(dims) or source.is_contiguous() else source.dim_order()
+        strides = dense_strides([output.shape[dim] for dim in order])
+        return _Result(output, placements, tuple(strides[order.index(dim)] for dim in dims), order)
+
+    return _Plan(choice.inputs, list(map(result, division.outputs, choice.outputs)))
 
 
 def _stand_in(tensor: Tensor) -> Tensor:
@@ -84,33 +134,22 @@ def _shard(tensor: Tensor, mesh: DeviceMesh, target: Placements) -> Tensor:
 
 
 def _replaced(arguments: Sequence[Any], tensors: Iterator[Tensor]) -> list[Any]:
-    return [
-        _replaced(each, tensors)
-        if isinstance(each, list)
-        else each
-        if each is None
-        else next(tensors)
-        for each in arguments
-    ]
+    def replace(argument: Any) -> Any:
+        if isinstance(argument, list):
+            return list(map(replace, argument))
+        return None if argument is None else next(tensors)
+
+    return list(map(replace, arguments))
 
 
-def _joined(
-    shard: Tensor, output: Output, source: Tensor, mesh: DeviceMesh, placements: Placements
-) -> DTensor:
-    shape, strides = output.shape, output.strides
-    if strides is None:
-        # A shard that has moved is in another order than its DTensor says, and views would fail.
-        if source.ndim == len(shape) == shard.ndim and not source.is_contiguous():
-            order = source.dim_order()
-            back = [order.index(dim) for dim in range(len(shape))]
-            shard = shard.permute(order).contiguous().permute(back)
-            permuted = dense_strides([shape[dim] for dim in order])
-            strides = [permuted[position] for position in back]
-        else:
-            shard, strides = shard.contiguous(), dense_strides(shape)
-    return DTensor.from_local(
-        shard, mesh, placements, shape=torch.Size(shape), stride=tuple(strides)
-    )
+def _in_order(shard: Tensor, order: tuple[int, ...] | None) -> Tensor:
+    """An input that has moved is contiguous, but views need the order that the DTensor states."""
+    if order is None:
+        return shard
+    dims = tuple(range(len(order)))
+    if order == dims:
+        return shard.contiguous()
+    return shard.permute(order).contiguous().permute([order.index(dim) for dim in dims])
 
 
 def _as_gradient(gradient: DTensor, source: Tensor) -> Tensor:
