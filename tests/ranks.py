@@ -35,6 +35,8 @@ def mesh(*shape, names=None):
 def _serve(rank, size, rendezvous, connection):
     os.environ["GLOO_SOCKET_IFNAME"] = "lo"
     torch.set_num_threads(1)
+    # Or torch 2.14 gives every CPU rank one cached graph, which cuts out one rank's shard.
+    torch.compiler.config.cache_key_tag = f"rank {rank} of {size}"
     dist.init_process_group(
         "gloo", init_method=rendezvous.as_uri(), rank=rank, world_size=size, timeout=_PATIENCE
     )
