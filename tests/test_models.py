@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import fused_act as fa
-from tests.products import Calls
+from tests.test_patch import frozen_calls
 
 transformers = pytest.importorskip("transformers", reason="needs transformers")
 families = pytest.importorskip("tests.families")
@@ -33,7 +33,7 @@ def assert_same(patched, stock, tokens):
 
 
 def fused_calls(model, tokens):
-    with Calls() as calls, torch.no_grad():
+    with frozen_calls(model) as calls:
         model(input_ids=tokens, use_cache=False)
     return {name.partition("_")[0] if "patched" in name else name for name in calls.ours}
 

@@ -1,5 +1,6 @@
 """fa.patch on plain PyTorch modules."""
 
+import contextlib
 import copy
 import io
 import pickle
@@ -159,9 +160,21 @@ def assert_same(module, stock, x):
 
 
 def fused_calls(module, x):
-    with Calls() as calls, torch.no_grad():
+    with frozen_calls(module) as calls:
         module(x)
     return calls.ours
+
+
+@contextlib.contextmanager
+def frozen_calls(module):
+    """Frozen, since under no_grad a few tokens on a GPU take the module's own forward."""
+    learning = [parameter for parameter in module.parameters() if parameter.requires_grad]
+    for parameter in learning:
+        parameter.requires_grad_(False)
+    with Calls() as calls:
+        yield calls
+    for parameter in learning:
+        parameter.requires_grad_()
 
 
 @pytest.mark.parametrize("recompute", [False, True])
@@ -393,9 +406,12 @@ def test_a_few_tokens_eagerly_and_in_a_cuda_graph(name, x):
     stock, patched, _ = pair(BLOCKS[name][0], x)
     graph, expected = torch.cuda.CUDAGraph(), stock(x)
     with torch.no_grad():
-        eager = patched(x)
-        with torch.cuda.graph(graph):
+        patched(x.repeat(2000, 1, 1))  # enough tokens to be fused, which traces the op
+        with Calls() as eagerly:
+            eager = patched(x)
+        with torch.cuda.graph(graph), Calls() as captured:
             replayed = patched(x)
+    assert (eagerly.ours, captured.ours) == (["mlp"] * (name == "gpt_oss"), ["mlp"])
     graph.replay()
     torch.testing.assert_close([eager, replayed], [expected] * 2)
 

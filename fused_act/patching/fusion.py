@@ -3,20 +3,14 @@
 from dataclasses import dataclass
 from typing import Any
 
-import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.fx import Graph, Node
 
 from fused_act.blocks import is_plain_linear, through_layers
-from fused_act.names import keywords
-from fused_act.ops.definition import Bound, Op
-from fused_act.ops.internals import dispatch_modes_active
+from fused_act.ops.definition import Bound
 from fused_act.patching.recognition import Match, recognise, tensor_keywords
 from fused_act.patching.standins import LeftAlone, Path, fetch
 from fused_act.patching.stretches import Dataflow, Stretch
-
-_FEW_TOKENS = 64
 
 
 @dataclass(frozen=True)
@@ -29,6 +23,7 @@ class Fusion:
     up_comes_first: bool
     last: Path | None
     recompute: bool
+    steps: int  # of the stretch
 
     @property
     def built_in(self) -> bool:
@@ -43,24 +38,11 @@ class Fusion:
 
     def function(self) -> Any:
         """Of the module, the inputs and the tensor parameters."""
-        op, options = (
-            self.match.op,
-            self.match.options | ({"layout": self.layout} if self.layout else {}),
-        )
+        op, layout = self.match.op, self.layout or "gate_up"
+        options = self.match.options | ({"layout": layout} if self.layout else {})
         fixed = None if op._signature.learnable else Bound(op, options)
-        layout, children = self.layout or "gate_up", (*self.firsts, self.last or ())
-        direct = fixed and self.firsts and all(len(path) == 1 for path in children)
-        encoded = {**keywords(fixed, layout), "recompute": self.recompute} if direct else {}
 
         def fused(module: nn.Module, inputs: list[Tensor], tensors: list[Tensor]) -> Tensor:
-            # A model that generates is bound by the host, and fa.mlp would sort out its arguments.
-            if encoded and not torch.compiler.is_compiling():
-                layers = [module._modules[name] for (name,) in children]
-                if type(inputs[0]) is Tensor and (weights := _ordinary_weights(layers)):
-                    if _is_bound_by_host(inputs[0]):
-                        return _with_least_python(inputs[0], op, options, *weights)
-                    result: Tensor = torch.ops.fused_act.mlp.default(*inputs, *weights, **encoded)
-                    return result
             bound = fixed or Bound(op, {**options, **tensor_keywords(tensors)})
             last = fetch(module, self.last) if self.last else None
             if not self.firsts:
@@ -71,40 +53,6 @@ class Fusion:
             )
 
         return fused
-
-
-def _is_bound_by_host(x: Tensor) -> bool:
-    """A few tokens in eager inference. In a CUDA graph, the decode kernel's gain counts instead."""
-    return (
-        x.is_cuda
-        and not torch.is_grad_enabled()
-        and x.numel() <= _FEW_TOKENS * x.shape[-1]
-        and not dispatch_modes_active()
-        and not torch.cuda.is_current_stream_capturing()
-    )
-
-
-def _with_least_python(x: Tensor, op: Op, options: dict[str, Any], *weights: Any) -> Tensor:
-    """Between a model's other calls, the fused product's Python costs more than its kernel saves."""
-    w_in, w_out, b_in, b_out, *up = weights
-    inputs = (F.linear(x, w_in, b_in), F.linear(x, *up)) if up else (F.linear(x, w_in, b_in),)
-    return F.linear(op._overload(*inputs, **options), w_out, b_out)
-
-
-def _ordinary_weights(layers: list[Any]) -> list[Tensor | None] | None:
-    """The op's arguments after x, if the layers are plain, and gate and up agree on a bias."""
-    tensors = []
-    for layer in layers:
-        weight, bias = layer._parameters.get("weight"), layer._parameters.get("bias", ...)
-        if type(weight) is not nn.Parameter or not is_plain_linear(layer):
-            return None
-        if bias is not None and type(bias) is not nn.Parameter:
-            return None
-        tensors.append((weight, bias))
-    (w_in, b_in), *up, (w_out, b_out) = tensors
-    if up and (b_in is None) != (up[0][1] is None):
-        return None
-    return [w_in, w_out, b_in, b_out, *(up[0] if up else ())]
 
 
 def fuse(module: nn.Module, graph: Graph, packed_input: bool, recompute: bool) -> list[Fusion]:
@@ -149,7 +97,7 @@ def _replace(graph: Graph, flow: Dataflow, stretch: Stretch, recompute: bool) ->
         (end,) = end.users
         replaced.add(end)
 
-    fusion = Fusion(match, layout, firsts, up_comes_first, last, recompute)
+    fusion = Fusion(match, layout, firsts, up_comes_first, last, recompute, len(stretch.steps))
     with graph.inserting_after(end):
         arguments = order[0], inputs, stretch.tensors
         end.replace_all_uses_with(graph.call_function(fusion.function(), arguments))

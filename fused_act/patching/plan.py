@@ -45,6 +45,8 @@ class Plan:
                 check(original, programs[spelling], module, inlined, len(self.arguments), training)
             by_mode.append(programs[spelling])
             settings |= read
+        # One launch saved, as by SwiGLU, is worth less to the host than our Python costs it.
+        self.saves_launches = any(fusion.steps > 2 for fusion in self._fusions)
         self._evaluate, self._train = by_mode
         self._values = [(path, v) for path, v in settings.items() if isinstance(v, SIMPLE)]
         self._callables = [(path, v) for path, v in settings.items() if not isinstance(v, SIMPLE)]

@@ -8,6 +8,7 @@ import functools
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
+import torch
 from torch import nn
 
 from fused_act.blocks import MLP, GatedMLP
@@ -18,6 +19,7 @@ from fused_act.patching.standins import FORWARDS, LeftAlone, is_projection
 _PLAN = "_fused_act_plan"
 # transformers' stacked experts call this between their two grouped products.
 _EXPERTS_METHOD = "_apply_gate"
+_FEW_ELEMENTS = 2**18
 
 
 def method_of(module: nn.Module) -> str | None:
@@ -32,6 +34,17 @@ def method_of(module: nn.Module) -> str | None:
     )
 
 
+def _is_bound_by_host(args: tuple[Any, ...]) -> bool:
+    """A few tokens in eager inference, as when a model generates without CUDA graphs."""
+    return (
+        not (torch.is_grad_enabled() or torch.compiler.is_dynamo_compiling())
+        and type(x := args[0] if args else None) is torch.Tensor
+        and x.is_cuda
+        and x.numel() <= _FEW_ELEMENTS
+        and not torch.cuda.is_current_stream_capturing()
+    )
+
+
 @functools.cache
 def _subclass(base: Any, method: str) -> type[nn.Module]:
     inherited = getattr(base, method)
@@ -39,7 +52,9 @@ def _subclass(base: Any, method: str) -> type[nn.Module]:
     @functools.wraps(inherited)
     def dispatch(self: nn.Module, *args: Any, **kwargs: Any) -> Any:
         plan = self.__dict__.get(_PLAN)
-        if plan is not None and len(args) + len(kwargs) == len(plan.arguments):
+        if plan is None or (not plan.saves_launches and _is_bound_by_host(args)):
+            return getattr(base, method)(self, *args, **kwargs)
+        if len(args) + len(kwargs) == len(plan.arguments):
             inputs = (*args, *[kwargs.get(name) for name in plan.arguments[len(args) :]])
             program = plan.program(self, inputs)
             if program is not None:
