@@ -58,7 +58,7 @@ def through_layers(
     up_comes_first: bool = False,
 ) -> Tensor:
     """``last(activation(*firsts(x)))``, fused as deeply as they allow. ``last`` may be None."""
-    plain = all(map(is_plain_linear, firsts))
+    plain = all(map(is_plain_linear, firsts)) and firsts[0].out_features == firsts[-1].out_features
     if not plain or (recompute and last is not None and not is_plain_linear(last)):
         function = activation if isinstance(activation, nn.Module) else resolve(activation)
         return _one_by_one(x, firsts, last, function, recompute, up_comes_first)
@@ -72,6 +72,12 @@ def through_layers(
     return value if last is None else last(value)
 
 
+def project(x: Tensor, firsts: list[Any], up_comes_first: bool) -> list[Tensor]:
+    """In the model's own order, which decides what its hooks see and LoRA's dropout draws."""
+    order = -1 if up_comes_first else 1
+    return [layer(x) for layer in firsts[::order]][::order]
+
+
 def _one_by_one(
     x: Tensor,
     firsts: list[Any],
@@ -81,9 +87,7 @@ def _one_by_one(
     up_comes_first: bool = False,
 ) -> Tensor:
     def unfused(x: Tensor) -> Any:
-        # In the model's own order, which decides what its hooks see and LoRA's dropout draws.
-        order = -1 if up_comes_first else 1
-        inputs = [layer(x) for layer in firsts[::order]][::order]
+        inputs = project(x, firsts, up_comes_first)
         value = inputs[0] if function is None else function(*inputs)
         return value if last is None else last(value)
 

@@ -147,6 +147,16 @@ def test_defining_again_with_other_arguments(backend, device):
     assert held[0](x, gain=gain).tolist() == [9, 9]
 
 
+def test_a_products_pending_backward_refuses_another_formula():
+    x, weight = torch.ones(1, requires_grad=True), torch.ones(1, 1)
+    value = fa.linear_act(x, weight, activation=fa.define(lambda x: 2 * x, name="pending"))
+    fa.define(lambda x: 2 * x, name="pending")
+    assert torch.autograd.grad(value, x, retain_graph=True)[0] == 2
+    fa.define(lambda x: 3 * x, name="pending")
+    with pytest.raises(RuntimeError, match="defined again after this forward"):
+        value.backward()
+
+
 def test_a_refused_definition_leaves_the_last_one():
     op = fa.define(lambda x, *, gain=2.0: gain * x, name="lasting")
     with pytest.raises(ValueError, match="cannot hold gain's default"):

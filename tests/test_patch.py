@@ -2,8 +2,11 @@
 
 import contextlib
 import copy
+import enum
 import io
 import pickle
+import random
+import types
 
 import pytest
 import torch
@@ -106,6 +109,22 @@ def reused(m, x):
     return m.down(m.act(gate) * m.up(x)) + gate.mean()
 
 
+class Kind(enum.Enum):
+    SMOOTH, SHARP = 1, 2
+
+
+def by_kind(m, x):
+    return m.down((F.gelu if m.kind is Kind.SMOOTH else F.relu)(m.gate(x)))
+
+
+def past_a_write(m, x):
+    x = x * 1
+    gate, other = m.gate(x), m.between(x)
+    value = m.down(m.act(gate))
+    value += other
+    return value
+
+
 BOTH, FIRST = "with both projections", "with the first projection"
 BLOCKS = {
     "llama": (lambda: Block(llama), f"swiglu, {BOTH}"),
@@ -124,6 +143,8 @@ BLOCKS = {
     "dropout": (lambda: Block(with_between, between=nn.Dropout(0.5)), f"swiglu, {FIRST}"),
     "no_dropout": (lambda: Block(with_between, between=nn.Dropout(0.0)), f"swiglu, {BOTH}"),
     "training_only": (lambda: Block(training_only), f"relu_sq, {FIRST}"),
+    "enum": (lambda: Block(by_kind, kind=Kind.SMOOTH), f"gelu, {BOTH}"),
+    "broadcast": (lambda: Block(llama, gate=nn.Linear(HIDDEN, 1)), "swiglu"),
     "reused": (lambda: Block(reused), "swiglu, alone"),
     "sequential": (
         lambda: nn.Sequential(
@@ -205,9 +226,9 @@ def without_grad(m, x):
     return m.down(m.act(m.gate(x)) * up)
 
 
-def in_place_residual(m, x):
-    x += m.down(F.relu(m.gate(x * 1)))
-    return x
+def without_autocast(m, x):
+    with torch.autocast("cpu", enabled=False):
+        return llama(m, x)
 
 
 @pytest.mark.parametrize(
@@ -221,11 +242,16 @@ def in_place_residual(m, x):
         (counting, "changes its state"),
         (collecting, "changes its state"),
         (without_grad, "switches autograd"),
-        (in_place_residual, "other numbers"),
+        (without_autocast, "switches autograd or autocast"),
+        (lambda m, x: llama(m, x) * (random.random() > -1), "random numbers"),
+        (lambda m, x: llama(m, x) * (2 if x.dtype is torch.half else 1), "on a dtype"),
+        (lambda m, x: m.state.seen.append(x) or llama(m, x), "changes its state"),
+        (lambda m, x: m.down(F.gelu(m.gate(x)) * torch.tensor(2.0)), "not its own"),
+        (lambda m, x: m.gate(x).sigmoid() > 0.5, "no floats"),
     ],
 )
 def test_what_cannot_be_shown_equal_is_left_alone(body, reason):
-    block = Block(body, seen=[])
+    block = Block(body, seen=(seen := []), state=types.SimpleNamespace(seen=seen))
     with pytest.warns(UserWarning, match=f"(?s)nothing to fuse.*{reason}"):
         report = fa.patch(block)
     assert (report.patched, list(report.skipped)) == ([], [""])
@@ -257,7 +283,7 @@ LATER = {
     "weight_norm": (lambda m: nn.utils.parametrizations.weight_norm(m.up), ["swiglu"]),
     "other_activation": (lambda m: setattr(m, "act", nn.Tanh()), []),
     "other_body": (lambda m: setattr(m, "body", up_first), []),
-    "other_setting": (lambda m: setattr(m, "limit", 3.0), []),
+    "unused_setting": (lambda m: setattr(m, "limit", 3.0), ["mlp"]),
 }
 
 
@@ -269,6 +295,63 @@ def test_what_arrives_after_patching_takes_effect(name, x):
         change(module)
     assert_same(patched, stock, x)
     assert fused_calls(patched, x) == calls
+
+
+def with_settings(m, x):
+    for layer in m.layers:
+        x = layer(x)
+    value = F.dropout(llama(m, x), m.drop.p, m.drop.training) * getattr(m, "gain", 1.0)
+    return value * m.table["scale"] if m.mask is None else value * m.mask
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda m, x: setattr(m, "gain", 2.0),
+        lambda m, x: setattr(m, "mask", x[0, 0]),
+        lambda m, x: setattr(m.drop, "p", 0.9),
+        lambda m, x: m.drop.eval(),
+        lambda m, x: m.layers.append(nn.Tanh()),
+        lambda m, x: m.table.update(scale=3.0),
+    ],
+)
+def test_whatever_the_forward_read_may_change(change, x):
+    def make():
+        members = {"layers": nn.ModuleList(), "drop": nn.Dropout(0.3), "table": {"scale": 2.0}}
+        block = Block(with_settings, **members)
+        block.register_buffer("mask", None)
+        return block
+
+    stock, patched, _ = pair(make, x)
+    assert fused_calls(patched, x) == ["mlp"]
+    for module in (stock, patched):
+        change(module, x)
+    assert_same(patched, stock, x)
+
+
+def test_no_projection_moves_past_a_write_and_zero_keeps_its_gradient(x):
+    stock, patched, _ = pair(lambda: Block(past_a_write, between=nn.Dropout(1.0, True)), x)
+    with torch.no_grad():
+        torch.testing.assert_close(patched(x), stock(x))
+    stock, patched, _ = pair(
+        lambda: Block(lambda m, x: torch.where((h := m.up(x)) >= 0, h, 0) + 1), x
+    )
+    assert_same(patched, stock, 0 * x)
+
+
+def test_a_wider_parameter_still_widens_the_result(device):
+    x = torch.randn(4, HIDDEN, device=device)
+    stock, patched, _ = pair(lambda: Block(lambda m, x: m.act(m.gate(x)), act=Snake()), x)
+    with torch.autocast(device.type, torch.bfloat16):
+        torch.testing.assert_close(patched(x), stock(x))
+
+
+def test_recompute_never_repeats_a_hook(x):
+    _, patched, _ = pair(lambda: Block(llama), x, recompute=True)
+    calls = []
+    patched.gate.register_forward_hook(lambda *_: calls.append(1))
+    step(patched, x)
+    assert calls == [1]
 
 
 def test_projections_are_called_in_the_models_order(x):

@@ -49,7 +49,8 @@ def _observed(
     opened = {(), *inlined}
     inputs = [_probe(shape, (str(i),), 8) for i, shape in enumerate(shapes)]
     with torch.random.fork_rng(devices=[]), torch.no_grad():  # the same dropout for both
-        result = function(StandIns(leaf, tensor, inlined, training).copy(module), *inputs)
+        stand_ins = StandIns(leaf, tensor, inlined, training, watches_configs=False)
+        result = function(stand_ins.of(module), *inputs)
     return [result, inputs, [x for _, x in sorted(seen, key=lambda call: call[0])]]
 
 

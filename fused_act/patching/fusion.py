@@ -3,10 +3,11 @@
 from dataclasses import dataclass
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 from torch.fx import Graph, Node
 
-from fused_act.blocks import is_plain_linear, through_layers
+from fused_act.blocks import is_plain_linear, project, through_layers
 from fused_act.ops.definition import Bound
 from fused_act.patching.recognition import Match, recognise, tensor_keywords
 from fused_act.patching.standins import LeftAlone, Path, fetch
@@ -45,14 +46,25 @@ class Fusion:
         def fused(module: nn.Module, inputs: list[Tensor], tensors: list[Tensor]) -> Tensor:
             bound = fixed or Bound(op, {**options, **tensor_keywords(tensors)})
             last = fetch(module, self.last) if self.last else None
-            if not self.firsts:
-                return bound(*inputs) if last is None else last(bound(*inputs))
-            firsts = [fetch(module, path) for path in self.firsts]
-            return through_layers(
-                inputs[0], firsts, last, bound, layout, self.recompute, self.up_comes_first
-            )
+            firsts, x = [fetch(module, path) for path in self.firsts], inputs[0]
+            # Under autocast only a last projection hides which dtype the value has.
+            if not firsts or (tensors and (last is None or _promoted(x, tensors) != x.dtype)):
+                inputs = project(x, firsts, self.up_comes_first) if firsts else inputs
+                value = bound(*[t.to(_promoted(t, tensors)) for t in inputs] if tensors else inputs)
+                return value if last is None else last(value)  # type: ignore[no-any-return]
+            # To call any other layer again would repeat its hooks and its updates of state.
+            again = self.recompute and all(map(is_plain_linear, [*firsts, last]))
+            return through_layers(x, firsts, last, bound, layout, again, self.up_comes_first)
 
         return fused
+
+
+def _promoted(x: Tensor, tensors: list[Tensor]) -> torch.dtype:
+    """PyTorch's dtype for the stretch. An op's own is that of its input."""
+    dtype = x.dtype
+    for tensor in tensors:
+        dtype = torch.promote_types(dtype, tensor.dtype) if tensor.ndim else dtype
+    return dtype
 
 
 def fuse(module: nn.Module, graph: Graph, packed_input: bool, recompute: bool) -> list[Fusion]:
@@ -77,6 +89,11 @@ def _replace(graph: Graph, flow: Dataflow, stretch: Stretch, recompute: bool) ->
     def only_used_here(nodes: list[Node], also: list[Node]) -> bool:
         return all(user in replaced or user in also for node in nodes for user in node.users)
 
+    def adjoining(first: Node, last: Node, others: list[Node]) -> bool:
+        """A projection cannot move past another call, which might write to its input."""
+        between = order[order.index(first) + 1 : order.index(last)]
+        return all(node in replaced or node in others or flow.is_inert(node) for node in between)
+
     gated = len(inputs) == 2 and match.op._signature.default_layout
     if gated and (packing := flow.packing(*inputs)) and only_used_here(packing[2], packing[2]):
         inputs, layout = [packing[0]], packing[1]
@@ -85,16 +102,17 @@ def _replace(graph: Graph, flow: Dataflow, stretch: Stretch, recompute: bool) ->
     firsts = tuple(filter(None, map(flow.projection, inputs)))
     up_comes_first = order.index(inputs[0]) > order.index(inputs[-1])
     one_source = len(firsts) == len(inputs) and len({node.args[2] for node in inputs}) == 1
-    if one_source and only_used_here(inputs, []):
+    end, start = stretch.steps[-1], min(inputs, key=order.index)
+    if one_source and only_used_here(inputs, []) and adjoining(start, end, inputs):
         replaced.update(inputs)
         inputs = inputs[0].all_input_nodes[-1:]
     else:
         firsts = ()
 
-    end = stretch.steps[-1]
-    last = flow.projection(next(iter(end.users))) if len(end.users) == 1 else None
+    user = next(iter(end.users), end)
+    last = flow.projection(user) if len(end.users) == 1 and adjoining(end, user, []) else None
     if last:
-        (end,) = end.users
+        end = user
         replaced.add(end)
 
     fusion = Fusion(match, layout, firsts, up_comes_first, last, recompute, len(stretch.steps))

@@ -42,10 +42,9 @@ def recognise(stretch: Stretch) -> Match:
 def _match(graph: Graph, arity: int, tensors: int, digest: str) -> Match:
     run, numbers = reference.function_of(graph), _numbers(graph)
     probes = _probes(arity, tensors, numbers)
-    try:
-        expected = _with_gradients(lambda *operands: run(*operands)[0], probes)
-    except (RuntimeError, TypeError, ValueError) as error:
-        raise LeftAlone(f"its activation fails by itself ({first_line(error)})") from None
+    expected = _with_gradients(lambda *operands: run(*operands)[0], probes)
+    if expected[0].dtype != torch.float64:
+        raise LeftAlone("its activation gives no floats")
 
     def agrees(function: _Function) -> bool:
         # 1 + tanh and 1 + erf have only this absolute accuracy in their tails.
@@ -96,7 +95,7 @@ def _probes(arity: int, tensors: int, numbers: list[float]) -> list[Tensor]:
     """Every pair of ordinary, huge and tiny inputs, and of those on each side of each constant."""
     sizes = [10 ** (exponent / 3 + 0.01) for exponent in range(-9, 10)] + [1e-9, 1e5, 1e9, 1e15]
     sizes += [number * factor for number in numbers for factor in (0.99, 1.01)]
-    values = torch.tensor([*sizes, *(-size for size in sizes)], dtype=torch.float64)
+    values = torch.tensor([0, *sizes, *(-size for size in sizes)], dtype=torch.float64)
     inputs = torch.meshgrid(*[values] * arity, indexing="ij")
     return [*inputs, *(torch.tensor(0.3 + 0.4 * i, dtype=torch.float64) for i in range(tensors))]
 

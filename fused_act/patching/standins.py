@@ -1,18 +1,23 @@
-"""Copies of a module on which its forward can be tried, without its weights, hooks or state."""
+"""Stand-ins on which a module's forward can be tried, without its weights, hooks or state."""
 
+import copy
+import enum
+import inspect
 from collections.abc import Callable, Collection
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 from torch import nn
 
 Path = tuple[str, ...]
 
-SIMPLE = (bool, int, float, str, type(None))
-_EMPTY_STATE = vars(nn.Module())
-# accelerate keeps a hooked module's own forward under the second name.
-FORWARDS = ("forward", "_old_forward")
+
+class Seen(enum.Enum):
+    """What a forward found under a name, where the value itself is not fixed by a trace."""
+
+    NOTHING = enum.auto()
+    SOMETHING = enum.auto()
 
 
 class LeftAlone(Exception):
@@ -42,82 +47,97 @@ def is_projection(module: nn.Module) -> bool:
     return features_of(module) is not None
 
 
-class _Spy:
-    """Notes the settings that are read from an object such as a config."""
-
-    def __init__(self, target: Any, path: Path, settings: dict[Path, Any]) -> None:
-        vars(self).update(_spied=(target, path, settings))
-
-    def __getattr__(self, name: str) -> Any:
-        target, path, settings = self._spied
-        value = getattr(target, name)
-        if isinstance(value, SIMPLE):
-            settings[(*path, name)] = value
-        return value
-
-    def __setattr__(self, name: str, value: Any) -> None:
-        raise LeftAlone("its forward changes its state")
-
-    @property  # type: ignore[misc]
-    def __class__(self) -> type:  # for isinstance
-        return type(self._spied[0])
+def is_data(value: Any) -> bool:
+    if type(value) is dict:
+        return is_data([*value.items()])
+    if type(value) in (tuple, list, torch.Size):
+        return all(map(is_data, value))
+    return value is None or isinstance(value, (int, float, str, enum.Enum, torch.dtype))
 
 
 @dataclass
 class StandIns:
-    """Makes the copies. A child that is not ``inlined`` runs what ``leaf`` gives for it."""
+    """A child that is not ``inlined`` runs what ``leaf`` gives for it."""
 
     leaf: Callable[[Path, nn.Module], Callable[..., Any]]
     tensor: Callable[[Path, torch.Tensor], Any]
     inlined: Collection[Path]
     training: bool
-    # What a forward may have read from the module and its inlined children.
+    watches_configs: bool = True
+    # All that the forward has read. The names of a container's children are under "_modules".
     settings: dict[Path, Any] = field(default_factory=dict)
-    _states: list[tuple[dict[str, Any], dict[str, Any]]] = field(default_factory=list)
+    _lent: list[tuple[Any, Any]] = field(default_factory=list)
 
-    def copy(self, module: nn.Module, path: Path = ()) -> nn.Module:
-        twin = object.__new__(type(module))
-        opened = not path or path in self.inlined
-        state = {key: _shallow(value) for key, value in _EMPTY_STATE.items()}
-        for key, value in vars(module).items():
-            if key not in _EMPTY_STATE and key not in (*FORWARDS, "_compiled_call_impl"):
-                state[key] = self._attribute(value, (*path, key), module, twin, opened)
-        for kind in ("_parameters", "_buffers"):
-            own = vars(module)[kind].items()
-            state[kind] = {k: t if t is None else self.tensor((*path, k), t) for k, t in own}
-        children = module._modules.items()
-        state["_modules"] = {k: m if m is None else self.copy(m, (*path, k)) for k, m in children}
-        state["training"] = self.training
-        if not opened:
-            state["forward"] = self.leaf(path, module)
-        vars(twin).update(state)
-        self._states.append((vars(twin), {key: _shallow(value) for key, value in state.items()}))
-        return twin
+    def of(self, target: Any, path: Path = ()) -> Any:
+        return _StandIn(self, target, path)
 
-    def _attribute(self, value: Any, path: Path, owner: Any, twin: Any, opened: bool) -> Any:
+    def read(self, owner: Any, target: Any, path: Path) -> Any:
+        name = path[-1]
+        value = self.training if name == "training" else getattr(target, name, Seen.NOTHING)
+        if name == "_modules":
+            self.settings[path] = [*value]
+            return {key: getattr(owner, key) for key in value}
+        if name == "forward" and path[:-1] and path[:-1] not in self.inlined:
+            raise LeftAlone("it calls a child's forward directly")
+        if inspect.ismethod(value) and value.__self__ is target:
+            return value.__func__.__get__(owner)
+        if is_data(value):
+            self.settings[path] = copy.deepcopy(value)
+            if value is Seen.NOTHING:
+                raise AttributeError(name)
+            self._lent.append((copy.deepcopy(value), value))
+            return self._lent[-1][0]
+        if callable(value) and not isinstance(value, nn.Module):
+            self.settings[path] = value
+            return value
+        self.settings[path] = Seen.SOMETHING
         if isinstance(value, torch.Tensor):
             return self.tensor(path, value)
-        if opened and (isinstance(value, SIMPLE) or callable(value)):
-            self.settings[path] = value
-        if getattr(value, "__self__", None) is owner:
-            return value.__func__.__get__(twin)
-        if opened and hasattr(value, "__dict__") and not callable(value):
-            return _Spy(value, path, self.settings)
-        return _shallow(value)
+        if isinstance(value, nn.Module):
+            return self.of(value, path)
+        if isinstance(value, Collection) and not hasattr(value, "to_dict"):
+            raise LeftAlone(f"its forward uses a collection of objects, {name}")
+        return self.of(value, path) if self.watches_configs else value
 
     def check_unchanged(self) -> None:
-        for now, before in self._states:
-            if now.keys() != before.keys() or any(map(_differs, now.values(), before.values())):
-                raise LeftAlone("its forward changes its state")
+        if any(lent != real for lent, real in self._lent):
+            _changes_state()
 
 
-def _shallow(value: Any) -> Any:
-    return value.copy() if isinstance(value, (list, dict, set)) else value
+def _changes_state(*_: Any) -> NoReturn:
+    raise LeftAlone("its forward changes its state")
 
 
-def _differs(now: Any, before: Any) -> bool:
-    if isinstance(before, dict) and isinstance(now, dict):
-        return _differs([*now, *now.values()], [*before, *before.values()])
-    if isinstance(before, (list, set)) and isinstance(now, (list, set)):
-        return sorted(map(id, now)) != sorted(map(id, before))
-    return now is not before
+def _containers(method: str) -> Callable[..., Any]:
+    def forwarded(self: "_StandIn", *args: Any) -> Any:
+        return getattr(self.__class__, method)(self, *args)
+
+    return forwarded
+
+
+class _StandIn:
+    """For a module or a config. It passes for one in isinstance and super()."""
+
+    def __init__(self, stand_ins: StandIns, target: Any, path: Path) -> None:
+        object.__setattr__(self, "_stands_for", (stand_ins, target, path))
+
+    def __getattr__(self, name: str) -> Any:
+        stand_ins, target, path = self._stands_for
+        return stand_ins.read(self, target, (*path, name))
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        stand_ins, target, path = self._stands_for
+        if path in stand_ins.inlined:
+            return type(target).forward(self, *args, **kwargs)
+        return stand_ins.leaf(path, target)(*args, **kwargs)
+
+    def __bool__(self) -> bool:
+        return bool(self._stands_for[1])
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:
+        return type(self._stands_for[1])
+
+    __setattr__ = __delattr__ = __setitem__ = _changes_state
+    __iter__, __len__ = _containers("__iter__"), _containers("__len__")
+    __getitem__, __contains__ = _containers("__getitem__"), _containers("__contains__")

@@ -86,6 +86,9 @@ class Dataflow:
             return None
         return _path(node) if features_of(fetch(self._module, _path(node))) else None
 
+    def is_inert(self, node: Node) -> bool:
+        return node in self._tensors or node.target in (fetch, getattr)
+
     def last_stretch(self) -> Stretch | None:
         """The longest that has one result, at most two inputs, and their dtype."""
         for end in (node for node in reversed(self._nodes) if node in self._members):

@@ -13,7 +13,7 @@ from torch import nn
 
 from fused_act.blocks import MLP, GatedMLP
 from fused_act.patching.plan import Plan
-from fused_act.patching.standins import FORWARDS, LeftAlone, is_projection
+from fused_act.patching.standins import LeftAlone, first_line, is_projection
 
 # Pickles hold this attribute, and refer to ``new_module``.
 _PLAN = "_fused_act_plan"
@@ -47,19 +47,20 @@ def _is_bound_by_host(args: tuple[Any, ...]) -> bool:
 
 @functools.cache
 def _subclass(base: Any, method: str) -> type[nn.Module]:
-    inherited = getattr(base, method)
-
-    @functools.wraps(inherited)
+    @functools.wraps(getattr(base, method))
     def dispatch(self: nn.Module, *args: Any, **kwargs: Any) -> Any:
-        plan = self.__dict__.get(_PLAN)
-        if plan is None or (not plan.saves_launches and _is_bound_by_host(args)):
-            return getattr(base, method)(self, *args, **kwargs)
-        if len(args) + len(kwargs) == len(plan.arguments):
+        plan, inherited = self.__dict__.get(_PLAN), getattr(base, method)
+        if (
+            isinstance(plan, Plan)
+            and (plan.saves_launches or not _is_bound_by_host(args))
+            and plan.original is inherited
+            and len(args) + len(kwargs) == len(plan.arguments)
+        ):
             inputs = (*args, *[kwargs.get(name) for name in plan.arguments[len(args) :]])
             program = plan.program(self, inputs)
             if program is not None:
                 return program(self, *inputs)
-        return getattr(base, method)(self, *args, **kwargs)
+        return inherited(self, *args, **kwargs)
 
     def reduce(self: nn.Module, protocol: Any) -> tuple[Any, ...]:
         return new_module, (base, method), self.__getstate__()
@@ -82,17 +83,28 @@ def new_module(base: Any, method: str) -> nn.Module:
 
 def install(module: nn.Module, method: str, recompute: bool) -> Plan:
     kind: Any = type(module)
+    if isinstance(module, (torch.fx.GraphModule, torch.jit.ScriptModule)):
+        raise LeftAlone("it is a graph already")
     original = getattr(getattr(kind, "_unpatched", kind), method)
     own = vars(module).get(method)
     if method == "forward":
         own = vars(module).get("_old_forward", own)
     if own is not None and getattr(own, "__func__", None) is not getattr(kind, method):
         raise LeftAlone(f"something else has replaced its {method}")
+    if kind.__reduce__ is not object.__reduce__ or (
+        kind.__reduce_ex__ is not object.__reduce_ex__ and not hasattr(kind, "_unpatched")
+    ):
+        raise LeftAlone("it has its own way to be pickled")
     # A new thread is outside the caller's inference mode, autocast and default device.
-    with ThreadPoolExecutor(1) as thread:
-        plan = thread.submit(Plan, module, original, method, recompute).result()
-    if not hasattr(kind, "_unpatched"):
-        _become(module, _subclass(kind, method))
+    try:
+        with ThreadPoolExecutor(1) as thread:
+            plan = thread.submit(Plan, module, original, method, recompute).result()
+        if not hasattr(kind, "_unpatched"):
+            _become(module, _subclass(kind, method))
+    except LeftAlone:
+        raise
+    except Exception as error:  # a model's own code can raise anything
+        raise LeftAlone(f"it cannot be fused ({first_line(error)})") from error
     vars(module)[_PLAN] = plan
     return plan
 
@@ -106,6 +118,6 @@ def remove(module: nn.Module) -> None:
 
 def _become(module: nn.Module, kind: type[nn.Module]) -> None:
     previous, module.__class__ = type(module).forward, kind
-    for name in FORWARDS:
+    for name in ("forward", "_old_forward"):  # under which accelerate keeps a hooked module's
         if getattr(vars(module).get(name), "__func__", None) is previous:
             vars(module)[name] = kind.forward.__get__(module)

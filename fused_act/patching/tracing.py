@@ -4,9 +4,12 @@ The graph's first argument is the module. It looks children and tensors up by na
 it finds the wrappers that replace them.
 """
 
+import contextlib
 import inspect
 import operator
-from collections.abc import Collection
+import random
+import sys
+from collections.abc import Callable, Collection, Iterator
 from typing import Any, NamedTuple
 
 import torch
@@ -18,6 +21,7 @@ from torch.fx.proxy import GraphAppendingTracer
 from fused_act.formula.primitives import PRIMITIVES
 from fused_act.patching.standins import LeftAlone, Path, StandIns, fetch, first_line, is_projection
 
+_DEVICE_TYPES = ("cpu", "cuda")
 LINEAR = frozenset(("add", "sub", "mul", "neg", "div", "truediv"))
 _ELEMENTWISE = {
     *(name for name, row in PRIMITIVES.items() if not row.internal),
@@ -62,14 +66,60 @@ def required_arguments(function: Any) -> tuple[str, ...]:
     return tuple(p.name for p in positional if p.default is p.empty)
 
 
+def _modes() -> tuple[bool, ...]:
+    return torch.is_grad_enabled(), *map(torch.is_autocast_enabled, _DEVICE_TYPES)
+
+
+@contextlib.contextmanager
+def in_other_modes() -> Iterator[None]:
+    """Autograd off and autocast on, in a thread that had them the other way. It needs no GPU."""
+    try:
+        for device_type in _DEVICE_TYPES:
+            torch.set_autocast_enabled(device_type, True)
+        with torch.no_grad():
+            yield
+    finally:
+        for device_type in _DEVICE_TYPES:
+            torch.set_autocast_enabled(device_type, False)
+
+
+def _random_state() -> list[Any]:
+    numpy = sys.modules.get("numpy.random")
+    return [random.getstate(), torch.get_rng_state()[:64].tolist(), numpy and numpy.get_state()[2]]
+
+
+def _in_place(function: Any) -> Callable[..., Proxy]:
+    return lambda self, other: self.tracer.create_proxy(
+        "call_function", function, (self, other), {}
+    )
+
+
+class _Value(Proxy):
+    # Proxy would make `+` of `+=`, which has another dtype and other effects.
+    __iadd__, __isub__ = _in_place(operator.iadd), _in_place(operator.isub)
+    __imul__, __itruediv__ = _in_place(operator.imul), _in_place(operator.itruediv)
+
+    @property
+    def dtype(self) -> Proxy:
+        """Recorded at once, so that a test with `is` leaves a trace."""
+        return self.tracer.create_proxy("call_function", getattr, (self, "dtype"), {})
+
+
 class _Tracer(GraphAppendingTracer):
     def __init__(self) -> None:
         super().__init__(Graph())
-        self._grad = torch.is_grad_enabled()
+        self._modes = _modes()
+
+    def proxy(self, node: Node) -> Proxy:
+        return _Value(node, self)
+
+    def create_arg(self, value: Any) -> Any:
+        if isinstance(value, torch.Tensor):  # a global one could change later
+            raise LeftAlone("its forward uses a tensor that is not its own")
+        return super().create_arg(value)
 
     def create_node(self, *args: Any, **kwargs: Any) -> Node:
-        autocast = any(map(torch.is_autocast_enabled, ("cpu", "cuda")))
-        if autocast or torch.is_grad_enabled() != self._grad:
+        if _modes() != self._modes:
             raise LeftAlone("its forward switches autograd or autocast")
         # Not the base class's, which spends most of a trace's time on metadata.
         return self.graph.create_node(*args, **kwargs)
@@ -78,7 +128,7 @@ class _Tracer(GraphAppendingTracer):
 def trace(module: nn.Module, function: Any, inlined: Collection[Path], training: bool) -> Trace:
     tracer = _Tracer()
     count = 1 + len(required_arguments(function))
-    root, *inputs = (Proxy(tracer.graph.placeholder(f"input_{i}"), tracer) for i in range(count))
+    root, *inputs = (tracer.proxy(tracer.graph.placeholder(f"input_{i}")) for i in range(count))
 
     def record(target: Any, path: Path, *args: Any, **kwargs: Any) -> Proxy:
         return tracer.create_proxy("call_function", target, (root, path, *args), kwargs)
@@ -89,8 +139,9 @@ def trace(module: nn.Module, function: Any, inlined: Collection[Path], training:
         inlined,
         training,
     )
+    random_state = _random_state()
     try:
-        result = function(stand_ins.copy(module), *inputs)
+        result = function(stand_ins.of(module), *inputs)
         if not isinstance(result, (Proxy, tuple)):
             raise LeftAlone(f"its forward returns a {type(result).__name__}")
         tracer.graph.output(tracer.create_arg(result))
@@ -101,7 +152,11 @@ def trace(module: nn.Module, function: Any, inlined: Collection[Path], training:
     except Exception as error:  # a forward can raise anything on what is not a tensor
         raise LeftAlone(f"its forward cannot be traced ({first_line(error)})") from None
     stand_ins.check_unchanged()
+    if _random_state() != random_state:
+        raise LeftAlone("its forward draws random numbers in Python")
     for node in tracer.graph.nodes:
+        if node.target is getattr and not node.users:
+            raise LeftAlone("its forward depends on a dtype")
         if node.target is F.dropout and node.kwargs.get("p") == 0:
             node.replace_all_uses_with(node.all_input_nodes[0])
             tracer.graph.erase_node(node)

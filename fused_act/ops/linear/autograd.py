@@ -8,8 +8,9 @@ import torch
 from torch import Tensor
 
 from fused_act.backends.job import Tensors
+from fused_act.formula.definition import Formula, Math
 from fused_act.ops import internals
-from fused_act.ops.activation import Activation, call, saves_output
+from fused_act.ops.activation import Activation, call, op_of, saves_output
 from fused_act.ops.autograd import needs_gradient
 from fused_act.ops.calls import given
 from fused_act.ops.linear.calls import BLOCK, LAYER, Block, Layer, linear
@@ -60,6 +61,7 @@ class _Function(torch.autograd.Function):
             tensors = x, weights[0], None, weights[1], None, *learnable
         ctx.save_for_backward(w_out, *tensors, *kept)
         ctx.options, ctx.weights = options, len(layer.weights)
+        ctx.formula = op_of(options)._signature.formula
         ctx.set_materialize_grads(False)
         if w_out is None:
             return value, None, *[tensor for tensor in kept if tensor is not value]
@@ -76,6 +78,7 @@ class _Function(torch.autograd.Function):
         needs_w_out, needs_b_out, *needs = ctx.needs_input_grad[2:]
         layer, kept, learning = Layer(*saved[:LAYER]), saved[len(needs) :], needs[LAYER:]
         options = {**ctx.options, "learnable": saved[LAYER : len(needs)]}
+        _check_formula(ctx.formula, options)
         with internals.without_autocast():
             w_out_grad = b_out_grad = None
             # Those of the pre-activations, and then of the activation's tensors that learn.
@@ -115,6 +118,18 @@ class _LastProduct(torch.autograd.Function):
 
 def _activation(options: Mapping[str, Any]) -> Activation:
     return Activation.decode(options, options["learnable"])
+
+
+def _check_formula(then: Formula, options: Mapping[str, Any]) -> None:
+    """The fused products know an activation by its name alone."""
+    now = op_of(options)._signature.formula
+
+    def meaning(formula: Formula) -> object:
+        variant, scalars = formula.select(_activation(options).options)
+        return formula.saves_output, scalars, Math(variant, wanted=()).steps
+
+    if now is not then and meaning(now) != meaning(then):
+        raise RuntimeError(f"{now.name} was defined again after this forward. Repeat the forward.")
 
 
 def _through_last_layer(
