@@ -45,13 +45,13 @@ class Fusion:
 
         def fused(module: nn.Module, inputs: list[Tensor], tensors: list[Tensor]) -> Tensor:
             bound = fixed or Bound(op, {**options, **tensor_keywords(tensors)})
-            last = fetch(module, self.last) if self.last else None
+            last: Any = fetch(module, self.last) if self.last else None
             firsts, x = [fetch(module, path) for path in self.firsts], inputs[0]
             # Under autocast only a last projection hides which dtype the value has.
             if not firsts or (tensors and (last is None or _promoted(x, tensors) != x.dtype)):
                 inputs = project(x, firsts, self.up_comes_first) if firsts else inputs
                 value = bound(*[t.to(_promoted(t, tensors)) for t in inputs] if tensors else inputs)
-                return value if last is None else last(value)  # type: ignore[no-any-return]
+                return value if last is None else last(value)
             # To call any other layer again would repeat its hooks and its updates of state.
             again = self.recompute and all(map(is_plain_linear, [*firsts, last]))
             return through_layers(x, firsts, last, bound, layout, again, self.up_comes_first)

@@ -87,7 +87,7 @@ class Plan:
 
 
 def _still_holds(module: nn.Module, path: Path, expected: Any) -> bool:
-    value = getattr(fetch(module, path[:-1]), path[-1], Seen.NOTHING)
+    value: Any = getattr(fetch(module, path[:-1]), path[-1], Seen.NOTHING)
     if expected is Seen.SOMETHING:
         return value is not None and value is not Seen.NOTHING
     if path[-1] == "_modules":

@@ -73,7 +73,7 @@ class StandIns:
 
     def read(self, owner: Any, target: Any, path: Path) -> Any:
         name = path[-1]
-        value = self.training if name == "training" else getattr(target, name, Seen.NOTHING)
+        value: Any = self.training if name == "training" else getattr(target, name, Seen.NOTHING)
         if name == "_modules":
             self.settings[path] = [*value]
             return {key: getattr(owner, key) for key in value}
