@@ -5,10 +5,11 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from fused_act.linear import linear_act, mlp, recomputed
+from fused_act.linear import recomputed
 from fused_act.names import Activation, resolve
 from fused_act.ops.definition import Bound
-from fused_act.ops.internals import has_hooks
+from fused_act.ops.internals import is_untouched
+from fused_act.projections import ALONE, BOTH, FIRST, depth_of, one_by_one, with_products
 
 
 class _Block(nn.Module):
@@ -31,68 +32,22 @@ class _Block(nn.Module):
         self.activation, self.recompute = activation, recompute
 
     def _run(self, x: Tensor, firsts: list[Any], last: Any) -> Tensor:
-        activation = self.activation
-        if isinstance(activation, nn.Module) and has_hooks(activation):
-            return _one_by_one(x, firsts, last, activation, self.recompute)
-        return through_layers(x, firsts, last, activation, "gate_up", self.recompute)
+        activation, recompute = self.activation, self.recompute
+        is_layer = isinstance(activation, nn.Module)
+        depth = ALONE if is_layer and not is_untouched(activation) else depth_of(firsts, last)
+        if depth == BOTH or (depth == FIRST and not recompute):
+            return with_products(x, firsts, last, depth, resolve(activation), "gate_up", recompute)
+
+        def unfused(x: Tensor) -> Tensor:
+            return one_by_one([x], firsts, last, activation if is_layer else resolve(activation))
+
+        return recomputed(unfused, x) if recompute else unfused(x)
 
     def extra_repr(self) -> str:
         shown = (
             [] if isinstance(self.activation, nn.Module) else [f"activation={self.activation!r}"]
         )
         return ", ".join(shown + ["recompute=True"] * self.recompute)
-
-
-def is_plain_linear(layer: nn.Module) -> bool:
-    """Reading the weight of any other would bypass LoRA, quantisation, offloading or a hook."""
-    return type(layer) is nn.Linear and "forward" not in layer.__dict__ and not has_hooks(layer)
-
-
-def through_layers(
-    x: Tensor,
-    firsts: list[Any],
-    last: Any,
-    activation: Activation,
-    layout: str,
-    recompute: bool,
-    up_comes_first: bool = False,
-) -> Tensor:
-    """``last(activation(*firsts(x)))``, fused as deeply as they allow. ``last`` may be None."""
-    plain = all(map(is_plain_linear, firsts)) and firsts[0].out_features == firsts[-1].out_features
-    if not plain or (recompute and last is not None and not is_plain_linear(last)):
-        function = activation if isinstance(activation, nn.Module) else resolve(activation)
-        return _one_by_one(x, firsts, last, function, recompute, up_comes_first)
-    weight, bias = [layer.weight for layer in firsts], [layer.bias for layer in firsts]
-    if len(firsts) == 1:
-        weight, bias = weight[0], bias[0]
-    options: dict[str, Any] = {"activation": activation, "layout": layout}
-    if last is not None and is_plain_linear(last):
-        return mlp(x, weight, last.weight, bias, last.bias, recompute=recompute, **options)
-    value = linear_act(x, weight, bias, **options)
-    return value if last is None else last(value)
-
-
-def project(x: Tensor, firsts: list[Any], up_comes_first: bool) -> list[Tensor]:
-    """In the model's own order, which decides what its hooks see and LoRA's dropout draws."""
-    order = -1 if up_comes_first else 1
-    return [layer(x) for layer in firsts[::order]][::order]
-
-
-def _one_by_one(
-    x: Tensor,
-    firsts: list[Any],
-    last: Any,
-    function: Any,
-    recompute: bool,
-    up_comes_first: bool = False,
-) -> Tensor:
-    def unfused(x: Tensor) -> Any:
-        inputs = project(x, firsts, up_comes_first)
-        value = inputs[0] if function is None else function(*inputs)
-        return value if last is None else last(value)
-
-    result: Tensor = recomputed(unfused, x) if recompute and last is not None else unfused(x)
-    return result
 
 
 class GatedMLP(_Block):

@@ -13,7 +13,7 @@ from fused_act.names import Activation, keywords, resolve_with_layout
 from fused_act.ops.activation import call
 from fused_act.ops.calls import given
 from fused_act.ops.definition import Bound
-from fused_act.ops.linear import calls, registration  # noqa: F401  (which registers the ops)
+from fused_act.ops.linear import calls, eager, registration  # noqa: F401  (registers the ops)
 
 _Weight = Tensor | Sequence[Tensor]
 _Bias = Tensor | Sequence[Tensor | None] | None
@@ -36,6 +36,8 @@ def linear_act(
         layout: How a packed weight or bias divides into gate and up.
     """
     bound, layer = _read("linear_act", x, weight, bias, activation, layout)
+    if (value := eager.run(layer, bound, layout)) is not None:
+        return value
     if bound is None or any(map(_is_wrapper, layer)):
         return _unfused("linear_act", layer, bound, layout)
     result: Tensor = call("linear_act", *layer, **keywords(bound, layout))
@@ -63,6 +65,8 @@ def mlp(
     if b_out is not None:
         _check_is_tensor("mlp", "b_out", b_out)
     block = calls.Block(x, layer.weight, w_out, layer.bias, b_out, layer.up_weight, layer.up_bias)
+    if (value := eager.run(block, bound, layout, recompute)) is not None:
+        return value
     if bound is None or any(map(_is_wrapper, block)):
 
         def unfused(x: Tensor) -> Tensor:

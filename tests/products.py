@@ -10,7 +10,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 import fused_act as fa
 from fused_act.backends.job import split
 from fused_act.ops.activation import encode
-from fused_act.ops.linear import registration
+from fused_act.ops.linear import eager, execution
 from tests.oracle import Case, assert_accurate, packed, random
 
 FORMS = ["pair", "gate_up", "up_gate", "interleaved"]
@@ -174,7 +174,8 @@ def own_plans():
     """Plans hold their kernels, so those made under a patch must not mix with any others."""
 
     def forget():
-        for executor in registration.EXECUTORS:
+        eager._plans.clear()
+        for executor in execution.EXECUTORS:
             executor._plans.clear()
 
     forget()

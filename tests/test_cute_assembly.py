@@ -35,7 +35,7 @@ def assemble(monkeypatch, tmp_path):
             counts = driver.Counts(addresses, len(integers), len(scalars) + 1)
             driver.compile_kernel(kernel, counts, capability, f"--keep-ptx --dump-dir {directory}")
             found.extend(path.read_text() for path in directory.glob("*.ptx"))
-            return lambda addresses: None
+            return lambda *addresses: None
 
         monkeypatch.setattr(choice, "why_unavailable", lambda name, device: None)
         monkeypatch.setattr(devices, "capability_of", lambda device: capability)

@@ -13,7 +13,7 @@ import torch
 from fused_act.backends import devices, quantization, reference
 from fused_act.backends.cute import tiles
 from fused_act.backends.job import Job, Runner
-from fused_act.backends.product import Product
+from fused_act.backends.product import Launch, Product
 
 BACKEND_NAMES = ("auto", "triton", "cute", "torch")
 _TITLES = {"triton": "Triton", "cute": "the CuTe DSL"}
@@ -150,7 +150,12 @@ def prepare_quantization(requested: str, job: Job, how: quantization.Quantizatio
     return quantize_launch.prepare(job, how)
 
 
-def prepare_product(requested: str, product: Product) -> Runner | None:
+def fuses_products(dtype: torch.dtype, device: torch.device) -> bool:
+    """Whether "auto" ever does. Hopper is the only GPU for which its rules are measured."""
+    return dtype.itemsize == 2 and devices.capability_of(device) == 90
+
+
+def prepare_product(requested: str, product: Product) -> Launch | None:
     """A kernel for the whole of it. None leaves it to cuBLAS and an elementwise kernel.
 
     A forced back end uses its own kernel wherever that fits; "auto" only where it also pays.
@@ -160,7 +165,7 @@ def prepare_product(requested: str, product: Product) -> Runner | None:
     if job.dtype.itemsize != 2 or 0 in (*job.shape, product.depth):
         return None
     automatic = requested == "auto"
-    if automatic and not product.on_hopper:  # the only GPU for which the rules are measured
+    if automatic and not fuses_products(job.dtype, job.device):
         return None
     if serving == "triton":
         from fused_act.backends.triton import decode_launch

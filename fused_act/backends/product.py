@@ -6,7 +6,7 @@ from typing import NamedTuple
 import torch
 
 from fused_act.backends import devices
-from fused_act.backends.job import Job, Tensors, split
+from fused_act.backends.job import Job, Launcher, split
 from fused_act.backends.tiling import VECTOR
 
 
@@ -18,6 +18,14 @@ class Part(NamedTuple):
     strides: tuple[int, ...]
     aligned: bool
     dtype: torch.dtype
+
+
+class Launch(NamedTuple):
+    """A product's kernel, and the parts whose addresses it takes."""
+
+    launcher: Launcher
+    sources: tuple[Part, ...]
+    targets: tuple[Part, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -35,6 +43,10 @@ class Product:
     kept: tuple[Part, ...]  # what the backward loads
     parameters: tuple[Part, ...]  # each with a stride along the width, which is 0 for a scalar
     outputs: tuple[Part, ...]  # pre-activations or their gradients, if any; then the value, if any
+
+    @property
+    def x(self) -> Part:
+        return Part(0, 0, (self.depth, 1), aligned=True, dtype=self.job.dtype)
 
     @property
     def backward(self) -> bool:
@@ -90,7 +102,3 @@ def parts_of(source: int, tensor: torch.Tensor, layout: str | None, dim: int) ->
 
 def is_aligned(tensor: torch.Tensor) -> bool:
     return tensor.data_ptr() % 16 == 0
-
-
-def addresses(parts: tuple[Part, ...], tensors: Tensors) -> list[int]:
-    return [tensors[part.source].data_ptr() + part.offset for part in parts]

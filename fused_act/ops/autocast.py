@@ -1,7 +1,7 @@
 """Under autocast an op gives the dtype that the unfused code gives."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -40,6 +40,20 @@ def _kernel(
             return op(*arguments, **options)
 
     return kernel
+
+
+def cast_for_product(arguments: Sequence[Any], device_type: str) -> list[Any]:
+    """As autocast does for F.linear. An activation's own tensors come as a list, and stay."""
+    dtype = torch.get_autocast_dtype(device_type)
+    return [
+        t.to(dtype)
+        if isinstance(t, torch.Tensor)
+        and t.device.type == device_type
+        and t.is_floating_point()
+        and t.dtype != torch.float64
+        else t
+        for t in arguments
+    ]
 
 
 @functools.cache

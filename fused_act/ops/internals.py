@@ -2,7 +2,7 @@
 
 import sys
 from collections.abc import Callable, Sequence
-from typing import Any, TypeVar
+from typing import Any, ClassVar, TypeVar
 
 import torch
 from torch._functorch.utils import enable_single_level_autograd_function
@@ -18,6 +18,7 @@ dispatch_modes_active = torch._C._len_torch_dispatch_stack
 transforms_active = torch._C._are_functorch_transforms_active
 set_forward_grad_enabled = forward_ad._set_fwd_grad_enabled
 forward_grad_enabled = torch._C._is_fwd_grad_enabled
+autocast_active = torch._C._is_any_autocast_enabled
 # torch.autocast switches one type of device, and refuses those without autocast, such as meta.
 without_autocast = torch._C._DisableAutocast
 
@@ -33,6 +34,7 @@ class SingleLevelFunction(torch.autograd.function._SingleLevelFunction):
     torch.library.register_autograd gives zeros under torch.func.jvp, and raises under grad.
     """
 
+    apply: ClassVar[Callable[..., Any]]
     _compiled_autograd_key = staticmethod(torch.autograd.Function._compiled_autograd_key)
 
 
@@ -64,12 +66,32 @@ def has_tangent(arguments: Sequence[torch.Tensor | None]) -> bool:
     return False
 
 
-def has_hooks(module: torch.nn.Module) -> bool:
+def ops_are_watched() -> bool:
+    """Whether anything but autograd and autocast would notice an op's call on ordinary tensors."""
     return bool(
+        dispatch_modes_active()
+        or transforms_active()
+        or torch._C._is_torch_function_mode_enabled()
+        or torch._C._is_tracing()
+        or torch.autograd.profiler._is_profiler_enabled
+        or forward_ad._current_level >= 0
+        or not _plain_keys  # see ``notice_compiled_forward_mode``
+    )
+
+
+def saved_tensors_are_hooked() -> bool:
+    """As they are inside a checkpoint."""
+    return torch._C._autograd._top_saved_tensors_default_hooks(False) is not None
+
+
+def is_untouched(module: Any, but_for_forward: bool = False) -> bool:
+    """Whether a call of the module runs its class's forward, and no hook of its own."""
+    return not (
         module._forward_hooks
         or module._forward_pre_hooks
         or module._backward_hooks
         or module._backward_pre_hooks
+        or ("forward" in module.__dict__ and not but_for_forward)
     )
 
 

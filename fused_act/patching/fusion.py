@@ -1,5 +1,6 @@
 """Puts one call in the place of each stretch and its projections. It picks its depth as it runs."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -7,20 +8,22 @@ import torch
 from torch import Tensor, nn
 from torch.fx import Graph, Node
 
-from fused_act.blocks import is_plain_linear, project, through_layers
+from fused_act.backends.job import Tensors
 from fused_act.ops.definition import Bound
 from fused_act.patching.recognition import Match, recognise, tensor_keywords
 from fused_act.patching.standins import LeftAlone, Path, fetch
 from fused_act.patching.stretches import Dataflow, Stretch
+from fused_act.projections import ALONE, depth_of, one_by_one, with_products
+
+_DEPTHS = ("alone", "with the first projection", "with both projections")
 
 
 @dataclass(frozen=True)
 class Fusion:
     match: Match
     layout: str | None  # if its input is packed
-    firsts: tuple[
-        Path, ...
-    ]  # the projections of its one input, gate's first; none if it has theirs
+    # The projections of its one input, the gate's first. Without any, it is given their results.
+    firsts: tuple[Path, ...]
     up_comes_first: bool
     last: Path | None
     recompute: bool
@@ -30,36 +33,38 @@ class Fusion:
     def built_in(self) -> bool:
         return self.match.op._signature.formula.built_in
 
-    def describe(self, module: nn.Module) -> str:
-        plain = [is_plain_linear(fetch(module, path)) for path in self.firsts]
-        if not plain or not all(plain):
-            return f"{self.match.label}, alone"
-        whole = self.last and is_plain_linear(fetch(module, self.last))
-        return f"{self.match.label}, with {'both projections' if whole else 'the first projection'}"
+    def depth(self, module: nn.Module) -> int:
+        firsts = [fetch(module, path) for path in self.firsts]
+        return depth_of(firsts, self.last and fetch(module, self.last))
 
-    def function(self) -> Any:
-        """Of the module, the inputs and the tensor parameters."""
+    def describe(self, module: nn.Module) -> str:
+        return f"{self.match.label}, {_DEPTHS[self.depth(module)]}"
+
+    def function(self, arity: int) -> Any:
+        """Of the module, that many inputs, and the tensor parameters."""
         op, layout = self.match.op, self.layout or "gate_up"
         options = self.match.options | ({"layout": layout} if self.layout else {})
         fixed = None if op._signature.learnable else Bound(op, options)
 
-        def fused(module: nn.Module, inputs: list[Tensor], tensors: list[Tensor]) -> Tensor:
+        def fused(module: nn.Module, *operands: Tensor) -> Tensor:
+            x, tensors = operands[0], operands[arity:]
             bound = fixed or Bound(op, {**options, **tensor_keywords(tensors)})
-            last: Any = fetch(module, self.last) if self.last else None
-            firsts, x = [fetch(module, path) for path in self.firsts], inputs[0]
-            # Under autocast only a last projection hides which dtype the value has.
-            if not firsts or (tensors and (last is None or _promoted(x, tensors) != x.dtype)):
-                inputs = project(x, firsts, self.up_comes_first) if firsts else inputs
-                value = bound(*[t.to(_promoted(t, tensors)) for t in inputs] if tensors else inputs)
-                return value if last is None else last(value)
-            # To call any other layer again would repeat its hooks and its updates of state.
-            again = self.recompute and all(map(is_plain_linear, [*firsts, last]))
-            return through_layers(x, firsts, last, bound, layout, again, self.up_comes_first)
+            firsts = [fetch(module, path) for path in self.firsts]
+            last = self.last and fetch(module, self.last)
+            depth = depth_of(firsts, last)
+            if depth != ALONE and not (tensors and _promoted(x, tensors) != x.dtype):
+                return with_products(x, firsts, last, depth, bound, layout, self.recompute)
+            function = _promoting(bound, tensors) if tensors else bound
+            return one_by_one(operands[:arity], firsts, last, function, self.up_comes_first)
 
         return fused
 
 
-def _promoted(x: Tensor, tensors: list[Tensor]) -> torch.dtype:
+def _promoting(bound: Bound, tensors: Tensors) -> Callable[..., Tensor]:
+    return lambda *inputs: bound(*[x.to(_promoted(x, tensors)) for x in inputs])
+
+
+def _promoted(x: Tensor, tensors: Tensors) -> torch.dtype:
     """PyTorch's dtype for the stretch. An op's own is that of its input."""
     dtype = x.dtype
     for tensor in tensors:
@@ -81,10 +86,8 @@ def fuse(module: nn.Module, graph: Graph, packed_input: bool, recompute: bool) -
 def _replace(graph: Graph, flow: Dataflow, stretch: Stretch, recompute: bool) -> Fusion:
     match = recognise(stretch)
     inputs, layout = stretch.inputs[:: -1 if match.swapped else 1], None
-    replaced, order = (
-        {*stretch.steps, *(n for n in stretch.dtypes if len(n.users) == 1)},
-        list(graph.nodes),
-    )
+    replaced = {*stretch.steps, *(node for node in stretch.dtypes if len(node.users) == 1)}
+    order = list(graph.nodes)
 
     def only_used_here(nodes: list[Node], also: list[Node]) -> bool:
         return all(user in replaced or user in also for node in nodes for user in node.users)
@@ -99,26 +102,32 @@ def _replace(graph: Graph, flow: Dataflow, stretch: Stretch, recompute: bool) ->
         inputs, layout = [packing[0]], packing[1]
         replaced.update(packing[2])
 
+    end = stretch.steps[-1]
+    user = next(iter(end.users), end)
+    last = flow.projection(user) if len(end.users) == 1 and adjoining(end, user, []) else None
+
     firsts = tuple(filter(None, map(flow.projection, inputs)))
     up_comes_first = order.index(inputs[0]) > order.index(inputs[-1])
-    one_source = len(firsts) == len(inputs) and len({node.args[2] for node in inputs}) == 1
-    end, start = stretch.steps[-1], min(inputs, key=order.index)
-    if one_source and only_used_here(inputs, []) and adjoining(start, end, inputs):
+    if (
+        len(firsts) == len(inputs)
+        and len({node.args[2] for node in inputs}) == 1
+        and only_used_here(inputs, [])
+        and adjoining(min(inputs, key=order.index), end, inputs)
+        # Under autocast, only a last projection hides the dtype to which tensors promote the value.
+        and (last or not stretch.tensors)
+    ):
         replaced.update(inputs)
         inputs = inputs[0].all_input_nodes[-1:]
     else:
         firsts = ()
-
-    user = next(iter(end.users), end)
-    last = flow.projection(user) if len(end.users) == 1 and adjoining(end, user, []) else None
     if last:
         end = user
         replaced.add(end)
 
     fusion = Fusion(match, layout, firsts, up_comes_first, last, recompute, len(stretch.steps))
     with graph.inserting_after(end):
-        arguments = order[0], inputs, stretch.tensors
-        end.replace_all_uses_with(graph.call_function(fusion.function(), arguments))
+        arguments = order[0], *inputs, *stretch.tensors
+        end.replace_all_uses_with(graph.call_function(fusion.function(len(inputs)), arguments))
     for node in reversed(order):
         if node in replaced:
             graph.erase_node(node)

@@ -5,20 +5,25 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
+from torch.fx import Graph
 
-from fused_act.backends import reference
-from fused_act.ops.internals import has_global_hooks, has_hooks, is_exporting
+from fused_act.backends import choice, reference
+from fused_act.ops.internals import has_global_hooks, is_exporting, is_untouched
 from fused_act.patching import tracing
 from fused_act.patching.check import check
 from fused_act.patching.fusion import Fusion, fuse
 from fused_act.patching.standins import LeftAlone, Path, Seen, fetch
+from fused_act.projections import ALONE
+
+_FEW_ELEMENTS = 2**18
 
 
 class _Program(NamedTuple):
     """For training, or for evaluation."""
 
     run: Callable[..., Any]
-    settings: list[tuple[Path, Any]]  # parents before their attributes
+    children: list[str]  # which it needs
+    settings: list[tuple[Path, Any]]  # all else that it read, parents before their attributes
 
 
 class Plan:
@@ -41,15 +46,20 @@ class Plan:
             if spelling not in functions:
                 self._fusions = fuse(module, graph, method != "forward", recompute)
                 self._exportable &= all(each.built_in for each in self._fusions)
-                functions[spelling] = reference.function_of(graph)
+                functions[spelling] = _function_of(graph)
                 check(original, functions[spelling], module, inlined, len(self.arguments), training)
-            programs.append(_Program(functions[spelling], [*settings.items()]))
+            children = [name for name in module._modules if settings.get((name,)) is Seen.SOMETHING]
+            others = [
+                item for item in settings.items() if item[0][1:] or item[0][0] not in children
+            ]
+            programs.append(_Program(functions[spelling], children, others))
         self._evaluate, self._train = programs
-        # One launch saved, as by SwiGLU, is worth less to the host than our Python costs it.
-        self.saves_launches = any(fusion.steps > 2 for fusion in self._fusions)
+        # Alone, SwiGLU and its like save only one launch.
+        self._may_lose = all(fusion.steps <= 2 for fusion in self._fusions)
+        self._has_products = any(fusion.depth(module) != ALONE for fusion in self._fusions)
 
     def describe(self, module: nn.Module) -> str:
-        if not self._is_unobserved(module):
+        if self.program(module, ()) is None:
             return "nothing, while its activation has hooks"
         fusions = "; ".join(fusion.describe(module) for fusion in self._fusions)
         return fusions if self.method == "forward" else f"{fusions}, in {self.method}"
@@ -57,33 +67,49 @@ class Plan:
     def program(self, module: nn.Module, inputs: tuple[Any, ...]) -> Callable[..., Any] | None:
         """None if this call needs the module's own forward."""
         for x in inputs:
-            if (
-                not isinstance(x, Tensor)
-                or x.is_nested
-                or x.is_complex()
-                or x.layout != torch.strided
+            if not isinstance(x, Tensor) or x.is_nested or x.is_complex():
+                return None
+            if x.layout != torch.strided or (
+                not torch.compiler.is_dynamo_compiling() and self._may_lose and self._loses(x)
             ):
                 return None
         # Another process would not have an op that was made here.
-        if (not self._exportable and is_exporting()) or not self._is_unobserved(module):
+        if (not self._exportable and is_exporting()) or has_global_hooks():
             return None
-        program = self._train if module.training else self._evaluate
+        program, children = self._train if module.training else self._evaluate, module._modules
+        for name, kind in self._inlined:  # whose calls nobody may miss
+            child = children.get(name)
+            if type(child) is not kind or not (is_untouched(child) or _is_only_moved(child)):
+                return None
+        for name in program.children:
+            if children.get(name) is None:
+                return None
         for path, expected in program.settings:
             if not _still_holds(module, path, expected):
                 return None
         return program.run
 
-    def _is_unobserved(self, module: nn.Module) -> bool:
-        """Whether nobody would miss the calls of the activations."""
-        for name, kind in self._inlined:
-            child = module._modules.get(name)
-            if child is None or type(child) is not kind or _is_observed(child):
-                return False
-        return not has_global_hooks()
+    def _loses(self, x: Tensor) -> bool:
+        """A few tokens of eager inference are bound by the host, where our call costs a launch."""
+        if torch.is_grad_enabled() or type(x) is not Tensor or not x.is_cuda:
+            return False
+        if self._has_products and choice.fuses_products(x.dtype, x.device):
+            self._may_lose = False  # since even asking takes a tenth of what is saved
+            return False
+        return x.numel() <= _FEW_ELEMENTS and not torch.cuda.is_current_stream_capturing()
 
     def __reduce__(self) -> tuple[Any, ...]:
         """A copy or a pickle keeps only the request, and its module is recognised anew."""
         return dict, ({"method": self.method, "recompute": self.recompute},)
+
+
+def _function_of(graph: Graph) -> Callable[..., Any]:
+    """Most forwards have become one call, which then needs no code around it."""
+    call, *_, output = (node for node in graph.nodes if node.op != "placeholder")
+    inputs = tuple(graph.find_nodes(op="placeholder"))
+    if callable(call.target) and (call.args, call.next, output.args) == (inputs, output, (call,)):
+        return call.target
+    return reference.function_of(graph)
 
 
 def _still_holds(module: nn.Module, path: Path, expected: Any) -> bool:
@@ -95,10 +121,8 @@ def _still_holds(module: nn.Module, path: Path, expected: Any) -> bool:
     return value is expected or (type(value) is type(expected) and bool(value == expected))
 
 
-def _is_observed(child: nn.Module) -> bool:
+def _is_only_moved(child: Any) -> bool:
     """accelerate's hook on a module without tensors moves its input to where it already is."""
-    if "forward" in child.__dict__:
-        only_moves = type(getattr(child, "_hf_hook", None)).__name__ == "AlignDevicesHook"
-        if not only_moves or child._parameters or child._buffers:
-            return True
-    return has_hooks(child)
+    moves = type(getattr(child, "_hf_hook", None)).__name__ == "AlignDevicesHook"
+    stateless = not (child._parameters or child._buffers)
+    return moves and stateless and is_untouched(child, but_for_forward=True)

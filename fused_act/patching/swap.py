@@ -19,7 +19,6 @@ from fused_act.patching.standins import LeftAlone, first_line, is_projection
 _PLAN = "_fused_act_plan"
 # transformers' stacked experts call this between their two grouped products.
 _EXPERTS_METHOD = "_apply_gate"
-_FEW_ELEMENTS = 2**18
 
 
 def method_of(module: nn.Module) -> str | None:
@@ -34,17 +33,6 @@ def method_of(module: nn.Module) -> str | None:
     )
 
 
-def _is_bound_by_host(args: tuple[Any, ...]) -> bool:
-    """A few tokens in eager inference, as when a model generates without CUDA graphs."""
-    return (
-        not (torch.is_grad_enabled() or torch.compiler.is_dynamo_compiling())
-        and type(x := args[0] if args else None) is torch.Tensor
-        and x.is_cuda
-        and x.numel() <= _FEW_ELEMENTS
-        and not torch.cuda.is_current_stream_capturing()
-    )
-
-
 @functools.cache
 def _subclass(base: Any, method: str) -> type[nn.Module]:
     @functools.wraps(getattr(base, method))
@@ -52,11 +40,10 @@ def _subclass(base: Any, method: str) -> type[nn.Module]:
         plan, inherited = self.__dict__.get(_PLAN), getattr(base, method)
         if (
             isinstance(plan, Plan)
-            and (plan.saves_launches or not _is_bound_by_host(args))
             and plan.original is inherited
             and len(args) + len(kwargs) == len(plan.arguments)
         ):
-            inputs = (*args, *[kwargs.get(name) for name in plan.arguments[len(args) :]])
+            inputs = (*args, *map(kwargs.get, plan.arguments[len(args) :])) if kwargs else args
             program = plan.program(self, inputs)
             if program is not None:
                 return program(self, *inputs)

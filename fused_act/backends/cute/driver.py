@@ -2,7 +2,7 @@
 
 import functools
 import tempfile
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple, Protocol
@@ -15,7 +15,7 @@ from cutlass import cute
 
 from fused_act.backends import devices
 from fused_act.backends.cute.arithmetic import Arithmetic
-from fused_act.backends.job import Job
+from fused_act.backends.job import Job, Launcher
 from fused_act.formula import cache
 from fused_act.formula.isolation import in_clean_state
 
@@ -26,8 +26,6 @@ DTYPES = {
     torch.float64: cutlass.Float64,
 }
 _SYMBOL = "fused_act_launch"
-
-Launcher = Callable[[Sequence[int]], None]
 
 
 class Kernel(Hashable, Protocol):
@@ -100,11 +98,14 @@ def launcher(
     counts = Counts(address_count, len(integers), len(scalars))
     function = _loaded_kernel(kernel, counts, devices.capability_of(device))
     fixed = tvm_ffi.convert(tuple(integers)), tvm_ffi.convert(scalars)
-    index = device.index
+    index, (current_device, current_stream) = device.index, devices.launch_queries()
 
-    def launch(addresses: Sequence[int]) -> None:
-        with torch.accelerator.device_index(index):
-            function(addresses, *fixed, CUstream(torch.cuda.current_stream(index).cuda_stream))
+    def launch(sources: tuple[int, ...], targets: tuple[int, ...]) -> None:
+        if current_device() == index:
+            function(sources + targets, *fixed, CUstream(current_stream(index)))
+        else:
+            with torch.cuda.device(index):
+                launch(sources, targets)
 
     return launch
 
@@ -125,4 +126,4 @@ def check(device: torch.device) -> None:
 
     It must come first: once a launch has failed to load, the DSL's next one never returns.
     """
-    launcher(_Probe(), 1, [0], [], device)([0])
+    launcher(_Probe(), 1, [0], [], device)((0,), ())

@@ -161,5 +161,4 @@ def _launcher(job: Job, inputs: Tensors, outputs: Tensors, aligned: bool) -> Lau
     )
     integers = [*tile.grid, tile.width, *tile.row_sizes]
     integers += [number for view in tile.views for number in (*view.starts, *view.strides)]
-    launch = driver.launcher(kernel, len(accesses), integers, job.scalars, job.device)
-    return lambda sources, targets: launch(sources + targets)
+    return driver.launcher(kernel, len(accesses), integers, job.scalars, job.device)

@@ -3,11 +3,10 @@
 from fused_act.backends.cute import driver, tiles
 from fused_act.backends.cute.epilogue import Epilogue, Parameter
 from fused_act.backends.cute.gemm import Gemm
-from fused_act.backends.job import Runner, Tensors
-from fused_act.backends.product import Part, Product, addresses
+from fused_act.backends.product import Launch, Part, Product
 
 
-def prepare(product: Product) -> Runner:
+def prepare(product: Product) -> Launch:
     job = product.job
     tile = tiles.choose(product)
     loads, stores = _matrices(product.kept), _matrices(product.outputs)
@@ -24,18 +23,12 @@ def prepare(product: Product) -> Runner:
     transposed = not product.weights_dense_along(1)
     gemm = Gemm(epilogue, len(product.weights), tile.cluster, transposed, bool(product.biases))
 
-    x = Part(0, 0, (product.depth, 1), aligned=True, dtype=job.dtype)
-    parts = (x, *product.weights, *loads, *stores, *product.parameters, *product.biases)
+    parts = (product.x, *product.weights, *loads, *stores, *product.parameters, *product.biases)
     blocks = min(
         tiles.blocks_needed(product, tile), product.processors // tile.cluster * tile.cluster
     )
     integers = [blocks, *job.shape, product.depth, *(max(part.strides) for part in parts)]
-    launch = driver.launcher(gemm, len(parts), integers, job.scalars, job.device)
-
-    def run(inputs: Tensors, outputs: Tensors) -> None:
-        launch(addresses(parts, (*inputs, *outputs)))
-
-    return run
+    return Launch(driver.launcher(gemm, len(parts), integers, job.scalars, job.device), parts)
 
 
 def _matrices(parts: tuple[Part, ...]) -> dict[Part, int]:

@@ -3,8 +3,7 @@
 import math
 from typing import NamedTuple
 
-from fused_act.backends.job import Runner, Tensors
-from fused_act.backends.product import Product, addresses
+from fused_act.backends.product import Launch, Product
 from fused_act.backends.tiling import VECTOR, ceil_div, next_power_of_two
 from fused_act.backends.triton import driver
 from fused_act.backends.triton.decode import decode
@@ -61,7 +60,7 @@ def choose(product: Product) -> Tile:
     return _TILE_BY_SHARE.get(ceil_div(_programs(product, 64), product.processors), _MANY_WAVES)
 
 
-def prepare(product: Product) -> Runner:
+def prepare(product: Product) -> Launch:
     job, tile = product.job, choose(product)
     tokens, width = job.shape
     capability = driver.capability_of(job.device)
@@ -91,13 +90,6 @@ def prepare(product: Product) -> Runner:
         *map(Constant, (tile.rows, tile.depth, capability >= 90)),
     )
     build = driver.Build(decode, _THREADS, tile.stages, overlapped=capability >= 90)
-    launch = driver.launcher(arguments, build, (_programs(product, tile.rows), 1, 1), job.device)
-
-    def run(inputs: Tensors, outputs: Tensors) -> None:
-        tensors = (*inputs, *outputs)
-        launch(
-            (inputs[0].data_ptr(), *addresses(sources, tensors)),
-            tuple(addresses(product.outputs, tensors)),
-        )
-
-    return run
+    grid = _programs(product, tile.rows), 1, 1
+    launcher = driver.launcher(arguments, build, grid, job.device)
+    return Launch(launcher, (product.x, *sources), product.outputs)

@@ -16,6 +16,7 @@ import triton
 from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource
 
+from fused_act.backends import devices
 from fused_act.backends.job import Launcher
 
 POINTER_TYPES = {
@@ -178,14 +179,13 @@ def launcher(
     # The Nones are Triton's launch metadata and its two hooks.
     handles = (kernel.function, kernel.packed_metadata, None, None, None)
     fixed = _map(lambda leaf: leaf.value, arguments[2:])
-    current_device = triton.runtime.driver.active.get_current_device
-    current_stream = triton.runtime.driver.active.get_current_stream
+    current_device, current_stream = devices.launch_queries()
 
     def launch(sources: tuple[int, ...], targets: tuple[int, ...]) -> None:
         if current_device() == index:
             run(*grid, current_stream(index), *handles, sources, targets, *fixed)
         else:
             with torch.cuda.device(index):
-                run(*grid, current_stream(index), *handles, sources, targets, *fixed)
+                launch(sources, targets)
 
     return launch

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -13,61 +13,91 @@ from fused_act.ops import internals
 from fused_act.ops.activation import Activation, call, op_of, saves_output
 from fused_act.ops.autograd import needs_gradient
 from fused_act.ops.calls import given
+from fused_act.ops.linear import execution
 from fused_act.ops.linear.calls import BLOCK, LAYER, Block, Layer, linear
 
-
-def linear_act(arguments: Any, options: Mapping[str, Any]) -> list[Tensor]:
-    tensors = *Layer(*arguments[:LAYER]), *arguments[LAYER:]
-    return [_Function.apply(options, False, None, None, *tensors)[0]]
-
-
-def mlp(arguments: Any, options: Mapping[str, Any]) -> list[Tensor]:
-    block, learnable, options = Block(*arguments[:BLOCK]), arguments[BLOCK:], dict(options)
-    recompute, tensors = options.pop("recompute", False), (*block.layer, *learnable)
-    if not needs_gradient(tensors) and not recompute:
-        # Only the last layer learns, and the value is all that it needs.
-        value = call("linear_act", *block.layer, learnable=learnable, **options)
-        return [linear(value, block.w_out, block.b_out)]
-    outputs = _Function.apply(options, recompute, block.w_out, block.b_out, *tensors)
-    return [_LastProduct.apply(*outputs[:2])]
+_Forward = Callable[[Any], Tensor]
+# From an op's tensors and options, the forward of any tensors like those. If ``planned``, that
+# skips the dispatcher.
+Prepare = Callable[[Any, Mapping[str, Any], bool], _Forward]
 
 
-def _project(layer: Layer, options: Mapping[str, Any], keeps: bool) -> tuple[Tensors, Tensor]:
-    """What the activation's backward needs, if asked, and the value."""
-    if keeps and not saves_output(options):
-        *preactivations, value = call("_linear_act_for_backward", *layer, None, **options)
-        return preactivations, value
-    value = call("linear_act", *layer, **options)
-    return [value] * keeps, value
+class _Setup(NamedTuple):
+    """All of a forward but its tensors."""
+
+    options: Mapping[str, Any]
+    formula: Formula
+    recompute: bool
+    project: execution.Plan  # gives any pre-activations to keep, and then the value
 
 
-class _Function(torch.autograd.Function):
-    """A layer, and the backward of the last projection if there is one.
+def prepare_linear_act(example: Any, options: Mapping[str, Any], planned: bool) -> _Forward:
+    setup, absent = _set_up(example, options, planned), [None] * (LAYER - len(example))
+    return lambda tensors: _Function.apply(setup, None, None, *tensors, *absent)[0]
 
-    It returns the value, or the arguments of ``_LastProduct``. What it keeps it also returns, so
-    that a second derivative can find its way back through that.
+
+def prepare_mlp(example: Any, options: Mapping[str, Any], planned: bool) -> _Forward:
+    absent: list[Any] = [None] * (BLOCK - len(example))
+    first = *Block(*example[:BLOCK]).layer, *example[BLOCK:]
+    # If only the last layer learns, the value is all that it needs.
+    frozen = not needs_gradient(first) and not options.get("recompute")
+    setup = _set_up(first, options, planned, value_only=frozen)
+
+    def mlp(tensors: Sequence[Any]) -> Any:
+        x, w_in, w_out, b_in, b_out, *others = [*tensors, *absent]
+        if frozen:
+            return linear(setup.project((x, w_in, b_in, *others))[0], w_out, b_out)
+        result, product, *_ = _Function.apply(setup, w_out, b_out, x, w_in, b_in, *others)
+        return result if product is None else _LastProduct.apply(result, product)
+
+    return mlp
+
+
+def _set_up(
+    example: Any, options: Mapping[str, Any], planned: bool, value_only: bool = False
+) -> _Setup:
+    options = dict(options)
+    recompute, formula = options.pop("recompute", False), op_of(options)._signature.formula
+    keeps = not (value_only or recompute or formula.saves_output)
+
+    def through_op(tensors: Any) -> Any:
+        layer, learnable = tensors[:LAYER], tensors[LAYER:]
+        if keeps:
+            return call("_linear_act_for_backward", *layer, None, learnable=learnable, **options)
+        return [call("linear_act", *layer, learnable=learnable, **options)]
+
+    executor = execution.KEEPING if keeps else execution.LAYER
+    project = executor.plan(example, options) if planned else through_op
+    return _Setup(options, formula, recompute, project)
+
+
+class _Function(internals.SingleLevelFunction):
+    """A layer, and the last projection if there is one.
+
+    It returns the result and None, or the arguments of ``_LastProduct``. What it keeps it also
+    returns, so that a second derivative can find its way back through that.
     """
 
     @staticmethod
-    def forward(
-        ctx: Any, options: Any, recompute: bool, w_out: Any, b_out: Any, *tensors: Any
-    ) -> tuple[Any, ...]:
-        layer, learnable = Layer(*tensors[:LAYER]), tensors[LAYER:]
-        needed = Layer(*ctx.needs_input_grad[4 : 4 + LAYER])
-        kept, value = _project(layer, {**options, "learnable": learnable}, keeps=not recompute)
-        if not recompute:
-            weights = (layer.weight, layer.up_weight) if needed.x else (None, None)
-            x = layer.x if needed.weight or needed.up_weight else None
-            tensors = x, weights[0], None, weights[1], None, *learnable
+    def forward(ctx: Any, setup: _Setup, w_out: Any, b_out: Any, *tensors: Any) -> tuple[Any, ...]:
+        *kept, value = setup.project(tensors)
+        x, weight, _, up_weight, _, *learnable = tensors
+        ctx.setup, ctx.weights = setup, 1 if up_weight is None else 2
+        if not setup.recompute:
+            needs_x, needs_weight, _, needs_up_weight = ctx.needs_input_grad[3:7]
+            x = x if needs_weight or needs_up_weight else None
+            weights = (weight, None, up_weight, None) if needs_x else (None,) * 4
+            tensors, kept = (x, *weights, *learnable), kept or [value]
         ctx.save_for_backward(w_out, *tensors, *kept)
-        ctx.options, ctx.weights = options, len(layer.weights)
-        ctx.formula = op_of(options)._signature.formula
         ctx.set_materialize_grads(False)
         if w_out is None:
             return value, None, *[tensor for tensor in kept if tensor is not value]
+        # Detached, as F.linear may give a view, which callers could then not update in place.
+        if not internals.saved_tensors_are_hooked():
+            return linear(value, w_out, b_out).detach(), None, *kept
         shape = (*value.shape[:-1], w_out.shape[0])
         stand_in = value.new_empty_strided(shape, [0] * len(shape))
-        return stand_in, lambda: linear(value, w_out, b_out), *kept
+        return stand_in, lambda: linear(value, w_out, b_out).detach(), *kept
 
     @staticmethod
     @internals.hidden_from_dynamo
@@ -75,10 +105,10 @@ class _Function(torch.autograd.Function):
         ctx: Any, grad: Tensor | None, _: None, *kept_grads: Tensor | None
     ) -> tuple[Any, ...]:
         w_out, *saved = ctx.saved_tensors
-        needs_w_out, needs_b_out, *needs = ctx.needs_input_grad[2:]
+        needs_w_out, needs_b_out, *needs = ctx.needs_input_grad[1:]
         layer, kept, learning = Layer(*saved[:LAYER]), saved[len(needs) :], needs[LAYER:]
-        options = {**ctx.options, "learnable": saved[LAYER : len(needs)]}
-        _check_formula(ctx.formula, options)
+        options = {**ctx.setup.options, "learnable": saved[LAYER : len(needs)]}
+        _check_formula(ctx.setup.formula, options)
         with internals.without_autocast():
             w_out_grad = b_out_grad = None
             # Those of the pre-activations, and then of the activation's tensors that learn.
@@ -96,10 +126,10 @@ class _Function(torch.autograd.Function):
             own = _layer_gradients(gradients[: ctx.weights], layer, needs)
         learned = iter(gradients[ctx.weights :])
         own += [next(learned, None) if learns else None for learns in learning]
-        return None, None, w_out_grad, b_out_grad, *own
+        return None, w_out_grad, b_out_grad, *own
 
 
-class _LastProduct(torch.autograd.Function):
+class _LastProduct(internals.SingleLevelFunction):
     """Computes an MLP's result, and hands its gradient to the stand-in.
 
     A checkpoint stops recomputing once all is saved, which a Function does only when it returns.
@@ -108,8 +138,7 @@ class _LastProduct(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, stand_in: Tensor, product: Callable[[], Tensor]) -> Tensor:
-        # Detached, as F.linear may give a view, which callers could then not update in place.
-        return product().detach()
+        return product()
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:

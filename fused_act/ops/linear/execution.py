@@ -1,5 +1,6 @@
 """The real and fake kernels of the linear ops. As for elementwise ops, a call's plan is kept."""
 
+import functools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -11,11 +12,11 @@ from fused_act.backends.product import is_aligned
 from fused_act.ops import execution
 from fused_act.ops.activation import op_of
 from fused_act.ops.calls import Arguments
-from fused_act.ops.linear.calls import Call
+from fused_act.ops.linear import calls, unfused
 
 Kernel = Callable[[Arguments, Mapping[str, Any]], list[Tensor]]
-_Describe = Callable[[Arguments, Mapping[str, Any]], Call]
-_Plan = Callable[[Any], list[Tensor]]
+_Describe = Callable[[Arguments, Mapping[str, Any]], calls.Call]
+Plan = Callable[[Any], list[Tensor]]
 
 
 class Executor:
@@ -35,7 +36,7 @@ class Executor:
         """
         self.describe, self.unfused, self.own = describe, unfused, own
         self._order, self._dense = order, dense
-        self._plans = execution.Plans[_Plan]()
+        self._plans = execution.Plans[Plan]()
 
     def run(self, arguments: Arguments, options: Mapping[str, Any]) -> list[Tensor]:
         """For strided tensors, and hashable options that name a back end."""
@@ -51,7 +52,7 @@ class Executor:
             *execution.options_key(options),
             op_of(options)._signature,  # which a new definition replaces
         )
-        plan = self._plans.get(key) or self._plans.add(key, self._plan(arguments, dict(options)))
+        plan = self._plans.get(key) or self._plans.add(key, self.plan(arguments, options))
         return plan(arguments)
 
     def fake(self, arguments: Arguments, options: Mapping[str, Any]) -> list[Tensor]:
@@ -59,22 +60,24 @@ class Executor:
         execution.note_traced(call.job(), options["backend"])
         return call.allocate()
 
-    def _plan(self, arguments: Arguments, options: dict[str, Any]) -> _Plan:
-        call = self.describe(arguments, options)
-        outputs, run = call.allocate(), None
+    def plan(self, arguments: Arguments, options: Mapping[str, Any]) -> Plan:
+        """For tensors like these, whose ``dense`` ones are contiguous and aligned."""
+        call, options = self.describe(arguments, options), dict(options)
+        outputs, kernel, composed = call.allocate(), None, self.unfused
         if outputs[0].numel() and (product := call.product(outputs)):
-            run = choice.prepare_product(options["backend"], product)
-        unfused = self.unfused
-        if run is None:
-            return lambda arguments: [t.contiguous() for t in unfused(arguments, options)]
-        shapes = [tuple(output.shape) for output in outputs]
-        dtype, device = call.x.dtype, call.x.device
+            kernel = choice.prepare_product(options["backend"], product)
+        if kernel is None:
+            return lambda arguments: [t.contiguous() for t in composed(arguments, options)]
         order = [i for i in self._order if i < len(arguments) and arguments[i] is not None]
-        order += range(self.own, len(arguments))
+        order += [*range(self.own, len(arguments)), *range(-len(outputs), 0)]
+        places = [(order[part.source], part.offset) for part in kernel.sources + kernel.targets]
+        shapes, launch, count = [t.shape for t in outputs], kernel.launcher, len(kernel.sources)
 
         def plan(arguments: Any) -> list[Tensor]:
-            outputs = [torch.empty(shape, dtype=dtype, device=device) for shape in shapes]
-            run([arguments[i] for i in order], outputs)
+            outputs = [*map(arguments[0].new_empty, shapes)]
+            tensors = (*arguments, *outputs)
+            addresses = tuple([tensors[i].data_ptr() + offset for i, offset in places])
+            launch(addresses[:count], addresses[count:])
             return outputs
 
         return plan
@@ -85,3 +88,12 @@ def _made_dense(tensor: Tensor) -> Tensor:
     if tensor.is_contiguous() and is_aligned(tensor):
         return tensor
     return tensor.clone(memory_format=torch.contiguous_format)
+
+
+_keeping_call = functools.partial(calls.layer_call, keeps=True)
+EXECUTORS = LAYER, BLOCK, KEEPING, BACKWARD = (
+    Executor(calls.layer_call, unfused.linear_act, calls.LAYER, (0, 1, 3, 2, 4)),
+    Executor(calls.block_call, unfused.first_layer, calls.BLOCK, (0, 1, 5, 3, 6)),
+    Executor(_keeping_call, unfused.linear_act_for_backward, calls.KEEPING, (0, 1, 3, 2, 4)),
+    Executor(calls.backward_call, unfused.mlp_backward, calls.BACKWARD, (0, 1, 2, 3), (0, 2, 3)),
+)

@@ -1,6 +1,5 @@
 """Registers ``linear_act``, ``mlp`` and their two helpers with torch.library."""
 
-import functools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -12,7 +11,7 @@ from fused_act.ops.activation import flattened, with_twin
 from fused_act.ops.autograd import needs_gradient
 from fused_act.ops.calls import Arguments, check_strided
 from fused_act.ops.execution import settle, settle_and_guard
-from fused_act.ops.linear import autograd, calls, flops, unfused
+from fused_act.ops.linear import autograd, calls, execution, flops, unfused
 from fused_act.ops.linear.execution import Executor, Kernel
 from fused_act.ops.sharding import dispatch
 
@@ -37,10 +36,10 @@ def _register(
     schema: str,
     executor: Executor,
     weights: Sequence[int],
-    differentiable: Kernel | None = None,
+    prepare: autograd.Prepare | None = None,
     then: Callable[[Kernel], Kernel] = lambda kernel: kernel,
 ) -> internals.OpOverload:
-    """Transforms and DTensors take the unfused form, as gradients do without ``differentiable``.
+    """Transforms and DTensors take the unfused form, as gradients do without ``prepare``.
 
     ``weights`` are the positions of those arguments. ``then`` adds to a kernel what follows the
     executor's product.
@@ -49,6 +48,10 @@ def _register(
     op: internals.OpOverload = getattr(torch.ops.fused_act, name).default
     run, fake, composed = then(executor.run), then(executor.fake), then(executor.unfused)
     result = (lambda outputs: outputs) if schema.endswith("[]") else (lambda outputs: outputs[0])
+
+    def differentiable(arguments: Arguments, options: Mapping[str, Any]) -> list[Tensor]:
+        assert prepare
+        return [prepare(arguments, options, False)(arguments)]
 
     def checked(kernel: Kernel, arguments: Arguments, options: dict[str, Any]) -> Any:
         executor.describe(arguments, settle_and_guard(options))
@@ -73,7 +76,7 @@ def _register(
         if internals.transforms_active() or internals.has_tangent(tensors):
             return checked(composed, tensors, options)
         if needs_gradient(tensors):
-            return checked(differentiable or composed, tensors, options)
+            return checked(differentiable if prepare else composed, tensors, options)
         if plain:
             return result(run(tensors, settle(options)))
         return internals.below_autograd(op, keyset, *arguments, **settle_and_guard(options))
@@ -102,16 +105,7 @@ def _with_last_layer(first_layer: Kernel) -> Kernel:
 def _autocast_kernel(op: internals.OpOverload, device_type: str) -> Callable[..., Any]:
     @internals.hidden_from_dynamo
     def kernel(*arguments: Any, **options: Any) -> Any:
-        dtype = torch.get_autocast_dtype(device_type)
-        cast = [
-            t.to(dtype)
-            if isinstance(t, Tensor)  # and so not the activation's own, which come as a list
-            and t.device.type == device_type
-            and t.is_floating_point()
-            and t.dtype != torch.float64
-            else t
-            for t in arguments
-        ]
+        cast = autocast.cast_for_product(arguments, device_type)
         if op in _linear_acts:
             activation = calls.layer_call(flattened(cast), options).activation
             if autocast.widens(activation.variant, cast[0].dtype, device_type):
@@ -122,42 +116,31 @@ def _autocast_kernel(op: internals.OpOverload, device_type: str) -> Callable[...
     return kernel
 
 
-_keeping_call = functools.partial(calls.layer_call, keeps=True)
-EXECUTORS = _layer, _block, _keeping, _backward = (
-    Executor(calls.layer_call, unfused.linear_act, calls.LAYER, order=(0, 1, 3, 2, 4)),
-    Executor(calls.block_call, unfused.first_layer, calls.BLOCK, order=(0, 1, 5, 3, 6)),
-    Executor(_keeping_call, unfused.linear_act_for_backward, calls.KEEPING, order=(0, 1, 3, 2, 4)),
-    Executor(
-        calls.backward_call,
-        unfused.mlp_backward,
-        calls.BACKWARD,
-        order=(0, 1, 2, 3),
-        dense=(0, 2, 3),
-    ),
-)
-
 _linear_acts = _register_with_twin(
-    f"linear_act({_LAYER}, {_OPTIONS}) -> Tensor", _layer, (1, 3), autograd.linear_act
+    f"linear_act({_LAYER}, {_OPTIONS}) -> Tensor",
+    execution.LAYER,
+    (1, 3),
+    autograd.prepare_linear_act,
 )
 _mlps = _register_with_twin(
     f"mlp({_BLOCK}, {_OPTIONS}, bool recompute=False) -> Tensor",
-    _block,
+    execution.BLOCK,
     (1, 2, 5),
-    autograd.mlp,
+    autograd.prepare_mlp,
     then=_with_last_layer,
 )
 # Gives a pre-activation for each weight, and then the value. ``after`` is not read: it stops
 # torch.compile from moving a recomputation into the forward, and keeping its result.
 _register_with_twin(
     f"_linear_act_for_backward({_LAYER}, Tensor? after=None, {_OPTIONS}) -> Tensor[]",
-    _keeping,
+    execution.KEEPING,
     (1, 3),
 )
 # As an activation's own backward op, with ``grad @ w_out`` for its incoming gradient.
 _register_with_twin(
     "_mlp_backward(Tensor grad, Tensor w_out, Tensor x, Tensor? up=None, "
     f"{_OPTIONS}, bool return_value=False) -> Tensor[]",
-    _backward,
+    execution.BACKWARD,
     (1,),
 )
 for _device_type, _key in autocast.KEYS.items():

@@ -1,0 +1,118 @@
+"""Eager calls of the linear functions skip the dispatcher, and nobody can tell."""
+
+import pytest
+import torch
+from torch.overrides import TorchFunctionMode
+
+import fused_act as fa
+from fused_act import linear
+from tests.oracle import Case
+from tests.products import GELU, Calls, Network, step
+
+
+@pytest.fixture
+def dispatched(monkeypatch):
+    """The ops that the functions call. A dispatch mode would itself make them do so."""
+    names, call = [], linear.call
+    monkeypatch.setattr(
+        linear, "call", lambda name, *a, **o: names.append(name) or call(name, *a, **o)
+    )
+    return names
+
+
+@pytest.mark.parametrize("last", [False, True], ids=["linear_act", "mlp"])
+@pytest.mark.parametrize("frozen", ["", "w b w_up b_up x", "w b w_up b_up x w_out b_out"])
+@pytest.mark.parametrize(
+    "network",
+    [Network(), Network(form="interleaved", recompute=True), Network(GELU), Network(Case("tanh"))],
+    ids=repr,
+)
+def test_the_same_bits_as_through_the_op(network, frozen, last, dispatched, backend, device):
+    tensors = network.tensors(device, sizes=(2, 3, 16, 24), last=last)
+    grad = torch.randn_like(network.eager(tensors))
+    for _ in range(2):  # the first call makes the plan
+        direct = step(network.ours, tensors, grad, frozen.split())
+    assert not dispatched
+    with Calls():
+        through_op = step(network.ours, tensors, grad, frozen.split())
+    assert dispatched
+    torch.testing.assert_close(direct, through_op, rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float64])
+def test_an_mlp_under_autocast(dtype, dispatched, device):
+    network = Network()
+    tensors = network.tensors(device, dtype)
+    grad = torch.randn_like(network.eager(tensors))
+    with torch.autocast(device.type, torch.float16):
+        direct = step(network.ours, tensors, grad)
+        assert not dispatched
+        with Calls():
+            torch.testing.assert_close(direct, step(network.ours, tensors, grad), rtol=0, atol=0)
+        assert direct["value"].dtype == network.eager(tensors).dtype
+
+
+def shifted(tensor):
+    return torch.cat([tensor.new_zeros(1), tensor.flatten()])[1:].view_as(tensor)
+
+
+@pytest.mark.parametrize("name", ["x", "w_up", "b", "w_out"])
+@pytest.mark.parametrize(
+    "change", [torch._neg_view, shifted, lambda t: t.t().contiguous().t(), lambda t: 2 * t]
+)
+def test_a_plan_serves_only_tensors_like_its_own(name, change, backend, device):
+    network = Network()
+    tensors = network.tensors(device, sizes=(3, 16, 16))
+    network.ours(tensors)
+    tensors[name] = change(tensors[name])
+    torch.testing.assert_close(network.ours(tensors), network.eager(tensors), rtol=0.03, atol=0.2)
+
+
+def test_a_plan_serves_only_its_own_options_and_definition(device):
+    x = torch.ones(1, 8, device=device)
+
+    def value(activation):
+        return fa.linear_act(x, x, activation=activation).item()
+
+    def signed(x, *, zero=1.0):
+        return x + 1 / zero
+
+    op = fa.define(signed)
+    assert (value(op.bind(zero=0.0)), value(op.bind(zero=-0.0))) == (torch.inf, -torch.inf)
+    assert value(fa.define(lambda x: 2 * x, name="again")) == 16
+    assert value(fa.define(lambda x: 3 * x, name="again")) == 24
+
+
+def test_a_layer_follows_its_weights_and_the_grad_mode(device):
+    layer, x = fa.nn.GatedMLP(8, 16, device=device), torch.randn(3, 8, device=device)
+    with torch.no_grad():
+        expected = layer(x)
+    assert (expected.requires_grad, layer(x).requires_grad) == (False, True)
+    layer.up_proj.bias = torch.nn.Parameter(x.new_zeros(16))  # the gate still has none
+    torch.testing.assert_close(layer(x), expected)
+    layer.up_proj.double()
+    with pytest.raises(TypeError, match="Convert them to one dtype"):
+        layer(x)
+    with pytest.raises(TypeError, match="x must be a tensor, not NoneType"):
+        fa.nn.MLP(8, 16, device=device)(None)
+
+
+@pytest.mark.filterwarnings("ignore:.*jit.trace.*deprecated")
+def test_whatever_watches_ops_sees_ours(device):
+    layer, x = fa.nn.GatedMLP(8, 16, device=device), torch.randn(3, 8, device=device)
+    layer(x)
+    seen = []
+
+    class Functions(TorchFunctionMode):
+        def __torch_function__(self, function, types, args=(), kwargs=None):
+            seen.append(function)
+            return function(*args, **(kwargs or {}))
+
+    with Functions():
+        layer(x)
+    assert torch.ops.fused_act.mlp.default in seen
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
+        layer(x)
+    assert "fused_act::mlp" in [event.name for event in profile.events()]
+    with torch.no_grad():
+        assert "fused_act::mlp" in str(torch.jit.trace(layer, x).inlined_graph)
