@@ -17,6 +17,10 @@ inline bool is_given(const c10::IValue& argument) {
   return argument.isTensor() && argument.toTensor().defined();
 }
 
+inline bool is_aligned(const at::Tensor& tensor) {
+  return reinterpret_cast<uintptr_t>(tensor.const_data_ptr()) % 16 == 0;
+}
+
 // Every schema has its tensors first, ending in the learnable ones, `bias` and `row_scale`.
 // Keyword-only options follow, of which one is `backend`.
 struct Schema {
@@ -96,13 +100,33 @@ struct Rows {
   }
 };
 
-// Everything that a call's checks and its kernel depend on. The op is implied by the table.
-class Key {
- public:
+struct Bytes {
   std::string bytes;
 
+  Bytes() { bytes.reserve(256); }
+
+  template <typename Scalar>
+  void add(Scalar value) {
+    bytes.append(reinterpret_cast<const char*>(&value), sizeof(value));
+  }
+
+  template <typename Sequence>
+  void add_all(const Sequence& values) {
+    add(values.size());
+    bytes.append(reinterpret_cast<const char*>(values.data()), values.size() * sizeof(values[0]));
+  }
+
+  void add_kind(const at::Tensor& tensor) {
+    add(tensor.scalar_type());
+    add(tensor.device().type());
+    add(tensor.device().index());
+  }
+};
+
+// Everything that a call's checks and its kernel depend on. The op is implied by the table.
+class Key : public Bytes {
+ public:
   Key(const Call& call, const Rows& rows) {
-    bytes.reserve(256);
     // The size bucket: tiles change only at powers of two, and vectors have up to 8 elements.
     add(c10::llvm::Log2_64_Ceil(call.tensors[0].numel()));
     add(std::gcd(rows.count, int64_t{8}));
@@ -117,23 +141,10 @@ class Key {
   }
 
  private:
-  template <typename Scalar>
-  void add(Scalar value) {
-    bytes.append(reinterpret_cast<const char*>(&value), sizeof(value));
-  }
-
-  template <typename Sequence>
-  void add_all(const Sequence& values) {
-    add(values.size());
-    bytes.append(reinterpret_cast<const char*>(values.data()), values.size() * sizeof(values[0]));
-  }
-
   void add_tensor(const at::Tensor& tensor, size_t row_dims) {
     add('T');
-    add(tensor.scalar_type());
-    add(tensor.device().type());
-    add(tensor.device().index());
-    add(reinterpret_cast<uintptr_t>(tensor.const_data_ptr()) % 16 == 0);
+    add_kind(tensor);
+    add(is_aligned(tensor));
     add_all(tensor.sizes().slice(row_dims));
     add_all(tensor.strides().slice(row_dims ? row_dims - 1 : 0));
   }

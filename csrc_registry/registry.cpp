@@ -1,8 +1,10 @@
 // Takes Python out of a repeated call of any elementwise op. It knows no formula and no op by name.
+// It also holds the guard of the linear functions' eager calls.
 
 #include <torch/library.h>
 
 #include "autograd.h"
+#include "fingerprint.h"
 
 namespace fused_act {
 namespace {
@@ -54,6 +56,8 @@ PYBIND11_MODULE(TORCH_EXTENSION_NAME, module) {
   py::class_<Attached>(module, "Attached", py::module_local())
       .def("redefine", [](Attached& self) { self.served.table.forget(); })
       .def("detach", [](Attached& self) { self.library.reset(); });
+  static PyMethodDef functions[] = {{"fingerprint", fused_act::fingerprint, METH_O}, {}};
+  PyModule_AddFunctions(module.ptr(), functions);
   module.def("attach", &fused_act::attach, py::arg("name"), py::arg("make_entry"),
              py::arg("derivative"), py::arg("capacity"), py::arg("learnable"), py::arg("scope"),
              py::arg("variable"), py::arg("backend_names"), py::return_value_policy::reference);

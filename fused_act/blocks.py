@@ -1,7 +1,5 @@
 """The MLP layers of ``fa.nn``."""
 
-from typing import Any
-
 import torch
 from torch import Tensor, nn
 
@@ -9,13 +7,15 @@ from fused_act.linear import recomputed
 from fused_act.names import Activation, resolve
 from fused_act.ops.definition import Bound
 from fused_act.ops.internals import is_untouched
-from fused_act.projections import ALONE, BOTH, FIRST, depth_of, one_by_one, with_products
+from fused_act.projections import ALONE, BOTH, FIRST, depth_of, eager_mlp, one_by_one, with_products
 
 
 class _Block(nn.Module):
-    def __init__(self, activation: Activation, recompute: bool, inputs: int) -> None:
+    _projections: tuple[str, ...]
+
+    def __init__(self, activation: Activation, recompute: bool) -> None:
         super().__init__()
-        bound = resolve(activation)
+        bound, inputs = resolve(activation), len(self._projections) - 1
         if (1 if bound is None else bound._op._signature.formula.arity) != inputs:
             examples = "one input, such as 'gelu'", "gate and up, such as 'swiglu' or 'geglu'"
             raise ValueError(
@@ -31,15 +31,19 @@ class _Block(nn.Module):
             )
         self.activation, self.recompute = activation, recompute
 
-    def _run(self, x: Tensor, firsts: list[Any], last: Any) -> Tensor:
-        activation, recompute = self.activation, self.recompute
+    def forward(self, x: Tensor) -> Tensor:
+        activation, recompute, names = self.activation, self.recompute, self._projections
         is_layer = isinstance(activation, nn.Module)
+        bound = None if is_layer else resolve(activation)
+        if bound and (value := eager_mlp(self, names, x, bound, "gate_up", recompute)) is not None:
+            return value
+        *firsts, last = [getattr(self, name) for name in names]
         depth = ALONE if is_layer and not is_untouched(activation) else depth_of(firsts, last)
         if depth == BOTH or (depth == FIRST and not recompute):
             return with_products(x, firsts, last, depth, resolve(activation), "gate_up", recompute)
 
         def unfused(x: Tensor) -> Tensor:
-            return one_by_one([x], firsts, last, activation if is_layer else resolve(activation))
+            return one_by_one([x], firsts, last, activation if is_layer else bound)
 
         return recomputed(unfused, x) if recompute else unfused(x)
 
@@ -57,6 +61,7 @@ class GatedMLP(_Block):
     """
 
     __module__ = "fused_act.nn"  # the name that pickles hold
+    _projections = "gate_proj", "up_proj", "down_proj"
 
     def __init__(
         self,
@@ -69,13 +74,10 @@ class GatedMLP(_Block):
         device: torch.device | str | None = None,
         dtype: torch.dtype | None = None,
     ) -> None:
-        super().__init__(activation, recompute, inputs=2)
+        super().__init__(activation, recompute)
         self.gate_proj = nn.Linear(hidden_size, intermediate_size, bias, device, dtype)
         self.up_proj = nn.Linear(hidden_size, intermediate_size, bias, device, dtype)
         self.down_proj = nn.Linear(intermediate_size, hidden_size, bias, device, dtype)
-
-    def forward(self, x: Tensor) -> Tensor:
-        return self._run(x, [self.gate_proj, self.up_proj], self.down_proj)
 
 
 class MLP(_Block):
@@ -85,6 +87,7 @@ class MLP(_Block):
     """
 
     __module__ = "fused_act.nn"
+    _projections = "fc1", "fc2"
 
     def __init__(
         self,
@@ -97,9 +100,6 @@ class MLP(_Block):
         device: torch.device | str | None = None,
         dtype: torch.dtype | None = None,
     ) -> None:
-        super().__init__(activation, recompute, inputs=1)
+        super().__init__(activation, recompute)
         self.fc1 = nn.Linear(hidden_size, intermediate_size, bias, device, dtype)
         self.fc2 = nn.Linear(intermediate_size, hidden_size, bias, device, dtype)
-
-    def forward(self, x: Tensor) -> Tensor:
-        return self._run(x, [self.fc1], self.fc2)

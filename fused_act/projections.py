@@ -1,7 +1,9 @@
 """An activation between a model's projections, fused with as many of them as is safe."""
 
+from collections.abc import Sequence
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from fused_act.backends.job import Tensors
@@ -24,6 +26,33 @@ def depth_of(firsts: list[Any], last: Any) -> int:
     return BOTH if type(last) is nn.Linear and is_untouched(last) else FIRST
 
 
+def eager_mlp(
+    module: nn.Module, names: Sequence[str], x: Tensor, bound: Any, layout: str, recompute: bool
+) -> Tensor | None:
+    """What ``with_products`` gives at depth ``BOTH``, if the call is of the commonest kind.
+
+    ``names`` are those of the children, ending in the last projection. They are read from their
+    dictionaries, since nn.Module's attributes cost a one-token call all that fusion saves it.
+    """
+    if torch.compiler.is_dynamo_compiling():
+        return None
+    children = module._modules
+    found: list[Any] = []
+    for name in names:
+        layer = children.get(name)
+        if type(layer) is not nn.Linear or not is_untouched(layer):
+            return None
+        state = layer.__dict__
+        own = state["_parameters"]
+        if "weight" in state or "bias" in state or "weight" not in own or "bias" not in own:
+            return None
+        found += own["weight"], own["bias"]
+    w_in, b_in, *ups, w_out, b_out = found
+    return eager.run(
+        (x, w_in, w_out, b_in, b_out, *(ups or (None, None))), bound, layout, recompute
+    )
+
+
 def with_products(
     x: Tensor,
     firsts: list[Any],
@@ -34,21 +63,14 @@ def with_products(
     recompute: bool,
 ) -> Tensor:
     """``last(bound(*firsts(x)))``, where ``last`` may be None. Only ``BOTH`` can recompute."""
-    weight, bias = firsts[0].weight, firsts[0].bias
-    w_up, b_up = (firsts[1].weight, firsts[1].bias) if len(firsts) == 2 else (None, None)
+    weight, bias = [layer.weight for layer in firsts], [layer.bias for layer in firsts]
+    if len(firsts) == 1:
+        weight, bias = weight[0], bias[0]
+    options: dict[str, Any] = {"activation": bound, "layout": layout}
     if depth == BOTH:
-        w_out, b_out = last.weight, last.bias
-        value = eager.run((x, weight, w_out, bias, b_out, w_up, b_up), bound, layout, recompute)
-    else:
-        value = eager.run((x, weight, bias, w_up, b_up), bound, layout)
-    if value is None:  # the functions take whatever a layer may hold
-        if w_up is not None:
-            weight, bias = (weight, w_up), (bias, b_up)
-        options: dict[str, Any] = {"activation": bound, "layout": layout}
-        if depth == BOTH:
-            return mlp(x, weight, w_out, bias, b_out, recompute=recompute, **options)
-        value = linear_act(x, weight, bias, **options)
-    return value if depth == BOTH or last is None else last(value)
+        return mlp(x, weight, last.weight, bias, last.bias, recompute=recompute, **options)
+    value = linear_act(x, weight, bias, **options)
+    return value if last is None else last(value)
 
 
 def one_by_one(

@@ -2,12 +2,20 @@
 
 import pytest
 import torch
+from torch.autograd import forward_ad
 from torch.overrides import TorchFunctionMode
 
 import fused_act as fa
 from fused_act import linear
+from fused_act.ops.linear import eager
 from tests.oracle import Case
 from tests.products import GELU, Calls, Network, step
+
+
+@pytest.fixture(autouse=True, params=["python", pytest.param("native", marks=pytest.mark.native)])
+def _each_fingerprint(request, monkeypatch):
+    if request.param == "python":
+        monkeypatch.setattr(eager, "fingerprint", eager.fingerprint_in_python)
 
 
 @pytest.fixture
@@ -65,7 +73,25 @@ def test_a_plan_serves_only_tensors_like_its_own(name, change, backend, device):
     tensors = network.tensors(device, sizes=(3, 16, 16))
     network.ours(tensors)
     tensors[name] = change(tensors[name])
-    torch.testing.assert_close(network.ours(tensors), network.eager(tensors), rtol=0.03, atol=0.2)
+    value = network.ours(tensors)
+    with Calls():
+        assert torch.equal(value, network.ours(tensors))
+
+
+def test_a_plan_does_not_serve_a_transform_or_a_tangent(device):
+    network = Network()
+    tensors = network.tensors(device, torch.float64)
+    network.ours(tensors)
+
+    def observe(function):
+        with forward_ad.dual_level():
+            dual = forward_ad.make_dual(tensors["w"], tensors["w_up"])
+            tangent = forward_ad.unpack_dual(function(tensors | {"w": dual})).tangent
+        return tangent, torch.func.grad(lambda s: s * function(tensors).sum())(tensors["b"][0])
+
+    torch.testing.assert_close(observe(network.ours), observe(network.eager))
+    with pytest.raises(TypeError, match="to_dense"):
+        network.ours(tensors | {"w": tensors["w"].to_sparse()})
 
 
 def test_a_plan_serves_only_its_own_options_and_definition(device):
@@ -90,6 +116,8 @@ def test_a_layer_follows_its_weights_and_the_grad_mode(device):
     assert (expected.requires_grad, layer(x).requires_grad) == (False, True)
     layer.up_proj.bias = torch.nn.Parameter(x.new_zeros(16))  # the gate still has none
     torch.testing.assert_close(layer(x), expected)
+    vars(layer.down_proj)["weight"] = 2 * layer.down_proj.weight  # as meta-learning does
+    torch.testing.assert_close(layer(x), 2 * expected)
     layer.up_proj.double()
     with pytest.raises(TypeError, match="Convert them to one dtype"):
         layer(x)

@@ -18,7 +18,6 @@ dispatch_modes_active = torch._C._len_torch_dispatch_stack
 transforms_active = torch._C._are_functorch_transforms_active
 set_forward_grad_enabled = forward_ad._set_fwd_grad_enabled
 forward_grad_enabled = torch._C._is_fwd_grad_enabled
-autocast_active = torch._C._is_any_autocast_enabled
 # torch.autocast switches one type of device, and refuses those without autocast, such as meta.
 without_autocast = torch._C._DisableAutocast
 
@@ -67,10 +66,11 @@ def has_tangent(arguments: Sequence[torch.Tensor | None]) -> bool:
 
 
 def ops_are_watched() -> bool:
-    """Whether anything but autograd and autocast would notice an op's call on ordinary tensors."""
+    """Whether anything but autograd would notice an op's call on ordinary tensors."""
     return bool(
         dispatch_modes_active()
         or transforms_active()
+        or torch._C._is_any_autocast_enabled()
         or torch._C._is_torch_function_mode_enabled()
         or torch._C._is_tracing()
         or torch.autograd.profiler._is_profiler_enabled
@@ -86,12 +86,13 @@ def saved_tensors_are_hooked() -> bool:
 
 def is_untouched(module: Any, but_for_forward: bool = False) -> bool:
     """Whether a call of the module runs its class's forward, and no hook of its own."""
+    state = module.__dict__
     return not (
-        module._forward_hooks
-        or module._forward_pre_hooks
-        or module._backward_hooks
-        or module._backward_pre_hooks
-        or ("forward" in module.__dict__ and not but_for_forward)
+        state["_forward_hooks"]
+        or state["_forward_pre_hooks"]
+        or state["_backward_hooks"]
+        or state["_backward_pre_hooks"]
+        or ("forward" in state and not but_for_forward)
     )
 
 

@@ -13,7 +13,7 @@ from fused_act.ops.definition import Bound
 from fused_act.patching.recognition import Match, recognise, tensor_keywords
 from fused_act.patching.standins import LeftAlone, Path, fetch
 from fused_act.patching.stretches import Dataflow, Stretch
-from fused_act.projections import ALONE, depth_of, one_by_one, with_products
+from fused_act.projections import ALONE, depth_of, eager_mlp, one_by_one, with_products
 
 _DEPTHS = ("alone", "with the first projection", "with both projections")
 
@@ -45,15 +45,24 @@ class Fusion:
         op, layout = self.match.op, self.layout or "gate_up"
         options = self.match.options | ({"layout": layout} if self.layout else {})
         fixed = None if op._signature.learnable else Bound(op, options)
+        paths = [*self.firsts, self.last or ()]
+        is_mlp = fixed and self.firsts and all(len(path) == 1 for path in paths)
+        names, recompute = [path[0] for path in paths if is_mlp], self.recompute
 
         def fused(module: nn.Module, *operands: Tensor) -> Tensor:
-            x, tensors = operands[0], operands[arity:]
+            x = operands[0]
+            if (
+                names
+                and (value := eager_mlp(module, names, x, fixed, layout, recompute)) is not None
+            ):
+                return value
+            tensors = operands[arity:]
             bound = fixed or Bound(op, {**options, **tensor_keywords(tensors)})
             firsts = [fetch(module, path) for path in self.firsts]
             last = self.last and fetch(module, self.last)
             depth = depth_of(firsts, last)
             if depth != ALONE and not (tensors and _promoted(x, tensors) != x.dtype):
-                return with_products(x, firsts, last, depth, bound, layout, self.recompute)
+                return with_products(x, firsts, last, depth, bound, layout, recompute)
             function = _promoting(bound, tensors) if tensors else bound
             return one_by_one(operands[:arity], firsts, last, function, self.up_comes_first)
 

@@ -107,8 +107,9 @@ def _function_of(graph: Graph) -> Callable[..., Any]:
     """Most forwards have become one call, which then needs no code around it."""
     call, *_, output = (node for node in graph.nodes if node.op != "placeholder")
     inputs = tuple(graph.find_nodes(op="placeholder"))
-    if callable(call.target) and (call.args, call.next, output.args) == (inputs, output, (call,)):
-        return call.target
+    function: Callable[..., Any] = call.target
+    if callable(function) and (call.args, call.next, output.args) == (inputs, output, (call,)):
+        return function
     return reference.function_of(graph)
 
 

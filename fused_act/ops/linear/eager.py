@@ -4,7 +4,7 @@ Between two of a model's MLPs, the host's caches lose our code. A call then cost
 code that it touches, and the dispatcher's way into Python alone costs what fusion saves.
 """
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Hashable, Mapping
 from typing import Any
 
 import torch
@@ -17,6 +17,7 @@ from fused_act.ops.autograd import needs_gradient
 from fused_act.ops.definition import Bound
 from fused_act.ops.linear import autograd, calls
 from fused_act.ops.linear import execution as products
+from fused_act.ops.native import library
 
 _Plan = Callable[[Any], Tensor | None]
 
@@ -25,21 +26,16 @@ _ORDINARY = (Tensor, torch.nn.Parameter)
 _plans = execution.Plans[_Plan]()
 
 
-@internals.hidden_from_dynamo
-def run(tensors: Any, bound: Bound | None, layout: str, recompute: bool = False) -> Tensor | None:
-    """Takes the tensors of either op, in its schema's order. None leaves the call to the op."""
-    if torch.compiler.is_dynamo_compiling() or bound is None or internals.ops_are_watched():
+def fingerprint_in_python(tensors: tuple[Any, ...]) -> Hashable:
+    """All that a plan depends on. None unless they are ordinary, contiguous, and unwatched."""
+    if internals.ops_are_watched():
         return None
-    signature = bound._op._signature
-    if signature.learnable or tensors[0] is None:
-        return None
-    # The repr tells 0.0 from −0.0. A new definition has a new signature.
-    key: list[Any] = [signature, repr(bound._options), layout, recompute, ambient_backend()]
+    facts: list[Any] = []
     learns = torch.is_grad_enabled()
     try:
         for t in tensors:
             if t is None:
-                key.append(None)
+                facts.append(None)
             elif (
                 type(t) in _ORDINARY
                 and (address := t.data_ptr())
@@ -47,34 +43,58 @@ def run(tensors: Any, bound: Bound | None, layout: str, recompute: bool = False)
                 and t.is_contiguous()
                 and not t.is_neg()
             ):
-                key += t.shape, t.dtype, t.device, learns and t.requires_grad
+                facts += t.shape, t.dtype, t.device, learns and t.requires_grad
             else:
                 return None
     except RuntimeError:  # a sparse tensor has no address, and a nested one no shape
         return None
-    if internals.autocast_active():
+    return tuple(facts)
+
+
+_registry = library.load().module
+fingerprint = _registry.fingerprint if _registry else fingerprint_in_python
+
+
+@internals.hidden_from_dynamo
+def run(tensors: Any, bound: Bound | None, layout: str, recompute: bool = False) -> Tensor | None:
+    """Takes either op's tensors, as a tuple in its schema's order. None leaves it to the op."""
+    if torch.compiler.is_dynamo_compiling() or bound is None:
+        return None
+    signature = bound._op._signature
+    if signature.learnable:
+        return None
+    if (facts := fingerprint(tensors)) is None:
         return _under_autocast(tensors, bound, layout, recompute)
-    plan = _plans.get(tuple(key))
-    if plan is None:
+    # The repr tells 0.0 from −0.0. A new definition has a new signature.
+    own = repr(bound._options) if bound._options else ""
+    key = facts, signature, own, layout, recompute, ambient_backend()
+    if (plan := _plans.get(key)) is None:
         options = execution.settle({**encode(bound._op, bound._options), "layout": layout})
-        plan = _plans.add(tuple(key), _plan(tensors, options, recompute))
+        plan = _plans.add(key, _plan(tensors, options, recompute))
     return plan(tensors)
 
 
 def _under_autocast(tensors: Any, bound: Bound, layout: str, recompute: bool) -> Tensor | None:
     """Only an MLP, whose last product hides whether autocast widens the activation."""
+    if len(tensors) != calls.BLOCK or type(tensors[0]) not in _ORDINARY:
+        return None
     kind = tensors[0].device.type
-    if len(tensors) == calls.BLOCK and kind in _DEVICE_TYPES and torch.is_autocast_enabled(kind):
-        with internals.without_autocast():
-            return run(autocast.cast_for_product(tensors, kind), bound, layout, recompute)
-    return None
+    if kind not in _DEVICE_TYPES or not torch.is_autocast_enabled(kind):
+        return None
+    with internals.without_autocast():
+        if fingerprint(tensors) is None:
+            return None
+        return run(tuple(autocast.cast_for_product(tensors, kind)), bound, layout, recompute)
 
 
 def _plan(tensors: Any, options: Mapping[str, Any], recompute: bool) -> _Plan:
     is_block = len(tensors) == calls.BLOCK
     executor = products.BLOCK if is_block else products.LAYER
     try:
-        serves = executor.describe(tensors, options).x.device.type in _DEVICE_TYPES
+        serves = (
+            tensors[0] is not None
+            and executor.describe(tensors, options).x.device.type in _DEVICE_TYPES
+        )
     except (TypeError, ValueError):  # which the caller mends, or the op raises
         serves = False
     if not serves:

@@ -71,10 +71,11 @@ class Executor:
         order = [i for i in self._order if i < len(arguments) and arguments[i] is not None]
         order += [*range(self.own, len(arguments)), *range(-len(outputs), 0)]
         places = [(order[part.source], part.offset) for part in kernel.sources + kernel.targets]
-        shapes, launch, count = [t.shape for t in outputs], kernel.launcher, len(kernel.sources)
+        shapes, strides = [tuple(t.shape) for t in outputs], [t.stride() for t in outputs]
+        launch, count = kernel.launcher, len(kernel.sources)
 
         def plan(arguments: Any) -> list[Tensor]:
-            outputs = [*map(arguments[0].new_empty, shapes)]
+            outputs = [*map(arguments[0].new_empty_strided, shapes, strides)]
             tensors = (*arguments, *outputs)
             addresses = tuple([tensors[i].data_ptr() + offset for i, offset in places])
             launch(addresses[:count], addresses[count:])
