@@ -30,7 +30,7 @@ def _time_kernels(workloads: list[Workload]) -> report.Results:
 
 
 def _measure(workloads: list[Workload]) -> report.Results:
-    with torch.cuda.stream(torch.cuda.Stream()):  # the default stream cannot be captured
+    with timing.capturable_stream():
         kernels = _time_kernels(workloads)
     return {
         "machine": command.machine("liger-kernel"),

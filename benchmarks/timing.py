@@ -48,8 +48,13 @@ def medians(timers: dict[Any, Callable[[], float]], turns: int) -> dict[Any, flo
     return {name: statistics.median(values) for name, values in times.items()}
 
 
+def capturable_stream() -> torch.cuda.StreamContext:
+    """The default stream cannot be captured."""
+    return torch.cuda.stream(torch.cuda.Stream())
+
+
 def graph_timer(steps: Sequence[Step]) -> Callable[[], float]:
-    """Microseconds of GPU time for one step. The current stream must not be the default one."""
+    """Microseconds of GPU time for one step, on a capturable stream."""
     steps[0]()
     repeats = math.ceil(_MIN_LAUNCHES / len(steps))
     graph = torch.cuda.CUDAGraph()

@@ -2,22 +2,18 @@
 
 import functools
 
-import torch
 from tqdm import tqdm
 
-from benchmarks import command
+from benchmarks import command, timing
+from benchmarks.cases import measure_each
 from benchmarks.defined.measure import CASES, compile_mlp, measure_mlp
 from benchmarks.linear.workloads import SHAPES
-from benchmarks.report import Results, preamble, shape_name, times_and_ratios
+from benchmarks.report import Results, preamble, times_and_ratios
 
 
 def _measure() -> Results:
-    results: Results = {"machine": command.machine(), "alone": {}, "mlp": {}}
-    with torch.cuda.stream(torch.cuda.Stream()):  # the default stream cannot be captured
-        for case in tqdm(CASES, "timing"):
-            for direction, times in case.measure().items():
-                results["alone"][f"{case.label}, {shape_name(case.shape)}, {direction}"] = times
-            torch.cuda.empty_cache()
+    with timing.capturable_stream():
+        results: Results = {"machine": command.machine(), "alone": measure_each(CASES), "mlp": {}}
         for shape in tqdm(SHAPES, "MLPs"):
             for direction, times in measure_mlp(shape).items():
                 results["mlp"][f"{shape}, {direction}"] = times

@@ -9,8 +9,9 @@ from torch import Tensor
 
 import fused_act as fa
 from benchmarks import timing
+from benchmarks.cases import Case
 from benchmarks.linear import workloads as linear
-from benchmarks.workloads import SHAPES, Function, Workload
+from benchmarks.workloads import SHAPES, Function
 
 
 def snake(x: Tensor, *, alpha: Tensor) -> Tensor:
@@ -34,7 +35,7 @@ _OPS = {name: fa.define(function) for name, function in _FUNCTIONS.items()}
 
 
 @dataclass(frozen=True)
-class Defined(Workload):
+class Defined(Case):
     """Its tensor parameters all get gradients."""
 
     learnable: tuple[tuple[str, tuple[int, ...]], ...] = ()
@@ -65,13 +66,6 @@ class Defined(Workload):
 
     def eager(self) -> Function:
         return self._by_position(_FUNCTIONS[self.op])
-
-    def precompile(self) -> None:
-        timing.precompile(self, fill=self.fill)
-
-    def measure(self) -> dict[str, dict[str, float]]:
-        contenders = {"fused_act": self.ours(), "torch.compile": self.compiled()}
-        return timing.time_kernels(self, contenders, self.fill)
 
 
 def _snake(*shape: int, **options: str) -> Defined:

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from tqdm import tqdm
 
-from benchmarks import command
+from benchmarks import command, timing
 from benchmarks.linear import measure, report, workloads
 from benchmarks.linear.measure import DECODE_TOKENS, SWEPT_SIZES, SWEPT_TOKENS
 from benchmarks.linear.workloads import NETWORKS, SHAPES, Shape
@@ -25,7 +25,7 @@ def _each(function: Callable[[Any], Any], cases: Iterable[Any], label: Any = str
 
 def _measure() -> Results:
     decoded = [shape._replace(tokens=tokens) for shape in SHAPES for tokens in DECODE_TOKENS]
-    with torch.cuda.stream(torch.cuda.Stream()):  # the default stream cannot be captured
+    with timing.capturable_stream():
         results = {
             "linear_act": _each(measure.linear_act, SHAPES),
             "training": _each(measure.training, NETWORKS, lambda n: f"{n.label}: {n.shape}"),

@@ -4,6 +4,8 @@ import copy
 import functools
 import time
 import types
+from collections.abc import Callable
+from unittest import mock
 
 import torch
 import transformers
@@ -13,9 +15,11 @@ from torch import nn
 import fused_act as fa
 from benchmarks import command, timing
 from benchmarks.report import Results, preamble, table
+from fused_act.ops.linear import eager
 
 _SIZES = {"hidden_size": 2048, "intermediate_size": 8192, "num_hidden_layers": 16}
 _LLAMA_70B = {"hidden_size": 8192, "intermediate_size": 28672, "num_hidden_layers": 80}
+_IN_PYTHON = "without the registry"
 
 
 def _llama(sizes: dict[str, int], device: str) -> nn.Module:
@@ -28,9 +32,10 @@ def _llama(sizes: dict[str, int], device: str) -> nn.Module:
 def _contenders() -> dict[str, nn.Module]:
     """They share their weights. A second stock model shows the noise."""
     stock = _llama(_SIZES, "cuda")
-    names = ("fused_act", "with recompute", "Liger", "stock again")
+    names = ("fused_act", _IN_PYTHON, "with recompute", "Liger", "stock again")
     models = {name: copy.deepcopy(stock, {id(p): p for p in stock.parameters()}) for name in names}
     fa.patch(models["fused_act"])
+    fa.patch(models[_IN_PYTHON])
     fa.patch(models["with recompute"], recompute=True)
     for layer in models["Liger"].model.layers:
         layer.mlp.forward = types.MethodType(LigerSwiGLUMLP.forward, layer.mlp)
@@ -49,8 +54,14 @@ def _peak(step: timing.Step) -> float:
     return (torch.cuda.max_memory_allocated() - weights) / 2**30
 
 
+def _in_python(timer: Callable[[], float]) -> Callable[[], float]:
+    """The guard is all that the registry does for an MLP whose products are fused."""
+    return mock.patch.object(eager, "fingerprint", eager.fingerprint_in_python)(timer)
+
+
 def _milliseconds(steps: dict[str, timing.Step], calls: int, turns: int) -> dict[str, float]:
     timers = {name: timing.host_timer(step, calls) for name, step in steps.items()}
+    timers[_IN_PYTHON] = _in_python(timers[_IN_PYTHON])
     return {name: time / 1e3 for name, time in timing.medians(timers, turns).items()}
 
 
@@ -65,7 +76,7 @@ def _measure() -> Results:
     rows["peak above the weights, GiB"] = {name: _peak(step) for name, step in steps.items()}
     with torch.no_grad():
         steps = {name: functools.partial(m.eval(), tokens[:1, :1]) for name, m in models.items()}
-        rows["one-token forward, ms"] = _milliseconds(steps, 1, 101)
+        rows["one-token forward, ms"] = _milliseconds(steps, 1, 201)
     return results | {"rows": rows, "machine": command.machine("transformers", "liger-kernel")}
 
 

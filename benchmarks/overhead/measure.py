@@ -89,5 +89,5 @@ def small_region() -> dict[str, dict[str, float]]:
 
 def large_region(workload: Workload) -> dict[str, dict[str, float]]:
     torch.cuda.empty_cache()
-    with torch.cuda.stream(torch.cuda.Stream()):  # the default stream cannot be captured
+    with timing.capturable_stream():
         return timing.time_kernels(workload, _regions(workload))

@@ -1,22 +1,15 @@
 """``python -m benchmarks.serving``: times FP8 output, a bias and row scales, into a page."""
 
-import torch
-from tqdm import tqdm
-
-from benchmarks import command
-from benchmarks.report import Results, preamble, shape_name, times_and_ratios
-from benchmarks.serving.measure import Quantized, all_cases
+from benchmarks import command, timing
+from benchmarks.cases import measure_each
+from benchmarks.report import Results, preamble, times_and_ratios
+from benchmarks.serving.measure import QUANTIZED, ROUTED
 
 
 def _measure() -> Results:
-    results: Results = {"machine": command.machine(), "FP8": {}, "routed": {}}
-    with torch.cuda.stream(torch.cuda.Stream()):  # the default stream cannot be captured
-        for case in tqdm(all_cases(), "timing"):
-            rows = results["FP8" if isinstance(case, Quantized) else "routed"]
-            for direction, times in case.measure().items():
-                rows[f"{case.label}, {shape_name(case.shape)}, {direction}"] = times
-            torch.cuda.empty_cache()
-    return results
+    with timing.capturable_stream():
+        results = {"FP8": measure_each(QUANTIZED), "routed": measure_each(ROUTED)}
+    return results | {"machine": command.machine()}
 
 
 def _markdown(results: Results) -> str:
@@ -33,7 +26,7 @@ def _markdown(results: Results) -> str:
 
 def main() -> None:
     arguments = command.parser("python -m benchmarks.serving", __doc__).parse_args()
-    results = command.run(arguments, [case.precompile for case in all_cases()], _measure)
+    results = command.run(arguments, [case.precompile for case in QUANTIZED + ROUTED], _measure)
     command.write(arguments, "measurements-serving.md", _markdown(results))
 
 

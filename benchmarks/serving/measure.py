@@ -9,13 +9,14 @@ from torch import Tensor
 
 import fused_act as fa
 from benchmarks import timing
-from benchmarks.workloads import SHAPES, Function, Workload
+from benchmarks.cases import Case
+from benchmarks.workloads import SHAPES, Function
 
 WIDE_AND_NARROW = SHAPES[0], SHAPES[2]
 
 
 @dataclass(frozen=True)
-class Routed(Workload):
+class Routed(Case):
     """With a bias and float32 row scales, which both get gradients."""
 
     @property
@@ -23,8 +24,7 @@ class Routed(Workload):
         (x,) = super().input_shapes
         return [x, x[1:], x[:1]]
 
-    @staticmethod
-    def fill(shape: tuple[int, ...], position: int) -> Tensor:
+    def fill(self, shape: tuple[int, ...], position: int) -> Tensor:
         values = timing.random_fill(shape, position)
         return values.float() if position == 2 else values
 
@@ -36,16 +36,9 @@ class Routed(Workload):
         plain = super().eager()
         return lambda x, bias, scales: (plain(x + bias) * scales[:, None]).to(x.dtype)
 
-    def precompile(self) -> None:
-        timing.precompile(self, fill=self.fill)
-
-    def measure(self) -> dict[str, dict[str, float]]:
-        contenders = {"fused_act": self.ours(), "torch.compile": self.compiled()}
-        return timing.time_kernels(self, contenders, self.fill)
-
 
 @dataclass(frozen=True)
-class Quantized(Workload):
+class Quantized(Case):
     options: tuple[tuple[str, Any], ...] = ()
 
     @property
@@ -77,8 +70,7 @@ class Quantized(Workload):
 
     def steps(self) -> dict[str, timing.Step]:
         inputs = [timing.random_fill(shape, 0) for shape in self.input_shapes]
-        contenders = {"fused_act": self.ours(), "torch.compile": self.compiled()}
-        return {name: functools.partial(f, *inputs) for name, f in contenders.items()}
+        return {name: functools.partial(f, *inputs) for name, f in self.contenders().items()}
 
     def precompile(self) -> None:
         for step in self.steps().values():
@@ -94,18 +86,23 @@ class Quantized(Workload):
         return {"forward": times}
 
 
-def all_cases() -> list[Routed | Quantized]:
-    blocks, mx = (("group_size", 128),), (("group_size", 32), ("power_of_two", True))
-    return [
-        case
-        for shape in WIDE_AND_NARROW
-        for case in (
-            Quantized("swiglu", shape, options=blocks),
-            Quantized("swiglu", shape, "gate_up", options=(*blocks, ("column_major_scales", True))),
-            Quantized("swiglu", shape, options=mx),
-            Quantized("swiglu", shape),
-            Routed("swiglu", shape, "gate_up"),
-            Routed("swiglu_oai", shape, "interleaved", (("limit", 7.0),)),
-            Routed("gelu", shape, None, (("approximate", "tanh"),)),
-        )
-    ]
+_BLOCKS, _MX = (("group_size", 128),), (("group_size", 32), ("power_of_two", True))
+QUANTIZED = [
+    case
+    for shape in WIDE_AND_NARROW
+    for case in (
+        Quantized("swiglu", shape, options=_BLOCKS),
+        Quantized("swiglu", shape, "gate_up", options=(*_BLOCKS, ("column_major_scales", True))),
+        Quantized("swiglu", shape, options=_MX),
+        Quantized("swiglu", shape),
+    )
+]
+ROUTED = [
+    case
+    for shape in WIDE_AND_NARROW
+    for case in (
+        Routed("swiglu", shape, "gate_up"),
+        Routed("swiglu_oai", shape, "interleaved", (("limit", 7.0),)),
+        Routed("gelu", shape, None, (("approximate", "tanh"),)),
+    )
+]
