@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import fused_act as fa
-from tests.test_patch import frozen_calls
+from tests.blocks import frozen_calls
 
 transformers = pytest.importorskip("transformers", reason="needs transformers")
 families = pytest.importorskip("tests.families")

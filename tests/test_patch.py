@@ -1,8 +1,6 @@
-"""fa.patch on plain PyTorch modules."""
+"""What fa.patch fuses in plain PyTorch modules, and what it keeps working."""
 
-import contextlib
 import copy
-import enum
 import io
 import pickle
 import random
@@ -14,189 +12,30 @@ import torch.nn.functional as F
 from torch import nn
 
 import fused_act as fa
+from tests.blocks import (
+    BLOCKS,
+    BOTH,
+    HIDDEN,
+    WIDTH,
+    Block,
+    Snake,
+    assert_same,
+    clamped_after,
+    fused_calls,
+    gpt_oss,
+    in_float32,
+    large_input,
+    llama,
+    pair,
+    ungated,
+)
 from tests.conftest import ROOT
 from tests.products import Calls
-
-HIDDEN, WIDTH = 16, 24
-
-
-class Block(nn.Module):
-    """An MLP whose forward is `body(self, x)`."""
-
-    def __init__(self, body, **members):
-        super().__init__()
-        self.body, self.limit = body, 7.0
-        self.gate, self.up = nn.Linear(HIDDEN, WIDTH), nn.Linear(HIDDEN, WIDTH, bias=False)
-        self.packed, self.down = nn.Linear(HIDDEN, 2 * WIDTH), nn.Linear(WIDTH, HIDDEN)
-        for name, member in ({"act": nn.SiLU()} | members).items():
-            setattr(self, name, member)
-
-    def forward(self, x):
-        return self.body(self, x)
-
-
-class Snake(nn.Module):
-    def __init__(self):
-        super().__init__()
-        self.log_alpha = nn.Parameter(torch.randn(WIDTH) * 0.3)
-
-    def forward(self, x):
-        alpha = self.log_alpha.exp()
-        return x + torch.sin(alpha * x) ** 2 / (alpha + 1e-9)
-
-
-def llama(m, x):
-    return m.down(m.act(m.gate(x)) * m.up(x))
-
-
-def up_first(m, x):
-    return m.down(m.up(x) * F.gelu(m.gate(x), approximate="tanh"))
-
-
-def ungated(m, x):
-    return m.down(m.act(m.gate(x)))
-
-
-def chunked(m, x):
-    up, gate = m.packed(x).chunk(2, dim=-1)
-    return m.down(up * m.act(gate))
-
-
-def sliced(m, x):
-    both = m.packed(x)
-    half = both.shape[-1] // 2
-    return m.down(m.act(both[..., :half]) * both[..., half:])
-
-
-def by_position(m, x):
-    gate, up = m.packed(x).chunk(2, 2)
-    return m.down(m.act(gate) * up)
-
-
-def gpt_oss(m, x):
-    both = m.packed(x)
-    gate, up = both[..., ::2].clamp(max=m.limit), both[..., 1::2].clamp(-m.limit, m.limit)
-    return m.down((up + 1) * (gate * torch.sigmoid(gate * 1.702)))
-
-
-def clamped_after(m, x):
-    return m.down(m.act(m.gate(x)).clamp(max=m.limit) * m.up(x) * 0.5) * 3 + x
-
-
-def far_clamp(m, x):
-    return m.down((m.act(m.gate(x)) * m.up(x)).clamp(-6e4, 6e4))
-
-
-def in_float32(m, x):
-    gate = m.gate(x)
-    return m.down((m.act(gate.float()) * m.up(x).float()).to(gate.dtype))
-
-
-def straight_through(m, x):
-    gate = m.gate(x)
-    return m.down(gate * torch.sigmoid(gate).detach())
-
-
-def with_between(m, x):
-    return m.down(m.between(m.act(m.gate(x)) * m.up(x)))
-
-
-def training_only(m, x):
-    return m.down(F.dropout(F.relu(m.gate(x)).square(), 0.5, m.training))
-
-
-def reused(m, x):
-    gate = m.gate(x)
-    return m.down(m.act(gate) * m.up(x)) + gate.mean()
-
-
-class Kind(enum.Enum):
-    SMOOTH, SHARP = 1, 2
-
-
-def by_kind(m, x):
-    return m.down((F.gelu if m.kind is Kind.SMOOTH else F.relu)(m.gate(x)))
-
-
-def past_a_write(m, x):
-    x = x * 1
-    gate, other = m.gate(x), m.between(x)
-    value = m.down(m.act(gate))
-    value += other
-    return value
-
-
-BOTH, FIRST = "with both projections", "with the first projection"
-BLOCKS = {
-    "llama": (lambda: Block(llama), f"swiglu, {BOTH}"),
-    "up_first": (lambda: Block(up_first), f"geglu, {BOTH}"),
-    "chunked": (lambda: Block(chunked, act=nn.GELU()), f"geglu(approximate='none'), {BOTH}"),
-    "sliced": (lambda: Block(sliced, act=F.relu), f"reglu, {BOTH}"),
-    "by_position": (lambda: Block(by_position), "swiglu, alone"),
-    "gpt_oss": (lambda: Block(gpt_oss), f"swiglu_oai(limit=7.0), {BOTH}"),
-    "clamped_after": (lambda: Block(clamped_after), f"an op of silu, clamp, mul, {BOTH}"),
-    "far_clamp": (lambda: Block(far_clamp), "an op of silu, mul, clamp"),
-    "straight_through": (lambda: Block(straight_through), "an op of sigmoid, detach, mul"),
-    "in_place": (lambda: Block(ungated, act=nn.ReLU(inplace=True)), f"relu, {BOTH}"),
-    "snake": (lambda: Block(ungated, act=Snake()), f"an op of mul, sin, pow, truediv, add, {BOTH}"),
-    "prelu": (lambda: Block(ungated, act=nn.PReLU()), f"an op of prelu, {BOTH}"),
-    "norm": (lambda: Block(with_between, between=nn.LayerNorm(WIDTH)), f"swiglu, {FIRST}"),
-    "dropout": (lambda: Block(with_between, between=nn.Dropout(0.5)), f"swiglu, {FIRST}"),
-    "no_dropout": (lambda: Block(with_between, between=nn.Dropout(0.0)), f"swiglu, {BOTH}"),
-    "training_only": (lambda: Block(training_only), f"relu_sq, {FIRST}"),
-    "enum": (lambda: Block(by_kind, kind=Kind.SMOOTH), f"gelu, {BOTH}"),
-    "broadcast": (lambda: Block(llama, gate=nn.Linear(HIDDEN, 1)), "swiglu"),
-    "reused": (lambda: Block(reused), "swiglu, alone"),
-    "sequential": (
-        lambda: nn.Sequential(
-            *(nn.Linear(HIDDEN, WIDTH), nn.GELU(), nn.Linear(WIDTH, WIDTH), nn.ReLU6()),
-            nn.Linear(WIDTH, HIDDEN),
-        ),
-        f"relu6, {BOTH}; gelu, {FIRST}",
-    ),
-}
-
-
-def step(module, x):
-    """With inputs large enough to reach the clamps."""
-    torch.manual_seed(1)
-    x = x.detach().requires_grad_()
-    value = module(x)
-    leaves = [x, *(p for p in module.parameters() if p.requires_grad)]
-    return value, torch.autograd.grad(value.square().sum(), leaves, materialize_grads=True)
 
 
 @pytest.fixture
 def x(device):
-    return 15 * torch.randn(2, 5, HIDDEN, device=device, dtype=torch.float64)
-
-
-def pair(make, x, **options):
-    stock = make().to(x)
-    patched = copy.deepcopy(stock)
-    return stock, patched, fa.patch(patched, **options)
-
-
-def assert_same(module, stock, x):
-    torch.testing.assert_close(step(module, x), step(stock, x), rtol=1e-9, atol=1e-7)
-
-
-def fused_calls(module, x):
-    with frozen_calls(module) as calls:
-        module(x)
-    return calls.ours
-
-
-@contextlib.contextmanager
-def frozen_calls(module):
-    """Frozen, since under no_grad a few tokens on a GPU take the module's own forward."""
-    learning = [parameter for parameter in module.parameters() if parameter.requires_grad]
-    for parameter in learning:
-        parameter.requires_grad_(False)
-    with Calls() as calls:
-        yield calls
-    for parameter in learning:
-        parameter.requires_grad_()
+    return large_input(device)
 
 
 @pytest.mark.parametrize("recompute", [False, True])
@@ -257,121 +96,6 @@ def test_what_cannot_be_shown_equal_is_left_alone(body, reason):
         report = fa.patch(block)
     assert (report.patched, list(report.skipped)) == ([], [""])
     assert (type(block), block.limit, block.seen) == (Block, 7.0, [])
-
-
-class Adapter(nn.Module):
-    def __init__(self, base):
-        super().__init__()
-        self.base, self.extra = base, copy.deepcopy(base)
-
-    def forward(self, x):
-        return self.base(x) + 0.5 * self.extra(F.dropout(x, 0.5))
-
-
-def doubling(module, inputs, output):
-    return 2 * output
-
-
-LATER = {
-    "gate_hook": (lambda m: m.gate.register_forward_hook(doubling), ["swiglu"]),
-    "down_hook": (lambda m: m.down.register_forward_hook(doubling), ["linear_act"]),
-    "own_hook": (lambda m: m.register_forward_hook(doubling), ["mlp"]),
-    "activation_hook": (lambda m: m.act.register_forward_hook(doubling), []),
-    "adapters": (
-        lambda m: [setattr(m, name, Adapter(getattr(m, name))) for name in ("gate", "up")],
-        ["swiglu"],
-    ),
-    "weight_norm": (lambda m: nn.utils.parametrizations.weight_norm(m.up), ["swiglu"]),
-    "other_activation": (lambda m: setattr(m, "act", nn.Tanh()), []),
-    "other_body": (lambda m: setattr(m, "body", up_first), []),
-    "unused_setting": (lambda m: setattr(m, "limit", 3.0), ["mlp"]),
-}
-
-
-@pytest.mark.parametrize("name", LATER)
-def test_what_arrives_after_patching_takes_effect(name, x):
-    stock, patched, _ = pair(lambda: Block(llama), x)
-    change, calls = LATER[name]
-    for module in (stock, patched):
-        change(module)
-    assert_same(patched, stock, x)
-    assert fused_calls(patched, x) == calls
-
-
-def with_settings(m, x):
-    for layer in m.layers:
-        x = layer(x)
-    value = F.dropout(llama(m, x), m.drop.p, m.drop.training) * getattr(m, "gain", 1.0)
-    return value * m.table["scale"] if m.mask is None else value * m.mask
-
-
-@pytest.mark.parametrize(
-    "change",
-    [
-        lambda m, x: setattr(m, "gain", 2.0),
-        lambda m, x: setattr(m, "mask", x[0, 0]),
-        lambda m, x: setattr(m.drop, "p", 0.9),
-        lambda m, x: m.drop.eval(),
-        lambda m, x: m.layers.append(nn.Tanh()),
-        lambda m, x: m.table.update(scale=3.0),
-    ],
-)
-def test_whatever_the_forward_read_may_change(change, x):
-    def make():
-        members = {"layers": nn.ModuleList(), "drop": nn.Dropout(0.3), "table": {"scale": 2.0}}
-        block = Block(with_settings, **members)
-        block.register_buffer("mask", None)
-        return block
-
-    stock, patched, _ = pair(make, x)
-    assert fused_calls(patched, x) == ["mlp"]
-    for module in (stock, patched):
-        change(module, x)
-    assert_same(patched, stock, x)
-
-
-def test_no_projection_moves_past_a_write_and_zero_keeps_its_gradient(x):
-    stock, patched, _ = pair(lambda: Block(past_a_write, between=nn.Dropout(1.0, True)), x)
-    with torch.no_grad():
-        torch.testing.assert_close(patched(x), stock(x))
-    stock, patched, _ = pair(
-        lambda: Block(lambda m, x: torch.where((h := m.up(x)) >= 0, h, 0) + 1), x
-    )
-    assert_same(patched, stock, 0 * x)
-
-
-def test_a_wider_parameter_still_widens_the_result(device):
-    x = torch.randn(4, HIDDEN, device=device)
-    stock, patched, _ = pair(lambda: Block(lambda m, x: m.act(m.gate(x)), act=Snake()), x)
-    with torch.autocast(device.type, torch.bfloat16):
-        torch.testing.assert_close(patched(x), stock(x))
-
-
-def test_recompute_never_repeats_a_hook(x):
-    _, patched, _ = pair(lambda: Block(llama), x, recompute=True)
-    calls = []
-    patched.gate.register_forward_hook(lambda *_: calls.append(1))
-    step(patched, x)
-    assert calls == [1]
-
-
-def test_projections_are_called_in_the_models_order(x):
-    stock, patched, _ = pair(lambda: Block(up_first), x)
-    for module in (stock, patched):
-        module.gate, module.up = Adapter(module.gate), Adapter(module.up)
-    assert_same(patched, stock, x)
-
-
-def test_a_config_that_changes_and_a_global_hook(x):
-    class Config:
-        def __init__(self):
-            self.gain = 2.0
-
-    stock, patched, _ = pair(lambda: Block(lambda m, x: llama(m, x) * m.c.gain, c=Config()), x)
-    with nn.modules.module.register_module_forward_hook(doubling):
-        assert_same(patched, stock, x)
-    stock.c.gain = patched.c.gain = 3.0
-    assert_same(patched, stock, x)
 
 
 def test_only_the_instance_changes_and_unpatch_restores_it(x):
@@ -443,7 +167,7 @@ def test_copies_pickles_and_exports_load_in_a_new_process(python, tmp_path):
         program, x, y = torch.load({str(tmp_path / "exported")!r})
         torch.testing.assert_close(torch.export.load(io.BytesIO(program)).module()(x), y)
         model = torch.load({str(tmp_path / "model")!r}, weights_only=False)
-        from tests.test_patch import fused_calls
+        from tests.blocks import fused_calls
         print(torch.equal(model(x), y), len(fused_calls(model, x)))
         """
     )

@@ -10,8 +10,8 @@ from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import parallel
 
 import fused_act as fa
+from tests.blocks import HIDDEN, Block, clamped_after, llama
 from tests.ranks import mesh, on_ranks, pools  # noqa: F401
-from tests.test_patch import HIDDEN, Block, clamped_after, llama
 
 
 def each_child_too(model, on):
