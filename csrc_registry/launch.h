@@ -1,20 +1,15 @@
-// An entry of the table: a kernel that Triton has compiled, and how to allocate and launch for it.
+// An entry of the table: an elementwise kernel, and how to allocate and launch for it.
 #pragma once
 
 #include <ATen/ops/empty_strided.h>
-#include <c10/core/DeviceGuard.h>
 
 #include <optional>
 #include <vector>
 
 #include "call.h"
+#include "kernel.h"
 
 namespace fused_act {
-
-// cuLaunchKernel. Python supplies its address, so that building needs no CUDA toolkit.
-using LaunchKernel = int (*)(void* function, unsigned grid_x, unsigned grid_y, unsigned grid_z,
-                             unsigned block_x, unsigned block_y, unsigned block_z,
-                             unsigned shared_bytes, void* stream, void** parameters, void** extra);
 
 // A number that may grow with the rows.
 struct Extent {
@@ -40,9 +35,7 @@ struct Output {
 
 // As `Entry` in fused_act/backends/triton/entry.py, which explains each field.
 struct Launch {
-  LaunchKernel launch_kernel;
-  void* function;
-  unsigned threads, shared_bytes;
+  RawKernel kernel;
   std::vector<size_t> inputs;
   std::vector<Output> outputs;
   std::vector<Extent> parameters;
@@ -51,11 +44,8 @@ struct Launch {
 
   // The outputs, or nothing if the driver refuses.
   std::optional<Tensors> run(const Call& call, const Rows& rows) const {
-    const auto device = call.tensors[0].device();
-    const c10::DeviceGuard on_device(device);
-
     Tensors results;
-    c10::SmallVector<int64_t, 32> words;
+    Words words;
     for (const size_t input : inputs) {
       words.push_back(reinterpret_cast<int64_t>(call.tensors[input].const_data_ptr()));
     }
@@ -64,26 +54,17 @@ struct Launch {
       words.push_back(reinterpret_cast<int64_t>(results.back().mutable_data_ptr()));
     }
     for (const auto& parameter : parameters) words.push_back(parameter.at(rows));
-    c10::SmallVector<void*, 32> pointers;
-    for (auto& word : words) pointers.push_back(&word);
 
     const int64_t row_tiles = ceil_div(height.at(rows), tile_height);
-    const int64_t depth = ceil_div(row_tiles, max_grid_height);
-    const int status =
-        launch_kernel(function, ceil_div(width.at(rows), tile_width), ceil_div(row_tiles, depth),
-                      depth, threads, 1, 1, shared_bytes, stream(device), pointers.data(), nullptr);
-    return status == 0 ? std::optional(std::move(results)) : std::nullopt;
+    const unsigned x = ceil_div(width.at(rows), tile_width);
+    const unsigned z = ceil_div(row_tiles, max_grid_height), y = ceil_div(row_tiles, z);
+    if (!kernel.launch(call.tensors[0].device(), {x, y, z}, words)) return std::nullopt;
+    return results;
   }
 
  private:
   static int64_t ceil_div(int64_t dividend, int64_t divisor) {
     return (dividend + divisor - 1) / divisor;
-  }
-
-  static void* stream(c10::Device device) {
-    if (device.is_cpu()) return nullptr;
-    const auto* backend = c10::impl::getDeviceGuardImpl(device.type());
-    return backend->getStreamNativeHandle(backend->getStream(device));
   }
 };
 

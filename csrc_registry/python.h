@@ -50,6 +50,13 @@ inline Extent read_extent(py::handle extent) {
   return {extent.attr("fixed").cast<int64_t>(), extent.attr("per_row").cast<int64_t>()};
 }
 
+inline RawKernel read_kernel(py::handle kernel) {
+  return {reinterpret_cast<LaunchKernel>(kernel.attr("launch_kernel").cast<uintptr_t>()),
+          reinterpret_cast<void*>(kernel.attr("function").cast<uintptr_t>()),
+          kernel.attr("threads").cast<unsigned>(), kernel.attr("shared_bytes").cast<unsigned>(),
+          kernel.attr("overlapped").cast<bool>()};
+}
+
 // Has Python check the call and compile its kernel. Null if the call is not one Triton kernel.
 inline std::shared_ptr<const Launch> compile(const py::object& make_entry, const Call& call,
                                              const Rows& rows) {
@@ -59,10 +66,7 @@ inline std::shared_ptr<const Launch> compile(const py::object& make_entry, const
 
   const auto number = [&](const char* name) { return entry.attr(name).cast<int64_t>(); };
   auto launch = std::make_shared<Launch>();
-  launch->launch_kernel = reinterpret_cast<LaunchKernel>(number("launch_kernel"));
-  launch->function = reinterpret_cast<void*>(number("function"));
-  launch->threads = number("threads");
-  launch->shared_bytes = number("shared_bytes");
+  launch->kernel = read_kernel(entry.attr("kernel"));
   launch->inputs = entry.attr("inputs").cast<std::vector<size_t>>();
   using Sizes = std::vector<int64_t>;
   for (const auto output : entry.attr("outputs")) {

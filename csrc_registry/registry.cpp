@@ -1,10 +1,11 @@
 // Takes Python out of a repeated call of any elementwise op. It knows no formula and no op by name.
-// It also holds the guard of the linear functions' eager calls.
+// For the linear functions, it has the guard of an eager call and the launch of a few tokens.
 
 #include <torch/library.h>
 
 #include "autograd.h"
 #include "fingerprint.h"
+#include "product.h"
 
 namespace fused_act {
 namespace {
@@ -58,6 +59,7 @@ PYBIND11_MODULE(TORCH_EXTENSION_NAME, module) {
       .def("detach", [](Attached& self) { self.library.reset(); });
   static PyMethodDef functions[] = {{"fingerprint", fused_act::fingerprint, METH_O}, {}};
   PyModule_AddFunctions(module.ptr(), functions);
+  module.def("product_plan", &fused_act::product_plan);
   module.def("attach", &fused_act::attach, py::arg("name"), py::arg("make_entry"),
              py::arg("derivative"), py::arg("capacity"), py::arg("learnable"), py::arg("scope"),
              py::arg("variable"), py::arg("backend_names"), py::return_value_policy::reference);

@@ -35,7 +35,7 @@ class _Block(nn.Module):
         activation, recompute, names = self.activation, self.recompute, self._projections
         is_layer = isinstance(activation, nn.Module)
         bound = None if is_layer else resolve(activation)
-        if bound and (value := eager_mlp(self, names, x, bound, "gate_up", recompute)) is not None:
+        if bound and (value := eager_mlp(self, x, names, bound, "gate_up", recompute)) is not None:
             return value
         *firsts, last = [getattr(self, name) for name in names]
         depth = ALONE if is_layer and not is_untouched(activation) else depth_of(firsts, last)

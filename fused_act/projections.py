@@ -3,8 +3,9 @@
 from collections.abc import Sequence
 from typing import Any
 
-import torch
 from torch import Tensor, nn
+from torch.compiler import is_dynamo_compiling
+from torch.nn import Linear
 
 from fused_act.backends.job import Tensors
 from fused_act.linear import linear_act, mlp
@@ -19,38 +20,42 @@ ALONE, FIRST, BOTH = range(3)
 def depth_of(firsts: list[Any], last: Any) -> int:
     """Reading any other layer's weight would bypass LoRA, quantisation, offloading or a hook."""
     for layer in firsts:
-        if type(layer) is not nn.Linear or not is_untouched(layer):
+        if type(layer) is not Linear or not is_untouched(layer):
             return ALONE
     if not firsts or firsts[0].out_features != firsts[-1].out_features:  # a gate may broadcast
         return ALONE
-    return BOTH if type(last) is nn.Linear and is_untouched(last) else FIRST
+    return BOTH if type(last) is Linear and is_untouched(last) else FIRST
 
 
 def eager_mlp(
-    module: nn.Module, names: Sequence[str], x: Tensor, bound: Any, layout: str, recompute: bool
+    module: nn.Module, x: Any, names: Sequence[str], bound: Bound, layout: str, recompute: bool
 ) -> Tensor | None:
     """What ``with_products`` gives at depth ``BOTH``, if the call is of the commonest kind.
 
     ``names`` are those of the children, ending in the last projection. They are read from their
     dictionaries, since nn.Module's attributes cost a one-token call all that fusion saves it.
     """
-    if torch.compiler.is_dynamo_compiling():
+    if is_dynamo_compiling():
         return None
     children = module._modules
     found: list[Any] = []
     for name in names:
         layer = children.get(name)
-        if type(layer) is not nn.Linear or not is_untouched(layer):
+        if type(layer) is not Linear or not is_untouched(layer):
             return None
         state = layer.__dict__
-        own = state["_parameters"]
-        if "weight" in state or "bias" in state or "weight" not in own or "bias" not in own:
+        if "weight" in state or "bias" in state:
             return None
-        found += own["weight"], own["bias"]
-    w_in, b_in, *ups, w_out, b_out = found
-    return eager.run(
-        (x, w_in, w_out, b_in, b_out, *(ups or (None, None))), bound, layout, recompute
-    )
+        own = state["_parameters"]
+        try:
+            found += own["weight"], own["bias"]
+        except KeyError:  # it is a buffer
+            return None
+    if len(found) == 4:
+        tensors = x, found[0], found[2], found[1], found[3], None, None
+    else:
+        tensors = x, found[0], found[4], found[1], found[5], found[2], found[3]
+    return eager.run(tensors, bound, layout, recompute)
 
 
 def with_products(

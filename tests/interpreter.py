@@ -137,7 +137,12 @@ swallowed_errors = []
 def _raw_kernel(arguments, build, device):
     _raw_kernels.append((arguments, build, device))
     return driver.RawKernel(
-        address_of(launch_kernel), len(_raw_kernels) - 1, 0, driver.words(arguments)
+        address_of(launch_kernel),
+        len(_raw_kernels) - 1,
+        build.threads,
+        0,
+        build.overlapped,
+        driver.words(arguments),
     )
 
 
@@ -148,16 +153,22 @@ def address_of(function):
     return ctypes.cast(function, _Address).value
 
 
+class _LaunchConfig(ctypes.Structure):
+    _fields_ = (
+        ("grid", ctypes.c_uint * 3),
+        ("block", ctypes.c_uint * 3),
+        ("shared_bytes", ctypes.c_uint),
+        ("stream", _Address),
+        ("attributes", _Address),
+        ("attribute_count", ctypes.c_uint),
+    )
+
+
 @ctypes.CFUNCTYPE(
-    ctypes.c_int,
-    ctypes.c_size_t,
-    *[ctypes.c_uint] * 7,
-    _Address,
-    ctypes.POINTER(_Address),
-    _Address,
+    ctypes.c_int, ctypes.POINTER(_LaunchConfig), ctypes.c_size_t, ctypes.POINTER(_Address), _Address
 )
-def launch_kernel(handle, x, y, z, threads, _y, _z, _shared, _stream, parameters, _extra):
-    """cuLaunchKernel. Every run-time value is read from `parameters`, as a GPU would."""
+def launch_kernel(config, handle, parameters, _extra):
+    """cuLaunchKernelEx. Every run-time value is read from `parameters`, as a GPU would."""
     arguments, build, device = _raw_kernels[handle]
     addresses = iter(parameters)
 
@@ -168,10 +179,15 @@ def launch_kernel(handle, x, y, z, threads, _y, _z, _shared, _stream, parameters
         return dataclasses.replace(leaf, value=kind.from_address(next(addresses)).value)
 
     try:
-        assert threads == build.threads
+        assert (*config[0].block, config[0].attribute_count) == (
+            build.threads,
+            1,
+            1,
+            build.overlapped,
+        )
         arguments = driver._map(read, arguments)
         pointers = [tuple(leaf.value for leaf in part) for part in arguments[:2]]
-        driver.launcher(arguments, build, (x, y, z), device)(*pointers)
+        driver.launcher(arguments, build, tuple(config[0].grid), device)(*pointers)
     except BaseException as error:
         swallowed_errors.append(error)
         return 1

@@ -2,6 +2,7 @@
 
 import collections
 import concurrent.futures
+import inspect
 import shutil
 import subprocess
 import sys
@@ -13,8 +14,9 @@ from hypothesis import strategies as st
 
 import fused_act as fa
 from fused_act.ops import execution
+from fused_act.ops.linear import execution as linear_execution
 from fused_act.ops.native import library
-from tests import learnable
+from tests import learnable, products
 from tests.conftest import ROOT
 from tests.oracle import Case, random
 from tests.test_launch import FORMS, check_form
@@ -192,7 +194,8 @@ def test_the_profiler_sees_both_ops(on_triton, device):
     assert seen == [("fused_act::swiglu", [8]), ("fused_act::_swiglu_backward", [8])]
 
 
-def test_a_refused_launch_is_repeated_by_python(trips, monkeypatch, device):
+@pytest.fixture
+def refusing_driver(on_triton, monkeypatch):
     refuse = type(interpreter.launch_kernel)(lambda *_: 201)
     real = interpreter.driver.raw_kernel
     monkeypatch.setattr(
@@ -200,8 +203,39 @@ def test_a_refused_launch_is_repeated_by_python(trips, monkeypatch, device):
         "raw_kernel",
         lambda *kernel: real(*kernel)._replace(launch_kernel=interpreter.address_of(refuse)),
     )
+
+
+def test_a_refused_launch_is_repeated_by_python(trips, refusing_driver, device):
     check_form("split", *random((3, 4, 64), device))
     assert trips["run"] == 2
+
+
+def through_the_decode_kernel(network, device):
+    tensors = network.tensors(device, sizes=(2, 3, 32, 24))
+    with products.own_plans():
+        results = products.step(network.ours, tensors, torch.ones_like(network.eager(tensors)))
+        with torch.no_grad(), products.Calls():  # through the op, whose plan is kept apart
+            results["inference"] = network.ours(tensors)
+        (plan,) = linear_execution.BLOCK._plans.values()
+    return results, inspect.isbuiltin(plan)
+
+
+@pytest.mark.awkward
+@pytest.mark.parametrize("refused", [False, True])
+@pytest.mark.parametrize("form", ["pair", "up_gate", "interleaved"])
+def test_a_few_tokens_product_has_pythons_bits(
+    form, refused, on_triton, request, monkeypatch, device
+):
+    network = products.Network(form=form)
+    if refused:
+        request.getfixturevalue("refusing_driver")
+    torch.manual_seed(0)
+    results, is_native = through_the_decode_kernel(network, device)
+    monkeypatch.setattr(library, "load", lambda: library.Status(None))
+    torch.manual_seed(0)
+    expected, still_native = through_the_decode_kernel(network, device)
+    assert (is_native, still_native) == (True, False)
+    torch.testing.assert_close(results, expected, rtol=0, atol=0)
 
 
 def test_threads_may_call_while_the_table_is_emptied(triton_runs, monkeypatch, device):

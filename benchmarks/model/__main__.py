@@ -16,6 +16,7 @@ import fused_act as fa
 from benchmarks import command, timing
 from benchmarks.report import Results, preamble, table
 from fused_act.ops.linear import eager
+from fused_act.ops.native import library
 
 _SIZES = {"hidden_size": 2048, "intermediate_size": 8192, "num_hidden_layers": 16}
 _LLAMA_70B = {"hidden_size": 8192, "intermediate_size": 28672, "num_hidden_layers": 80}
@@ -55,8 +56,11 @@ def _peak(step: timing.Step) -> float:
 
 
 def _in_python(timer: Callable[[], float]) -> Callable[[], float]:
-    """The guard is all that the registry does for an MLP whose products are fused."""
-    return mock.patch.object(eager, "fingerprint", eager.fingerprint_in_python)(timer)
+    """The guard and the plan are all that the registry does for an MLP with fused products."""
+    guard = mock.patch.object(eager, "fingerprint", eager.fingerprint_in_python)
+    return guard(
+        mock.patch.object(library, "load", mock.Mock(return_value=library.Status(None)))(timer)
+    )
 
 
 def _milliseconds(steps: dict[str, timing.Step], calls: int, turns: int) -> dict[str, float]:

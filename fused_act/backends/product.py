@@ -26,6 +26,8 @@ class Launch(NamedTuple):
     launcher: Launcher
     sources: tuple[Part, ...]
     targets: tuple[Part, ...] = ()
+    raw: object = None  # if the registry can launch it too, its RawKernel
+    programs: int = 0  # and its grid
 
 
 @dataclass(frozen=True)

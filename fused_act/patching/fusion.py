@@ -17,6 +17,9 @@ from fused_act.projections import ALONE, depth_of, eager_mlp, one_by_one, with_p
 
 _DEPTHS = ("alone", "with the first projection", "with both projections")
 
+# What ``eager_mlp`` takes after the module and its input.
+Shortcut = tuple[tuple[str, ...], Bound, str, bool]
+
 
 @dataclass(frozen=True)
 class Fusion:
@@ -40,21 +43,26 @@ class Fusion:
     def describe(self, module: nn.Module) -> str:
         return f"{self.match.label}, {_DEPTHS[self.depth(module)]}"
 
+    @property
+    def options(self) -> dict[str, Any]:
+        return self.match.options | ({"layout": self.layout} if self.layout else {})
+
+    def shortcut(self) -> Shortcut | None:
+        """None unless it is an MLP of the module's own children."""
+        op, paths = self.match.op, [*self.firsts, self.last or ()]
+        if op._signature.learnable or not self.firsts or any(len(path) != 1 for path in paths):
+            return None
+        names, bound = tuple(name for (name,) in paths), Bound(op, self.options)
+        return names, bound, self.layout or "gate_up", self.recompute
+
     def function(self, arity: int) -> Any:
         """Of the module, that many inputs, and the tensor parameters."""
-        op, layout = self.match.op, self.layout or "gate_up"
-        options = self.match.options | ({"layout": layout} if self.layout else {})
-        fixed = None if op._signature.learnable else Bound(op, options)
-        paths = [*self.firsts, self.last or ()]
-        is_mlp = fixed and self.firsts and all(len(path) == 1 for path in paths)
-        names, recompute = [path[0] for path in paths if is_mlp], self.recompute
+        op, options, layout = self.match.op, self.options, self.layout or "gate_up"
+        fixed, shortcut = None if op._signature.learnable else Bound(op, options), self.shortcut()
 
         def fused(module: nn.Module, *operands: Tensor) -> Tensor:
             x = operands[0]
-            if (
-                names
-                and (value := eager_mlp(module, names, x, fixed, layout, recompute)) is not None
-            ):
+            if shortcut and (value := eager_mlp(module, x, *shortcut)) is not None:
                 return value
             tensors = operands[arity:]
             bound = fixed or Bound(op, {**options, **tensor_keywords(tensors)})
@@ -62,7 +70,7 @@ class Fusion:
             last = self.last and fetch(module, self.last)
             depth = depth_of(firsts, last)
             if depth != ALONE and not (tensors and _promoted(x, tensors) != x.dtype):
-                return with_products(x, firsts, last, depth, bound, layout, recompute)
+                return with_products(x, firsts, last, depth, bound, layout, self.recompute)
             function = _promoting(bound, tensors) if tensors else bound
             return one_by_one(operands[:arity], firsts, last, function, self.up_comes_first)
 

@@ -5,23 +5,25 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
+from torch.compiler import is_dynamo_compiling
 from torch.fx import Graph
 
 from fused_act.backends import choice, reference
 from fused_act.ops.internals import has_global_hooks, is_exporting, is_untouched
 from fused_act.patching import tracing
 from fused_act.patching.check import check
-from fused_act.patching.fusion import Fusion, fuse
+from fused_act.patching.fusion import Fusion, Shortcut, fuse
 from fused_act.patching.standins import LeftAlone, Path, Seen, fetch
 from fused_act.projections import ALONE
 
 _FEW_ELEMENTS = 2**18
 
 
-class _Program(NamedTuple):
+class Program(NamedTuple):
     """For training, or for evaluation."""
 
-    run: Callable[..., Any]
+    run: Callable[..., Any]  # for real, strided inputs
+    shortcut: Shortcut | None  # if the whole forward has become one fusion, as most do
     children: list[str]  # which it needs
     settings: list[tuple[Path, Any]]  # all else that it read, parents before their attributes
 
@@ -34,7 +36,7 @@ class Plan:
         self._inlined = [(name, type(fetch(module, (name,)))) for (name,) in inlined]
         self._fusions: list[Fusion] = []
         self._exportable = True
-        functions: dict[Any, Callable[..., Any]] = {}
+        functions: dict[Any, tuple[Callable[..., Any], Shortcut | None]] = {}
         programs = []
         for training in (False, True):
             graph, settings = tracing.trace(module, original, inlined, training)
@@ -46,13 +48,14 @@ class Plan:
             if spelling not in functions:
                 self._fusions = fuse(module, graph, method != "forward", recompute)
                 self._exportable &= all(each.built_in for each in self._fusions)
-                functions[spelling] = _function_of(graph)
-                check(original, functions[spelling], module, inlined, len(self.arguments), training)
+                shortcut = self._fusions[0].shortcut() if _is_one_call(graph) else None
+                run, _ = functions[spelling] = reference.function_of(graph), shortcut
+                check(original, run, module, inlined, len(self.arguments), training)
             children = [name for name in module._modules if settings.get((name,)) is Seen.SOMETHING]
             others = [
                 item for item in settings.items() if item[0][1:] or item[0][0] not in children
             ]
-            programs.append(_Program(functions[spelling], children, others))
+            programs.append(Program(*functions[spelling], children, others))
         self._evaluate, self._train = programs
         # Alone, SwiGLU and its like save only one launch.
         self._may_lose = all(fusion.steps <= 2 for fusion in self._fusions)
@@ -64,15 +67,10 @@ class Plan:
         fusions = "; ".join(fusion.describe(module) for fusion in self._fusions)
         return fusions if self.method == "forward" else f"{fusions}, in {self.method}"
 
-    def program(self, module: nn.Module, inputs: tuple[Any, ...]) -> Callable[..., Any] | None:
+    def program(self, module: nn.Module, inputs: tuple[Any, ...]) -> Program | None:
         """None if this call needs the module's own forward."""
-        for x in inputs:
-            if not isinstance(x, Tensor) or x.is_nested or x.is_complex():
-                return None
-            if x.layout != torch.strided or (
-                not torch.compiler.is_dynamo_compiling() and self._may_lose and self._loses(x)
-            ):
-                return None
+        if not is_dynamo_compiling() and self._may_lose and any(map(self._loses, inputs)):
+            return None
         # Another process would not have an op that was made here.
         if (not self._exportable and is_exporting()) or has_global_hooks():
             return None
@@ -87,9 +85,9 @@ class Plan:
         for path, expected in program.settings:
             if not _still_holds(module, path, expected):
                 return None
-        return program.run
+        return program
 
-    def _loses(self, x: Tensor) -> bool:
+    def _loses(self, x: Any) -> bool:
         """A few tokens of eager inference are bound by the host, where our call costs a launch."""
         if torch.is_grad_enabled() or type(x) is not Tensor or not x.is_cuda:
             return False
@@ -103,14 +101,16 @@ class Plan:
         return dict, ({"method": self.method, "recompute": self.recompute},)
 
 
-def _function_of(graph: Graph) -> Callable[..., Any]:
-    """Most forwards have become one call, which then needs no code around it."""
+def _is_one_call(graph: Graph) -> bool:
     call, *_, output = (node for node in graph.nodes if node.op != "placeholder")
     inputs = tuple(graph.find_nodes(op="placeholder"))
-    function: Callable[..., Any] = call.target
-    if callable(function) and (call.args, call.next, output.args) == (inputs, output, (call,)):
-        return function
-    return reference.function_of(graph)
+    return (call.args, call.next, output.args) == (inputs, output, (call,))
+
+
+def is_real_and_strided(x: Any) -> bool:
+    return (
+        isinstance(x, Tensor) and x.layout == torch.strided and not (x.is_nested or x.is_complex())
+    )
 
 
 def _still_holds(module: nn.Module, path: Path, expected: Any) -> bool:

@@ -12,8 +12,9 @@ import torch
 from torch import nn
 
 from fused_act.blocks import MLP, GatedMLP
-from fused_act.patching.plan import Plan
+from fused_act.patching.plan import Plan, is_real_and_strided
 from fused_act.patching.standins import LeftAlone, first_line, is_projection
+from fused_act.projections import eager_mlp
 
 # Pickles hold this attribute, and refer to ``new_module``.
 _PLAN = "_fused_act_plan"
@@ -44,9 +45,14 @@ def _subclass(base: Any, method: str) -> type[nn.Module]:
             and len(args) + len(kwargs) == len(plan.arguments)
         ):
             inputs = (*args, *map(kwargs.get, plan.arguments[len(args) :])) if kwargs else args
-            program = plan.program(self, inputs)
-            if program is not None:
-                return program(self, *inputs)
+            if (program := plan.program(self, inputs)) is not None:
+                if program.shortcut:  # which checks its input for less
+                    names, bound, layout, recompute = program.shortcut
+                    value = eager_mlp(self, inputs[0], names, bound, layout, recompute)
+                    if value is not None:
+                        return value
+                if all(map(is_real_and_strided, inputs)):
+                    return program.run(self, *inputs)
         return inherited(self, *args, **kwargs)
 
     def reduce(self: nn.Module, protocol: Any) -> tuple[Any, ...]:

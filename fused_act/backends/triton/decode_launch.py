@@ -90,6 +90,7 @@ def prepare(product: Product) -> Launch:
         *map(Constant, (tile.rows, tile.depth, capability >= 90)),
     )
     build = driver.Build(decode, _THREADS, tile.stages, overlapped=capability >= 90)
-    grid = _programs(product, tile.rows), 1, 1
-    launcher = driver.launcher(arguments, build, grid, job.device)
-    return Launch(launcher, (product.x, *sources), product.outputs)
+    programs = _programs(product, tile.rows)
+    launcher = driver.launcher(arguments, build, (programs, 1, 1), job.device)
+    raw = driver.raw_kernel(arguments, build, job.device)
+    return Launch(launcher, (product.x, *sources), product.outputs, raw, programs)

@@ -61,10 +61,12 @@ class Runtime:
 class RawKernel(NamedTuple):
     """What a launch through the CUDA driver needs, besides its grid and pointers."""
 
-    launch_kernel: int
-    function: int
+    launch_kernel: int  # the address of cuLaunchKernelEx
+    function: int  # the kernel's handle
+    threads: int
     shared_bytes: int
-    words: list[int]  # the run-time arguments, each as 64 bits
+    overlapped: bool
+    words: list[int]  # the run-time arguments, each as 64 bits, and then the hidden ones
 
 
 def _despite_the_cache(function: Callable[[], _Result]) -> _Result:
@@ -153,11 +155,12 @@ def _loaded_kernel(arguments: tuple[Any, ...], build: Build, device: torch.devic
 
 def words(arguments: tuple[Any, ...]) -> list[int]:
     """The run-time arguments after the pointers. A float32 lies in the low half of its word."""
-    return [
+    declared = [
         int.from_bytes(ctypes.c_float(leaf.value), "little") if leaf.type == "fp32" else leaf.value
         for _, leaf in leaves(arguments[2:])
         if isinstance(leaf, Runtime)
     ]
+    return [*declared, *HIDDEN_WORDS]
 
 
 def raw_kernel(arguments: tuple[Any, ...], build: Build, device: torch.device) -> RawKernel | None:
@@ -166,9 +169,11 @@ def raw_kernel(arguments: tuple[Any, ...], build: Build, device: torch.device) -
     metadata = kernel.metadata
     if not capability_of(device) or metadata.global_scratch_size or metadata.profile_scratch_size:
         return None
-    launch_kernel = ctypes.cast(ctypes.CDLL("libcuda.so.1").cuLaunchKernel, ctypes.c_void_p).value
-    assert launch_kernel
-    return RawKernel(launch_kernel, kernel.function, metadata.shared, words(arguments))
+    address = ctypes.cast(ctypes.CDLL("libcuda.so.1").cuLaunchKernelEx, ctypes.c_void_p).value
+    assert address
+    return RawKernel(
+        address, kernel.function, build.threads, metadata.shared, build.overlapped, words(arguments)
+    )
 
 
 def launcher(

@@ -19,10 +19,7 @@ class Extent(NamedTuple):
 
 
 class Entry(NamedTuple):
-    launch_kernel: int  # the address of cuLaunchKernel
-    function: int  # the kernel's handle
-    threads: int
-    shared_bytes: int
+    kernel: driver.RawKernel
     inputs: Sequence[int]  # the position of each among the call's tensors
     outputs: Sequence[tuple[torch.dtype, Sequence[int], Sequence[int]]]  # a row's sizes and strides
     parameters: Sequence[Extent]  # those after the pointers, each in 64 bits
@@ -50,14 +47,13 @@ def describe(
     # The kernel's last arguments are its sizes, of which the first holds all of the rows.
     sizes = (*tiles.row_sizes, tiles.width)
     extents = [growing(sizes[0]), *map(Extent, sizes[1:])]
+    parameters, hidden = [*map(Extent, kernel.words)], len(driver.HIDDEN_WORDS)
+    parameters[-len(sizes) - hidden : -hidden] = extents
     return Entry(
-        kernel.launch_kernel,
-        kernel.function,
-        tiles.threads,
-        kernel.shared_bytes,
+        kernel,
         positions,
         [(t.dtype, t.shape[row_dims:], t.stride()[row_dims:]) for t in outputs],
-        [*map(Extent, kernel.words[: -len(sizes)]), *extents, *map(Extent, driver.HIDDEN_WORDS)],
+        parameters,
         extents[-1],
         growing(math.prod(tiles.row_sizes)) if tiles.row_sizes else Extent(1),
         tiles.columns,

@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.compiler import is_dynamo_compiling
 
 from fused_act.backends.choice import ambient_backend
 from fused_act.ops import autocast, execution, internals
@@ -58,7 +59,7 @@ fingerprint = _registry.fingerprint if _registry else fingerprint_in_python
 @internals.hidden_from_dynamo
 def run(tensors: Any, bound: Bound | None, layout: str, recompute: bool = False) -> Tensor | None:
     """Takes either op's tensors, as a tuple in its schema's order. None leaves it to the op."""
-    if torch.compiler.is_dynamo_compiling() or bound is None:
+    if is_dynamo_compiling() or bound is None:
         return None
     signature = bound._op._signature
     if signature.learnable:

@@ -13,6 +13,7 @@ from fused_act.ops import execution
 from fused_act.ops.activation import op_of
 from fused_act.ops.calls import Arguments
 from fused_act.ops.linear import calls, unfused
+from fused_act.ops.native import library
 
 Kernel = Callable[[Arguments, Mapping[str, Any]], list[Tensor]]
 _Describe = Callable[[Arguments, Mapping[str, Any]], calls.Call]
@@ -81,6 +82,9 @@ class Executor:
             launch(addresses[:count], addresses[count:])
             return outputs
 
+        if kernel.raw and (registry := library.load().module):
+            native: Plan = registry.product_plan(kernel.raw, kernel.programs, places, shapes, plan)
+            return native
         return plan
 
 
