@@ -35,6 +35,7 @@ def compiled(monkeypatch):
             return lambda *pointers: None
 
         interpreter.pretend_gpu(monkeypatch, target, launcher)
+        monkeypatch.setattr(driver, "raw_kernel", lambda *_: None)  # or the registry would launch
         return kernels
 
     return start
