@@ -95,7 +95,8 @@ class GLU(_TwoInputs, op=activations.glu):
     def forward(self, input: torch.Tensor, up: torch.Tensor | None = None) -> torch.Tensor:
         if up is not None or self.dim == -1:
             return super().forward(input, up)
-        return super().forward(input.movedim(self.dim, -1)).movedim(-1, self.dim)
+        # Not movedim, whose negative dimensions the TorchScript ONNX exporter gets wrong.
+        return super().forward(input.transpose(self.dim, -1)).transpose(self.dim, -1)
 
     def _split_dim(self) -> int:
         return self.dim

@@ -1,14 +1,16 @@
 """Registers a formula's forward and backward ops with torch.library."""
 
+import functools
 from typing import Any
 
 import torch
 
-from fused_act.ops import autocast, autograd, batching, internals
+from fused_act.ops import autocast, autograd, batching, internals, onnx
 from fused_act.ops.calls import backward_call, forward_call
 from fused_act.ops.execution import Executor, note_redefinition
 from fused_act.ops.inductor import handover
 from fused_act.ops.native import kernels as native
+from fused_act.ops.onnx import elementwise
 from fused_act.ops.sharding import axes, dispatch
 from fused_act.ops.signature import Signature
 
@@ -60,8 +62,9 @@ class Registration:
         library.impl(
             backward_op, lambda *a, **o: autograd.through_aten(backward.signature, a, o), "Batched"
         )
-        handover.offer(op, forward)
-        handover.offer(backward_op, backward)
+        for each, executor in ((op, forward), (backward_op, backward)):
+            handover.offer(each, executor)
+            onnx.register(library, each, functools.partial(elementwise.plain, executor))
         # Last, because the registry falls back on the kernels above.
         self._native = native.Attachment(op, forward, backward_op, backward)
 
