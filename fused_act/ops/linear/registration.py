@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fused_act.ops import autocast, internals
+from fused_act.ops import autocast, internals, onnx
 from fused_act.ops.activation import flattened, with_twin
 from fused_act.ops.autograd import needs_gradient
 from fused_act.ops.calls import Arguments, check_strided
@@ -91,6 +91,7 @@ def _register(
     # Under inference mode, DTensors do not pass through the kernel for autograd.
     dispatch.register(op.name(), lambda _, a, o: composed_kernel(*a, **o))
     flops.register(op, weights)
+    onnx.register(_library, op, lambda *a, **o: result(composed(flattened(a), o)))
     return op
 
 
