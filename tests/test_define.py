@@ -2,6 +2,7 @@
 
 import gc
 import math
+import warnings
 from typing import Literal
 
 import pytest
@@ -10,6 +11,9 @@ import torch.nn.functional as F
 
 import fused_act as fa
 from tests.oracle import packed, random
+
+# Many tests use one name for several formulas.
+pytestmark = pytest.mark.filterwarnings("ignore:.* is already defined with another formula")
 
 FORMULAS = {
     "snake": lambda x: x + torch.sin(1.5 * x) ** 2 / (1.5 + 1e-9),
@@ -145,6 +149,90 @@ def test_defining_again_with_other_arguments(backend, device):
     for value, (*_, slope) in zip(values, cells):
         assert torch.autograd.grad(value.sum(), x)[0].tolist() == [slope] * 2
     assert held[0](x, gain=gain).tolist() == [9, 9]
+
+
+CELL = """
+import functools, types, torch, fused_act as fa
+SHIFT, config, inner = 1.0, types.SimpleNamespace(slope=0.25, step=0), torch.nn.ELU(0.5)
+wave, scaled = torch.sin, functools.partial(torch.mul, other=4.0)
+exp = "first try"
+
+def helper(x, power=2):
+    return x ** power + 7
+
+def make(factor):
+    @fa.define(layout="gate_up", backward=None)
+    def cell(gate, up, *, gain=2.0):
+        "Its docstring."
+        term = gain * helper(gate) * factor + SHIFT + config.slope * inner(up)
+        return later(term) + wave(scaled(up)).exp() - 0.125
+    return cell
+
+op = make(3.0)
+
+def later(x):
+    return x
+"""
+
+
+def run_cell(source, namespace):
+    """Returns the line of each warning."""
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        exec(compile(source, "<cell>", "exec"), namespace)
+    assert all("cell is already defined" in str(w.message) for w in caught)
+    return [(w.filename, source.splitlines()[w.lineno - 1].split("(")[0].strip()) for w in caught]
+
+
+@pytest.mark.parametrize(
+    ("old", "new"),
+    [
+        ("+ SHIFT", "- SHIFT"),
+        ("0.125", "0.5"),
+        ("make(3.0)", "make(4.0)"),
+        ("gain=2.0", "gain=3.0"),
+        ("backward=None", "backward=lambda grad, gate, up, gain: (grad, grad)"),
+        ('layout="gate_up"', 'layout="up_gate"'),
+        ('layout="gate_up"', "gated=False"),
+        ("= 1.0,", "= 2.0,"),
+        ("slope=0.25", "slope=0.5"),
+        ("ELU(0.5)", "ELU(0.75)"),
+        ("ELU(0.5)", "CELU(0.5)"),
+        ("torch.sin", "torch.cos"),
+        ("other=4.0", "other=5.0"),
+        ("+ 7", "+ 8"),
+        ("power=2", "power=3"),
+    ],
+)
+def test_another_formula_under_one_name_warns(old, new):
+    notebook, edited = {}, CELL.replace(old, new)
+    run_cell(CELL, notebook)
+    assert run_cell(edited, notebook) == [("<cell>", "@fa.define")]
+    assert run_cell(edited, notebook) == []
+
+
+def test_the_same_formula_again_does_not_warn():
+    run_cell(CELL, notebook := {})
+    x = torch.randn(4)
+    expected = notebook["op"](x)
+    edits = [("term", "total"), ("Its", "Another"), ("\ndef", "\n\n\ndef")]
+    edits += [("step=0", "step=1"), ("first try", "second try")]  # which the formula does not read
+    for source in (CELL, *(CELL.replace(*edit) for edit in edits)):
+        assert run_cell(source, notebook) == run_cell(source, {}) == []
+        assert torch.equal(notebook["op"](x), expected)
+
+
+def test_a_warned_definition_takes_effect_and_is_not_traced_early():
+    def exp(x):
+        assert called, "traced before its first call"
+        return x.exp()
+
+    called, options = [], {"name": "resaved", "backward": lambda grad, kept: grad * kept}
+    fa.define(exp, **options)
+    with pytest.warns(UserWarning, match="resaved is already defined.*another name="):
+        op = fa.define(exp, saves="output", **options)
+    called.append(True)
+    assert [t.item() for t in derivatives(op, torch.tensor(0.0), 1)] == [1, 1]
 
 
 def test_a_products_pending_backward_refuses_another_formula():

@@ -1,6 +1,7 @@
 """``fa.define``, the one way in which an op comes to exist."""
 
 import functools
+import warnings
 from collections.abc import Callable
 from typing import Any, Literal, overload
 
@@ -11,9 +12,11 @@ from fused_act.backends.job import LAYOUTS
 from fused_act.formula.definition import read_formula
 from fused_act.ops.registration import Registration
 from fused_act.ops.signature import SHARED_TENSORS, Signature
+from fused_act.ops.snapshot import Snapshot
 
 _Function = Callable[..., torch.Tensor]
 _defined: dict[tuple[str, str], "Op"] = {}
+_snapshots: dict[tuple[str, str], Snapshot] = {}
 
 
 class Op:
@@ -162,6 +165,15 @@ def define(
     key = signature.namespace, formula.name
     if key not in _defined and hasattr(getattr(torch.ops, key[0]), formula.name):
         raise ValueError(f"torch.ops.{'.'.join(key)} is taken. Give this op another name.")
+    if not formula.built_in:
+        snapshot = Snapshot(signature)
+        if key in _snapshots and snapshot.differs_from(_snapshots[key]):
+            warnings.warn(
+                f"{formula.name} is already defined with another formula. This one replaces it, "
+                "also in the layers and models that use it. To keep both, pass another name=.",
+                stacklevel=2,
+            )
+        _snapshots[key] = snapshot
     if key in _defined:
         _defined[key]._registration.replace(signature)
         _defined[key]._adopt(signature)
