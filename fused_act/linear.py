@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
 from fused_act.backends.job import pack, split
-from fused_act.names import Activation, keywords, resolve_with_layout
+from fused_act.names import DEFAULT_LAYOUT, Activation, keywords, resolve_with_layout
 from fused_act.ops.activation import call
 from fused_act.ops.calls import given
 from fused_act.ops.definition import Bound
@@ -25,7 +25,7 @@ def linear_act(
     bias: _Bias = None,
     *,
     activation: Activation,
-    layout: str = "gate_up",
+    layout: str = DEFAULT_LAYOUT,
 ) -> Tensor:
     """``activation(F.linear(x, weight, bias))``, with the activation inside the product's kernel.
 
@@ -35,7 +35,7 @@ def linear_act(
         activation: An op, ``op.bind(...)``, a layer of ``fa.nn``, a name, or None for the identity.
         layout: How a packed weight or bias divides into gate and up.
     """
-    bound, layer = _read("linear_act", x, weight, bias, activation, layout)
+    bound, layout, layer = _read("linear_act", x, weight, bias, activation, layout)
     if (value := eager.run(layer, bound, layout)) is not None:
         return value
     if bound is None or any(map(_is_wrapper, layer)):
@@ -52,7 +52,7 @@ def mlp(
     b_out: Tensor | None = None,
     *,
     activation: Activation,
-    layout: str = "gate_up",
+    layout: str = DEFAULT_LAYOUT,
     recompute: bool = False,
 ) -> Tensor:
     """``F.linear(linear_act(x, w_in, b_in, ...), w_out, b_out)``, fused in the backward too.
@@ -60,7 +60,7 @@ def mlp(
     The backward keeps x and the pre-activations. With ``recompute`` it keeps only x, and repeats
     the first product.
     """
-    bound, layer = _read("mlp", x, w_in, b_in, activation, layout)
+    bound, layout, layer = _read("mlp", x, w_in, b_in, activation, layout)
     _check_is_tensor("mlp", "w_out", w_out)
     if b_out is not None:
         _check_is_tensor("mlp", "b_out", b_out)
@@ -106,10 +106,10 @@ def _unfused(name: str, layer: calls.Layer, bound: Bound | None, layout: str) ->
 
 def _read(
     name: str, x: Tensor, weight: _Weight, bias: _Bias, activation: Activation, layout: str
-) -> tuple[Bound | None, calls.Layer]:
+) -> tuple[Bound | None, str, calls.Layer]:
     packed = isinstance(weight, Tensor) or isinstance(bias, Tensor)
-    bound = resolve_with_layout(name, activation, layout, packed)
-    return bound, _layer(name, x, weight, bias, layout)
+    bound, layout = resolve_with_layout(name, activation, layout, packed, stacklevel=3)
+    return bound, layout, _layer(name, x, weight, bias, layout)
 
 
 def _layer(name: str, x: Tensor, weight: _Weight, bias: _Bias, layout: str) -> calls.Layer:

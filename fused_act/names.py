@@ -1,8 +1,10 @@
 """Everything that ``activation=`` may be given, and the op that it means."""
 
+import warnings
 from typing import Any
 
 import torch
+from torch.compiler import is_dynamo_compiling
 
 from fused_act import activations
 from fused_act.backends.choice import scope
@@ -21,6 +23,13 @@ _NAMES: dict[str, Bound | None] = {
 }
 # transformers' other names.
 _LEARNABLE = ("prelu", "xielu")
+
+
+class _NotGiven(str):
+    """A default that reads as its value in a signature, and that no caller's string is."""
+
+
+DEFAULT_LAYOUT: str = _NotGiven("gate_up")
 
 
 def built_in_ops() -> list[Op]:
@@ -56,19 +65,34 @@ def resolve(activation: Activation) -> Bound | None:
 
 
 def resolve_with_layout(
-    name: str, activation: Activation, layout: str, packed: bool
-) -> Bound | None:
-    """For a function that has a ``layout`` of its own, which matters if something is ``packed``."""
-    if layout not in LAYOUTS:
+    name: str, activation: Activation, layout: str, packed: bool, stacklevel: int
+) -> tuple[Bound | None, str]:
+    """For a function that has a ``layout`` of its own, which matters if something is ``packed``.
+
+    Returns that layout too, as a plain string. ``stacklevel`` counts from this function's caller.
+    """
+    if not_given := layout is DEFAULT_LAYOUT:
+        layout = "gate_up"
+    elif layout not in LAYOUTS:
         raise ValueError(f"{name}: layout must be one of {LAYOUTS}, not {layout!r}.")
     bound = resolve(activation)
+    if not_given and packed and bound is not None:
+        usual = bound._op._signature.default_layout or layout
+        # Dynamo cannot trace a warning.
+        if usual != layout and "layout" not in bound._options and not is_dynamo_compiling():
+            warnings.warn(
+                f"{name} splits packed tensors as 'gate_up', but {bound._op.__name__} alone splits "
+                f"them as {usual!r}. Pass layout={usual!r} to match it, or layout='gate_up' to "
+                "keep this result.",
+                stacklevel=stacklevel + 1,
+            )
     own_layout = layout if bound is None else bound._options.get("layout", layout)
     if own_layout != layout and packed:
         raise ValueError(
             f"{name}: the activation has layout={own_layout!r}, but the call has {layout!r}. "
             "Give the call that layout too."
         )
-    return bound
+    return bound, layout
 
 
 def keywords(bound: Bound | None, layout: str) -> dict[str, Any]:

@@ -3,9 +3,10 @@
 import torch
 from torch import Tensor
 
-from fused_act.names import Activation, keywords, resolve_with_layout
+from fused_act.names import DEFAULT_LAYOUT, Activation, keywords, resolve_with_layout
 from fused_act.ops import quantize  # noqa: F401  (which registers the op)
 from fused_act.ops.activation import call
+from fused_act.ops.onnx import quantize as _exported  # noqa: F401  (and its ONNX form)
 
 
 def act_quant(
@@ -13,7 +14,7 @@ def act_quant(
     up: Tensor | None = None,
     *,
     activation: Activation,
-    layout: str = "gate_up",
+    layout: str = DEFAULT_LAYOUT,
     bias: Tensor | None = None,
     row_scale: Tensor | None = None,
     dtype: torch.dtype = torch.float8_e4m3fn,
@@ -37,7 +38,7 @@ def act_quant(
     """
     if isinstance(scale, (int, float)):
         raise TypeError("act_quant: scale must be a tensor. Pass torch.tensor(scale).")
-    bound = resolve_with_layout("act_quant", activation, layout, packed=up is None)
+    bound, layout = resolve_with_layout("act_quant", activation, layout, up is None, stacklevel=2)
     options = keywords(bound, layout)
     options.update(dtype=dtype, group_size=group_size)
     options.update(power_of_two=power_of_two, column_major_scales=column_major_scales)

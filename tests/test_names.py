@@ -1,6 +1,8 @@
-"""transformers' names for activations, wherever `activation=` is taken."""
+"""transformers' names for activations, and their layouts, wherever `activation=` is taken."""
 
+import inspect
 import pickle
+import warnings
 
 import pytest
 import torch
@@ -67,3 +69,56 @@ def test_those_without_an_op_are_as_exact_as_the_ops(name, backend, device):
     assert_accurate(gradient[smooth], Exact(slope[smooth], 1e-6))
     assert gradient.isfinite().all()
     assert resolve(name)(torch.tensor([torch.nan], device=device)).isnan()
+
+
+def packed_calls(x, weight):
+    """Each function's result as a function of its options."""
+    eye, packed = torch.eye(4), x @ weight.T
+    return {
+        "linear_act": lambda **options: fa.linear_act(x, weight, **options),
+        "mlp": lambda **options: fa.mlp(x, weight, eye, **options),
+        "act_quant": lambda **options: fa.act_quant(packed, **options)[0].float(),
+    }
+
+
+@pytest.mark.parametrize("name", ["linear_act", "mlp", "act_quant"])
+def test_an_activation_with_another_default_layout_warns(name):
+    call = packed_calls(torch.randn(3, 5), torch.randn(8, 5))[name]
+    woven = fa.define(lambda gate, up: gate.sin() * up, name="woven", layout="interleaved")
+    cases = [("glu", "up_gate"), (fa.glu, "up_gate"), (fa.nn.GLU(), "up_gate")]
+    for activation, usual in [*cases, (woven.module(), "interleaved")]:
+        with pytest.warns(UserWarning, match=f"{name} splits.*Pass layout='{usual}'") as caught:
+            result = call(activation=activation)
+        assert [(w.filename, w.lineno) for w in caught] == [
+            (__file__, call.__code__.co_firstlineno)
+        ]
+        with warnings.catch_warnings():
+            warnings.simplefilter("error")
+            assert torch.equal(result, call(activation=activation, layout="gate_up"))
+            assert not torch.equal(result, call(activation=activation, layout=usual))
+    assert "layout: str = 'gate_up'" in str(inspect.signature(getattr(fa, name)))
+
+
+@pytest.mark.filterwarnings("error::UserWarning")
+def test_a_layout_that_is_given_or_does_not_matter_is_no_cause_to_warn():
+    x, weight, bias = torch.randn(3, 5), torch.randn(8, 5), torch.randn(8)
+    for call in packed_calls(x, weight).values():
+        expected = call(activation="glu", layout="gate_up")
+        for activation in (fa.glu.bind(layout="gate_up"), fa.nn.GLU(layout="gate_up")):
+            assert torch.equal(call(activation=activation), expected)
+        call(activation="swiglu")
+    fa.act_quant(x, x, activation="glu")
+    fa.nn.GatedMLP(5, 4, "glu", bias=True)(x)
+    paired = fa.linear_act(x, weight.chunk(2), bias.chunk(2), activation="glu")
+    with pytest.warns(UserWarning, match="Pass layout='up_gate'"):
+        assert torch.equal(fa.linear_act(x, weight.chunk(2), bias, activation="glu"), paired)
+
+
+@pytest.mark.filterwarnings("ignore:.* splits packed tensors")
+def test_the_default_layout_compiles_to_one_graph():
+    calls = packed_calls(torch.randn(3, 5), torch.randn(8, 5))
+
+    def every():
+        return [call(activation=name) for call in calls.values() for name in ("glu", "swiglu")]
+
+    torch.testing.assert_close(torch.compile(every, backend="eager", fullgraph=True)(), every())
