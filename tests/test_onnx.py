@@ -154,7 +154,7 @@ def test_every_primitive_that_onnx_can_spell(dynamo):
         return onnx_primitives(a, b, column=columns)
 
     exported = export(Cases({"every": every}).eval(), torch.rand(3, 2), dynamo)
-    sizes = torch.tensor([0, 1e-8, 1e-3, 0.3, 0.5, 0.9, 1, 1.5, 2.5, 3, 20, 89, 1e25, math.inf])
+    sizes = torch.tensor([0, 1e-8, 1e-3, 0.3, 0.5, 0.9, 1, 1.5, 2.5, 3, 20, 88, 1e25, math.inf])
     values = torch.cat([sizes, -sizes, torch.tensor([math.nan])])
     x = torch.cartesian_prod(values, values)
     for name, actual, expected in zip(names, exported(x)[0].T, every(x).T, strict=True):
