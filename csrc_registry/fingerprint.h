@@ -22,6 +22,8 @@ inline PyObject* fingerprint(PyObject* /*module*/, PyObject* tensors) {
   if (at::impl::torch_function_mode_enabled() || at::hasCallbacks()) Py_RETURN_NONE;
   const auto thread = c10::impl::tls_local_dispatch_key_set();
   const bool learns = at::GradMode::is_enabled();
+  // As under enable_grad inside inference_mode, where no op records a graph.
+  if (learns && thread.excluded_.has(DispatchKey::AutogradFunctionality)) Py_RETURN_NONE;
 
   Bytes facts;
   for (Py_ssize_t i = 0; i < PyTuple_GET_SIZE(tensors); ++i) {

@@ -5,6 +5,7 @@ from torch import Tensor, nn
 
 from fused_act.linear import recomputed
 from fused_act.names import Activation, resolve
+from fused_act.ops.checkpoints import as_in_forward
 from fused_act.ops.definition import Bound
 from fused_act.ops.internals import is_untouched
 from fused_act.projections import ALONE, BOTH, FIRST, depth_of, eager_mlp, one_by_one, with_products
@@ -39,6 +40,7 @@ class _Block(nn.Module):
             return value
         *firsts, last = [getattr(self, name) for name in names]
         depth = ALONE if is_layer and not is_untouched(activation) else depth_of(firsts, last)
+        depth = as_in_forward(depth, self)
         if depth == BOTH or (depth == FIRST and not recompute):
             return with_products(x, firsts, last, depth, resolve(activation), "gate_up", recompute)
 

@@ -10,8 +10,10 @@ from torch.utils.checkpoint import checkpoint
 
 from fused_act.backends.job import pack, split
 from fused_act.names import DEFAULT_LAYOUT, Activation, keywords, resolve_with_layout
+from fused_act.ops import internals
 from fused_act.ops.activation import call
 from fused_act.ops.calls import given
+from fused_act.ops.checkpoints import as_in_forward
 from fused_act.ops.definition import Bound
 from fused_act.ops.linear import calls, eager, registration  # noqa: F401  (registers the ops)
 
@@ -36,9 +38,10 @@ def linear_act(
         layout: How a packed weight or bias divides into gate and up.
     """
     bound, layout, layer = _read("linear_act", x, weight, bias, activation, layout)
-    if (value := eager.run(layer, bound, layout)) is not None:
+    watched = as_in_forward(linear_is_watched())
+    if not watched and (value := eager.run(layer, bound, layout)) is not None:
         return value
-    if bound is None or any(map(_is_wrapper, layer)):
+    if watched or bound is None or any(map(is_wrapper, layer)):
         return _unfused("linear_act", layer, bound, layout)
     result: Tensor = call("linear_act", *layer, **keywords(bound, layout))
     return result
@@ -65,9 +68,10 @@ def mlp(
     if b_out is not None:
         _check_is_tensor("mlp", "b_out", b_out)
     block = calls.Block(x, layer.weight, w_out, layer.bias, b_out, layer.up_weight, layer.up_bias)
-    if (value := eager.run(block, bound, layout, recompute)) is not None:
+    watched = as_in_forward(linear_is_watched())
+    if not watched and (value := eager.run(block, bound, layout, recompute)) is not None:
         return value
-    if bound is None or any(map(_is_wrapper, block)):
+    if watched or bound is None or any(map(is_wrapper, block)):
 
         def unfused(x: Tensor) -> Tensor:
             return F.linear(_unfused("mlp", layer._replace(x=x), bound, layout), w_out, b_out)
@@ -79,13 +83,18 @@ def mlp(
 
 def recomputed(function: Any, x: Tensor) -> Tensor:
     """What ``recompute`` means where the ops cannot be used."""
-    result: Tensor = (
-        checkpoint(function, x, use_reentrant=False) if torch.is_grad_enabled() else function(x)
-    )
+    infers = not torch.compiler.is_dynamo_compiling() and torch.is_inference_mode_enabled()
+    saves = torch.is_grad_enabled() and not infers
+    result: Tensor = checkpoint(function, x, use_reentrant=False) if saves else function(x)
     return result
 
 
-def _is_wrapper(tensor: Tensor | None) -> bool:
+def linear_is_watched() -> bool:
+    """Whether an override or a TorchFunctionMode would miss a call of F.linear."""
+    return F.linear is not internals.aten_linear or internals.has_function_mode()
+
+
+def is_wrapper(tensor: Tensor | None) -> bool:
     """A quantised or sharded tensor, which knows F.linear but not our ops."""
     kind = type(tensor)
     if tensor is None or kind is Tensor or kind is torch.nn.Parameter:
@@ -101,7 +110,8 @@ def _unfused(name: str, layer: calls.Layer, bound: Bound | None, layout: str) ->
             raise ValueError(f"{name}: a (gate, up) pair needs a gated activation, not None.")
         return F.linear(layer.x, layer.weight, layer.bias)
     packed: dict[str, Any] = {"layout": layout} if bound._op._signature.default_layout else {}
-    return bound(*layer.preactivations(), **packed)
+    pairs = zip(layer.weights, (layer.bias, layer.up_bias))
+    return bound(*[F.linear(layer.x, weight, bias) for weight, bias in pairs], **packed)
 
 
 def _read(

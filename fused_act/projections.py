@@ -3,28 +3,55 @@
 from collections.abc import Sequence
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 from torch.compiler import is_dynamo_compiling
 from torch.nn import Linear
 
 from fused_act.backends.job import Tensors
-from fused_act.linear import linear_act, mlp
+from fused_act.linear import linear_act, linear_is_watched, mlp
 from fused_act.ops.definition import Bound
-from fused_act.ops.internals import is_untouched
+from fused_act.ops.internals import has_global_hooks, is_untouched, saved_tensors_are_hooked
 from fused_act.ops.linear import eager
 
 # The depths of fusion: the activation alone, with the first projection, and with both.
 ALONE, FIRST, BOTH = range(3)
+_LINEAR_SOURCE = Linear.extra_repr.__code__.co_filename
+
+
+def linears_are_watched() -> bool:
+    """Whether a call of any nn.Linear does more than F.linear's own work."""
+    # By its file, since an override may be older than this module, and may copy the name.
+    code = getattr(Linear.forward, "__code__", None)
+    overridden = code is None or code.co_filename != _LINEAR_SOURCE
+    return overridden or linear_is_watched() or has_global_hooks()
 
 
 def depth_of(firsts: list[Any], last: Any) -> int:
     """Reading any other layer's weight would bypass LoRA, quantisation, offloading or a hook."""
-    for layer in firsts:
-        if type(layer) is not Linear or not is_untouched(layer):
-            return ALONE
-    if not firsts or firsts[0].out_features != firsts[-1].out_features:  # a gate may broadcast
+    if linears_are_watched():
         return ALONE
-    return BOTH if type(last) is Linear and is_untouched(last) else FIRST
+    if not firsts or not all(map(_is_plain, firsts)):
+        return ALONE
+    if _width(firsts[0]) != _width(firsts[-1]):  # a gate may broadcast
+        return ALONE
+    return BOTH if _is_plain(last) else FIRST
+
+
+def _is_plain(layer: Any) -> bool:
+    """F.linear also takes a sparse weight, a vector for it, and a bias that broadcasts."""
+    if type(layer) is not Linear or not is_untouched(layer):
+        return False
+    weight, bias = layer.weight, layer.bias
+    if not isinstance(weight, Tensor):  # as when torch.fx traces
+        return True
+    is_matrix = weight.layout == torch.strided and weight.ndim == 2
+    return is_matrix and (bias is None or bias.shape == weight.shape[:1])
+
+
+def _width(layer: Linear) -> int:
+    """Pruning may leave ``out_features`` behind."""
+    return layer.weight.shape[0] if isinstance(layer.weight, Tensor) else layer.out_features
 
 
 def eager_mlp(
@@ -35,7 +62,8 @@ def eager_mlp(
     ``names`` are those of the children, ending in the last projection. They are read from their
     dictionaries, since nn.Module's attributes cost a one-token call all that fusion saves it.
     """
-    if is_dynamo_compiling():
+    # Inside a checkpoint, the caller has to remember its choice.
+    if is_dynamo_compiling() or saved_tensors_are_hooked() or linears_are_watched():
         return None
     children = module._modules
     found: list[Any] = []

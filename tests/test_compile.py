@@ -135,9 +135,7 @@ def test_a_backend_block_inside_a_compiled_function(device):
 @pytest.mark.parametrize("compiler", ["eager", "aot_eager"])
 @pytest.mark.dispatch
 def test_compiled_transforms(compiler, on_triton, monkeypatch, device):
-    # Or the tests after this one would never take the short path.
-    monkeypatch.setattr(internals, "_plain_keys", set(internals._plain_keys))
-    monkeypatch.setattr(internals, "_plain_keysets", {})
+    monkeypatch.setattr(internals, "_compiled_forward_mode", False)
 
     def derivatives(x):
         with forward_ad.dual_level():

@@ -97,8 +97,7 @@ def test_torch_func(network, device):
 
 
 def test_forward_mode_inside_a_compiled_function(monkeypatch, device):
-    monkeypatch.setattr(internals, "_plain_keys", set(internals._plain_keys))
-    monkeypatch.setattr(internals, "_plain_keysets", {})
+    monkeypatch.setattr(internals, "_compiled_forward_mode", False)
     network = Network()
     tensors = network.tensors(device, torch.float32)
 

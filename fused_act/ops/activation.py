@@ -111,10 +111,6 @@ def op_of(options: Mapping[str, Any]) -> Op:
     return _parse(options["activation"])[0]
 
 
-def saves_output(options: Mapping[str, Any]) -> bool:
-    return op_of(options)._signature.formula.saves_output
-
-
 class Activation(NamedTuple):
     """An elementwise op with the keyword arguments that another op's call gives it."""
 

@@ -14,6 +14,7 @@ from fused_act.ops.execution import Executor
 
 KEYS = {"cpu": "AutocastCPU", "cuda": "AutocastCUDA", "xpu": "AutocastXPU", "mps": "AutocastMPS"}
 _HALF_DTYPES = (torch.float16, torch.bfloat16)
+_ORDINARY = (torch.Tensor, torch.nn.Parameter)
 
 
 def register(library: torch.library.Library, op: internals.OpOverload, executor: Executor) -> None:
@@ -46,14 +47,35 @@ def cast_for_product(arguments: Sequence[Any], device_type: str) -> list[Any]:
     """As autocast does for F.linear. An activation's own tensors come as a list, and stay."""
     dtype = torch.get_autocast_dtype(device_type)
     return [
-        t.to(dtype)
+        _cast(t, dtype)
         if isinstance(t, torch.Tensor)
         and t.device.type == device_type
         and t.is_floating_point()
-        and t.dtype != torch.float64
+        and t.dtype not in (dtype, torch.float64)
         else t
         for t in arguments
     ]
+
+
+def _cast(tensor: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
+    """A weight comes from autocast's cache, which only an op that autocast knows can reach."""
+    is_weight = type(tensor) in _ORDINARY and tensor.requires_grad and tensor.is_leaf
+    if not is_weight or internals.transforms_active():
+        return tensor.to(dtype)
+    if not tensor.is_cpu:
+        return torch.einsum("...->...", tensor).to(dtype)
+    if torch.is_inference_mode_enabled():
+        return tensor.to(dtype)
+    # No op on the CPU's list returns a view of its operand. This one saves it, and does no work.
+    saved: list[torch.Tensor] = []
+    with (
+        torch.enable_grad(),
+        torch.autograd.graph.saved_tensors_hooks(saved.append, lambda packed: packed),
+    ):
+        empty = torch.empty((0, *tensor.shape), dtype=dtype, device="cpu", requires_grad=True)
+        torch.linalg.vecdot(tensor, empty)
+    found = (t for t in saved if t.shape == tensor.shape)
+    return next(found, tensor).to(dtype)
 
 
 @functools.cache

@@ -68,7 +68,7 @@ def forward_kernel(
     @internals.hidden_from_dynamo
     def kernel(keyset: KeySet, /, *arguments: Any, **options: Any) -> Any:
         # The back end is settled here: the backward may run on another thread, or after a block.
-        if internals.is_plain(keyset) and not internals.forward_mode_active():
+        if internals.is_plain(keyset) and not internals.has_tangent(arguments):
             settle(options)
             # Skips the dispatcher's second trip into Python: small calls are bound by the host.
             if needs_gradient(arguments):

@@ -1,12 +1,15 @@
 """Every private API of torch that the ops use, each with the reason for it."""
 
+import inspect
 import sys
+import weakref
 from collections.abc import Callable, Sequence
 from typing import Any, ClassVar, TypeVar
 
 import torch
 from torch._functorch.utils import enable_single_level_autograd_function
 from torch.autograd import forward_ad
+from torch.utils import checkpoint
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 KeySet = torch._C.DispatchKeySet
@@ -20,11 +23,15 @@ set_forward_grad_enabled = forward_ad._set_fwd_grad_enabled
 forward_grad_enabled = torch._C._is_fwd_grad_enabled
 # torch.autocast switches one type of device, and refuses those without autocast, such as meta.
 without_autocast = torch._C._DisableAutocast
+# What F.linear is unless something overrides it. An op's kernels run below any override.
+aten_linear = torch._C._nn.linear
 
 _BELOW_AUTOGRAD = torch._C._after_autograd_keyset
-_plain_keys = {torch.DispatchKey.CPU, torch.DispatchKey.CUDA}
+_PLAIN_KEYS = (torch.DispatchKey.CPU, torch.DispatchKey.CUDA)
+_AUTOGRAD = torch.DispatchKey.AutogradCPU
 _plain_keysets: dict[int, bool] = {}
 _keepers: dict[str, torch.library.Library] = {}
+_compiled_forward_mode = False  # see ``notice_compiled_forward_mode``
 
 
 class SingleLevelFunction(torch.autograd.function._SingleLevelFunction):
@@ -37,13 +44,26 @@ class SingleLevelFunction(torch.autograd.function._SingleLevelFunction):
     _compiled_autograd_key = staticmethod(torch.autograd.Function._compiled_autograd_key)
 
 
+def gradients_needed(ctx: Any) -> list[bool]:
+    """``ctx.needs_input_grad``, less those that this backward pass has no use for."""
+    nodes = (node for node, _ in ctx.next_functions if node is not None)
+    return [need and _will_run(next(nodes)) for need in ctx.needs_input_grad]
+
+
+def _will_run(node: Any) -> bool:
+    try:
+        return bool(torch._C._will_engine_execute_node(node))
+    except RuntimeError:  # a leaf that autograd.grad asks for, or compiled autograd
+        return True
+
+
 def is_plain(keyset: KeySet) -> bool:
     """Whether only the device's kernel lies below autograd: no mode, subclass or transform."""
     bits = keyset.raw_repr()
     plain = _plain_keysets.get(bits)
     if plain is None:
         below = (keyset & _BELOW_AUTOGRAD).highestPriorityTypeId()
-        plain = _plain_keysets[bits] = below in _plain_keys
+        plain = _plain_keysets[bits] = below in _PLAIN_KEYS
     return plain
 
 
@@ -58,8 +78,7 @@ def without_tangent(tensor: torch.Tensor) -> torch.Tensor:
 
 
 def has_tangent(arguments: Sequence[torch.Tensor | None]) -> bool:
-    # See ``notice_compiled_forward_mode`` for the second case.
-    if forward_mode_active() or not _plain_keys:
+    if forward_mode_active() or _compiled_forward_mode:
         tensors = [tensor for tensor in arguments if tensor is not None]
         return any(forward_ad.unpack_dual(t, level=0).tangent is not None for t in tensors)
     return False
@@ -75,13 +94,55 @@ def ops_are_watched() -> bool:
         or torch._C._is_tracing()
         or torch.autograd.profiler._is_profiler_enabled
         or forward_ad._current_level >= 0
-        or not _plain_keys  # see ``notice_compiled_forward_mode``
+        # As under enable_grad inside inference_mode, where no op records a graph.
+        or (torch.is_grad_enabled() and torch._C._dispatch_tls_is_dispatch_key_excluded(_AUTOGRAD))
     )
+
+
+def has_function_mode() -> bool:
+    """Whether a TorchFunctionMode is on, other than torch's own for default devices and tracing."""
+    for position in range(torch._C._len_torch_function_stack()):
+        if not type(torch._C._get_function_stack_at(position)).__module__.startswith("torch."):
+            return True
+    return False
 
 
 def saved_tensors_are_hooked() -> bool:
     """As they are inside a checkpoint."""
     return torch._C._autograd._top_saved_tensors_default_hooks(False) is not None
+
+
+def current_checkpoint() -> tuple[object, bool] | None:
+    """Torch's record of the non-reentrant checkpoint that is running, and whether it recomputes."""
+    hooks = torch._C._autograd._top_saved_tensors_default_hooks(False)
+    if hooks is None or getattr(hooks[0], "__module__", None) != checkpoint.__name__:
+        return None
+    # Only its hooks hold it: the forward's directly, and the recomputation's weakly.
+    for cell in inspect.unwrap(hooks[0]).__closure__ or ():
+        held = cell.cell_contents
+        region = held() if isinstance(held, weakref.ref) else held
+        if type(region).__name__ == "_CheckpointFrame":
+            return region, region is not held
+    return None
+
+
+def checkpoint_policy_skips(op: OpOverload, *args: Any, **kwargs: Any) -> bool:
+    """Whether a selective checkpoint is running whose policy does not save this op."""
+    for position in range(dispatch_modes_active()):
+        mode: Any = torch._C._get_dispatch_stack_at(position)
+        if type(mode).__module__ != checkpoint.__name__:
+            continue
+        # The recomputation's mode may lack the policy, but it shares the forward's storage.
+        key = "fused_act", op
+        if key not in mode.storage and hasattr(mode, "policy_fn"):
+            context = checkpoint.SelectiveCheckpointContext(is_recompute=False)
+            try:
+                mode.storage[key] = mode.policy_fn(context, op, *args, **kwargs)
+            except (AttributeError, TypeError):  # it reads the op's output, which is None as yet
+                mode.storage[key] = False
+        policies = checkpoint.CheckpointPolicy
+        return mode.storage.get(key) not in (True, policies.MUST_SAVE, policies.PREFER_SAVE)
+    return False
 
 
 def is_untouched(module: Any, but_for_forward: bool = False) -> bool:
@@ -142,12 +203,26 @@ def below_autograd(op: OpOverload, keyset: KeySet, *args: Any, **kwargs: Any) ->
         return op.redispatch(keyset & _BELOW_AUTOGRAD, *args, **kwargs)
 
 
+def aten_overloads(name: str) -> list[OpOverload]:
+    packet: Any = getattr(torch.ops.aten, name, None)
+    names = packet.overloads() if isinstance(packet, torch._ops.OpOverloadPacket) else ()
+    return [getattr(packet, overload) for overload in names]
+
+
 def aten_has_kernel(name: str, key: str) -> bool:
     """Autocast's lists of ops are not public."""
-    qualified = f"aten::{name}"
-    return hasattr(torch.ops.aten, name) and torch._C._dispatch_has_kernel_for_dispatch_key(
-        qualified, key
+    return any(
+        torch._C._dispatch_has_kernel(op.name())
+        and torch._C._dispatch_has_kernel_for_dispatch_key(op.name(), key)
+        for op in aten_overloads(name)
     )
+
+
+def is_aten_binding(function: Any) -> bool:
+    """Whether it is one of the C++ functions behind torch.*, torch.special.* and F.*."""
+    spaces = torch._C._VariableFunctions, torch._C._nn, torch._C._special, torch._C._linalg  # type: ignore[attr-defined]
+    name = function.__name__ if inspect.isbuiltin(function) else ""
+    return any(getattr(space, name, None) is function for space in spaces)
 
 
 def hidden_from_dynamo(function: _Function) -> _Function:
@@ -158,6 +233,12 @@ def hidden_from_dynamo(function: _Function) -> _Function:
     frames = torch._C._dynamo.eval_frame
     skip = frames._FrameAction.SKIP
     frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(skip, skip))
+    return function
+
+
+def constant_under_dynamo(function: _Function) -> _Function:
+    """As torch.compiler.assume_constant_result, without its import of Dynamo."""
+    function._dynamo_marked_constant = True  # type: ignore[attr-defined]
     return function
 
 
@@ -193,8 +274,8 @@ def guard_on(function: Callable[[], str | int]) -> None:
 def notice_compiled_forward_mode() -> None:
     """A graph of Dynamo's enters a dual level unseen by ``forward_mode_active``.
 
-    Once there is such a graph, any tensor may have a tangent, and so no call is plain.
+    Once there is such a graph, ``has_tangent`` must ask the tensors themselves.
     """
+    global _compiled_forward_mode
     if forward_mode_active() and _dynamo_translator():
-        _plain_keys.clear()
-        _plain_keysets.clear()
+        _compiled_forward_mode = True

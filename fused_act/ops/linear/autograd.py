@@ -1,4 +1,13 @@
-"""The backward of ``linear_act`` and ``mlp``, and what it keeps."""
+"""The backward of ``linear_act`` and ``mlp``, and what it keeps.
+
+One kernel computes the first layer, but autograd sees the graph that F.linear would leave:
+
+    x ─ _InputGradient ┬ _Projection (gate) ┬ _Output (the activation, and any last projection)
+                       └ _Projection (up) ──┘
+
+A single weight's ``_Projection`` takes x itself. Each weight joins at a node with one output, and
+each node computes only what this backward pass asks for. Pipelining's split backward needs both.
+"""
 
 import math
 from collections.abc import Callable, Mapping, Sequence
@@ -10,11 +19,10 @@ from torch import Tensor
 from fused_act.backends.job import Tensors
 from fused_act.formula.definition import Formula, Math
 from fused_act.ops import internals
-from fused_act.ops.activation import Activation, call, op_of, saves_output
+from fused_act.ops.activation import Activation, call, op_of
 from fused_act.ops.autograd import needs_gradient
-from fused_act.ops.calls import given
 from fused_act.ops.linear import execution
-from fused_act.ops.linear.calls import BLOCK, LAYER, Block, Layer, linear
+from fused_act.ops.linear.calls import BLOCK, LAYER, Block, linear
 
 _Forward = Callable[[Any], Tensor]
 # From an op's tensors and options, the forward of any tensors like those. If ``planned``, that
@@ -28,12 +36,14 @@ class _Setup(NamedTuple):
     options: Mapping[str, Any]
     formula: Formula
     recompute: bool
+    weights: int  # of the first layer
     project: execution.Plan  # gives any pre-activations to keep, and then the value
 
 
 def prepare_linear_act(example: Any, options: Mapping[str, Any], planned: bool) -> _Forward:
-    setup, absent = _set_up(example, options, planned), [None] * (LAYER - len(example))
-    return lambda tensors: _Function.apply(setup, None, None, *tensors, *absent)[0]
+    absent = [None] * (LAYER - len(example))
+    setup = _set_up([*example, *absent], options, planned)
+    return lambda tensors: _forward(setup, None, None, (*tensors, *absent))
 
 
 def prepare_mlp(example: Any, options: Mapping[str, Any], planned: bool) -> _Forward:
@@ -47,8 +57,7 @@ def prepare_mlp(example: Any, options: Mapping[str, Any], planned: bool) -> _For
         x, w_in, w_out, b_in, b_out, *others = [*tensors, *absent]
         if frozen:
             return linear(setup.project((x, w_in, b_in, *others))[0], w_out, b_out)
-        result, product, *_ = _Function.apply(setup, w_out, b_out, x, w_in, b_in, *others)
-        return result if product is None else _LastProduct.apply(result, product)
+        return _forward(setup, w_out, b_out, (x, w_in, b_in, *others))
 
     return mlp
 
@@ -68,81 +77,154 @@ def _set_up(
 
     executor = execution.KEEPING if keeps else execution.LAYER
     project = executor.plan(example, options) if planned else through_op
-    return _Setup(options, formula, recompute, project)
+    return _Setup(options, formula, recompute, 1 if example[3] is None else 2, project)
 
 
-class _Function(internals.SingleLevelFunction):
-    """A layer, and the last projection if there is one.
+def _forward(setup: _Setup, w_out: Any, b_out: Any, tensors: tuple[Any, ...]) -> Tensor:
+    with torch.set_grad_enabled(False):
+        *kept, value = setup.project(tensors)
+    x, weight, bias, up_weight, up_bias, *learnable = tensors
+    # F.linear saves views, which keep their memory when something assigns to a tensor's .data.
+    weight, saved_x = weight[...], x if x.ndim == 2 else x[...]
+    if up_weight is None:
+        result = kept[0] if kept else _placeholder(value, weight)
+        preactivations = [_Projection.apply((result, saved_x, True), x, weight, bias)]
+    else:
+        up_weight = up_weight[...]
+        preactivations = kept or [_placeholder(value, weight) for _ in range(2)]
+        if x.requires_grad:
+            preactivations = [*_InputGradient.apply((preactivations, weight, up_weight), x)]
+        for i, (w, b) in enumerate(((weight, bias), (up_weight, up_bias))):
+            if w.requires_grad or (b is not None and b.requires_grad):
+                source = preactivations[i]
+                preactivations[i] = _Projection.apply(
+                    (source.detach(), saved_x, False), source, w, b
+                )
+    layer = (saved_x, weight, bias, up_weight, up_bias) if setup.recompute else ()
+    w_out = w_out if w_out is None else w_out[...]
+    # A checkpoint stops recomputing once all is saved, which a Function does only when it returns.
+    # Being apart, the last product is skipped then, as eager's is.
+    apart = w_out is not None and internals.saved_tensors_are_hooked()
+    result = _Output.apply((setup, value, layer, apart), w_out, b_out, *preactivations, *learnable)
+    return _LastProduct.apply((value, w_out, b_out), result) if apart else result  # type: ignore[no-any-return]
 
-    It returns the result and None, or the arguments of ``_LastProduct``. What it keeps it also
-    returns, so that a second derivative can find its way back through that.
-    """
+
+def _placeholder(like: Tensor, weight: Tensor) -> Tensor:
+    """Stands in autograd's graph for a projection's result that is not kept."""
+    return like.new_empty_strided((*like.shape[:-1], weight.shape[0]), [0] * like.ndim)
+
+
+# Each Function's first argument is a tuple, whose tensors are no inputs to autograd. One that is
+# saved keeps its own history, through which a second derivative finds its way.
+
+
+class _InputGradient(internals.SingleLevelFunction):
+    """Sums the gate's and the up's share in the second GEMM, where autograd would add a pass."""
 
     @staticmethod
-    def forward(ctx: Any, setup: _Setup, w_out: Any, b_out: Any, *tensors: Any) -> tuple[Any, ...]:
-        *kept, value = setup.project(tensors)
-        x, weight, _, up_weight, _, *learnable = tensors
-        ctx.setup, ctx.weights = setup, 1 if up_weight is None else 2
-        if not setup.recompute:
-            needs_x, needs_weight, _, needs_up_weight = ctx.needs_input_grad[3:7]
-            x = x if needs_weight or needs_up_weight else None
-            weights = (weight, None, up_weight, None) if needs_x else (None,) * 4
-            tensors, kept = (x, *weights, *learnable), kept or [value]
-        ctx.save_for_backward(w_out, *tensors, *kept)
+    def forward(ctx: Any, known: Any, x: Tensor) -> tuple[Tensor, ...]:
+        preactivations, *weights = known
+        ctx.save_for_backward(*weights)
         ctx.set_materialize_grads(False)
-        if w_out is None:
-            return value, None, *[tensor for tensor in kept if tensor is not value]
-        # Detached, as F.linear may give a view, which callers could then not update in place.
-        if not internals.saved_tensors_are_hooked():
-            return linear(value, w_out, b_out).detach(), None, *kept
-        shape = (*value.shape[:-1], w_out.shape[0])
-        stand_in = value.new_empty_strided(shape, [0] * len(shape))
-        return stand_in, lambda: linear(value, w_out, b_out).detach(), *kept
+        return tuple(preactivations)
 
     @staticmethod
     @internals.hidden_from_dynamo
-    def backward(
-        ctx: Any, grad: Tensor | None, _: None, *kept_grads: Tensor | None
-    ) -> tuple[Any, ...]:
-        w_out, *saved = ctx.saved_tensors
-        needs_w_out, needs_b_out, *needs = ctx.needs_input_grad[1:]
-        layer, kept, learning = Layer(*saved[:LAYER]), saved[len(needs) :], needs[LAYER:]
-        options = {**ctx.setup.options, "learnable": saved[LAYER : len(needs)]}
-        _check_formula(ctx.setup.formula, options)
+    def backward(ctx: Any, *grads: Tensor | None) -> tuple[None, Tensor | None]:
+        terms = [(g, weight) for g, weight in zip(grads, ctx.saved_tensors) if g is not None]
         with internals.without_autocast():
-            w_out_grad = b_out_grad = None
-            # Those of the pre-activations, and then of the activation's tensors that learn.
-            gradients: Sequence[Tensor] = []
-            if grad is not None and w_out is None:
+            return None, _input_gradient(*terms) if terms else None
+
+
+class _Projection(internals.SingleLevelFunction):
+    """F.linear's backward. Unless its ``source`` is x, it hands its gradient on unchanged."""
+
+    @staticmethod
+    def forward(ctx: Any, known: Any, source: Tensor, weight: Tensor, bias: Any) -> Any:
+        result, x, ctx.from_x = known
+        _, needs_source, needs_weight, _ = ctx.needs_input_grad
+        ctx.save_for_backward(
+            x if needs_weight else None, weight if needs_source and ctx.from_x else None
+        )
+        ctx.set_materialize_grads(False)
+        return result
+
+    @staticmethod
+    @internals.hidden_from_dynamo
+    def backward(ctx: Any, grad: Tensor | None) -> tuple[Tensor | None, ...]:
+        if grad is None:
+            return None, None, None, None
+        x, weight = ctx.saved_tensors
+        _, needs_source, needs_weight, needs_bias = internals.gradients_needed(ctx)
+        with internals.without_autocast():
+            return (
+                None,
+                (_input_gradient((grad, weight)) if needs_source else None) if ctx.from_x else grad,
+                _rows(grad).T @ _rows(x) if needs_weight else None,
+                _rows(grad).sum(0) if needs_bias else None,
+            )
+
+
+class _Output(internals.SingleLevelFunction):
+    """Its inputs are any last projection's tensors, the pre-activations, and the activation's."""
+
+    @staticmethod
+    def forward(ctx: Any, known: Any, w_out: Any, b_out: Any, *tensors: Tensor) -> Any:
+        ctx.setup, value, layer, apart = known
+        weights, kept = ctx.setup.weights, layer
+        if not layer:
+            kept = (value,) if ctx.setup.formula.saves_output else tensors[:weights]
+        if not layer and ctx.setup.formula.saves_output:
+            ctx.placeholder = tensors[0]
+        ctx.save_for_backward(w_out, *tensors[weights:], *kept)
+        ctx.set_materialize_grads(False)
+        if w_out is None:
+            return value
+        # Detached, as F.linear may give a view, which callers could then not update in place.
+        return _placeholder(value, w_out) if apart else linear(value, w_out, b_out).detach()
+
+    @staticmethod
+    @internals.hidden_from_dynamo
+    def backward(ctx: Any, grad: Tensor | None) -> tuple[Tensor | None, ...]:
+        if grad is None:
+            return (None,) * len(ctx.needs_input_grad)
+        setup, (w_out, *saved) = ctx.setup, ctx.saved_tensors
+        _, needs_w_out, needs_b_out, *needs = internals.gradients_needed(ctx)
+        learning = needs[setup.weights :]
+        learnable, kept = saved[: len(learning)], saved[len(learning) :]
+        options = {**setup.options, "learnable": learnable}
+        _check_formula(setup.formula, options)
+        w_out_grad = b_out_grad = None
+        with internals.without_autocast():
+            if w_out is None:
                 gradients = _activation(options).backward(grad, kept, learning)
-            elif grad is not None:
+            else:
+                if setup.formula.saves_output and not setup.recompute and torch.is_grad_enabled():
+                    # The value was saved without a history, which a second derivative needs.
+                    known = setup, kept[0].detach(), (), False
+                    kept = [_Output.apply(known, None, None, ctx.placeholder, *learnable)]
                 grad = grad.contiguous()  # once, for all of its uses
                 gradients, w_out_grad = _through_last_layer(
-                    grad, w_out, layer, kept, options, needs, needs_w_out
+                    setup, grad, w_out, kept, options, needs, needs_w_out
                 )
                 b_out_grad = _rows(grad).sum(0) if needs_b_out else None
-            if given(*kept_grads):
-                gradients = _add_second_order(gradients, kept_grads, kept, options, learning)
-            own = _layer_gradients(gradients[: ctx.weights], layer, needs)
-        learned = iter(gradients[ctx.weights :])
-        own += [next(learned, None) if learns else None for learns in learning]
+        found = iter(gradients)
+        own = [
+            next(found, None) if wanted else None for wanted in [True] * setup.weights + learning
+        ]
         return None, w_out_grad, b_out_grad, *own
 
 
 class _LastProduct(internals.SingleLevelFunction):
-    """Computes an MLP's result, and hands its gradient to the stand-in.
-
-    A checkpoint stops recomputing once all is saved, which a Function does only when it returns.
-    Being apart, this product is skipped then, as eager's is.
-    """
+    """Computes an MLP's result, and hands its gradient to the placeholder."""
 
     @staticmethod
-    def forward(ctx: Any, stand_in: Tensor, product: Callable[[], Tensor]) -> Tensor:
-        return product()
+    def forward(ctx: Any, known: Any, placeholder: Tensor) -> Tensor:
+        return linear(*known).detach()
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
-        return grad, None
+    def backward(ctx: Any, grad: Tensor) -> tuple[None, Tensor]:
+        return None, grad
 
 
 def _activation(options: Mapping[str, Any]) -> Activation:
@@ -162,62 +244,47 @@ def _check_formula(then: Formula, options: Mapping[str, Any]) -> None:
 
 
 def _through_last_layer(
+    setup: _Setup,
     grad: Tensor,
     w_out: Tensor,
-    layer: Layer,
     kept: Tensors,
     options: Mapping[str, Any],
     needs: list[bool],
     needs_w_out: bool,
-) -> tuple[Tensors, Tensor | None]:
-    """The activation's gradients, and that of ``w_out``."""
-    value = kept[0] if kept and saves_output(options) else None
-    if not kept and (any(needs) or needs_w_out):
-        *kept, value = call("_linear_act_for_backward", *layer, grad, **options)
-        kept = [value] if saves_output(options) else kept
-    gradients, learning = [], needs[LAYER:]
+) -> tuple[list[Tensor], Tensor | None]:
+    """The gradients of the pre-activations and the activation's tensors, and that of ``w_out``."""
+    gradients: list[Tensor] = []
+    if not (any(needs) or needs_w_out):
+        return gradients, None
+    value = kept[0] if setup.formula.saves_output else None
+    if setup.recompute:
+        *kept, value = call("_linear_act_for_backward", *kept, grad, **options)
+        kept = [value] if setup.formula.saves_output else kept
     if any(needs):
         extras: dict[str, Any] = {"return_value": needs_w_out and value is None}
-        if any(learning):  # the GEMM's epilogue has no sums, and the elementwise kernel does
+        # The GEMM's epilogue has no sums, and the elementwise kernel does.
+        if any(learning := needs[setup.weights :]):
             gradients = _activation(options).backward(grad @ w_out, kept, learning, **extras)
         else:
             gradients = call("_mlp_backward", grad, w_out, *(*kept, None)[:2], **options, **extras)
         value = gradients.pop() if extras["return_value"] else value
-    return gradients, _rows(grad).T @ _rows(value) if needs_w_out and value is not None else None
+    if not needs_w_out:
+        return gradients, None
+    value = _activation(options).forward(kept) if value is None else value
+    return gradients, _rows(grad).T @ _rows(value)
 
 
-def _add_second_order(
-    gradients: Tensors,
-    kept_grads: Sequence[Any],
-    kept: Tensors,
-    options: Mapping[str, Any],
-    learning: list[bool],
-) -> list[Tensor]:
-    extras = [torch.zeros_like(t) if grad is None else grad for grad, t in zip(kept_grads, kept)]
-    if saves_output(options):
-        extras = _activation(options).backward(extras[0], kept, learning)
-    sums = [a + b for a, b in zip(gradients, extras)]
-    return [*sums, *gradients[len(sums) :], *extras[len(sums) :]]
-
-
-def _layer_gradients(gradients: Sequence[Any], layer: Layer, needs: list[bool]) -> list[Any]:
-    """In the order of a layer's tensors. A frozen one costs no product."""
-    results: list[Tensor | None] = [None] * len(layer)
-    for i, gradient in enumerate(map(_rows, gradients)):
-        weight, bias = 1 + 2 * i, 2 + 2 * i
-        if needs[weight]:
-            results[weight] = gradient.T @ _rows(layer.x)
-        if needs[bias]:
-            results[bias] = gradient.sum(0)
-    if needs[0] and gradients:
-        total = _rows(gradients[0]) @ layer.weight
-        if layer.up_weight is not None:
-            # In place spares a copy, but FlopCounterMode would not count it.
-            add = total.addmm if internals.dispatch_modes_active() else total.addmm_
-            total = add(_rows(gradients[1]), layer.up_weight)
-        results[0] = total.view(*gradients[0].shape[:-1], total.shape[-1])
-    return results
+def _input_gradient(first: tuple[Tensor, Tensor], *others: tuple[Tensor, Tensor]) -> Tensor:
+    """The sum of ``grad @ weight`` over such pairs."""
+    total = _rows(first[0]) @ first[1]
+    for grad, weight in others:
+        # In place spares a copy, but FlopCounterMode would not count it.
+        add = total.addmm if internals.dispatch_modes_active() else total.addmm_
+        total = add(_rows(grad), weight)
+    return total.view(*first[0].shape[:-1], total.shape[-1])
 
 
 def _rows(tensor: Tensor) -> Tensor:
+    if tensor.ndim == 2:
+        return tensor
     return tensor.reshape(math.prod(tensor.shape[:-1]), tensor.shape[-1])

@@ -7,7 +7,6 @@ from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from fused_act.backends.job import Job, Role, Tensors
@@ -15,6 +14,7 @@ from fused_act.backends.product import Part, Product, parts_of
 from fused_act.formula.definition import Math
 from fused_act.ops.activation import Activation
 from fused_act.ops.calls import Arguments, check_tensor, given, parameter_roles
+from fused_act.ops.internals import aten_linear
 
 
 class Layer(NamedTuple):
@@ -61,7 +61,8 @@ LAYER, BLOCK, KEEPING, BACKWARD = len(Layer._fields), len(Block._fields), len(La
 
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     # With a strided bias, F.linear takes another path on CUDA, which rounds differently.
-    return F.linear(x, weight, None if bias is None else bias.contiguous())
+    result: Tensor = aten_linear(x, weight, None if bias is None else bias.contiguous())
+    return result
 
 
 def _check_layer(name: str, layer: Layer, activation: Activation) -> int:

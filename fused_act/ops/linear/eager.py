@@ -85,7 +85,9 @@ def _under_autocast(tensors: Any, bound: Bound, layout: str, recompute: bool) ->
     with internals.without_autocast():
         if fingerprint(tensors) is None:
             return None
-        return run(tuple(autocast.cast_for_product(tensors, kind)), bound, layout, recompute)
+    tensors = tuple(autocast.cast_for_product(tensors, kind))
+    with internals.without_autocast():
+        return run(tensors, bound, layout, recompute)
 
 
 def _plan(tensors: Any, options: Mapping[str, Any], recompute: bool) -> _Plan:
@@ -103,7 +105,7 @@ def _plan(tensors: Any, options: Mapping[str, Any], recompute: bool) -> _Plan:
     if needs_gradient(tensors):
         prepare = autograd.prepare_mlp if is_block else autograd.prepare_linear_act
         return prepare(tensors, {**options, "recompute": recompute}, planned=True)
-    first, linear = executor.plan(tensors, options), torch.nn.functional.linear
+    first, linear = executor.plan(tensors, options), internals.aten_linear
     if is_block:
         return lambda tensors: linear(first(tensors)[0], tensors[2], tensors[4])
     return lambda tensors: first(tensors)[0]

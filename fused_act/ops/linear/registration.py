@@ -79,6 +79,9 @@ def _register(
             return checked(differentiable if prepare else composed, tensors, options)
         if plain:
             return result(run(tensors, settle(options)))
+        # Such a policy may save aten.mm, which it must then see.
+        if internals.checkpoint_policy_skips(op, *arguments, **options):
+            return checked(composed, tensors, options)
         return internals.below_autograd(op, keyset, *arguments, **settle_and_guard(options))
 
     _library.impl(op, device_kernel, "CompositeExplicitAutograd")
