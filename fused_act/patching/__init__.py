@@ -4,9 +4,10 @@ import warnings
 
 from torch import nn
 
-from fused_act.patching import swap
+from fused_act.patching import survey, swap
+from fused_act.patching.outcome import outcome_of
+from fused_act.patching.refusal import LeftAlone
 from fused_act.patching.report import Report
-from fused_act.patching.standins import LeftAlone, is_projection
 
 
 def patch(model: nn.Module, *, recompute: bool = False) -> Report:
@@ -16,16 +17,28 @@ def patch(model: nn.Module, *, recompute: bool = False) -> Report:
     left alone. With ``recompute``, an MLP's backward keeps only its input.
     """
     _check_is_module("patch", model)
-    report = Report()
+    report, recomputes = Report(), False
     for name, module in model.named_modules():
-        if method := swap.method_of(module):
+        if method := survey.method_of(module):
             try:
-                report._add(name, swap.install(module, method, recompute).describe(module))
+                outcome = outcome_of(module, swap.install(module, method, recompute))
             except LeftAlone as reason:
-                if _is_block(module):
+                if survey.is_block(module):
                     report.skipped[name] = str(reason)
+                elif survey.has_mlp_of_children(module):
+                    report.skipped[name] = f"{reason}; give its MLP a module of its own"
+            else:
+                report._add(name, outcome.text)
+                recomputes |= outcome.recomputes
+        elif survey.has_mlp_of_parameters(module):
+            report.skipped[name] = "it multiplies by its own parameters: call fa.mlp there"
     if not report.patched:
         warnings.warn(f"fa.patch found nothing to fuse.\n{report}", stacklevel=2)
+    elif recompute and not recomputes:
+        warnings.warn(
+            f"recompute=True has no effect on this model. Use checkpointing instead.\n{report}",
+            stacklevel=2,
+        )
     return report
 
 
@@ -34,14 +47,6 @@ def unpatch(model: nn.Module) -> None:
     _check_is_module("unpatch", model)
     for module in model.modules():
         swap.remove(module)
-
-
-def _is_block(module: nn.Module) -> bool:
-    """Unlike a LoRA layer, which is made of projections too, or a model with blocks of its own."""
-    inner = (child for child in module.modules() if child is not module)
-    return not is_projection(module) and not any(
-        swap.method_of(child) and not is_projection(child) for child in inner
-    )
 
 
 def _check_is_module(name: str, model: object) -> None:

@@ -1,47 +1,49 @@
-"""Puts one call in the place of each stretch and its projections. It picks its depth as it runs."""
+"""One call for a stretch and its projections. It picks its depth as it runs."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.fx import Graph, Node
 
 from fused_act.backends.job import Tensors
+from fused_act.linear import is_wrapper
+from fused_act.ops.checkpoints import as_in_forward
 from fused_act.ops.definition import Bound
-from fused_act.patching.recognition import Match, recognise, tensor_keywords
-from fused_act.patching.standins import LeftAlone, Path, fetch
-from fused_act.patching.stretches import Dataflow, Stretch
-from fused_act.projections import ALONE, depth_of, eager_mlp, one_by_one, with_products
+from fused_act.ops.sharding.dispatch import any_dtensor
+from fused_act.patching.guards import Path, fetch
+from fused_act.patching.recognition import Match, tensor_keywords
+from fused_act.projections import ALONE, BOTH, depth_of, eager_mlp, one_by_one, with_products
 
-_DEPTHS = ("alone", "with the first projection", "with both projections")
+_FLOATS = (torch.bfloat16, torch.float32, torch.float16, torch.float64)
 
 # What ``eager_mlp`` takes after the module and its input.
 Shortcut = tuple[tuple[str, ...], Bound, str, bool]
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Fusion:
     match: Match
     layout: str | None  # if its input is packed
+    width: int | None  # of that input, if the layout holds for only one
     # The projections of its one input, the gate's first. Without any, it is given their results.
     firsts: tuple[Path, ...]
     up_comes_first: bool
     last: Path | None
     recompute: bool
     steps: int  # of the stretch
+    # The stretch itself, for operands on which the op would differ from it.
+    as_written: Callable[..., Any]
+    # The types of device on which autocast changes the dtype that it gives.
+    recast_on: tuple[str, ...]
 
     @property
     def built_in(self) -> bool:
         return self.match.op._signature.formula.built_in
 
-    def depth(self, module: nn.Module) -> int:
-        firsts = [fetch(module, path) for path in self.firsts]
-        return depth_of(firsts, self.last and fetch(module, self.last))
-
-    def describe(self, module: nn.Module) -> str:
-        return f"{self.match.label}, {_DEPTHS[self.depth(module)]}"
+    def layers(self, module: nn.Module) -> tuple[list[Any], Any]:
+        return [fetch(module, path) for path in self.firsts], self.last and fetch(module, self.last)
 
     @property
     def options(self) -> dict[str, Any]:
@@ -61,91 +63,66 @@ class Fusion:
         fixed, shortcut = None if op._signature.learnable else Bound(op, options), self.shortcut()
 
         def fused(module: nn.Module, *operands: Tensor) -> Tensor:
-            x = operands[0]
+            x, tensors = operands[0], operands[arity:]
             if shortcut and (value := eager_mlp(module, x, *shortcut)) is not None:
                 return value
-            tensors = operands[arity:]
-            bound = fixed or Bound(op, {**options, **tensor_keywords(tensors)})
-            firsts = [fetch(module, path) for path in self.firsts]
-            last = self.last and fetch(module, self.last)
-            depth = depth_of(firsts, last)
-            if depth != ALONE and not (tensors and _promoted(x, tensors) != x.dtype):
-                return with_products(x, firsts, last, depth, bound, layout, self.recompute)
-            function = _promoting(bound, tensors) if tensors else bound
-            return one_by_one(operands[:arity], firsts, last, function, self.up_comes_first)
+
+            def bound() -> Bound:
+                return fixed or Bound(op, {**options, **tensor_keywords(tensors)})
+
+            def activation(*inputs: Any) -> Any:
+                if self._op_takes(inputs, tensors):
+                    return bound()(*inputs)
+                return self.as_written(*inputs, *tensors)
+
+            firsts, last = self.layers(module)
+            depth = as_in_forward(depth_of(firsts, last), module, self)
+            if depth != ALONE and self._products_take(x, firsts[0].weight, tensors, depth):
+                return with_products(x, firsts, last, depth, bound(), layout, self.recompute)
+            return one_by_one(operands[:arity], firsts, last, activation, self.up_comes_first)
 
         return fused
 
+    def _op_takes(self, inputs: Sequence[Any], tensors: Tensors) -> bool:
+        x = inputs[0]
+        for each in inputs:
+            if not is_dense_float(each) or (each.dtype, each.device) != (x.dtype, x.device):
+                return False
+        return self._fits(x, x.shape[-1], tensors) and _keep_dtype(x, tensors)
 
-def _promoting(bound: Bound, tensors: Tensors) -> Callable[..., Tensor]:
-    return lambda *inputs: bound(*[x.to(_promoted(x, tensors)) for x in inputs])
+    def _products_take(self, x: Any, weight: Tensor, tensors: Tensors, depth: int) -> bool:
+        if not is_dense_float(x) or not self._fits(x, weight.shape[0], tensors):
+            return False
+        # Under autocast, the last projection hides the dtype to which tensors promote the value.
+        return _keep_dtype(x, tensors) or (depth == BOTH and _autocast_is_on(x, ("cpu", "cuda")))
+
+    def _fits(self, x: Tensor, width: int, tensors: Tensors) -> bool:
+        if self.layout and (width % 2 or (self.width is not None and width != self.width)):
+            return False
+        if self.last is None and _autocast_is_on(x, self.recast_on):
+            return False
+        shapes = (), (1,), (width // 2 if self.layout else width,)
+        return all(
+            t.dtype in _FLOATS and t.device == x.device and tuple(t.shape) in shapes
+            for t in tensors
+        )
 
 
-def _promoted(x: Tensor, tensors: Tensors) -> torch.dtype:
-    """PyTorch's dtype for the stretch. An op's own is that of its input."""
-    dtype = x.dtype
-    for tensor in tensors:
-        dtype = torch.promote_types(dtype, tensor.dtype) if tensor.ndim else dtype
-    return dtype
+def is_dense_float(x: Any) -> bool:
+    return (
+        isinstance(x, Tensor)
+        and x.dtype in _FLOATS
+        and x.layout == torch.strided
+        and not x.is_nested
+        and x.ndim > 0
+        and (not is_wrapper(x) or any_dtensor([x]))
+    )
 
 
-def fuse(module: nn.Module, graph: Graph, packed_input: bool, recompute: bool) -> list[Fusion]:
-    """Rewrites the graph in place."""
-    fusions = []
-    # One at a time, since a rewrite takes projections away from the others.
-    while stretch := (flow := Dataflow(module, graph, packed_input)).last_stretch():
-        fusions.append(_replace(graph, flow, stretch, recompute))
-    if not fusions:
-        raise LeftAlone("no activation follows its projections")
-    return fusions
+def _autocast_is_on(x: Tensor, device_types: Sequence[str]) -> bool:
+    return x.device.type in device_types and torch.is_autocast_enabled(x.device.type)
 
 
-def _replace(graph: Graph, flow: Dataflow, stretch: Stretch, recompute: bool) -> Fusion:
-    match = recognise(stretch)
-    inputs, layout = stretch.inputs[:: -1 if match.swapped else 1], None
-    replaced = {*stretch.steps, *(node for node in stretch.dtypes if len(node.users) == 1)}
-    order = list(graph.nodes)
-
-    def only_used_here(nodes: list[Node], also: list[Node]) -> bool:
-        return all(user in replaced or user in also for node in nodes for user in node.users)
-
-    def adjoining(first: Node, last: Node, others: list[Node]) -> bool:
-        """A projection cannot move past another call, which might write to its input."""
-        between = order[order.index(first) + 1 : order.index(last)]
-        return all(node in replaced or node in others or flow.is_inert(node) for node in between)
-
-    gated = len(inputs) == 2 and match.op._signature.default_layout
-    if gated and (packing := flow.packing(*inputs)) and only_used_here(packing[2], packing[2]):
-        inputs, layout = [packing[0]], packing[1]
-        replaced.update(packing[2])
-
-    end = stretch.steps[-1]
-    user = next(iter(end.users), end)
-    last = flow.projection(user) if len(end.users) == 1 and adjoining(end, user, []) else None
-
-    firsts = tuple(filter(None, map(flow.projection, inputs)))
-    up_comes_first = order.index(inputs[0]) > order.index(inputs[-1])
-    if (
-        len(firsts) == len(inputs)
-        and len({node.args[2] for node in inputs}) == 1
-        and only_used_here(inputs, [])
-        and adjoining(min(inputs, key=order.index), end, inputs)
-        # Under autocast, only a last projection hides the dtype to which tensors promote the value.
-        and (last or not stretch.tensors)
-    ):
-        replaced.update(inputs)
-        inputs = inputs[0].all_input_nodes[-1:]
-    else:
-        firsts = ()
-    if last:
-        end = user
-        replaced.add(end)
-
-    fusion = Fusion(match, layout, firsts, up_comes_first, last, recompute, len(stretch.steps))
-    with graph.inserting_after(end):
-        arguments = order[0], *inputs, *stretch.tensors
-        end.replace_all_uses_with(graph.call_function(fusion.function(len(inputs)), arguments))
-    for node in reversed(order):
-        if node in replaced:
-            graph.erase_node(node)
-    return fusion
+def _keep_dtype(x: Tensor, tensors: Tensors) -> bool:
+    """A wider vector promotes PyTorch's result, but not an op's."""
+    return all(not t.ndim or torch.promote_types(x.dtype, t.dtype) == x.dtype for t in tensors)

@@ -1,5 +1,6 @@
 """A module's rewritten forward, with all that must still hold for it to be right."""
 
+import weakref
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -9,12 +10,13 @@ from torch.compiler import is_dynamo_compiling
 from torch.fx import Graph
 
 from fused_act.backends import choice, reference
-from fused_act.ops.internals import has_global_hooks, is_exporting, is_untouched
+from fused_act.ops.internals import has_function_mode, has_global_hooks, is_exporting
 from fused_act.patching import tracing
 from fused_act.patching.check import check
-from fused_act.patching.fusion import Fusion, Shortcut, fuse
-from fused_act.patching.standins import LeftAlone, Path, Seen, fetch
-from fused_act.projections import ALONE
+from fused_act.patching.fusion import Fusion, Shortcut
+from fused_act.patching.guards import Guards, same
+from fused_act.patching.rewrite import fuse
+from fused_act.projections import ALONE, depth_of
 
 _FEW_ELEMENTS = 2**18
 
@@ -22,70 +24,57 @@ _FEW_ELEMENTS = 2**18
 class Program(NamedTuple):
     """For training, or for evaluation."""
 
-    run: Callable[..., Any]  # for real, strided inputs
+    run: Callable[..., Any]  # for dense floating-point inputs
     shortcut: Shortcut | None  # if the whole forward has become one fusion, as most do
-    children: list[str]  # which it needs
-    settings: list[tuple[Path, Any]]  # all else that it read, parents before their attributes
+    fusions: list[Fusion]
+    guards: Guards
 
 
 class Plan:
-    def __init__(self, module: nn.Module, original: Any, method: str, recompute: bool) -> None:
+    def __init__(
+        self,
+        module: nn.Module,
+        original: Any,
+        method: str,
+        recompute: bool,
+        traces: list[tracing.Trace],
+    ) -> None:
         self.original, self.method, self.recompute = original, method, recompute
         self.arguments = tracing.required_arguments(original)
-        inlined = tracing.elementwise_children(module)
-        self._inlined = [(name, type(fetch(module, (name,)))) for (name,) in inlined]
-        self._fusions: list[Fusion] = []
-        self._exportable = True
-        functions: dict[Any, tuple[Callable[..., Any], Shortcut | None]] = {}
-        programs = []
-        for training in (False, True):
-            graph, settings = tracing.trace(module, original, inlined, training)
-            spelling = tuple(tracing.spelling(graph))
-            with tracing.in_other_modes():
-                other = tracing.trace(module, original, inlined, training).graph
-            if tuple(tracing.spelling(other)) != spelling:
-                raise LeftAlone("its forward depends on whether autograd or autocast is on")
-            if spelling not in functions:
-                self._fusions = fuse(module, graph, method != "forward", recompute)
-                self._exportable &= all(each.built_in for each in self._fusions)
-                shortcut = self._fusions[0].shortcut() if _is_one_call(graph) else None
-                run, _ = functions[spelling] = reference.function_of(graph), shortcut
-                check(original, run, module, inlined, len(self.arguments), training)
-            children = [name for name in module._modules if settings.get((name,)) is Seen.SOMETHING]
-            others = [
-                item for item in settings.items() if item[0][1:] or item[0][0] not in children
-            ]
-            programs.append(Program(*functions[spelling], children, others))
-        self._evaluate, self._train = programs
+        self.spellings = [tracing.spelling(trace.graph) for trace in traces]
+        self.programs: list[Program] = []
+        for training, (graph, guards) in enumerate(traces):
+            if training and self.spellings[0] == self.spellings[1]:
+                self.programs.append(self.programs[0]._replace(guards=guards))
+                continue
+            fusions = fuse(module, graph, method != "forward", recompute)
+            shortcut = fusions[0].shortcut() if _is_one_call(graph) else None
+            run = reference.function_of(graph)
+            check(original, run, module, len(self.arguments), bool(training))
+            self.programs.append(Program(run, shortcut, fusions, guards))
+        fusions = [fusion for program in self.programs for fusion in program.fusions]
+        self._exportable = all(fusion.built_in for fusion in fusions)
         # Alone, SwiGLU and its like save only one launch.
-        self._may_lose = all(fusion.steps <= 2 for fusion in self._fusions)
-        self._has_products = any(fusion.depth(module) != ALONE for fusion in self._fusions)
+        self._may_lose = all(fusion.steps <= 2 for fusion in fusions)
+        self._has_products = _has_products(module, fusions)
 
-    def describe(self, module: nn.Module) -> str:
-        if self.program(module, ()) is None:
-            return "nothing, while its activation has hooks"
-        fusions = "; ".join(fusion.describe(module) for fusion in self._fusions)
-        return fusions if self.method == "forward" else f"{fusions}, in {self.method}"
+    def serves(self, module: nn.Module, traces: list[tracing.Trace]) -> bool:
+        return all(
+            tracing.spelling(graph) == spelling
+            and same(guards.on_module, program.guards.on_module)
+            and program.guards.bindings_hold()
+            for (graph, guards), spelling, program in zip(traces, self.spellings, self.programs)
+        ) and self._has_products == _has_products(module, self.programs[0].fusions)
 
     def program(self, module: nn.Module, inputs: tuple[Any, ...]) -> Program | None:
         """None if this call needs the module's own forward."""
         if not is_dynamo_compiling() and self._may_lose and any(map(self._loses, inputs)):
             return None
         # Another process would not have an op that was made here.
-        if (not self._exportable and is_exporting()) or has_global_hooks():
+        if (not self._exportable and is_exporting()) or has_global_hooks() or has_function_mode():
             return None
-        program, children = self._train if module.training else self._evaluate, module._modules
-        for name, kind in self._inlined:  # whose calls nobody may miss
-            child = children.get(name)
-            if type(child) is not kind or not (is_untouched(child) or _is_only_moved(child)):
-                return None
-        for name in program.children:
-            if children.get(name) is None:
-                return None
-        for path, expected in program.settings:
-            if not _still_holds(module, path, expected):
-                return None
-        return program
+        program = self.programs[1 if module.training else 0]
+        return program if program.guards.hold(module) else None
 
     def _loses(self, x: Any) -> bool:
         """A few tokens of eager inference are bound by the host, where our call costs a launch."""
@@ -101,29 +90,29 @@ class Plan:
         return dict, ({"method": self.method, "recompute": self.recompute},)
 
 
+_plans = weakref.WeakSet[Plan]()
+
+
+def plan_for(module: nn.Module, original: Any, method: str, recompute: bool) -> Plan:
+    """Equal modules share one, so that torch.compile makes one graph for all of them."""
+    traces = [tracing.trace(module, original, training) for training in (False, True)]
+    request = original, method, recompute
+    alike = (
+        each for each in list(_plans) if (each.original, each.method, each.recompute) == request
+    )
+    plan = next((each for each in alike if each.serves(module, traces)), None)
+    plan = plan or Plan(module, original, method, recompute, traces)
+    _plans.add(plan)
+    for program in plan.programs:
+        program.guards.modules.add(module)
+    return plan
+
+
+def _has_products(module: nn.Module, fusions: list[Fusion]) -> bool:
+    return any(depth_of(*fusion.layers(module)) != ALONE for fusion in fusions)
+
+
 def _is_one_call(graph: Graph) -> bool:
     call, *_, output = (node for node in graph.nodes if node.op != "placeholder")
     inputs = tuple(graph.find_nodes(op="placeholder"))
     return (call.args, call.next, output.args) == (inputs, output, (call,))
-
-
-def is_real_and_strided(x: Any) -> bool:
-    return (
-        isinstance(x, Tensor) and x.layout == torch.strided and not (x.is_nested or x.is_complex())
-    )
-
-
-def _still_holds(module: nn.Module, path: Path, expected: Any) -> bool:
-    value: Any = getattr(fetch(module, path[:-1]), path[-1], Seen.NOTHING)
-    if expected is Seen.SOMETHING:
-        return value is not None and value is not Seen.NOTHING
-    if path[-1] == "_modules":
-        value = [*value]
-    return value is expected or (type(value) is type(expected) and bool(value == expected))
-
-
-def _is_only_moved(child: Any) -> bool:
-    """accelerate's hook on a module without tensors moves its input to where it already is."""
-    moves = type(getattr(child, "_hf_hook", None)).__name__ == "AlignDevicesHook"
-    stateless = not (child._parameters or child._buffers)
-    return moves and stateless and is_untouched(child, but_for_forward=True)

@@ -1,4 +1,4 @@
-"""Which op a stretch is: a built-in that gives the same numbers, or else a new one."""
+"""Which op a stretch is: a built-in that is the same function, or else a new one."""
 
 import inspect
 import itertools
@@ -14,11 +14,14 @@ from fused_act.backends import reference
 from fused_act.formula import cache, tracing
 from fused_act.names import built_in_ops
 from fused_act.ops.definition import Op, define
-from fused_act.patching.standins import LeftAlone, first_line
+from fused_act.patching import algebra
+from fused_act.patching.operations import name_of
+from fused_act.patching.refusal import LeftAlone, first_line
 from fused_act.patching.stretches import Stretch
-from fused_act.patching.tracing import name_of, spelling
+from fused_act.patching.tracing import spelling
 
 _Function = Callable[..., Tensor]
+_NON_FINITE = (math.inf, -math.inf, math.nan, 0.5)
 
 
 class Match(NamedTuple):
@@ -32,36 +35,35 @@ _matches: dict[tuple[Any, ...], Match] = {}
 
 
 def recognise(stretch: Stretch) -> Match:
-    graph, arity = stretch.graph(), len(stretch.inputs)
+    graph, arity = stretch.formula(), len(stretch.inputs)
     key = (arity, *spelling(graph))
     if key not in _matches:
-        _matches[key] = _match(graph, arity, len(stretch.tensors), cache.digest(key)[:8])
+        _matches[key] = _match(graph, arity, len(stretch.tensors), cache.digest(key)[:12])
     return _matches[key]
 
 
 def _match(graph: Graph, arity: int, tensors: int, digest: str) -> Match:
     run, numbers = reference.function_of(graph), _numbers(graph)
-    probes = _probes(arity, tensors, numbers)
+    probes, non_finite = _probes(arity, tensors, numbers), _grid(_NON_FINITE, arity, tensors)
+    _check_is_differentiable(run, probes)
     expected = _with_gradients(lambda *operands: run(*operands)[0], probes)
-    if expected[0].dtype != torch.float64:
-        raise LeftAlone("its activation gives no floats")
 
     def agrees(function: _Function) -> bool:
+        """A second line of defence, which also compares the derivatives."""
         # 1 + tanh and 1 + erf have only this absolute accuracy in their tails.
         floor = 1e-13 * math.prod(probe.abs().clamp(min=1) for probe in probes[:arity])
         return all(
             ((a - b).abs() <= 1e-8 * b.abs() + floor)[b.isfinite()].all()
             for a, b in zip(_with_gradients(function, probes), expected)
-        )
+        ) and torch.equal(function(*non_finite).isfinite(), run(*non_finite)[0].isfinite())
 
-    for match in () if tensors else _built_ins(arity, numbers):
-        # The formula comes first, as it needs no tracing.
-        if all(agrees(_applied(form, match)) for form in (_formula_of(match), match.op)):
+    for match in () if tensors else _equal_built_ins(graph, arity, numbers):
+        if agrees(_applied(match)):
             return match
     names = ", ".join(dict.fromkeys(name_of(n) for n in graph.nodes if n.op.startswith("call")))
     match = Match(_defined(run, arity, tensors, f"patched_{digest}"), {}, f"an op of {names}")
     try:
-        if agrees(_applied(match.op, match)):
+        if agrees(_applied(match)):
             return match
     except RuntimeError as error:
         raise LeftAlone(f"its activation cannot be fused ({first_line(error)})") from None
@@ -72,16 +74,23 @@ def tensor_keywords(tensors: Sequence[Any]) -> dict[str, Any]:
     return {f"tensor_{i}": tensor for i, tensor in enumerate(tensors)}
 
 
-def _applied(function: _Function, match: Match) -> _Function:
+def _applied(match: Match) -> _Function:
     arity, order = match.op._signature.formula.arity, -1 if match.swapped else 1
-    return lambda *x: function(*x[:arity][::order], **match.options, **tensor_keywords(x[arity:]))
+    op: _Function = match.op
+    return lambda *x: op(*x[:arity][::order], **match.options, **tensor_keywords(x[arity:]))
 
 
-def _formula_of(match: Match) -> _Function:
-    """It takes its floats as tensors, as when it is traced."""
-    variant, scalars = match.op._signature.formula.select(match.options)
-    keywords = variant.keywords((), [torch.tensor(x, dtype=torch.float64) for x in scalars])
-    return lambda *inputs, **_: variant.formula.function(*inputs, **keywords)
+def _check_is_differentiable(run: Callable[..., Any], probes: list[Tensor]) -> None:
+    """An op gives every operand a gradient, and an optimizer tells zeros from None."""
+    operands = [probe.clone().requires_grad_() for probe in probes]
+    (value,) = run(*operands)
+    if value.dtype != torch.float64:
+        raise LeftAlone("its activation gives no floats")
+    if not value.requires_grad or any(
+        gradient is None
+        for gradient in torch.autograd.grad(value.sum(), operands, allow_unused=True)
+    ):
+        raise LeftAlone("its activation passes no gradient to one of its operands")
 
 
 def _numbers(graph: Graph) -> list[float]:
@@ -95,8 +104,11 @@ def _probes(arity: int, tensors: int, numbers: list[float]) -> list[Tensor]:
     """Every pair of ordinary, huge and tiny inputs, and of those on each side of each constant."""
     sizes = [10 ** (exponent / 3 + 0.01) for exponent in range(-9, 10)] + [1e-9, 1e5, 1e9, 1e15]
     sizes += [number * factor for number in numbers for factor in (0.99, 1.01)]
-    values = torch.tensor([0, *sizes, *(-size for size in sizes)], dtype=torch.float64)
-    inputs = torch.meshgrid(*[values] * arity, indexing="ij")
+    return _grid([0, *sizes, *(-size for size in sizes)], arity, tensors)
+
+
+def _grid(values: Sequence[float], arity: int, tensors: int) -> list[Tensor]:
+    inputs = torch.meshgrid(*[torch.tensor(values, dtype=torch.float64)] * arity, indexing="ij")
     return [*inputs, *(torch.tensor(0.3 + 0.4 * i, dtype=torch.float64) for i in range(tensors))]
 
 
@@ -113,20 +125,27 @@ def _with_gradients(function: _Function, probes: list[Tensor]) -> list[Tensor]:
     return results
 
 
-def _built_ins(arity: int, numbers: list[float]) -> Iterator[Match]:
+def _equal_built_ins(graph: Graph, arity: int, numbers: list[float]) -> Iterator[Match]:
+    inputs = algebra.variables(arity)
+    if (form := algebra.form_of_graph(graph, inputs)) is None:
+        return
+    last_step = name_of(graph.output_node().all_input_nodes[0])
     for op in built_in_ops():
-        formula = op._signature.formula
-        if formula.arity != arity:
+        formula, name = op._signature.formula, op.__name__.lstrip("_")
+        # The caller may write to a result that PyTorch's own spelling does not save.
+        if formula.arity != arity or (formula.saves_output and name != last_step):
             continue
         choices = [
             [p.default] * (not p.required) + (["none", "tanh"] if p.kind is str else numbers)
             for p in formula.parameters
         ]
-        for values in itertools.product(*choices):
+        for values, swapped in itertools.product(
+            itertools.product(*choices), (False, True)[:arity]
+        ):
             options = {p.name: v for p, v in zip(formula.parameters, values) if v != p.default}
-            settings = ", ".join(f"{name}={value!r}" for name, value in options.items())
-            label = op.__name__.lstrip("_") + f"({settings})" * bool(options)
-            yield from (Match(op, options, label, swapped) for swapped in (False, True)[:arity])
+            if algebra.form_of_built_in(name, inputs[:: -1 if swapped else 1], options) == form:
+                settings = ", ".join(f"{key}={value!r}" for key, value in options.items())
+                yield Match(op, options, name + f"({settings})" * bool(options), swapped)
 
 
 def _defined(run: Callable[..., Any], arity: int, tensors: int, name: str) -> Op:

@@ -1,21 +1,17 @@
 """Finds the elementwise stretches that follow a graph's projections."""
 
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass
+from typing import Any
 
-import torch
 from torch import nn
 from torch.fx import Graph, Node
 
-from fused_act.backends import reference
-from fused_act.backends.job import LAYOUTS, split
-from fused_act.formula.listing import ancestors
-from fused_act.patching.standins import Path, features_of, fetch
-from fused_act.patching.tracing import LINEAR, call_child, is_elementwise, name_of
+from fused_act.patching import operations
+from fused_act.patching.guards import Path, fetch
+from fused_act.patching.operations import CASTS, CASTS_BACK, is_elementwise, name_of, path_of
 
-# What takes a packed tensor apart, and what works out where.
-_SPLITTING = ("chunk", "split", "tensor_split", "narrow", "getitem", "getattr", "size", "floordiv")
-_CASTS_BACK = ("to", "type_as")
-_CASTS = ("float", *_CASTS_BACK)
+FUSED = "fused"  # in a node's meta, for the calls that replace stretches
 
 
 @dataclass
@@ -23,24 +19,40 @@ class Stretch:
     steps: list[Node]  # the last gives its value
     inputs: list[Node]  # one or two
     tensors: list[Node]  # parameters, and what is computed from them alone
-    dtypes: list[Node]  # of the inputs, which it casts back to
+    # What gives a cast its dtype, and the input that has the same one.
+    dtypes: Mapping[Node, Node]
 
-    def graph(self) -> Graph:
-        return _extracted([*self.inputs, *self.tensors], self.steps, self.steps[-1:])
+    def formula(self) -> Graph:
+        """As an op computes it, which widens and rounds by itself, and writes to no input."""
+        graph, copies = _with_placeholders([*self.inputs, *self.tensors])
+        for node in self.steps:
+            if name_of(node) in CASTS:
+                copies[node] = copies[node.all_input_nodes[0]]
+                continue
+            copies[node] = graph.node_copy(node, copies.__getitem__)
+            copies[node].kwargs = {k: v for k, v in copies[node].kwargs.items() if k != "inplace"}
+        graph.output((copies[self.steps[-1]],))
+        return graph
+
+    def as_written(self, inputs: list[Node], before: Collection[Node]) -> Graph:
+        """From those inputs and its tensors, through the steps ``before`` it."""
+        graph, copies = _with_placeholders([*inputs, *self.tensors])
+        for node in sorted(before):
+            copies[node] = graph.node_copy(node, copies.__getitem__)
+        for node, like in self.dtypes.items():
+            is_tensor = node.target is not getattr
+            copies[node] = (
+                copies[like] if is_tensor else graph.call_function(getattr, (copies[like], "dtype"))
+            )
+        for node in self.steps:
+            copies[node] = graph.node_copy(node, copies.__getitem__)
+        graph.output(copies[self.steps[-1]])
+        return graph
 
 
-def _extracted(inputs: list[Node], steps: list[Node], results: list[Node]) -> Graph:
+def _with_placeholders(inputs: list[Node]) -> tuple[Graph, dict[Node, Node]]:
     graph = Graph()
-    copies = {node: graph.placeholder(f"input_{i}") for i, node in enumerate(inputs)}
-    for node in steps:
-        if name_of(node) in _CASTS:  # an op widens and rounds by itself
-            copies[node] = copies[node.all_input_nodes[0]]
-            continue
-        copies[node] = graph.node_copy(node, copies.__getitem__)
-        # In place, it would write to the op's input.
-        copies[node].kwargs = {k: v for k, v in copies[node].kwargs.items() if k != "inplace"}
-    graph.output(tuple(copies[node] for node in results))
-    return graph
+    return graph, {node: graph.placeholder(f"input_{i}") for i, node in enumerate(inputs)}
 
 
 class Dataflow:
@@ -48,95 +60,124 @@ class Dataflow:
 
     def __init__(self, module: nn.Module, graph: Graph, packed_input: bool) -> None:
         self._module, self._nodes = module, list(graph.nodes)
-        self._projected: dict[Node, Node] = {}  # a projection's result or a part of it, to that
+        self.sources: dict[Node, Node] = {}  # a projection's result or a view of it, to that
         self._tensors: set[Node] = set()
         self._members: set[Node] = set()
         for position, node in enumerate(self._nodes):
             if self.projection(node) or (packed_input and position == 1):
-                self._projected[node] = node
+                self.sources[node] = node
             elif node.op.startswith("call"):
                 self._classify(node)
 
     def _classify(self, node: Node) -> None:
-        operands = set(node.all_input_nodes)
-        sources = {self._projected.get(operand) for operand in operands}
+        operands, values = set(node.all_input_nodes), {*self._members, *self.sources}
+        first: Any = next(iter(node.args), None)
         if node.target is fetch:
-            tensor = fetch(self._module, _path(node))
-            if tensor.is_floating_point() and (tensor.ndim == 1 or tensor.shape in ((), (1,))):
+            if self._is_parameter(path_of(node)):
                 self._tensors.add(node)
-        elif name_of(node) in _SPLITTING and len(sources) == 1 and (source := sources.pop()):
-            self._projected[node] = source
-        elif node.op == "call_method" and node.target in _CASTS:
-            x, *others = node.args
-            like = [n for n in others if isinstance(n, Node) and n in self._projected]
-            if (x in self._members or x in self._projected) and like == others and not node.kwargs:
+        elif not isinstance(first, Node) and not is_elementwise(node):
+            return
+        elif name_of(node) in operations.SPLITTING and first in self.sources:
+            self.sources[node] = self.sources[first]
+        elif node.op == "call_method" and node.target in CASTS:
+            known = all(self._dtype_source(like) for like in node.args[1:])
+            if first in values and known and not node.kwargs:
                 self._members.add(node)
-        elif is_elementwise(node) and operands <= self._tensors:
+        elif not is_elementwise(node):
+            return
+        elif operations.is_in_place(node):
+            if first in values and operands == {first} and self._is_private(first):
+                self._members.add(node)
+        elif operands <= self._tensors:
             self._tensors.add(node)
-        elif is_elementwise(node) and operands <= {
-            *self._tensors,
-            *self._members,
-            *self._projected,
-        }:
+        elif operands <= values | self._tensors:
             self._members.add(node)
+
+    def _is_parameter(self, path: Path) -> bool:
+        """A scalar or a vector, which nothing in the forward can write to."""
+        tensor = fetch(self._module, path)
+        for node in self._nodes:
+            if node.target is operations.call_child and path[: len(path_of(node))] == path_of(node):
+                return False
+            is_it = node.target is fetch and fetch(self._module, path_of(node)) is tensor
+            if is_it and not self._is_only_read(node):
+                return False
+        return bool(tensor.is_floating_point() and tensor.ndim <= 1)
+
+    def _is_private(self, node: Node) -> bool:
+        """Nothing else could see a write to it."""
+        is_new = node in self._members and not operations.may_return_operand(node)
+        return len(node.users) == 1 and (is_new or self.projection(node) is not None)
+
+    def _is_only_read(self, node: Node, but_by: Collection[Node] = ()) -> bool:
+        """An op reads its operands later than the steps did, and saves them for the backward."""
+        return all(
+            user in but_by
+            or FUSED in user.meta
+            or self.projection(user)
+            or (user.op != "output" and operations.only_reads(user))
+            or (
+                user.op != "output"
+                and (name_of(user) in operations.SPLITTING or operations.may_return_operand(user))
+                and self._is_only_read(user, but_by)
+            )
+            for user in node.users
+        )
+
+    def _dtype_source(self, like: object) -> Node | None:
+        if isinstance(like, Node) and like.target is getattr and like.args[1] == "dtype":
+            like = like.args[0]
+        return self.sources.get(like) if isinstance(like, Node) else None
 
     def projection(self, node: Node) -> Path | None:
         """The child's name, if the node is a plain call of one."""
-        if node.target is not call_child or len(node.args) != 3 or node.kwargs:
+        if node.target is not operations.call_child or len(node.args) != 3 or node.kwargs:
             return None
-        return _path(node) if features_of(fetch(self._module, _path(node))) else None
+        is_projection = operations.is_projection(fetch(self._module, path_of(node)))
+        return path_of(node) if is_projection and isinstance(node.args[2], Node) else None
 
     def is_inert(self, node: Node) -> bool:
         return node in self._tensors or node.target in (fetch, getattr)
 
     def last_stretch(self) -> Stretch | None:
         """The longest that has one result, at most two inputs, and their dtype."""
-        for end in (node for node in reversed(self._nodes) if node in self._members):
-            own = _reached(end, self._members)
-            steps = [node for node in self._nodes if node in own]
-            operands = dict.fromkeys(x for n in steps for x in n.all_input_nodes if x not in own)
-            tensors = [node for node in operands if node in self._tensors]
-            dtypes = [node for node in operands if _is_dtype(node)]
-            inputs = [node for node in operands if node not in tensors and node not in dtypes]
-            names = [name_of(node) for node in steps]
-            if (
-                all(own.issuperset(node.users) for node in steps[:-1])
-                and len(inputs) <= 2
-                and ("float" not in names or names[-1] in _CASTS_BACK)
-                and not LINEAR.union(_CASTS).issuperset(names)
-            ):
-                return Stretch(steps, inputs, tensors, dtypes)
-        return None
+        ends = (node for node in reversed(self._nodes) if node in self._members)
+        return next(filter(None, map(self._stretch_to, ends)), None)
 
-    def packing(self, gate: Node, up: Node) -> tuple[Node, str, list[Node]] | None:
-        """The tensor whose halves they are, its layout, and the steps that take it apart."""
-        packed = self._projected.get(gate)
-        if packed is None or packed is not self._projected.get(up) or packed in (gate, up):
-            return None
-        between = ancestors(gate, up) - ancestors(packed)
-        steps = [node for node in self._nodes if node in between]
-        halves = reference.function_of(_extracted([packed], steps, [gate, up]))
-        path = self.projection(packed)
-        features = path and features_of(fetch(self._module, path))
-        # At several ranks, since dimension 2 is only sometimes the last.
-        shapes = [(1,) * (1 + i) + (features[1] if features else 8 + 4 * i,) for i in range(3)]
-        probes = [torch.arange(shape[-1]).view(shape) for shape in shapes]
-        for layout in LAYOUTS:
-            try:
-                if all(all(map(torch.equal, halves(x), split(x, layout))) for x in probes):
-                    return packed, layout, steps
-            except (RuntimeError, IndexError, TypeError):
-                break
-        return None
+    def why_no_stretch(self) -> str:
+        activations = (node for node in self._nodes if is_elementwise(node))
+        if all(name_of(node) in operations.LINEAR for node in activations) or all(
+            self._is_only_read(source, self._members) for source in self.sources.values()
+        ):
+            return "no activation follows its projections"
+        return "a projection's result also goes where it may be written to: clone it for that use"
 
-
-def _is_dtype(node: Node) -> bool:
-    return node.target is getattr and "dtype" in node.args[1:]
-
-
-def _path(node: Node) -> Path:
-    path: Path = node.args[1]  # type: ignore[assignment]
-    return path
+    def _stretch_to(self, end: Node) -> Stretch | None:
+        own = _reached(end, self._members)
+        steps, names = sorted(own), [name_of(node) for node in sorted(own)]
+        operands = dict.fromkeys(
+            x
+            for node in steps
+            for x in node.all_input_nodes[: 1 if name_of(node) in CASTS else None]
+            if x not in own
+        )
+        tensors = [node for node in operands if node in self._tensors]
+        inputs = [node for node in operands if node not in tensors]
+        by_source = {self.sources[node]: node for node in inputs}
+        likes = {x for n in steps if name_of(n) in CASTS for x in n.all_input_nodes[1:]}
+        sources = {like: self._dtype_source(like) for like in likes.difference(inputs)}
+        dtypes = {
+            like: by_source[source] for like, source in sources.items() if source in by_source
+        }
+        fits = (
+            all(own.issuperset(node.users) for node in steps[:-1])
+            and len(inputs) <= 2
+            and len(dtypes) == len(sources)
+            and ("float" not in names or names[-1] in CASTS_BACK)
+            and not operations.LINEAR.union(CASTS).issuperset(names)
+            and all(self._is_only_read(source, but_by=own) for source in by_source)
+        )
+        return Stretch(steps, inputs, tensors, dtypes) if fits else None
 
 
 def _reached(end: Node, allowed: set[Node]) -> set[Node]:

@@ -10,28 +10,16 @@ from typing import Any
 
 import torch
 from torch import nn
+from torch.nn.utils.parametrize import is_parametrized
 
-from fused_act.blocks import MLP, GatedMLP
-from fused_act.patching.plan import Plan, is_real_and_strided
-from fused_act.patching.standins import LeftAlone, first_line, is_projection
+from fused_act.ops.checkpoints import as_in_forward
+from fused_act.patching.fusion import is_dense_float
+from fused_act.patching.plan import Plan, plan_for
+from fused_act.patching.refusal import LeftAlone, first_line
 from fused_act.projections import eager_mlp
 
 # Pickles hold this attribute, and refer to ``new_module``.
 _PLAN = "_fused_act_plan"
-# transformers' stacked experts call this between their two grouped products.
-_EXPERTS_METHOD = "_apply_gate"
-
-
-def method_of(module: nn.Module) -> str | None:
-    """The one that may hold an activation between projections."""
-    if hasattr(type(module), _EXPERTS_METHOD):
-        return _EXPERTS_METHOD
-    fusable = any(map(is_projection, module.children()))
-    return (
-        "forward"
-        if fusable and not isinstance(module, (MLP, GatedMLP, nn.ModuleList, nn.ModuleDict))
-        else None
-    )
 
 
 @functools.cache
@@ -45,15 +33,19 @@ def _subclass(base: Any, method: str) -> type[nn.Module]:
             and len(args) + len(kwargs) == len(plan.arguments)
         ):
             inputs = (*args, *map(kwargs.get, plan.arguments[len(args) :])) if kwargs else args
-            if (program := plan.program(self, inputs)) is not None:
+            if (program := as_in_forward(plan.program(self, inputs), self)) is not None:
                 if program.shortcut:  # which checks its input for less
                     names, bound, layout, recompute = program.shortcut
                     value = eager_mlp(self, inputs[0], names, bound, layout, recompute)
                     if value is not None:
                         return value
-                if all(map(is_real_and_strided, inputs)):
+                if all(map(is_dense_float, inputs)):
                     return program.run(self, *inputs)
         return inherited(self, *args, **kwargs)
+
+    # Dynamo allows each code object only a few graphs, and a model may have many kinds of block.
+    function: Any = dispatch
+    function.__code__ = function.__code__.replace(co_name=f"{base.__name__}.{method}")
 
     def reduce(self: nn.Module, protocol: Any) -> tuple[Any, ...]:
         return new_module, (base, method), self.__getstate__()
@@ -76,8 +68,11 @@ def new_module(base: Any, method: str) -> nn.Module:
 
 def install(module: nn.Module, method: str, recompute: bool) -> Plan:
     kind: Any = type(module)
+    vars(module).pop(_PLAN, None)
     if isinstance(module, (torch.fx.GraphModule, torch.jit.ScriptModule)):
         raise LeftAlone("it is a graph already")
+    if is_parametrized(module):  # whose removal expects its own class to be the module's
+        raise LeftAlone("it has a parametrization of its own: remove that first")
     original = getattr(getattr(kind, "_unpatched", kind), method)
     own = vars(module).get(method)
     if method == "forward":
@@ -91,7 +86,7 @@ def install(module: nn.Module, method: str, recompute: bool) -> Plan:
     # A new thread is outside the caller's inference mode, autocast and default device.
     try:
         with ThreadPoolExecutor(1) as thread:
-            plan = thread.submit(Plan, module, original, method, recompute).result()
+            plan = thread.submit(plan_for, module, original, method, recompute).result()
         if not hasattr(kind, "_unpatched"):
             _become(module, _subclass(kind, method))
     except LeftAlone:

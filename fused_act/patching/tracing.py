@@ -4,59 +4,46 @@ The graph's first argument is the module. It looks children and tensors up by na
 it finds the wrappers that replace them.
 """
 
-import contextlib
+import functools
 import inspect
 import operator
-import random
 import sys
-from collections.abc import Callable, Collection, Iterator
-from typing import Any, NamedTuple
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple, NoReturn
 
 import torch
 import torch.nn.functional as F
-from torch import nn
-from torch.fx import Graph, Node, Proxy
-from torch.fx.proxy import GraphAppendingTracer
+from torch import Tensor, nn
+from torch.fx import Graph, Node
 
-from fused_act.formula.primitives import PRIMITIVES
-from fused_act.patching.standins import LeftAlone, Path, StandIns, fetch, first_line, is_projection
+from fused_act.patching import bytecode, guards, operations
+from fused_act.patching.guards import ATOMS, SEQUENCES, Guards, Path, fetch
+from fused_act.patching.operations import call_child, is_elementwise, is_projection, path_of
+from fused_act.patching.refusal import LeftAlone, first_line
+from fused_act.patching.sandbox import Sandbox, refuse, refuse_call
 
-_DEVICE_TYPES = ("cpu", "cuda")
-LINEAR = frozenset(("add", "sub", "mul", "neg", "div", "truediv"))
-_ELEMENTWISE = {
-    *(name for name, row in PRIMITIVES.items() if not row.internal),
-    *("truediv", "and_", "or_", "invert", "square", "clip", "clamp_min", "clamp_max", "expit"),
-    *("relu", "relu6", "elu", "selu", "celu", "leaky_relu", "prelu", "gelu", "silu", "mish"),
-    *("hardtanh", "hardswish", "hardsigmoid", "hardshrink", "softshrink", "tanhshrink"),
-    *("softsign", "softplus", "logsigmoid", "threshold"),
-}
-_FUNCTIONS = {
-    getattr(space, name)
-    for space in (operator, torch, torch.special, F)
-    for name in _ELEMENTWISE
-    if hasattr(space, name)
-}
+_ARITHMETIC = (
+    "add",
+    "sub",
+    "mul",
+    "truediv",
+    "floordiv",
+    "mod",
+    "pow",
+    "matmul",
+    "and",
+    "or",
+    "xor",
+)
+_OTHER_OPERATORS = (
+    *("eq", "ne", "lt", "le", "gt", "ge", "neg", "pos", "abs", "invert", "getitem", "setitem"),
+)
+_CONVERSIONS = ("bool", "index", "int", "float", "len", "contains", "hash", "repr", "str", "format")
 
 
 class Trace(NamedTuple):
     graph: Graph
-    settings: dict[Path, Any]
-
-
-def call_child(module: nn.Module, path: Path, /, *args: Any, **kwargs: Any) -> Any:
-    return fetch(module, path)(*args, **kwargs)
-
-
-def name_of(node: Node) -> str:
-    return node.target if isinstance(node.target, str) else node.target.__name__
-
-
-def is_elementwise(node: Node) -> bool:
-    if node.op not in ("call_function", "call_method") or "out" in node.kwargs:
-        return False
-    if name_of(node) in ("min", "max"):  # of two tensors, and not along a dimension
-        return len(node.args) == 2 and isinstance(node.args[1], Node) and not node.kwargs
-    return node.target in (_ELEMENTWISE if node.op == "call_method" else _FUNCTIONS)
+    guards: Guards
 
 
 def required_arguments(function: Any) -> tuple[str, ...]:
@@ -66,128 +53,189 @@ def required_arguments(function: Any) -> tuple[str, ...]:
     return tuple(p.name for p in positional if p.default is p.empty)
 
 
-def _modes() -> tuple[bool, ...]:
-    return torch.is_grad_enabled(), *map(torch.is_autocast_enabled, _DEVICE_TYPES)
+class _Value:
+    """A tensor, or what is computed from one. Unlike torch.fx's Proxy, it answers no question."""
+
+    __slots__ = ("_of",)
+    __array_ufunc__ = None
+
+    def __init__(self, tracer: "_Tracer", node: Node) -> None:
+        object.__setattr__(self, "_of", (tracer, node))
+
+    def __getattribute__(self, name: str) -> Any:
+        tracer = _unwrap(self)[0]
+        if name in (*operations.METADATA, "T", "mT"):
+            return tracer.record(getattr, (self, name), {})
+        if name.startswith("_") or not callable(getattr(Tensor, name, None)):
+            raise AttributeError(f"it reads a tensor's {name}")
+        return functools.partial(tracer.method, name, self)
+
+    def __setattr__(self, name: str, value: Any) -> NoReturn:
+        refuse(f"sets a tensor's {name}")
+
+    def __iter__(self) -> Iterator["_Value"]:
+        if (count := bytecode.unpacked_count(sys._getframe(1))) is None:
+            _decides()
+        return iter(
+            [_unwrap(self)[0].record(operator.getitem, (self, i), {}) for i in range(count)]
+        )
 
 
-@contextlib.contextmanager
-def in_other_modes() -> Iterator[None]:
-    """Autograd off and autocast on, in a thread that had them the other way. It needs no GPU."""
+def _unwrap(value: _Value) -> tuple["_Tracer", Node]:
+    found: tuple[_Tracer, Node] = object.__getattribute__(value, "_of")
+    return found
+
+
+def _decides(*_: Any) -> NoReturn:
+    refuse("branches or loops on tensors or their shapes")
+
+
+def _operator(name: str, reflected: bool = False) -> Callable[..., _Value]:
+    def record(self: _Value, *others: Any) -> _Value:
+        tracer, operands = _unwrap(self)[0], (*others, self) if reflected else (self, *others)
+        tracer.sandbox.guards.bind(Tensor, f"__{'r' * reflected}{name}__")
+        return tracer.record(getattr(operator, f"__{name}__"), operands, {})
+
+    return record
+
+
+for _name in _ARITHMETIC:
+    setattr(_Value, f"__r{_name}__", _operator(_name, reflected=True))
+for _name in (*_ARITHMETIC, *(f"i{name}" for name in _ARITHMETIC), *_OTHER_OPERATORS):
+    setattr(_Value, f"__{_name}__", _operator(_name))
+for _name in _CONVERSIONS:
+    setattr(_Value, f"__{_name}__", _decides)
+
+
+class _Tracer:
+    """The sandbox's runtime, which records."""
+
+    def __init__(self, training: bool) -> None:
+        self.graph, self.sandbox = Graph(), Sandbox(self, training)
+        self._root = self.placeholder()
+
+    def placeholder(self) -> _Value:
+        return _Value(self, self.graph.placeholder(f"input_{len(self.graph.nodes)}"))
+
+    def argument(self, value: Any) -> Any:
+        kind = type(value)
+        if kind is _Value:
+            return _unwrap(value)[1]
+        if kind in SEQUENCES:
+            return (list if kind is list else tuple)(map(self.argument, value))
+        if kind is slice:
+            return slice(*self.argument((value.start, value.stop, value.step)))
+        if kind in ATOMS:
+            return value
+        if kind.__module__ == "numpy" and isinstance(value, float):
+            return float(value)
+        refuse("passes on an object that is neither a tensor nor a number")
+
+    def record(self, target: Any, args: Any, kwargs: Any) -> _Value:
+        if not all(key.isidentifier() for key in kwargs):  # they are written into the graph's code
+            refuse("passes a keyword that is not a name")
+        kind = "call_method" if isinstance(target, str) else "call_function"
+        keywords = {key: self.argument(value) for key, value in kwargs.items()}
+        return _Value(self, self.graph.create_node(kind, target, self.argument(args), keywords))
+
+    def method(self, name: str, /, *args: Any, **kwargs: Any) -> _Value:
+        self._admit(name)
+        return self.record(name, args, kwargs)
+
+    def operate(self, function: Any, args: Any, kwargs: Any) -> _Value:
+        if not _holds_value((*args, *kwargs.values())):
+            refuse_call(function, "makes a tensor that is not its own: register it as a buffer")
+        self._admit(function.__name__)
+        if getattr(function, "__globals__", None) is vars(F):  # so that `inplace` has its name
+            named = inspect.signature(function).bind(*args, **kwargs)
+            named.apply_defaults()
+            (_, first), *others = named.arguments.items()
+            args, kwargs = (first,), dict(others)
+            if function.__name__ == "dropout" and type(kwargs["p"]) in ATOMS and kwargs["p"] == 0:
+                return first  # type: ignore[no-any-return]
+        return self.record(function, args, kwargs)
+
+    def _admit(self, name: str) -> None:
+        if operations.is_random(name) and not operations.is_dropout(name):
+            refuse(f"calls {name}, which can draw random numbers")
+        # These call one another, and an override of any of them must still run.
+        for space in (torch, F, Tensor):
+            if hasattr(space, name):
+                self.sandbox.guards.bind(space, name)
+
+    def tensor(self, path: Path, real: Tensor) -> _Value:
+        return self.record(fetch, (self._root, path), {})
+
+    def child(self, path: Path, real: nn.Module, args: Any, kwargs: Any) -> _Value:
+        return self.record(call_child, (self._root, path, *args), kwargs)
+
+    def inlines(self, child: nn.Module) -> bool:
+        return is_activation(child)
+
+    def is_traced(self, value: Any) -> bool:
+        return type(value) is _Value
+
+
+def _holds_value(argument: Any) -> bool:
+    if type(argument) in SEQUENCES:
+        return any(map(_holds_value, argument))
+    return type(argument) is _Value
+
+
+def trace(module: nn.Module, function: Any, training: bool) -> Trace:
+    tracer = _Tracer(training)
+    graph, sandbox = tracer.graph, tracer.sandbox
     try:
-        for device_type in _DEVICE_TYPES:
-            torch.set_autocast_enabled(device_type, True)
-        with torch.no_grad():
-            yield
-    finally:
-        for device_type in _DEVICE_TYPES:
-            torch.set_autocast_enabled(device_type, False)
-
-
-def _random_state() -> list[Any]:
-    numpy = sys.modules.get("numpy.random")
-    return [random.getstate(), torch.get_rng_state()[:64].tolist(), numpy and numpy.get_state()[2]]
-
-
-def _in_place(function: Any) -> Callable[..., Proxy]:
-    return lambda self, other: self.tracer.create_proxy(
-        "call_function", function, (self, other), {}
-    )
-
-
-class _Value(Proxy):
-    # Proxy would make `+` of `+=`, which has another dtype and other effects.
-    __iadd__, __isub__ = _in_place(operator.iadd), _in_place(operator.isub)
-    __imul__, __itruediv__ = _in_place(operator.imul), _in_place(operator.itruediv)
-
-    @property
-    def dtype(self) -> Proxy:
-        """Recorded at once, so that a test with `is` leaves a trace."""
-        return self.tracer.create_proxy("call_function", getattr, (self, "dtype"), {})
-
-
-class _Tracer(GraphAppendingTracer):
-    def __init__(self) -> None:
-        super().__init__(Graph())
-        self._modes = _modes()
-
-    def proxy(self, node: Node) -> Proxy:
-        return _Value(node, self)
-
-    def create_arg(self, value: Any) -> Any:
-        if isinstance(value, torch.Tensor):  # a global one could change later
-            raise LeftAlone("its forward uses a tensor that is not its own")
-        return super().create_arg(value)
-
-    def create_node(self, *args: Any, **kwargs: Any) -> Node:
-        if _modes() != self._modes:
-            raise LeftAlone("its forward switches autograd or autocast")
-        # Not the base class's, which spends most of a trace's time on metadata.
-        return self.graph.create_node(*args, **kwargs)
-
-
-def trace(module: nn.Module, function: Any, inlined: Collection[Path], training: bool) -> Trace:
-    tracer = _Tracer()
-    count = 1 + len(required_arguments(function))
-    root, *inputs = (tracer.proxy(tracer.graph.placeholder(f"input_{i}")) for i in range(count))
-
-    def record(target: Any, path: Path, *args: Any, **kwargs: Any) -> Proxy:
-        return tracer.create_proxy("call_function", target, (root, path, *args), kwargs)
-
-    stand_ins = StandIns(
-        lambda path, _: lambda *args, **kwargs: record(call_child, path, *args, **kwargs),
-        lambda path, _: record(fetch, path),
-        inlined,
-        training,
-    )
-    random_state = _random_state()
-    try:
-        result = function(stand_ins.of(module), *inputs)
-        if not isinstance(result, (Proxy, tuple)):
-            raise LeftAlone(f"its forward returns a {type(result).__name__}")
-        tracer.graph.output(tracer.create_arg(result))
+        inputs = [tracer.placeholder() for _ in required_arguments(function)]
+        result = sandbox.run(function, module, *inputs)
+        if type(result) not in (_Value, tuple):
+            refuse(f"returns a {type(result).__name__}")
+        graph.output(tracer.argument(result))
     except LeftAlone:
         raise
-    except torch.fx.proxy.TraceError:
-        raise LeftAlone("its forward branches or loops on tensors or their shapes") from None
     except Exception as error:  # a forward can raise anything on what is not a tensor
         raise LeftAlone(f"its forward cannot be traced ({first_line(error)})") from None
-    stand_ins.check_unchanged()
-    if _random_state() != random_state:
-        raise LeftAlone("its forward draws random numbers in Python")
-    for node in tracer.graph.nodes:
-        if node.target is getattr and not node.users:
-            raise LeftAlone("its forward depends on a dtype")
-        if node.target is F.dropout and node.kwargs.get("p") == 0:
-            node.replace_all_uses_with(node.all_input_nodes[0])
-            tracer.graph.erase_node(node)
-        elif node.target is fetch and not node.users:
-            tracer.graph.erase_node(node)
-    return Trace(tracer.graph, stand_ins.settings)
+    for node in graph.find_nodes(op="call_function", target=fetch):
+        if not node.users:
+            graph.erase_node(node)
+    if sandbox.may_test_for_none:
+        _require_tensors_from_children(module, graph, sandbox.guards)
+    return Trace(graph, sandbox.guards)
 
 
-def spelling(graph: Graph) -> list[tuple[Any, ...]]:
-    """Equal for two graphs that compute the same."""
+def _require_tensors_from_children(module: nn.Module, graph: Graph, required: Guards) -> None:
+    """A traced value is never None, as a child's result or a part of it may be."""
+    for node in graph.find_nodes(op="call_function", target=call_child):
+        child, path = fetch(module, path_of(node)), path_of(node)
+        indices = (user.args[1] for user in node.users if user.target is operator.getitem)
+        if any(type(index) in (int, str) for index in indices) or not (
+            is_projection(child) or operations.is_torch_layer(child)
+        ):
+            refuse(f"tests for None, which {'.'.join(path)} might return")
+        if not is_projection(child):
+            required.require(path[:-1], guards.has_object, path[-1], type(child))
+
+
+def spelling(graph: Graph) -> tuple[tuple[Any, ...], ...]:
+    """Equal for two graphs that compute the same, in any process."""
     numbers = {node: number for number, node in enumerate(graph.nodes)}
-    return [
-        (node.target, repr(torch.fx.map_arg((node.args, node.kwargs), lambda n: {"": numbers[n]})))
+    return tuple(
+        (
+            node.op,
+            getattr(node.target, "__module__", None),
+            getattr(node.target, "__name__", node.target),
+            repr(torch.fx.map_arg((node.args, node.kwargs), lambda n: {"": numbers[n]})),
+        )
         for node in graph.nodes
-    ]
+    )
 
 
-def elementwise_children(module: nn.Module) -> list[Path]:
-    """Those that are the same elementwise function in training and out of it."""
-    return [
-        (name,)
-        for name, child in module._modules.items()
-        if child is not None and not is_projection(child) and _is_activation(child)
-    ]
-
-
-def _is_activation(child: nn.Module) -> bool:
-    if any(True for _ in child.children()):
+def is_activation(child: nn.Module) -> bool:
+    """Whether it is the same elementwise function in training and out of it."""
+    if child._modules or is_projection(child) or type(child).__call__ is not nn.Module.__call__:
         return False
     try:
-        graphs = [trace(child, type(child).forward, (), mode).graph for mode in (False, True)]
+        graphs = [trace(child, type(child).forward, mode).graph for mode in (False, True)]
     except LeftAlone:
         return False
     steps = (node for node in graphs[0].nodes if node.op.startswith("call"))

@@ -1,0 +1,227 @@
+"""All that a trace relied on, and the test of it that each call makes.
+
+Guards on the module go by paths, so that equal modules share them, and Dynamo can trace them.
+Bindings are the globals, class attributes and closure cells that the forward's code read.
+"""
+
+import enum
+import functools
+import math
+import types
+import weakref
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.compiler import is_dynamo_compiling
+
+from fused_act.ops import internals
+
+Path = tuple[str, ...]
+
+ATOMS = (type(None), bool, int, float, str, type(...), torch.dtype, torch.device)
+SEQUENCES = (tuple, list, torch.Size)
+
+
+class _Missing(enum.Enum):
+    ABSENT = enum.auto()
+
+
+ABSENT = _Missing.ABSENT
+
+
+def fetch(module: Any, path: Path) -> Any:
+    for name in path:
+        module = getattr(module, name)
+    return module
+
+
+def snapshot(value: Any) -> Any:
+    """A copy of its containers, around the same objects."""
+    kind = type(value)
+    if kind is dict:
+        return {key: snapshot(item) for key, item in value.items()}
+    if kind is functools.partial:
+        return kind(value.func, *snapshot(value.args), **snapshot(value.keywords))
+    if kind in SEQUENCES:
+        return kind(map(snapshot, value))
+    return set(value) if kind is set else value
+
+
+def same(value: Any, expected: Any) -> bool:
+    """Equal for data, and identical for objects."""
+    kind = type(expected)
+    if type(value) is not kind:
+        return False
+    if kind is float:
+        return bool(value == expected) and (
+            expected != 0 or math.copysign(1, value) == math.copysign(1, expected)
+        )
+    if kind in ATOMS or kind in (set, frozenset):
+        return bool(value == expected)
+    if kind in SEQUENCES:
+        pairs = zip(value, expected)
+        return len(value) == len(expected) and all(same(a, b) for a, b in pairs)
+    if kind is dict:
+        return same(list(value.items()), list(expected.items()))
+    if kind is functools.partial:
+        return same(*([each.func, each.args, each.keywords] for each in (value, expected)))
+    return value is expected
+
+
+# The tests. None of them runs a property or a parametrization, which may change state.
+
+
+def has_value(owner: Any, name: str, expected: Any) -> bool:
+    return same(getattr(owner, name, ABSENT), expected)
+
+
+def parts_of(function: types.FunctionType) -> tuple[Any, ...]:
+    """What ``has_function`` takes."""
+    defaults = [*(function.__defaults__ or ())], function.__kwdefaults__ or {}
+    return function.__code__, *snapshot((*defaults, _contents(function)))
+
+
+def _contents(function: Any) -> list[Any]:
+    return [cell.cell_contents for cell in function.__closure__ or ()]
+
+
+def has_function(
+    owner: Any, name: str, code: Any, defaults: list[Any], keywords: Any, cells: list[Any]
+) -> bool:
+    """For one that each instance makes for itself. Dynamo can only index its parts."""
+    function: Any = getattr(owner, name, None)
+    return (
+        type(function) is types.FunctionType
+        and function.__code__ is code
+        and all(same(function.__defaults__[i], value) for i, value in enumerate(defaults))
+        and all(same(function.__kwdefaults__[key], value) for key, value in keywords.items())
+        # Once Dynamo has read a cell this way, it cannot call the function. See ``_unseen_hold``.
+        and (is_dynamo_compiling() or same(_contents(function), cells))
+    )
+
+
+def has_object(owner: Any, name: str, kind: type) -> bool:
+    return type(getattr(owner, name, None)) is kind
+
+
+def has_tensor(owner: Any, name: str) -> bool:
+    state = owner.__dict__
+    if isinstance(owner, nn.Module):
+        for table in (state["_parameters"], state["_buffers"]):
+            if name in table:
+                return table[name] is not None
+    return isinstance(state.get(name), Tensor)
+
+
+def has_child(owner: nn.Module, name: str) -> bool:
+    return owner._modules.get(name) is not None
+
+
+def has_children(owner: nn.Module, names: tuple[str, ...]) -> bool:
+    return tuple(owner._modules) == names
+
+
+def has_projection(owner: nn.Module, name: str) -> bool:
+    """A wrapper will do. A layer without weights might return its input, or write to it."""
+    child = owner._modules.get(name)
+    return child is not None and bool(child._parameters or child._modules or child._buffers)
+
+
+def has_plain_child(owner: nn.Module, name: str, kind: type) -> bool:
+    """A call of it runs that class's forward and nothing else, so it may be skipped."""
+    child = owner._modules.get(name)
+    return type(child) is kind and (internals.is_untouched(child) or _is_only_moved(child))
+
+
+def _is_only_moved(child: Any) -> bool:
+    """accelerate's hook on a module without tensors moves its input to where it already is."""
+    moves = type(getattr(child, "_hf_hook", None)).__name__ == "AlignDevicesHook"
+    stateless = not (child._parameters or child._buffers)
+    return moves and stateless and internals.is_untouched(child, but_for_forward=True)
+
+
+def inherits(owner: Any, name: str, expected: Any) -> bool:
+    return getattr(type(owner), name, ABSENT) is expected and name not in owner.__dict__
+
+
+def has_bound_method(owner: Any, name: str, function: Any) -> bool:
+    method = getattr(owner, name, None)
+    return (
+        isinstance(method, types.MethodType)
+        and method.__self__ is owner
+        and method.__func__ is function
+    )
+
+
+def is_instance(owner: Any, classes: Any, expected: bool) -> bool:
+    return isinstance(owner, classes) == expected
+
+
+class Guards:
+    def __init__(self) -> None:
+        # An owner's own guard comes before those on its attributes.
+        self.on_module: list[tuple[Path, Callable[..., bool], tuple[Any, ...]]] = []
+        self._bindings: list[tuple[Any, str, Any]] = []
+        self.modules = weakref.WeakSet[nn.Module]()  # which share them
+        self._name = str(id(self))
+        _by_name[self._name] = self
+
+    def require(self, path: Path, test: Callable[..., bool], *facts: Any) -> None:
+        """``test(what is at the path, *facts)`` must stay true."""
+        guard = path, test, facts
+        if not any(same(guard, other) for other in self.on_module):
+            self.on_module.append(guard)
+
+    def bind(self, owner: Any, name: str) -> Any:
+        """Returns the attribute of an object outside the module, which must stay as it is."""
+        value = getattr(owner, name, ABSENT)
+        if not any(other is owner and key == name for other, key, _ in self._bindings):
+            self._bindings.append((owner, name, snapshot(value)))
+        return value
+
+    def hold(self, module: nn.Module) -> bool:
+        if not (_hold_when_compiled(self._name) if is_dynamo_compiling() else self.bindings_hold()):
+            return False
+        for path, test, facts in self.on_module:
+            if not test(fetch(module, path) if path else module, *facts):
+                return False
+        return True
+
+    def bindings_hold(self) -> bool:
+        for owner, name, expected in self._bindings:
+            value = getattr(owner, name, ABSENT)
+            if value is not expected and not same(value, expected):
+                return False
+        return True
+
+    def _unseen_hold(self) -> bool:
+        """All that Dynamo does not trace: the bindings, and every module's own closures."""
+        closures = [
+            (p, facts) for p, test, facts in self.on_module if test is has_function and facts[-1]
+        ]
+        try:
+            return self.bindings_hold() and all(
+                has_function(fetch(module, path), *facts)
+                for path, facts in closures
+                for module in self.modules
+            )
+        except AttributeError:
+            return False
+
+
+_by_name = weakref.WeakValueDictionary[str, Guards]()
+_compiled = weakref.WeakValueDictionary[str, Guards]()
+
+
+@internals.constant_under_dynamo
+def _hold_when_compiled(name: str) -> bool:
+    """Dynamo cannot trace a walk through namespaces and cells, so it guards on the outcome."""
+    _compiled[name] = _by_name[name]
+    internals.guard_on(broken_bindings)
+    return _compiled[name]._unseen_hold()
+
+
+def broken_bindings() -> str:
+    return " ".join(name for name, guards in _compiled.items() if not guards._unseen_hold())

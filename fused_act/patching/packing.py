@@ -1,0 +1,97 @@
+"""Shows from their spelling that two views are the gate and the up of a packed tensor."""
+
+import enum
+import operator
+from typing import Any, NamedTuple
+
+from torch.fx import Node
+
+from fused_act.formula.listing import ancestors
+from fused_act.patching.operations import name_of
+
+
+class _Size(enum.Enum):
+    HALF = enum.auto()
+    UNKNOWN = enum.auto()
+
+
+# The start, stop and step along the last dimension.
+_Columns = tuple[Any, Any, Any]
+_FIRST, _SECOND = (0, _Size.HALF, 1), (_Size.HALF, None, 1)
+_LAYOUTS = {
+    (_FIRST, _SECOND): "gate_up",
+    (_SECOND, _FIRST): "up_gate",
+    ((0, None, 2), (1, None, 2)): "interleaved",
+}
+
+
+class Packing(NamedTuple):
+    layout: str
+    width: int | None  # the only one for which it holds, or None for any even one
+    steps: set[Node]  # which take the tensor apart
+
+
+def packing_of(packed: Node, gate: Node, up: Node) -> Packing | None:
+    parts = _columns(gate, packed), _columns(up, packed)
+    if parts[0] is None or parts[1] is None:
+        return None
+    columns, width = (parts[0], parts[1]), None
+    half = max(start if type(start) is int and step == 1 else 0 for start, _, step in columns)
+    if half:
+        width, sizes = 2 * half, {half: _Size.HALF, 2 * half: None}
+        first, second = ((sizes.get(a, a), sizes.get(b, b), step) for a, b, step in columns)
+        columns = first, second
+    layout = _LAYOUTS.get(columns)
+    return Packing(layout, width, ancestors(gate, up) - ancestors(packed)) if layout else None
+
+
+def _columns(part: Node, packed: Node) -> _Columns | None:
+    """None unless it is a range of the last dimension, with all of every other."""
+    if part.target is operator.getitem and part.args[0] is packed:
+        subscript: Any = part.args[1]
+        match subscript:
+            case (rest, slice() as last) if rest is Ellipsis:
+                bounds = last.start or 0, last.stop, last.step or 1
+                start, stop, step = (_size(bound, packed) for bound in bounds)
+                return start, stop, step
+        return None
+    index: Any = None
+    if part.target is operator.getitem and isinstance(part.args[0], Node):
+        part, index = part.args[0], part.args[1]
+    if part.op not in ("call_function", "call_method") or part.args[:1] != (packed,):
+        return None
+    operands: list[Any] = [*part.args[1:], *part.kwargs.values()]
+    if list(part.kwargs) not in ([], ["dim"], ["chunks", "dim"]):
+        return None
+    match name_of(part), operands, index:
+        case "chunk" | "tensor_split", [2, -1], 0 | 1:
+            return _SECOND if index else _FIRST
+        case "split", [[first, second], -1], 0 | 1 if first == second:
+            return _half(_size(first, packed), index == 1)
+        case "split", [size, -1], 0 | 1:
+            return _half(_size(size, packed), index == 1)
+        case "narrow", [-1, start, length], None if start in (0, length):
+            return _half(_size(length, packed), start != 0)
+    return None
+
+
+def _half(size: Any, second: bool) -> _Columns:
+    return (size, 2 * size if type(size) is int else None, 1) if second else (0, size, 1)
+
+
+def _size(value: Any, packed: Node) -> Any:
+    if value is None or type(value) is int:
+        return value
+    if isinstance(value, Node) and value.target is operator.floordiv and value.args[1] == 2:
+        return _Size.HALF if _is_width(value.args[0], packed) else _Size.UNKNOWN
+    return _Size.UNKNOWN
+
+
+def _is_width(node: Any, packed: Node) -> bool:
+    """``packed.size(-1)``, ``packed.size()[-1]`` or ``packed.shape[-1]``."""
+    if not isinstance(node, Node):
+        return False
+    if node.target is operator.getitem and isinstance(shape := node.args[0], Node):
+        whole = (shape.target, shape.args) in ((getattr, (packed, "shape")), ("size", (packed,)))
+        return whole and not shape.kwargs and node.args[1:] == (-1,)
+    return (node.target, node.args) == ("size", (packed, -1))

@@ -1,0 +1,107 @@
+"""Puts a fusion in the place of each stretch of a graph, and of the projections around it."""
+
+from torch import nn
+from torch.fx import Graph, Node
+
+from fused_act.backends import reference
+from fused_act.ops import autocast, internals
+from fused_act.patching.fusion import Fusion
+from fused_act.patching.operations import name_of
+from fused_act.patching.packing import packing_of
+from fused_act.patching.recognition import recognise
+from fused_act.patching.refusal import LeftAlone
+from fused_act.patching.stretches import FUSED, Dataflow, Stretch
+
+
+def fuse(module: nn.Module, graph: Graph, packed_input: bool, recompute: bool) -> list[Fusion]:
+    """Rewrites the graph in place."""
+    fusions = []
+    # One at a time, since a rewrite takes projections away from the others.
+    while stretch := (flow := Dataflow(module, graph, packed_input)).last_stretch():
+        fusions.append(_replace(graph, flow, stretch, recompute))
+    if not fusions:
+        raise LeftAlone(flow.why_no_stretch())
+    return fusions
+
+
+def _replace(graph: Graph, flow: Dataflow, stretch: Stretch, recompute: bool) -> Fusion:
+    match = recognise(stretch)
+    inputs, order = stretch.inputs[:: -1 if match.swapped else 1], list(graph.nodes)
+    replaced = set(stretch.steps)
+    replaced |= {n for n in stretch.dtypes if n.target is getattr and replaced.issuperset(n.users)}
+
+    def only_used_here(nodes: set[Node]) -> bool:
+        return all(user in replaced or user in nodes for node in nodes for user in node.users)
+
+    def adjoining(first: Node, last: Node, others: list[Node]) -> bool:
+        """A projection cannot move past another call, which might write to its input."""
+        between = order[order.index(first) + 1 : order.index(last)]
+        return all(node in replaced or node in others or flow.is_inert(node) for node in between)
+
+    packed, packing = flow.sources[inputs[0]], None
+    if len(inputs) == 2 and match.op._signature.default_layout:
+        packing = packing_of(packed, *inputs)
+    if packing and only_used_here(packing.steps):
+        inputs = [packed]
+        replaced |= packing.steps
+    else:
+        packing = None
+    as_written = stretch.as_written(inputs, packing.steps if packing else ())
+
+    end = stretch.steps[-1]
+    user = next(iter(end.users), end)
+    last = flow.projection(user) if len(end.users) == 1 and adjoining(end, user, []) else None
+
+    firsts = tuple(filter(None, map(flow.projection, inputs)))
+    up_comes_first = inputs[0] > inputs[-1]
+    if (
+        len(firsts) == len(inputs)
+        and len({node.args[2] for node in inputs}) == 1
+        and only_used_here(set(inputs))
+        and adjoining(min(inputs), end, inputs)
+        # Under autocast, only a last projection hides the dtype to which tensors promote the value.
+        and (last or not stretch.tensors)
+    ):
+        replaced.update(inputs)
+        inputs = inputs[0].all_input_nodes[-1:]
+    else:
+        firsts = ()
+    if last:
+        end = user
+        replaced.add(end)
+
+    fusion = Fusion(
+        match,
+        packing.layout if packing else None,
+        packing.width if packing else None,
+        firsts,
+        up_comes_first,
+        last,
+        recompute,
+        len(stretch.steps),
+        reference.function_of(as_written),
+        _recast_on(stretch),
+    )
+    with graph.inserting_after(end):
+        arguments = order[0], *inputs, *stretch.tensors
+        call = graph.call_function(fusion.function(len(inputs)), arguments)
+    call.meta[FUSED] = True
+    end.replace_all_uses_with(call)
+    for node in reversed(order):
+        if node in replaced:
+            graph.erase_node(node)
+    return fusion
+
+
+def _recast_on(stretch: Stretch) -> tuple[str, ...]:
+    def aten_name(node: Node) -> str:
+        if name_of(node) == "truediv" and not isinstance(node.args[0], Node):
+            return "reciprocal"
+        return "pow" if name_of(node) == "square" else name_of(node)
+
+    names = set(map(aten_name, stretch.steps))
+    return tuple(
+        device_type
+        for device_type, key in autocast.KEYS.items()
+        if any(internals.aten_has_kernel(name, key) for name in names)
+    )

@@ -1,0 +1,73 @@
+"""Which modules may hold an MLP. All that is known of transformers' experts is here."""
+
+import inspect
+from collections.abc import Iterator
+
+from torch import nn
+
+from fused_act.blocks import MLP, GatedMLP
+from fused_act.patching.operations import features_of, is_projection, is_torch_layer
+
+# transformers' stacked experts call this between their two grouped products.
+_EXPERTS_METHOD = "_apply_gate"
+_GROUPED = ("grouped_mm", "batched_mm", "auto")
+_CONTAINERS = (nn.ModuleList, nn.ModuleDict)
+
+
+def _projections(module: nn.Module) -> Iterator[nn.Module]:
+    for child in module.children():
+        if isinstance(child, _CONTAINERS):
+            yield from _projections(child)
+        elif is_projection(child):
+            yield child
+
+
+def method_of(module: nn.Module) -> str | None:
+    """The one that may hold an activation between projections."""
+    if hasattr(type(module), _EXPERTS_METHOD):
+        return _EXPERTS_METHOD
+    fusable = next(_projections(module), None) is not None
+    return "forward" if fusable and not isinstance(module, (MLP, GatedMLP, *_CONTAINERS)) else None
+
+
+def is_block(module: nn.Module) -> bool:
+    """Unlike a LoRA layer, which is made of projections too, or a model with blocks of its own."""
+    inner = (child for child in module.modules() if child is not module)
+    return not is_projection(module) and not any(
+        method_of(child) and not is_projection(child) for child in inner
+    )
+
+
+def has_mlp_of_children(module: nn.Module) -> bool:
+    """One projection widens its input, and another takes that or its half."""
+    shapes = [pair for pair in map(features_of, _projections(module)) if pair]
+    return not is_projection(module) and any(
+        wide in (inner, 2 * inner) and (narrow == outer or narrow < inner)
+        for i, (narrow, wide) in enumerate(shapes)
+        for inner, outer in shapes[:i] + shapes[i + 1 :]
+    )
+
+
+def has_mlp_of_parameters(module: nn.Module) -> bool:
+    """As experts have that do their own products: two matrices or stacks with a size in common."""
+    if is_projection(module) or is_torch_layer(module):
+        return False
+    weights = [p.shape[-2:] for p in module.parameters(recurse=False) if p.ndim in (2, 3)]
+    sizes = [set(shape) for shape in weights if min(shape) > 1]
+    return any(a & b for i, a in enumerate(sizes) for b in sizes[:i])
+
+
+def why_not_called(module: nn.Module, method: str) -> str | None:
+    """None if a call of the module runs that method."""
+    if method != _EXPERTS_METHOD:
+        return None
+    if not getattr(module, "has_gate", True):
+        return "its experts have no gate, and only a gate is fused in stacked experts"
+    name = getattr(getattr(module, "config", None), "_experts_implementation", None) or "eager"
+    own_forward = inspect.unwrap(type(module).forward)
+    if name in _GROUPED or (name == "eager" and method in own_forward.__code__.co_names):
+        return None
+    return (
+        f"its {name!r} implementation does not call {method}: "
+        "use model.set_experts_implementation('grouped_mm')"
+    )

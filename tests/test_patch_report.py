@@ -1,0 +1,101 @@
+"""fa.patch's report says what will run, and names each MLP that it leaves alone."""
+
+import pytest
+import torch
+from torch import nn
+
+import fused_act as fa
+from tests.blocks import HIDDEN, Block, frozen_calls, fused_calls, llama, with_between
+
+
+class Packed(torch.Tensor):
+    """As torchao's weights are, a subclass that knows F.linear."""
+
+    @classmethod
+    def __torch_function__(cls, function, types, args=(), kwargs=None):
+        with torch._C.DisableTorchFunctionSubclass():
+            return function(*args, **(kwargs or {}))
+
+
+@pytest.fixture
+def families():
+    pytest.importorskip("transformers", reason="needs transformers")
+    return pytest.importorskip("tests.families")
+
+
+def row(report):
+    return str(report).splitlines()[1].split(" 1  ")[1]
+
+
+@pytest.mark.parametrize("name", ["gate", "down"])
+def test_a_quantised_weight(name):
+    block = Block(llama)
+    layer = getattr(block, name)
+    layer._parameters["weight"] = layer.weight.detach().as_subclass(Packed)
+    assert row(fa.patch(block)) == f"swiglu, alone ({name}'s weight is a Packed)"
+    assert fused_calls(block, torch.ones(3, HIDDEN)) == ["swiglu"]
+
+
+def test_a_hook_is_named():
+    block = Block(llama)
+    block.down.register_forward_hook(lambda *_: None)
+    assert row(fa.patch(block)) == "swiglu, with the first projection (down has a hook)"
+    with block.act.register_forward_hook(lambda *_: None), pytest.warns(match="nothing to fuse"):
+        assert "its activation has a hook" in fa.patch(block).skipped[""]
+    assert fused_calls(block, torch.ones(3, HIDDEN)) == ["linear_act"]
+
+
+def test_recompute_without_effect():
+    block = Block(with_between, between=nn.Dropout(0.5))
+    with pytest.warns(UserWarning, match="recompute=True has no effect on this model"):
+        fa.patch(block, recompute=True)
+    lines = str(fa.patch(nn.ModuleList([block, Block(llama)]), recompute=True)).splitlines()
+    assert ["recompute=True has no effect" in line for line in lines[1:]] == [True, False]
+
+
+def test_patching_again_drops_what_no_longer_holds():
+    block = Block(llama)
+    fa.patch(block)
+    block.act = nn.Softmax(-1)
+    with pytest.warns(UserWarning, match="nothing to fuse"):
+        fa.patch(block)
+    block.act = nn.SiLU()
+    assert fused_calls(block, torch.ones(3, HIDDEN)) == []
+
+
+@pytest.mark.filterwarnings("ignore:fa.patch found nothing")
+@pytest.mark.parametrize("implementation", ["eager", "grouped_mm", "batched_mm"])
+@pytest.mark.parametrize("family", ["mixtral", "gpt_oss", "nemotron_h"])
+def test_experts_are_listed_as_patched_only_if_our_op_runs(family, implementation, families):
+    model = families.tiny_model(family)
+    model.set_experts_implementation(implementation)
+    report = fa.patch(model)
+    name, experts = next(pair for pair in model.named_modules() if pair[0].endswith(".experts"))
+    with frozen_calls(experts) as calls:
+        weight = next(experts.parameters())
+        width = weight.shape[1 if family == "gpt_oss" else 2]
+        experts(torch.randn(4, width), torch.tensor([[0, 1]] * 4), torch.ones(4, 2))
+    assert (name in report.patched, name in report.skipped) == (bool(calls.ours), not calls.ours)
+
+
+@pytest.mark.filterwarnings("ignore:fa.patch found nothing")
+@pytest.mark.parametrize(
+    ("family", "weight", "advice"),
+    [
+        ("whisper", ".fc1.weight", "give its MLP a module of its own"),
+        ("opt", ".fc1.weight", "give its MLP a module of its own"),
+        ("llama4_text", ".gate_up_proj", "call fa.mlp"),
+    ],
+)
+def test_every_mlp_that_is_left_alone_is_named(family, weight, advice, families):
+    model = families.tiny_model(family)
+    owners = [n.removesuffix(weight) for n, _ in model.named_parameters() if n.endswith(weight)]
+    report = fa.patch(model)
+    assert owners
+    assert all(advice in report.skipped[name] for name in owners)
+
+
+def test_pytorchs_own_transformer_layer_is_named():
+    with pytest.warns(UserWarning, match="nothing to fuse"):
+        report = fa.patch(nn.TransformerEncoderLayer(8, 2, 16))
+    assert "give its MLP a module of its own" in report.skipped[""]

@@ -1,0 +1,508 @@
+"""A patched module does what the stock one does, however its forward is written."""
+
+import copy
+import enum
+import functools
+import math
+import os
+import threading
+import time
+
+import numpy as np
+import pytest
+import torch
+import torch.nn.functional as F
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from torch import nn
+from torch.nn.utils import parametrize
+
+import fused_act as fa
+from tests.awkward import Awkward, assert_alike, twins
+from tests.blocks import fused_calls
+
+SCALE, TABLE, CALLS = 2.0, {"scale": 2.0}, []
+
+
+@pytest.fixture
+def x(device):
+    return 3 * torch.randn(200, 8, device=device, dtype=torch.float64)
+
+
+def mlp(m, x):
+    return m.c(m.act(m.a(x)) * m.b(x))
+
+
+def gated(take):
+    def body(m, x):
+        gate, up = take(m.packed(x))
+        return m.c(F.silu(gate) * up)
+
+    return body
+
+
+def around(activation):
+    return lambda m, x: m.c(activation(m.a(x)))
+
+
+def written_before(m, x):
+    h = m.a(x)
+    g = torch.sigmoid(h)
+    d = m.drop_in_place(h)
+    return m.c(g * m.b(x)) + d
+
+
+def written_after(m, x):
+    h = m.a(x)
+    y = m.c(torch.sigmoid(h) * m.b(x))
+    return y + h.mul_(2)
+
+
+def written_through_a_view(m, x):
+    both = m.packed(x)
+    g = torch.tanh(both[..., :8])
+    both[..., :4] = 0
+    return m.c(g + both[..., 8:]) + both.sum()
+
+
+def in_place_and_reused(m, x):
+    h = m.a(x)
+    return m.c(F.relu(h, True)) + h
+
+
+def in_place_and_squared(m, x):
+    h = m.a(x)
+    return m.c(F.leaky_relu(h, 0.1, inplace=True) * h)
+
+
+def buffer_written(m, x):
+    y = m.c(F.silu(m.a(x) + m.mask))
+    m.mask.mul_(0.5)
+    return y
+
+
+def dtype_in_a_table(m, x):
+    return mlp(m, x) * {torch.float64: 2}.get(x.dtype, 1)
+
+
+def dtype_tested_and_used(m, x):
+    dtype = x.dtype
+    return mlp(m, x).to(dtype) * (2 if dtype is torch.float64 else 1)
+
+
+def caught(m, x):
+    try:
+        x = x.view(200, 8) * 2
+    except RuntimeError:
+        x = x * 3
+    return mlp(m, x)
+
+
+def matched(m, x):
+    match x:
+        case torch.Tensor():
+            return mlp(m, x) * 2
+    return mlp(m, x)
+
+
+class WithBias(nn.Linear):
+    def forward(self, x):
+        return super().forward(x), None
+
+
+def optional_bias(m, x):
+    h, bias = m.other(x)
+    return mlp(m, h if bias is None else h + bias)
+
+
+class Counting(nn.Module):
+    calls = 0
+
+    def forward(self, x):
+        self.calls += 1
+        return x
+
+
+def state_after_a_call(m, x):
+    y = mlp(m, m.other(x))
+    return y * m.other.calls
+
+
+class CalledTwice(nn.SiLU):
+    def __call__(self, x):
+        return 2 * super().__call__(x)
+
+
+class Reversed(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        return F.silu(x)
+
+    @staticmethod
+    def backward(ctx, grad):
+        return -grad
+
+
+def bump(h):
+    return 3 * F.relu(1e-2 - (h - 1.2345).abs())
+
+
+BODIES = {
+    "some_rows": gated(lambda both: both[..., :128, :].chunk(2, -1)),
+    "last_row": gated(lambda both: both[-1:].chunk(2, -1)),
+    "every_other_row": gated(lambda both: (both[::2, :8], both[::2, 8:])),
+    "rows_by_width": gated(lambda both: both[: both.shape[-1]].chunk(2, -1)),
+    "shifted_halves": gated(lambda both: (both[..., 1:9], both[..., 8:])),
+    "written_before": written_before,
+    "written_after": written_after,
+    "written_through_a_view": written_through_a_view,
+    "in_place_and_reused": in_place_and_reused,
+    "in_place_and_squared": in_place_and_squared,
+    "buffer_written": buffer_written,
+    "result_written": lambda m, x: m.c(m.drop_in_place(m.a(x).clamp(min=0))),
+    "tanh_written": lambda m, x: m.c(m.drop_in_place(2 * torch.sigmoid(2 * m.a(x)) - 1)),
+    "type_is": lambda m, x: mlp(m, x) * (2 if type(m.b) is nn.Linear else 1),
+    "type_equals": lambda m, x: mlp(m, x) * (2 if type(m.b) in (nn.Linear,) else 1),
+    "class_name": lambda m, x: mlp(m, x) * len(m.b.__class__.__name__),
+    "printed": lambda m, x: mlp(m, x) * len(f"{m.b}"),
+    "same_child": lambda m, x: mlp(m, x) * (2 if m.a is m.a else 1),
+    "equal_child": lambda m, x: mlp(m, x) * (2 if m.a in (m.a, m.b) else 1),
+    "same_tensor": lambda m, x: mlp(m, x) * (2 if m.drop(x) is x else 1),
+    "has_attribute": lambda m, x: mlp(m, x) * (2 if hasattr(x, "anything") else 1),
+    "no_history": lambda m, x: mlp(m, x) * (2 if x.grad_fn is None else 1),
+    "is_tensor": lambda m, x: mlp(m, x) * (2 if torch.is_tensor(x) else 1),
+    "dtype_in_a_table": dtype_in_a_table,
+    "dtype_tested_and_used": dtype_tested_and_used,
+    "caught": caught,
+    "matched": matched,
+    "optional_bias": (optional_bias, {"other": WithBias(8, 8)}),
+    "state_after_a_call": (state_after_a_call, {"other": Counting()}),
+    "own_call": (mlp, {"act": CalledTwice()}),
+    "own_backward": around(Reversed.apply),
+    "narrow_bump": around(lambda h: F.silu(h) + bump(h)),
+    "narrow_hole": around(lambda h: torch.where((h - 1.2345).abs() < 1e-2, 0, F.gelu(h))),
+    "detached_input": lambda m, x: m.c(F.silu(m.a(x)) * m.b(x).detach()),
+    "detached_parameter": lambda m, x: m.c(F.silu(m.a(x) * m.alpha.detach())),
+    "compared_only": lambda m, x: m.c(torch.where(m.b(x) > 0, F.silu(m.a(x)), 0)),
+    "compared_parameter": lambda m, x: m.c(F.silu(h := m.a(x)) * (h > m.alpha)),
+    "times_its_width": around(lambda h: F.silu(h) * h.shape[-1]),
+    "noise": lambda m, x: mlp(m, x + torch.randn_like(x)),
+    "coin": lambda m, x: mlp(m, x) * (2 if torch.rand(()) > 0.5 else 1),
+}
+
+
+@pytest.mark.parametrize("name", BODIES)
+def test_an_awkward_forward(name, x):
+    body, members = BODIES[name] if isinstance(BODIES[name], tuple) else (BODIES[name], {})
+    stock, patched, _ = twins(Awkward(body, **copy.deepcopy(members)).to(x))
+    assert assert_alike(stock, patched, x) == 4
+
+
+@pytest.mark.parametrize(
+    "activation",
+    [
+        lambda h: torch.where(torch.isfinite(h), F.silu(h), 0),
+        lambda h: torch.where(torch.isnan(h), 0, F.relu(h)),
+        lambda h: torch.where(h > 0, h, 0),
+        lambda h: torch.where(h.abs() > 1e200, 0, F.gelu(h)),
+        lambda h: F.relu(h) + 0 * h,
+    ],
+)
+def test_inputs_that_are_huge_or_not_finite(activation, x):
+    stock, patched, _ = twins(Awkward(lambda m, x: activation(m.a(x))).to(x))
+    x[:5, 0] = torch.tensor([math.inf, -math.inf, math.nan, 1e250, -1e250])
+    torch.testing.assert_close(patched(x), stock(x), equal_nan=True)
+
+
+@pytest.mark.parametrize(
+    "body",
+    [
+        lambda m, x: CALLS.append(1) or mlp(m, x),
+        lambda m, x: print(end="") or mlp(m, x),
+        lambda m, x: mlp(m, x) * float(os.environ.get("GAIN", "1")),
+        lambda m, x: mlp(m, x) * (time.time() > 0),
+        lambda m, x: mlp(m, x) * (np.random.rand() < 2),
+    ],
+)
+def test_a_forward_that_reaches_outside_is_left_alone(body):
+    report = twins(Awkward(body))[2]
+    assert (report.patched, list(report.skipped), CALLS) == ([], [""], [])
+
+
+class Kind(enum.Enum):
+    SMOOTH, SHARP = 1, 2
+
+
+class Derived(Awkward):
+    def forward(self, x):
+        return super().forward(x) * self.twice
+
+
+def with_adapters(m, x):
+    y = mlp(m, x)
+    return y + m.adapters[0](x) if m.adapters else y
+
+
+def scaled(m, x, scale=2.0):
+    return mlp(m, x) * scale
+
+
+def setting(name, value):
+    return lambda m, patch: setattr(m, name, value)
+
+
+def linear(*sizes):
+    torch.manual_seed(2)
+    return nn.Linear(*sizes, dtype=torch.float64)
+
+
+def prune(m, patch):
+    for layer in (m.a, m.b):
+        layer.weight, layer.bias = nn.Parameter(layer.weight[:4]), nn.Parameter(layer.bias[:4])
+    m.c.weight = nn.Parameter(m.c.weight[:, :4])
+
+
+def two_in_place(m, patch):
+    m.a, m.b = nn.Identity(), nn.Sequential(nn.ReLU(inplace=True), m.b)
+
+
+def helped(m, x):
+    return m.c(m.helper(m.a(x)))
+
+
+def masked(m, x):
+    return m.c(F.silu(m.a(x)) * m.mask)
+
+
+CHANGES = {
+    "method_of_instance": (helped, setting("helper", torch.tanh)),
+    "method_of_class": (helped, lambda m, patch: patch.setattr(Awkward, "helper", lambda _, h: -h)),
+    "class_attribute": (mlp, lambda m, patch: patch.setattr(Awkward, "gain", 3.0)),
+    "property": (mlp, lambda m, patch: patch.setattr(Awkward, "twice", 5.0)),
+    "base_forward": (mlp, lambda m, patch: patch.setattr(Awkward, "forward", helped)),
+    "empty_list": (with_adapters, lambda m, patch: m.adapters.append(linear(8, 8))),
+    "isinstance": (
+        lambda m, x: mlp(m, x) * (2 if isinstance(m.b, nn.Linear) else 1),
+        lambda m, patch: setattr(m, "b", nn.Sequential(m.b)),
+    ),
+    "hasattr": (lambda m, x: mlp(m, x) * (2 if hasattr(m, "new") else 1), setting("new", None)),
+    "bias": (
+        lambda m, x: mlp(m, x) * (2 if m.b.bias is None else 1),
+        lambda m, patch: setattr(m.b, "bias", None),
+    ),
+    "enum": (
+        lambda m, x: mlp(m, x) * (2 if m.kind is Kind.SHARP else 1),
+        setting("kind", Kind.SHARP),
+    ),
+    "global": (
+        lambda m, x: mlp(m, x) * SCALE,
+        lambda m, patch: patch.setitem(globals(), "SCALE", 3.0),
+    ),
+    "global_table": (
+        lambda m, x: mlp(m, x) * TABLE["scale"],
+        lambda m, patch: patch.setitem(TABLE, "scale", 3.0),
+    ),
+    "default": (scaled, lambda m, patch: patch.setattr(scaled, "__defaults__", (3.0,))),
+    "code": (helped, lambda m, patch: patch.setattr(helped, "__code__", masked.__code__)),
+    "bool_buffer": (masked, lambda m, patch: setattr(m, "mask", m.mask > 1)),
+    "integer_buffer": (masked, lambda m, patch: setattr(m, "mask", (3 * m.mask).long())),
+    "matrix_buffer": (masked, lambda m, patch: setattr(m, "mask", m.mask.cumsum(0).repeat(200, 1))),
+    "parametrised_buffer": (
+        masked,
+        lambda m, patch: parametrize.register_parametrization(m, "mask", nn.Softplus()),
+    ),
+    "wider_packing": (
+        gated(lambda both: (both[..., :8], both[..., 8:16])),
+        lambda m, patch: setattr(m, "packed", linear(8, 20)),
+    ),
+    "broadcast_bias": (mlp, lambda m, patch: setattr(m.a, "bias", nn.Parameter(m.a.bias[:1]))),
+    "pruned": (mlp, prune),
+    "no_projections": (lambda m, x: m.c(torch.tanh(m.a(x)) * m.b(x)), two_in_place),
+}
+
+
+@pytest.mark.parametrize("name", CHANGES)
+def test_a_change_after_patching(name, x, monkeypatch):
+    body, change = CHANGES[name]
+    stock, patched, report = twins(Derived(body, kind=Kind.SMOOTH).to(x))
+    assert report.patched == [""]
+    assert len(fused_calls(patched, x)) == 1
+    before = stock(x)
+    for module in (stock, patched):
+        change(module, monkeypatch)
+        module.to(x.device)
+    assert not torch.equal(stock(x), before)
+    assert assert_alike(stock, patched, x) >= 2
+
+
+def test_a_closure_and_a_partial_that_change(x):
+    scale = 2.0
+    act = functools.partial(F.gelu, approximate="tanh")
+    module = Awkward(lambda m, x: m.c(m.function(m.a(x))) * scale, function=act)
+    stock, patched, _ = twins(module.to(x))
+    assert fused_calls(patched, x) == ["mlp"]
+    scale = 3.0
+    assert assert_alike(stock, patched, x) == 4
+    fa.patch(patched)
+    for each in (stock, patched):
+        each.function.keywords["approximate"] = "none"
+    assert assert_alike(stock, patched, x) == 4
+
+
+@pytest.mark.parametrize(
+    "take",
+    [
+        lambda both: both.split(8, dim=-1),
+        lambda both: torch.split(both, [8, 8], -1),
+        lambda both: both.split(both.size(-1) // 2, -1),
+        lambda both: torch.tensor_split(both, 2, dim=-1),
+        lambda both: torch.chunk(both, chunks=2, dim=-1),
+        lambda both: (both.narrow(-1, 8, 8), both.narrow(-1, 0, 8)),
+        lambda both: (both[..., 8:], both[..., 0:8]),
+        lambda both: (both[..., 0::2], both[..., 1::2]),
+    ],
+)
+def test_every_plain_way_to_halve_a_tensor_is_fused(take, x):
+    stock, patched, _ = twins(Awkward(gated(take)).to(x))
+    assert fused_calls(patched, x) == ["mlp"]
+    assert assert_alike(stock, patched, x) == 4
+
+
+@pytest.mark.parametrize("first", ["patch", "parametrize"])
+@pytest.mark.parametrize("where", ["alpha", "a.weight", "act.weight"])
+def test_parametrizations_can_be_removed(first, where, x):
+    body = lambda m, x: mlp(m, x) * m.alpha  # noqa: E731
+    stock = Awkward(body, act=nn.PReLU()).to(x)
+    patched, (path, _, name) = copy.deepcopy(stock), where.rpartition(".")
+    if first == "patch":
+        fa.patch(patched)
+    for module in (stock, patched):
+        parametrize.register_parametrization(module.get_submodule(path), name, nn.Tanh())
+    if first != "patch":
+        fa.patch(nn.Sequential(patched, Awkward(mlp)))
+    assert assert_alike(stock, patched, x) == 4
+    for module in (stock, patched):
+        parametrize.remove_parametrizations(module.get_submodule(path), name)
+    assert assert_alike(stock, patched, x) == 4
+
+
+def test_patching_runs_no_parametrization(x):
+    module = Awkward(lambda m, x: mlp(m, x) @ m.packed.weight.T)
+    nn.utils.parametrizations.spectral_norm(module.packed)
+    stock, patched, _ = twins(module.to(x))
+    assert assert_alike(stock, patched, x) == 4
+
+
+def test_another_thread_may_draw_random_numbers_meanwhile():
+    model = nn.ModuleList(
+        Awkward(lambda m, x, p=0.1 * i: m.c(F.dropout(F.gelu(m.a(x)), p))) for i in range(1, 6)
+    )
+    drawn, done = [], threading.Event()
+
+    def draw():
+        while not done.wait(1e-4):
+            drawn.append(torch.rand((), dtype=torch.float64))
+            np.random.rand()
+
+    torch.manual_seed(3)
+    thread = threading.Thread(target=draw)
+    thread.start()
+    try:
+        report = fa.patch(model)
+    finally:
+        done.set()
+        thread.join()
+    assert len(report.patched) == 5
+    torch.manual_seed(3)
+    assert drawn == [torch.rand((), dtype=torch.float64) for _ in drawn] != []
+
+
+def test_an_op_that_patch_makes_has_one_name_in_every_process(python):
+    program = """
+        import torch, fused_act as fa
+        from torch import nn
+        model = nn.Sequential(nn.Linear(8, 8), nn.ELU(), nn.Linear(8, 8))
+        fa.patch(model)
+        print([name for name in dir(torch.ops.fused_act_user) if name.startswith("patched")])
+    """
+    first, second = (python(program, PYTHONHASHSEED=seed) for seed in (1, 2))
+    assert first == second != "[]"
+
+
+def test_autocast_widens_a_result_as_it_does_pytorchs(device):
+    module = Awkward(lambda m, x: F.softplus(m.a(x)) + F.relu(m.b(x)).square().reciprocal().tanh())
+    for body in (module.body, lambda m, x: F.relu(m.a(x)).square()):
+        stock, patched, _ = twins(Awkward(body).to(device))
+        x = torch.randn(4, 8, device=device)
+        with torch.autocast(device.type, torch.bfloat16):
+            torch.testing.assert_close(patched.float()(x), stock.float()(x), rtol=0.02, atol=0)
+
+
+# A generated forward is a list of steps. Each takes two earlier values, and adds its result.
+STEPS = {
+    "a": lambda m, u, v: m.a(u),
+    "b": lambda m, u, v: m.b(u),
+    "c": lambda m, u, v: m.c(u),
+    "act": lambda m, u, v: m.act(u),
+    "gate": lambda m, u, v: m.act(u) * v,
+    "mul": lambda m, u, v: u * v,
+    "add": lambda m, u, v: u + v,
+    "sigmoid": lambda m, u, v: torch.sigmoid(u),
+    "clamp": lambda m, u, v: u.clamp(min=0),
+    "halves": lambda m, u, v: F.silu((both := m.packed(u))[..., :8]) * both[..., 8:],
+    "half": lambda m, u, v: m.packed(u)[..., 8:],
+    "first_row": lambda m, u, v: u[:1],
+    "view": lambda m, u, v: u[..., :],
+    "same_dtype": lambda m, u, v: u.to(v.dtype),
+    "detach": lambda m, u, v: u.detach(),
+    "parameter": lambda m, u, v: u * m.alpha,
+    "buffer": lambda m, u, v: u + m.mask,
+    "update_buffer": lambda m, u, v: u + m.mask.mul_(0.9),
+    "norm": lambda m, u, v: m.norm(u),
+    "mean": lambda m, u, v: u - v.mean(),
+    "dropout": lambda m, u, v: m.drop(u),
+    "dropout_in_place": lambda m, u, v: m.drop_in_place(u),
+    "relu_in_place": lambda m, u, v: F.relu(u, inplace=True),
+    "add_in_place": lambda m, u, v: u.add_(1),
+}
+
+
+def generated(m, x):
+    values = [x]
+    for step, first, second in m.steps:
+        values.append(step(m, values[first % len(values)], values[second % len(values)]))
+    return m.c(values[-1]) + (values[m.extra % len(values)] if m.extra else 0)
+
+
+LATER = [
+    lambda m: None,
+    lambda m: m.a.register_forward_hook(lambda _, x, y: 2 * y),
+    lambda m: setattr(m, "b", m.a),
+    lambda m: setattr(m, "a", nn.Identity()),
+    lambda m: setattr(m, "act", nn.ReLU(inplace=True)),
+    lambda m: setattr(m, "mask", m.mask > 1),
+    lambda m: m.a.requires_grad_(False),
+    lambda m: m.c.requires_grad_(False),
+]
+earlier = st.sampled_from([-1, -1, -1, -2, -2, -3, 0])
+any_steps = st.lists(st.tuples(st.sampled_from([*STEPS]), earlier, earlier), max_size=2)
+
+
+def test_generated_modules(device):
+    fused = []
+
+    @settings(max_examples=150)
+    @given(any_steps, any_steps, any_steps, earlier, st.sampled_from(LATER), st.booleans())
+    def compare(before, inside, after, extra, change, recompute):
+        # Around the skeleton of an MLP, so that most have something to fuse.
+        names = [*before, ("a", -1, 0), ("b", -2, 0), *inside, ("gate", -2, -1), *after]
+        steps = [(STEPS[name], first, second) for name, first, second in names]
+        torch.manual_seed(0)
+        module = Awkward(generated, steps=steps, extra=extra).to(device)
+        stock, patched, report = twins(module, recompute=recompute)
+        change(stock), change(patched)
+        runs = assert_alike(stock, patched, torch.randn(5, 8, device=device, dtype=torch.float64))
+        fused.append(bool(report.patched and runs))
+
+    compare()
+    assert sum(fused) > len(fused) / 3
