@@ -11,14 +11,16 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-import wrapt
 
 from fused_act.backends import reference
 from fused_act.backends.job import Tensors
 from fused_act.formula.listing import Listing, to_graph
+from fused_act.integration import Integration
 from fused_act.ops import internals
 from fused_act.ops.calls import Call
 from fused_act.ops.execution import Executor, settle
+
+INDUCTOR = Integration("Inductor", "compiled code calls its ops without fusing them with others")
 
 _library = torch.library.Library("_fused_act", "DEF")
 # The operands have one shape. ``formula`` is a Listing with one result, computed in float32.
@@ -55,14 +57,12 @@ def offer(op: internals.OpOverload, executor: Executor) -> None:
 
     def decompose(*arguments: Any, **options: Any) -> Any:
         call = executor.describe(arguments, settle(options))
-        if options["backend"] != "auto" or not _ties(call):
+        if not INDUCTOR.active or options["backend"] != "auto" or not _ties(call):
             return NotImplemented
         results = _results(call)
         return results[0] if call.job.math.wanted is None else results
 
-    wrapt.register_post_import_hook(
-        functools.partial(_register, op, decompose), "torch._inductor.lowering"
-    )
+    INDUCTOR.when_imported("torch._inductor.lowering", functools.partial(_register, op, decompose))
 
 
 def _register(op: internals.OpOverload, decompose: Callable[..., Any], _module: Any) -> None:

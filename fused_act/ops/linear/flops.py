@@ -2,11 +2,13 @@
 
 import math
 from collections.abc import Sequence
+from types import ModuleType
 from typing import Any
 
-import wrapt
-
+from fused_act.integration import Integration
 from fused_act.ops.internals import OpOverload
+
+_COUNTER = Integration("FlopCounterMode", "it leaves out the linear ops' matmuls")
 
 
 def register(op: OpOverload, weights: Sequence[int]) -> None:
@@ -16,8 +18,9 @@ def register(op: OpOverload, weights: Sequence[int]) -> None:
         given = [shape for i, shape in enumerate(shapes) if i in weights and shape is not None]
         return 2 * math.prod(shapes[0][:-1]) * sum(map(math.prod, given))
 
+    def add_formula(counter: ModuleType) -> None:
+        counter.register_flop_formula(op.overloadpacket)(count)
+        _COUNTER.on_failure(lambda: counter.flop_registry.pop(op.overloadpacket))
+
     # The counter's module imports Triton, so this waits for whoever needs it.
-    wrapt.register_post_import_hook(
-        lambda counter: counter.register_flop_formula(op.overloadpacket)(count),
-        "torch.utils.flop_counter",
-    )
+    _COUNTER.when_imported("torch.utils.flop_counter", add_formula)

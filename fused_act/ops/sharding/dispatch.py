@@ -4,24 +4,30 @@ The rules replace DTensor's dispatch instead of adding a strategy to it. A strat
 be cached under the op's name, which outlives a definition.
 """
 
+import importlib
 import sys
 from collections.abc import Callable, Mapping, Sequence
+from types import ModuleType
 from typing import Any
 
 import torch
-import wrapt
 
+from fused_act.integration import Integration
 from fused_act.ops import internals
 from fused_act.ops.calls import Arguments
 from fused_act.ops.sharding.axes import Describe
 
 _MODULE = "torch.distributed.tensor"
+_DTENSOR = Integration("DTensor", "its ops take plain tensors only")
+# A library's rules last as long as it does.
+_libraries: list[torch.library.Library] = []
+_DTENSOR.on_failure(_libraries.clear)
 
 _Rule = Callable[[internals.OpOverload, Sequence[Any], Mapping[str, Any]], Any]
 
 
 def any_dtensor(tensors: Arguments) -> bool:
-    module = sys.modules.get(_MODULE)
+    module = sys.modules.get(_MODULE) if _DTENSOR.active else None
     return module is not None and any(isinstance(tensor, module.DTensor) for tensor in tensors)
 
 
@@ -32,10 +38,12 @@ def register(name: str, rule: _Rule) -> None:
     def dispatch(_kind: type, op: Any, _types: Any, arguments: Any, options: Any) -> Any:
         return rule(op, arguments, options)
 
-    wrapt.register_post_import_hook(
-        lambda module: torch.library.register_torch_dispatch(name, module.DTensor, dispatch),
-        _MODULE,
-    )
+    def add_rule(module: ModuleType) -> None:
+        importlib.import_module("fused_act.ops.sharding.shards")  # fails now, not in a call
+        _libraries.append(torch.library.Library(name.partition("::")[0], "FRAGMENT"))
+        torch.library.register_torch_dispatch(name, module.DTensor, dispatch, lib=_libraries[-1])
+
+    _DTENSOR.when_imported(_MODULE, add_rule)
 
 
 def register_on_shards(name: str, describe: Describe) -> None:

@@ -8,6 +8,7 @@ from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Replicate
 
+from fused_act.integration import Integration
 from fused_act.ops import execution, internals
 from fused_act.ops.calls import Arguments, given
 from fused_act.ops.sharding.axes import Describe, Output, dense_strides
@@ -31,6 +32,7 @@ class _Plan(NamedTuple):
 
 
 _plans = execution.Plans[_Plan]()
+_IMPLICIT = Integration("implicit_replication", "its ops take no plain tensor beside a DTensor")
 
 
 @torch.no_grad()
@@ -70,7 +72,7 @@ def _common_mesh(op: internals.OpOverload, tensors: Sequence[Tensor]) -> DeviceM
                     f"{op.name()}: one input is on {mesh} and another on {tensor.device_mesh}. "
                     "Put them on one mesh."
                 )
-        elif tensor.numel() != 1 and not internals.replicates_implicitly():
+        elif tensor.numel() != 1 and not _IMPLICIT.attempt(internals.replicates_implicitly):
             raise TypeError(
                 f"{op.name()}: a plain tensor of shape {tuple(tensor.shape)} is mixed with "
                 "DTensors. Convert it with distribute_tensor or DTensor.from_local."

@@ -1,0 +1,154 @@
+"""When a name that an integration needs is gone, it warns once and PyTorch works as before."""
+
+import warnings
+
+import pytest
+import torch
+
+import fused_act as fa
+from fused_act.integration import Integration
+
+# The name is gone only while our hooks run, since this version of torch still needs it itself.
+WITHOUT_A_NAME = """
+import importlib, pkgutil, warnings, torch, wrapt
+from unittest import mock
+
+def remove(_):
+    global owner, kept
+    owner = pkgutil.resolve_name("{owner}")
+    kept = vars(owner)["{name}"]
+    delattr(owner, "{name}")
+
+caught = []
+warnings.simplefilter("always")
+warnings.showwarning = lambda message, *_, **__: caught.append(str(message))
+if {imported_first}:
+    importlib.import_module("{module}")
+wrapt.register_post_import_hook(remove, "{module}")
+import fused_act as fa
+wrapt.register_post_import_hook(lambda _: setattr(owner, "{name}", kept), "{module}")
+importlib.import_module("{module}")
+"""
+INTACT = """
+import warnings, torch, fused_act as fa
+from unittest import mock
+
+caught = []
+warnings.simplefilter("always")
+warnings.showwarning = lambda message, *_, **__: caught.append(str(message))
+"""
+WARNINGS = """
+print([text.partition(",")[0] for text in caught if text.startswith("fused_act")])
+"""
+COMPILE = """
+torch.compiler.config.force_disable_caches = True
+x = torch.tensor([-1.0, 3.0], device="{device}", requires_grad=True)
+cube = fa.define(lambda x: x * x * x, name="cube")
+value = torch.compile(lambda x: fa.reglu(x + 1, cube(x)) * 2, fullgraph=True)(x)
+value.sum().backward()
+print(value.tolist(), x.grad.tolist())
+
+from torch._functorch.partitioners import pointwise_ops
+from torch._inductor.decomposition import select_decomp_table
+print([op for op in (*select_decomp_table(), *pointwise_ops()) if "fused_act" in str(op)])
+"""
+COMPILED = ["[-0.0, 216.0] [0.0, 270.0]", "[]", "['fused_act cannot work with Inductor']"]
+
+
+@pytest.mark.parametrize(
+    ("owner", "name", "imported_first"),
+    [
+        ("torch._inductor.lowering", "make_pointwise", False),
+        ("torch._inductor.decomposition", "fast_random_decomps", True),
+        ("torch._inductor.ops_handler:OpsHandler", "inline_asm_elementwise", False),
+    ],
+)
+def test_inductor_lacks_a_name(owner, name, imported_first, python, device):
+    start = WITHOUT_A_NAME.format(
+        module="torch._inductor.lowering", owner=owner, name=name, imported_first=imported_first
+    )
+    assert python(start + COMPILE.format(device=device) + WARNINGS).splitlines() == COMPILED
+
+
+@pytest.mark.parametrize("name", ["make_fallback", "make_pointwise"])
+def test_inductor_fails_after_the_built_ins_are_registered(name, python, device):
+    """The first as another op is defined, and the second in the middle of a compilation."""
+    start = f"""{INTACT}
+import torch._inductor.lowering
+mock.patch("fused_act.ops.inductor.lowering.{name}", side_effect=TypeError).start()
+"""
+    assert python(start + COMPILE.format(device=device) + WARNINGS).splitlines() == COMPILED
+
+
+def test_the_flop_counter_lacks_a_name(python):
+    module = "torch.utils.flop_counter"
+    start = WITHOUT_A_NAME.format(
+        module=module, owner=module, name="register_flop_formula", imported_first=False
+    )
+    program = """
+x = torch.ones(2, 2)
+with torch.utils.flop_counter.FlopCounterMode(display=False) as counter:
+    x @ x
+function = torch.compile(lambda x: fa.linear_act(x, x, activation="relu_sq"), backend="aot_eager")
+print(counter.get_total_flops(), function(x).unique().item())
+"""
+    assert python(start + program + WARNINGS).splitlines() == [
+        "16 4.0",
+        "['fused_act cannot work with FlopCounterMode']",
+    ]
+
+
+def test_dtensor_fails_after_the_built_ins_are_registered(python):
+    program = """
+import torch.distributed as dist
+from torch.distributed.tensor import distribute_tensor, init_device_mesh
+
+dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
+x = torch.full((2, 2), 3.0)
+spread = distribute_tensor(x, init_device_mesh("cpu", (1,)))
+print(fa.relu_sq(spread).to_local().unique().item())
+
+del torch.library.register_torch_dispatch
+double = fa.define(lambda x: 2 * x, name="doubled")
+function = torch.compile(lambda x: fa.linear_act(x, x, activation=double), backend="aot_eager")
+print(function(x).unique().item(), (spread + spread).to_local().unique().item())
+try:
+    fa.relu_sq(spread)
+except (NotImplementedError, RuntimeError) as error:
+    print("sharding strategy" in str(error))
+dist.destroy_process_group()
+"""
+    assert python(INTACT + program + WARNINGS).splitlines() == [
+        "9.0",
+        "36.0 6.0",
+        "True",
+        "['fused_act cannot work with DTensor']",
+    ]
+
+
+@pytest.mark.gpu
+def test_a_launch_without_the_raw_stream(kernel_backend, python):
+    program = """
+x = torch.full((2,), 3.0, device="cuda")
+fa.define(lambda x: x, name="warm")(x.cpu(), backend="torch")  # imports Dynamo, which needs it
+del torch._C._cuda_getCurrentRawStream
+print(fa.relu_sq(x).tolist(), fa.reglu(x).tolist())
+"""
+    variables = {"FUSED_ACT_BACKEND": kernel_backend, "FUSED_ACT_NATIVE": 0}
+    assert python(INTACT + program + WARNINGS, **variables).splitlines() == [
+        "[9.0, 9.0] [9.0]",
+        """["fused_act cannot work with torch's raw CUDA streams"]""",
+    ]
+
+
+def test_registrations_are_undone_in_reverse_even_if_warnings_raise():
+    integration, undone = Integration("a part", "it does less"), []
+    for undo in (lambda: undone.append(1), lambda: 1 / 0, lambda: undone.append(2)):
+        integration.on_failure(undo)
+    assert integration.attempt(fa.relu, torch.ones(())) == 1
+    with warnings.catch_warnings():
+        warnings.simplefilter("error")
+        with pytest.raises(RuntimeWarning, match=r"a part, so it does less \(AttributeError"):
+            integration.attempt(getattr, torch, "_gone")
+        assert integration.attempt(undone.append, 3) is None
+    assert undone == [2, 1]
