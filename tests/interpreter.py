@@ -91,6 +91,16 @@ def _dot_in_float32(otherwise):
     return dot
 
 
+def _with_index(otherwise):
+    """For a loop's bounds, Triton 3.6 takes int() of a 1-d array, which NumPy now refuses."""
+
+    def patch(tensor, scope):
+        otherwise(tensor, scope)
+        scope.set_attr(tensor, "__index__", lambda x: int(x.handle.data.item()))
+
+    return patch
+
+
 def _library_function(function):
     def call(*operands):
         dtype = torch.float32 if "nextafter" in function.__name__ else torch.float64
@@ -237,6 +247,8 @@ def install(monkeypatch):
     monkeypatch.setattr(builder, "cast_impl", _to_or_from_bfloat16(builder.cast_impl))
     monkeypatch.setattr(builder, "create_fp_to_fp", _to_float8)
     monkeypatch.setattr(builder, "create_dot", _dot_in_float32(builder.create_dot))
+    patch_tensor = _with_index(interpreter._patch_lang_tensor)
+    monkeypatch.setattr(interpreter, "_patch_lang_tensor", patch_tensor)
     monkeypatch.setattr(decode, "gdc_wait", lambda: None)
     for name, row in PRIMITIVES.items():
         if spelling := re.match(r"libdevice\.(\w+)", row.triton or ""):

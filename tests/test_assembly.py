@@ -7,8 +7,9 @@ import torch
 
 import fused_act as fa
 from tests import learnable, vocabulary
+from tests.assembly import accesses, by_operand
 from tests.oracle import OPS, Case
-from tests.products import Network, own_plans
+from tests.products import GELU, Network, own_plans
 
 interpreter = pytest.importorskip("tests.interpreter", reason="needs Triton")
 driver, GPUTarget = interpreter.driver, interpreter.GPUTarget
@@ -31,6 +32,7 @@ def compiled(monkeypatch):
 
         def launcher(arguments, build, grid, device):
             kernels.append(driver.compile_kernel(arguments, build, target))
+            kernels[-1].pointers = len(arguments[0]) + len(arguments[1])
             assert kernels[-1].metadata.num_warps * target.warp_size <= 1024
             return lambda *pointers: None
 
@@ -43,7 +45,7 @@ def compiled(monkeypatch):
 
 @pytest.fixture
 def assemble(compiled):
-    """The assembly of an op's forward and backward kernels, for tensors of these shapes."""
+    """An op's forward and backward kernels, for tensors of these shapes."""
 
     def run(op, target, *shapes, dtype=torch.bfloat16, **options):
         kernels = compiled(target)
@@ -55,32 +57,44 @@ def assemble(compiled):
         assert [k.name.removesuffix("_sums") for k in kernels] == [
             f"fused_act_{op.__name__}_{direction}" for direction in ("forward", "backward")
         ]
-        return [k.asm["ptx" if target.backend == "cuda" else "amdgcn"] for k in kernels]
+        return kernels
 
     return run
 
 
-def accesses(assembly):
-    """Each kind of global load and store, as its width in bytes."""
-    found = set()
-    for kind, count, bits in re.findall(r"\b(ld|st)\.global\S*?(?:\.v(\d))?\.b(\d+)\s", assembly):
-        found.add(("load" if kind == "ld" else "store", int(count or 1) * int(bits) // 8))
-    for size in re.findall(r"cp\.async\.c[ag]\.shared\.global \[.*?\], \[.*?\], (\w+)", assembly):
-        found.add(("load", int(size, 0)))
-    for kind, unit in re.findall(r"\b(?:global|buffer|flat)_(load|store)_(\w+)", assembly):
-        found.add((kind, {"dwordx4": 16, "dwordx2": 8, "dword": 4}.get(unit, 2)))
-    return found
+def text(kernel):
+    return kernel.asm.get("ptx") or kernel.asm["amdgcn"]
 
 
-VECTORS_ONLY = {("load", 16), ("store", 16)}
+def operands(kernel):
+    """The accesses to each input, and then to each output."""
+    code = kernel.asm.get("ptx") or kernel.asm["llir"]
+    return by_operand(code, kernel.pointers)
+
+
+LOAD, STORE = {("load", 16)}, {("store", 16)}
+VECTORS_ONLY = LOAD | STORE
+ATOMIC = re.compile(r"\b(atom|red)\.global|_atomic_")
+
+
+def assert_vectors_only(kernel):
+    assert accesses(text(kernel)) == VECTORS_ONLY
+    assert all(operand in (LOAD, STORE) for operand in operands(kernel))
+
+
+def streamed(kernel):
+    """As ``operands``, for a loop that may or may not load ahead."""
+    return [
+        {(kind.replace("copy", "load"), size) for kind, size in each} for each in operands(kernel)
+    ]
 
 
 @each_target
 @pytest.mark.parametrize("case", [*OPS, Case("gelu", approximate="tanh")], ids=repr)
 def test_every_op_moves_16_bytes_at_a_time(case, target, assemble):
     shapes = [(4096, 1024)] * case.arity
-    for assembly in assemble(getattr(fa, case.name), target, *shapes, **case.parameters):
-        assert accesses(assembly) == VECTORS_ONLY
+    for kernel in assemble(getattr(fa, case.name), target, *shapes, **case.parameters):
+        assert_vectors_only(kernel)
 
 
 @each_target
@@ -95,14 +109,16 @@ def test_every_op_moves_16_bytes_at_a_time(case, target, assemble):
     ids=str,
 )
 def test_every_layout_moves_16_bytes_at_a_time(shape, options, target, assemble):
-    for assembly in assemble(fa.swiglu, target, shape, **options):
-        assert accesses(assembly) == VECTORS_ONLY
+    for kernel in assemble(fa.swiglu, target, shape, **options):
+        assert_vectors_only(kernel)
 
 
 @each_target
 def test_an_odd_size_is_scalar_only_in_its_last_tile(target, assemble):
-    for assembly in assemble(fa.silu, target, (333, 1001)):
-        assert accesses(assembly) > VECTORS_ONLY
+    for kernel in assemble(fa.silu, target, (333, 1001)):
+        *inputs, output = operands(kernel)
+        assert inputs == [LOAD | {("load", 2)}] * len(inputs)
+        assert output == STORE | {("store", 2)}
 
 
 @pytest.mark.parametrize(
@@ -112,31 +128,35 @@ def test_an_odd_size_is_scalar_only_in_its_last_tile(target, assemble):
 )
 def test_only_fast_precision_uses_the_approximate_tanh(target, has_it, assemble):
     accurate, fast = (assemble(fa.silu, target, 2**19, precision=p) for p in ("accurate", "fast"))
-    assert ["tanh.approx" in assembly for assembly in accurate + fast] == [0, 0, has_it, has_it]
-    assert all(("store", 16) in accesses(assembly) for assembly in fast)
+    assert ["tanh.approx" in text(kernel) for kernel in accurate + fast] == [0, 0, has_it, has_it]
+    for kernel in fast:
+        assert_vectors_only(kernel)
 
 
 @pytest.mark.parametrize("target", [TARGETS["sm_90"], TARGETS["gfx942"]], ids=["sm_90", "gfx942"])
 def test_every_primitive_compiles(target, assemble):
     names = [name for name in vocabulary.ROWS if name != "lgamma"]
     op = fa.define(vocabulary.sum_of(names), name="everything")
-    for assembly in assemble(op, target, 512, 512, dtype=torch.float32):
-        assert accesses(assembly) >= VECTORS_ONLY
+    forward, backward = map(operands, assemble(op, target, 512, 512, dtype=torch.float32))
+    assert (forward, backward) == ([LOAD] * 2 + [STORE], [LOAD] * 3 + [STORE] * 2)
 
 
 @pytest.mark.parametrize("name", vocabulary.ROWS)
 def test_each_row_compiles_for_amd(name, compiled):
     """With the fast forms asked for: an instruction of NVIDIA's would leave the kernel empty."""
     kernels, op, x = compiled(TARGETS["gfx942"]), vocabulary.op_of(name), torch.empty(512)
+    row = vocabulary.ROWS[name]
     with interpreter.own_plans(op):
         op(x, x, precision="fast", backend="triton")
-    assert ("store", 16) in accesses(kernels[0].asm["amdgcn"])
+    a, b, value = operands(kernels[0])
+    assert (a, value) == (LOAD, STORE)
+    assert b == (LOAD if len(row.takes) > 1 or row.gives == "b" else set())
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32], ids=str)
 def test_fast_forms_go_by_dtype(dtype, assemble):
     op = fa.define(vocabulary.sum_of(["sin", "cos", "tan", "log", "pow", "div"]), name="quick")
-    forward, _ = assemble(op, TARGETS["sm_90"], 512, 512, dtype=dtype, precision="fast")
+    forward = text(assemble(op, TARGETS["sm_90"], 512, 512, dtype=dtype, precision="fast")[0])
     assert all(f"{name}.approx" in forward for name in ("sin", "cos", "lg2", "ex2", "rcp"))
     assert not re.search(r"div\.(full|rn)\.f32|\.local", forward)
     assert ("cvt.rni" in forward) == (dtype == torch.float32)
@@ -146,10 +166,12 @@ def test_fast_forms_go_by_dtype(dtype, assemble):
 @pytest.mark.parametrize("shape", [(), (256, 1), (1024,)], ids=["scalar", "channel", "column"])
 def test_learnable_tensors_keep_the_vectors_and_need_no_atomics(shape, target, assemble):
     alpha = torch.empty(shape, requires_grad=True)
-    for assembly in assemble(learnable.swish, target, (8, 256, 1024), alpha=alpha):
-        assert accesses(assembly) >= VECTORS_ONLY
-        assert not accesses(assembly) & {("load", 2), ("store", 2)}
-        assert not re.search(r"\b(atom|red)\.global|_atomic_", assembly)
+    kernels = assemble(learnable.swish, target, (8, 256, 1024), alpha=alpha)
+    size = 16 if shape == (1024,) else 4
+    parameter, sums = {("load", size)}, {("store", size)}
+    assert streamed(kernels[0]) == [LOAD, parameter, STORE]
+    assert streamed(kernels[1]) == [LOAD, parameter, LOAD, STORE, sums]
+    assert not any(ATOMIC.search(text(kernel)) for kernel in kernels)
 
 
 @each_target
@@ -157,10 +179,11 @@ def test_learnable_tensors_keep_the_vectors_and_need_no_atomics(shape, target, a
 def test_a_bias_and_row_scales_keep_the_vectors_and_need_no_atomics(layout, target, assemble):
     bias = torch.empty(2 * 768, dtype=torch.bfloat16, requires_grad=True)
     options = {"bias": bias, "row_scale": torch.empty(4096, requires_grad=True), "layout": layout}
-    for assembly in assemble(fa.swiglu, target, (4096, 2 * 768), **options):
-        assert accesses(assembly) >= VECTORS_ONLY
-        assert not accesses(assembly) & {("load", 2), ("store", 2)}
-        assert not re.search(r"\b(atom|red)\.global|_atomic_", assembly)
+    kernels = assemble(fa.swiglu, target, (4096, 2 * 768), **options)
+    inputs = [LOAD, LOAD, {("load", 4)}]
+    assert streamed(kernels[0]) == [*inputs, STORE]
+    assert streamed(kernels[1]) == [*inputs, LOAD, STORE, {("store", 4)}, STORE]
+    assert not any(ATOMIC.search(text(kernel)) for kernel in kernels)
 
 
 @each_target
@@ -181,21 +204,45 @@ def test_fp8_is_rounded_by_the_hardware_or_the_reference(width, options, target,
     with interpreter.own_plans(fa.swiglu), fa.backend("triton"):
         fa.act_quant(x, x, activation="swiglu", dtype=dtype, **options)
     assert [k.name for k in kernels] == ["fused_act_swiglu_forward_fp8"] * (target.arch != 80)
-    for assembly in (kernel.asm["amdgcn" if on_amd else "ptx"] for kernel in kernels):
-        assert ("v_cvt_pk_fp8_f32" if on_amd else "cvt.rn.satfinite.e4m3x2.f32") in assembly
-        assert accesses(assembly) >= {("load", 16), ("store", 8)}
+    for kernel in kernels:
+        assert ("v_cvt_pk_fp8_f32" if on_amd else "cvt.rn.satfinite.e4m3x2.f32") in text(kernel)
+        static = [{("load", 4)}] * ("scale" in options)
+        assert streamed(kernel) == [LOAD, LOAD, *static, {("store", 8)}, {("store", 4)}]
+
+
+@pytest.mark.parametrize("target", ["sm_90", "sm_100"])
+@pytest.mark.parametrize(
+    ("width", "options"),
+    [(768, {"group_size": 32}), (768, {"scale": torch.ones(())}), (2048, {}), (40960, {})],
+    ids=["groups", "static", "rows", "wide_rows"],
+)
+def test_fp8_of_broadcast_input_repeats_no_converted_pair(width, options, target, compiled):
+    """ptxas 12.8 and 12.9 fill half of such a word from an unrelated register."""
+    kernels, x = compiled(TARGETS[target]), torch.empty(3, 1).expand(3, 2 * width)
+    with interpreter.own_plans(fa.swiglu), fa.backend("triton"):
+        fa.act_quant(x, activation="swiglu", **options)
+    words = re.findall(r"mov\.b32\s+%r\d+, \{(%rs\d+), (%rs\d+)\}", text(kernels[0]))
+    sources = dict(re.findall(r"e4m3x2\.f32\s+(%rs\d+), (.*?);", text(kernels[0])))
+    assert words
+    assert all(sources[low] != sources[high] for low, high in words)
 
 
 @each_target
 @pytest.mark.parametrize("tokens", [1, 64])
-def test_the_decode_kernel_uses_matrix_instructions(target, tokens, compiled):
-    kernels, network = compiled(target), Network()
+@pytest.mark.parametrize(
+    "network",
+    [Network(), Network(form="interleaved"), Network(GELU)],
+    ids=["pair", "packed", "plain"],
+)
+def test_the_decode_kernel_pipelines_x_and_every_weight(network, target, tokens, compiled):
+    kernels, parts = compiled(target), network.case.arity
     with own_plans(), fa.backend("triton"):
         network.ours(network.tensors("cpu", sizes=(tokens, 512, 1024), last=False))
     (kernel,) = kernels
-    assert kernel.name == "fused_act_swiglu_forward_decode"
+    assert kernel.name == f"fused_act_{network.case.name}_forward_decode"
     assert kernel.metadata.shared <= 2**16
-    if target.backend == "cuda":
-        assert re.search(r"mma.*cp\.async\S+ .*(0x10|16)\b", kernel.asm["ptx"], re.S)
-    else:
-        assert "v_mfma" in kernel.asm["amdgcn"]
+    instruction, tile = ("mma", {("copy", 16)}) if target.backend == "cuda" else ("v_mfma", LOAD)
+    assert instruction in text(kernel)
+    *inputs, value = operands(kernel)
+    assert inputs == [tile] * (1 + parts) + [{("load", 2)}] * parts
+    assert min(size for _, size in value) >= 8

@@ -12,9 +12,10 @@ from fused_act.backends import choice, devices
 from fused_act.backends.cute import tiles
 from fused_act.ops.linear import calls
 from tests import learnable, products, vocabulary
+from tests.assembly import accesses, by_operand
 from tests.oracle import OPS, Case
 from tests.products import GELU, SWIGLU, Network
-from tests.test_assembly import VECTORS_ONLY, accesses
+from tests.test_assembly import LOAD, STORE, VECTORS_ONLY
 
 driver = pytest.importorskip("fused_act.backends.cute.driver", reason="needs the CuTe DSL")
 interpreter = pytest.importorskip("tests.interpreter", reason="needs Triton")
@@ -65,8 +66,11 @@ def both_directions(op, *shapes, dtype=torch.bfloat16, **options):
 @pytest.mark.parametrize("case", OPS, ids=repr)
 def test_every_op_moves_16_bytes_at_a_time(case, capability, assemble):
     call = both_directions(getattr(fa, case.name), *[(512, 1024)] * case.arity, **case.parameters)
-    for assembly in assemble(*call, capability):
-        assert accesses(assembly) == VECTORS_ONLY
+    forward, backward = assemble(*call, capability)
+    assert accesses(forward) == accesses(backward) == VECTORS_ONLY
+    n = case.arity
+    assert by_operand(forward, n + 1) == [LOAD] * n + [STORE]
+    assert by_operand(backward, 2 * n + 1) == [LOAD] * (n + 1) + [STORE] * n
 
 
 @each_capability
@@ -80,9 +84,12 @@ def test_every_op_moves_16_bytes_at_a_time(case, capability, assemble):
     ids=str,
 )
 def test_every_layout_and_packed_arithmetic_on_sm_100(options, capability, assemble):
-    for assembly in assemble(*both_directions(fa.swiglu, (512, 2000), **options), capability):
-        # Four interleaved columns fill a vector, and their incoming gradient half of one.
-        assert accesses(assembly) - {("load", 8)} == VECTORS_ONLY
+    forward, backward = assemble(*both_directions(fa.swiglu, (512, 2000), **options), capability)
+    # Four interleaved columns fill a vector, and their incoming gradient half of one.
+    grad = {("load", 8)} if options["layout"] == "interleaved" else LOAD
+    assert by_operand(forward, 2) == [LOAD, STORE]
+    assert by_operand(backward, 3) == [LOAD, grad, STORE]
+    for assembly in (forward, backward):
         assert ("f32x2" in assembly) == (capability == 100)
         assert ("tanh.approx" in assembly) == ("precision" in options)
 
@@ -91,8 +98,10 @@ def test_every_layout_and_packed_arithmetic_on_sm_100(options, capability, assem
 def test_every_primitive_compiles(capability, precision, assemble):
     names = [name for name in vocabulary.ROWS if not vocabulary.lacking(name, "cute")]
     op = fa.define(vocabulary.sum_of(names), name="everything")
-    for assembly in assemble(*both_directions(op, 333, 333, precision=precision), capability):
-        assert ("store", 2) in accesses(assembly)
+    forward, backward = assemble(*both_directions(op, 333, 333, precision=precision), capability)
+    load, store = {("load", 2)}, {("store", 2)}
+    assert by_operand(forward, 3) == [load, load, store]
+    assert by_operand(backward, 5) == [load, load, load, store, store]
 
 
 def test_the_gemm_takes_tensor_parameters(assemble):
@@ -142,7 +151,11 @@ def test_the_gemm_uses_hoppers_own_instructions(tile, network, dtype, assemble, 
     def run():
         products.step(network.ours, tensors, torch.ones(37, 48))
 
-    for assembly in assemble(run, getattr(fa, network.case.name)):
+    forward, backward = assemble(run, getattr(fa, network.case.name))
+    # But for the bias, all goes through TMA.
+    assert accesses(forward) == ({("load", 2)} if "b" in tensors else set())
+    assert not accesses(backward)
+    for assembly in (forward, backward):
         assert set(re.findall(r"wgmma\.mma_async\S*?m64n(\d+)k16", assembly)) == {str(tile.columns)}
         assert "setmaxnreg" in assembly
         # The DSL must elect one thread for each load, or it would be counted 32 times.
@@ -150,8 +163,6 @@ def test_the_gemm_uses_hoppers_own_instructions(tile, network, dtype, assemble, 
         assert before_loads
         assert all("elect.sync" in code for code in before_loads)
         assert ("multicast::cluster" in assembly) == (tile.cluster > 1)
-        # But for the bias, all goes through the copy engine.
-        assert accesses(assembly) <= {("load", 2)}
 
 
 def test_processes_fill_the_cache_together_and_damage_is_mended(python, tmp_path, monkeypatch):

@@ -49,6 +49,8 @@ def decode(
     weights = inputs[1] + source * input_strides[1]
     if PARTS == 2:
         weights = tl.where(row % 2 == 0, weights, inputs[2] + source * input_strides[2])
+        # Triton 3.8 loses the alignment here, and would load each weight alone and unpipelined.
+        weights = tl.multiple_of(weights, 16)
     weights = weights[:, None] + step
     x = inputs[0] + token * input_strides[0] + step
 
