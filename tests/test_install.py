@@ -1,5 +1,7 @@
 """The package as a user gets it, and the documentation's examples."""
 
+import importlib.metadata
+import importlib.util
 import os
 import re
 import shutil
@@ -9,7 +11,7 @@ import sys
 import pytest
 
 from fused_act.ops.native import library
-from tests.conftest import ROOT
+from tests.conftest import ON_HOPPER, ROOT
 
 
 def run(*command, cwd):
@@ -47,7 +49,12 @@ def test_it_installs_and_runs_away_from_the_checkout(source, python, tmp_path):
     printed = python(program, cwd=tmp_path, PYTHONPATH=site)
     assert printed.startswith(str(site))
     assert re.search(r"torch +available.*fused_act .* within 0\.50 ulp.*eager.*OK$", printed, re.S)
+    if ON_HOPPER:
+        assert "triton available" in printed
+        assert ("cute   available" in printed) == bool(importlib.util.find_spec("cutlass"))
     assert (site / "fused_act" / "py.typed").exists()
+    (installed,) = importlib.metadata.distributions(path=[str(site)])
+    assert not [name for name in installed.requires if "triton" in name and "extra" not in name]
     # With the same source, the installed copy finds the checkout's build.
     assert ("Native registry: active" in printed) == (library.load().module is not None)
     assert sorted(os.listdir(site / "fused_act" / "csrc_registry")) == sorted(

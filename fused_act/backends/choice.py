@@ -62,9 +62,13 @@ def ambient_backend() -> str:
     return name
 
 
-@functools.cache
 def why_unavailable(name: str, device: torch.device) -> str | None:
     """None if that back end can run on the device."""
+    return _try_out(name, devices.indexed(device))
+
+
+@functools.cache
+def _try_out(name: str, device: torch.device) -> str | None:
     if name == "torch":
         return None
     if name == "triton" and device.type != "cuda":
@@ -81,7 +85,7 @@ def why_unavailable(name: str, device: torch.device) -> str | None:
         warnings.warn(
             f"fused_act cannot use {_TITLES[name]} on {device}, and so is slower ({reason})",
             RuntimeWarning,
-            stacklevel=2,
+            stacklevel=3,
         )
         return reason
     return None

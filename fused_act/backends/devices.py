@@ -4,6 +4,28 @@ from collections.abc import Callable
 
 import torch
 
+from fused_act.integration import Integration
+
+_RAW_QUERIES = Integration("torch's raw CUDA streams", "each launch takes longer")
+
+
+def indexed(device: torch.device) -> torch.device:
+    """A tensor's GPU has an index, but ``torch.device("cuda")`` means the current one."""
+    if device.type == "cuda" and device.index is None and torch.cuda.is_available():
+        return torch.device("cuda", torch.cuda.current_device())
+    return device
+
+
+def moved(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
+    """For a tensor on that device, or a single number on the CPU.
+
+    The number travels as a kernel's argument, as in PyTorch's own ops. A copy would wait for the
+    GPU, and so could not be captured in a CUDA graph.
+    """
+    if tensor.device == device:
+        return tensor
+    return torch.ones_like(tensor, device=device) * tensor.reshape(())
+
 
 def capability_of(device: torch.device) -> int:
     """NVIDIA's compute capability, as 90 for Hopper, or 0 for any other device."""
@@ -18,7 +40,10 @@ def launch_queries() -> tuple[Callable[[], int], Callable[[int], int]]:
 
     torch.cuda's own functions for these cost more than the launch. A build for the CPU has neither.
     """
-    return torch._C._cuda_getDevice, torch._C._cuda_getCurrentRawStream
+    raw = _RAW_QUERIES.attempt(
+        lambda: (torch._C._cuda_getDevice, torch._C._cuda_getCurrentRawStream)
+    )
+    return raw or (torch.cuda.current_device, lambda i: torch.cuda.current_stream(i).cuda_stream)
 
 
 def processors_of(device: torch.device) -> int:

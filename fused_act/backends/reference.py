@@ -5,6 +5,7 @@ from collections.abc import Callable
 
 import torch
 
+from fused_act.backends import devices
 from fused_act.backends.job import Job, Runner, Tensors, pack
 from fused_act.formula.definition import Math
 from fused_act.formula.listing import constant
@@ -21,7 +22,8 @@ def _function(math: Math) -> Callable[..., Tensors]:
 
 def evaluate_operands(job: Job, operands: Tensors) -> list[torch.Tensor]:
     # ATen's strided and vectorised loops round differently, and strides must not change a result.
-    operands = [operand.contiguous().to(job.device, job.arithmetic_dtype) for operand in operands]
+    operands = [operand.contiguous().to(job.arithmetic_dtype) for operand in operands]
+    operands = [devices.moved(operand, job.device) for operand in operands]
     scalars = [constant(scalar, operands[0]) for scalar in job.scalars]
     return [result.expand(job.shape) for result in _function(job.math)(*operands, *scalars)]
 

@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 
 import torch
 
-from fused_act.backends import choice
+from fused_act.backends import choice, devices
 from fused_act.backends.job import Job, Role, Runner, Tensors
 from fused_act.formula import cache
 from fused_act.formula.definition import Math, Variant
@@ -170,16 +170,17 @@ def _prepare(call: Call, outputs: Tensors, backend: str) -> Runner:
 
     def target(output: torch.Tensor, role: Role, full_size: bool) -> torch.Tensor:
         if not full_size:
-            return output.to(job.device)
+            here = output.device == job.device
+            return output if here else torch.empty_like(output, device=job.device)
         shape = packed_shape if role.packed else job.shape
         return torch.empty(shape, dtype=job.arithmetic_dtype, device=job.device)
 
     def run_staged(inputs: Tensors, outputs: Tensors) -> None:
         # A gradient is summed before it is rounded.
         targets = list(map(target, outputs, roles, staged))
-        run([tensor.to(job.device) for tensor in inputs], targets)
+        run([devices.moved(tensor, job.device) for tensor in inputs], targets)
         for output, result, role, full_size in zip(outputs, targets, roles, staged):
-            if result is not output:
+            if result is not output:  # waits only for the gradient of a CPU scalar, as PyTorch does
                 output.copy_(sum_like(result, output, role) if full_size else result)
 
     return run_staged

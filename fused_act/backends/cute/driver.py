@@ -98,7 +98,8 @@ def launcher(
     counts = Counts(address_count, len(integers), len(scalars))
     function = _loaded_kernel(kernel, counts, devices.capability_of(device))
     fixed = tvm_ffi.convert(tuple(integers)), tvm_ffi.convert(scalars)
-    index, (current_device, current_stream) = device.index, devices.launch_queries()
+    index = devices.indexed(device).index
+    current_device, current_stream = devices.launch_queries()
 
     def launch(sources: tuple[int, ...], targets: tuple[int, ...]) -> None:
         if current_device() == index:

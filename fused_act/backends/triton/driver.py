@@ -180,7 +180,7 @@ def launcher(
     arguments: tuple[Any, ...], build: Build, grid: tuple[int, int, int], device: torch.device
 ) -> Launcher:
     kernel = _loaded_kernel(arguments, build, device)
-    run, index = kernel.run, device.index
+    run, index = kernel.run, devices.indexed(device).index
     # The Nones are Triton's launch metadata and its two hooks.
     handles = (kernel.function, kernel.packed_metadata, None, None, None)
     fixed = _map(lambda leaf: leaf.value, arguments[2:])
