@@ -130,6 +130,33 @@ def test_column_major_scales(shape, group_size, strides, backend, device):
     assert scale.untyped_storage().nbytes() == 4 * scale.shape[-1] * strides[-1]
 
 
+@pytest.mark.awkward
+@pytest.mark.parametrize("group_size", [None, 128])
+@pytest.mark.parametrize("shape", [(1, 256), (5, 4096), (2, 3, 128), (19, 256)], ids=str)
+def test_the_padding_of_column_major_scales_is_zero(shape, group_size, backend, device):
+    x, rows = random(shape, device), math.prod(shape[:-1])
+    options = {"activation": None, "group_size": group_size, "column_major_scales": True}
+    torch.use_deterministic_algorithms(True)  # fills new memory with NaN
+    try:
+        q, scale = fa.act_quant(x, **options)
+    finally:
+        torch.use_deterministic_algorithms(False)
+    check((q, scale), x.double(), group_size)
+    columns = scale.as_strided((scale.shape[-1], scale.stride(-1)), (scale.stride(-1), 1))
+    assert columns[:, rows:].tolist() == [[0] * (-rows % 4)] * scale.shape[-1]
+
+
+@pytest.mark.parametrize("dtype", DTYPES[:2], ids=str)
+def test_a_value_that_is_the_same_along_a_row(dtype, backend, device):
+    x, largest = torch.rand(3, 1, device=device).add(1).expand(3, 4096), torch.finfo(dtype).max
+    q, _ = fa.act_quant(x, activation="swiglu", dtype=dtype)
+    assert q.float().unique().tolist() == [largest]
+    # The formula alone can make it so.
+    op = fa.define(lambda x, *, level=2.0: torch.full_like(x, level), name="level")
+    q, _ = fa.act_quant(x.contiguous(), activation=op, dtype=dtype)
+    assert q.float().unique().tolist() == [largest]
+
+
 def test_a_power_of_two_is_not_rounded_further(backend, device):
     x = torch.tensor([[448.0], [448.0001], [7.0]], device=device)
     assert fa.act_quant(x, activation=None, power_of_two=True)[1].tolist() == [[1], [2], [1 / 64]]
@@ -267,12 +294,14 @@ def test_opcheck(options, device):
 
 @pytest.mark.hopper
 @pytest.mark.parametrize("group_size", [None, 128])
-def test_a_scaled_product_takes_the_result_as_it_is(group_size, device):
-    (gate, up), weight = random((2, 272, 1024), device), random((512, 1024), device, scale=0.03)
+@pytest.mark.parametrize("rows", [1, 5, 272])
+def test_the_recipes_for_scaled_mm(rows, group_size, device):
+    (gate, up), weight = random((2, rows, 1024), device), random((512, 1024), device, scale=0.03)
     # Rows and groups of very different sizes, so that a misread scale cannot pass.
-    up *= torch.exp2(torch.randint(-4, 4, (272, 8), device=device)).repeat_interleave(128, -1)
+    up *= torch.exp2(torch.randint(-4, 4, (rows, 8), device=device)).repeat_interleave(128, -1)
     options = {"group_size": group_size, "column_major_scales": group_size is not None}
-    q, scale = fa.act_quant(gate, up, activation="swiglu", **options)
+    inputs = [F.pad(x, (0, 0, 0, -rows % 4)) if group_size else x for x in (gate, up)]
+    q, scale = fa.act_quant(*inputs, activation="swiglu", **options)
     w, w_scale = fa.act_quant(weight, activation=None, **options)
     if group_size:
         kind = F.ScalingType.BlockWise1x128
@@ -282,7 +311,7 @@ def test_a_scaled_product_takes_the_result_as_it_is(group_size, device):
         product = F.scaled_mm(q, w.T, scale, kind, w_scale.T, kind)
 
     def error(expected):
-        return ((product - expected).norm(dim=-1) / expected.norm(dim=-1)).max()
+        return ((product[:rows] - expected).norm(dim=-1) / expected.norm(dim=-1)).max()
 
-    assert error(dequantized(q, scale) @ dequantized(w, w_scale).T) < 0.005
+    assert error(dequantized(q, scale)[:rows] @ dequantized(w, w_scale).T) < 0.005
     assert error((fa.swiglu(gate, up) @ weight.T).double()) < 0.07

@@ -1,5 +1,6 @@
 """What rounding a job's value to FP8 means, and the same through ATen."""
 
+import math
 from typing import NamedTuple
 
 import torch
@@ -12,6 +13,8 @@ DTYPES = (torch.float8_e4m3fn, torch.float8_e5m2, torch.float8_e4m3fnuz)
 GROUP_SIZES = (32, 64, 128)
 # Keeps the scale of an all-zero group positive.
 MIN_AMAX = 1e-10
+# Block-scaled GEMMs load a column of scales through TMA, which moves multiples of 16 bytes.
+_SCALE_ROWS = 4
 
 
 class Quantization(NamedTuple):
@@ -21,6 +24,7 @@ class Quantization(NamedTuple):
     group_size: int | None  # None for a whole row
     static: bool
     power_of_two: bool
+    column_major: bool
 
     @property
     def largest(self) -> float:
@@ -29,13 +33,20 @@ class Quantization(NamedTuple):
     def groups(self, width: int) -> int:
         return width // self.group_size if self.group_size else 1
 
+    def padded(self, rows: int) -> int:
+        """The length in memory of a column of scales. Past the rows, it holds zeros."""
+        return (rows + _SCALE_ROWS - 1) // _SCALE_ROWS * _SCALE_ROWS if self.column_major else rows
+
 
 def prepare_reference(job: Job, how: Quantization) -> Runner:
-    width = job.shape[-1]
+    rows, width = math.prod(job.shape[:-1]), job.shape[-1]
+    padded = how.padded(rows)
 
     def run(inputs: Tensors, outputs: Tensors) -> None:
         (value,), (q, scale) = reference.evaluate(job, inputs), outputs
         groups = value.float().unflatten(-1, (how.groups(width), how.group_size or width))
+        if padded > rows:
+            scale.as_strided((how.groups(width) * padded,), (1,)).zero_()
         scale.copy_(inputs[-1] if how.static else _scales(groups, how))
         inverse = (scale.reshape(()) if how.static else scale.unsqueeze(-1)).reciprocal()
         # Clamped here, since only some versions of torch saturate in the cast.

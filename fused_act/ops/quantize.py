@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from fused_act.backends import choice
+from fused_act.backends import choice, devices
 from fused_act.backends.job import Job
 from fused_act.backends.quantization import DTYPES, GROUP_SIZES, Quantization
 from fused_act.ops import execution, internals
@@ -23,8 +23,6 @@ _SCHEMA = (
     "bool power_of_two=False, bool column_major_scales=False) -> (Tensor, Tensor)"
 )
 _TENSORS = 5
-# Block-scaled GEMMs load a column of scales through TMA, which moves multiples of 16 bytes.
-_SCALE_ROWS = 4
 
 _Plan = Callable[[Arguments], tuple[Tensor, Tensor]]
 _plans = execution.Plans[_Plan]()
@@ -34,20 +32,18 @@ class _Call(NamedTuple):
     job: Job
     how: Quantization
     scale_shape: tuple[int, ...]
-    column_major: bool
 
     @property
     def scale_strides(self) -> list[int]:
-        if not self.column_major:
+        if not self.how.column_major:
             return axes.dense_strides(self.scale_shape)
         rows = self.scale_shape[:-1]
-        padded = (math.prod(rows) + _SCALE_ROWS - 1) // _SCALE_ROWS * _SCALE_ROWS
-        return [*axes.dense_strides(rows), padded]
+        return [*axes.dense_strides(rows), self.how.padded(math.prod(rows))]
 
     def allocate(self) -> tuple[Tensor, Tensor]:
         device, shape = self.job.device, self.scale_shape
         q = torch.empty(self.job.shape, dtype=self.how.dtype, device=device)
-        if not self.column_major:
+        if not self.how.column_major:
             return q, torch.empty(shape, dtype=torch.float32, device=device)
         strides = self.scale_strides
         # Not empty_strided, which would leave out the last column's padding.
@@ -75,12 +71,12 @@ def _describe(arguments: Arguments, options: Mapping[str, Any]) -> _Call:
         options.get("group_size"),
         scale is not None,
         options.get("power_of_two", False),
+        options.get("column_major_scales", False),
     )
-    column_major = options.get("column_major_scales", False)
     _check_quantization(job, how)
     if scale is None:
-        return _Call(job, how, (*job.shape[:-1], how.groups(job.shape[-1])), column_major)
-    if how.group_size or how.power_of_two or column_major:
+        return _Call(job, how, (*job.shape[:-1], how.groups(job.shape[-1])))
+    if how.group_size or how.power_of_two or how.column_major:
         raise ValueError(
             "act_quant: a static scale is used as it is, for the whole tensor. Leave out either "
             "scale, or group_size, power_of_two and column_major_scales."
@@ -91,7 +87,7 @@ def _describe(arguments: Arguments, options: Mapping[str, Any]) -> _Call:
             f"act_quant: scale must be one number on {job.device}, not {tuple(scale.shape)} on "
             f"{scale.device}."
         )
-    return _Call(job, how, tuple(scale.shape), column_major)
+    return _Call(job, how, tuple(scale.shape))
 
 
 def _check_quantization(job: Job, how: Quantization) -> None:
@@ -119,7 +115,7 @@ def _make_plan(arguments: Arguments, options: Mapping[str, Any]) -> _Plan:
     def plan(arguments: Arguments) -> tuple[Tensor, Tensor]:
         inputs = given(*arguments[:2], *arguments[_TENSORS:], *arguments[2:_TENSORS])
         outputs = call.allocate()
-        run([tensor.to(device) for tensor in inputs] if elsewhere else inputs, outputs)
+        run([devices.moved(t, device) for t in inputs] if elsewhere else inputs, outputs)
         return outputs
 
     return plan
@@ -164,7 +160,7 @@ def _fake(*arguments: Any, **options: Any) -> Any:
 
 
 def _division(arguments: Arguments, options: Mapping[str, Any]) -> axes.Division:
-    job, how, scale_shape, _ = call = _describe(arguments, options)
+    job, how, scale_shape = call = _describe(arguments, options)
     inputs, shared, learnable = arguments[:2], arguments[2:4], arguments[_TENSORS:]
     # In the job's order, the tensor parameters come before the bias. In the op's they are last.
     roles = zip(given(*inputs, *learnable, *shared), job.input_roles)

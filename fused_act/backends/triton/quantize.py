@@ -30,6 +30,8 @@ def quantize(
     COLUMNS: tl.constexpr,
     INTERLEAVED: tl.constexpr,
     scale_strides,
+    padding,  # the range of rows that a column of scales has besides, if any
+    one,
     CHUNKS: tl.constexpr,
     GROUP: tl.constexpr,
     LARGEST: tl.constexpr,
@@ -58,7 +60,7 @@ def quantize(
     if len(inputs) > len(input_views):
         static = tl.load(inputs[len(input_views)]).to(tl.float32)
         tl.store(outputs[1], static, (row_tile == 0) & (tl.program_id(0) == 0))
-        scaled = values[0] * (1.0 / static)
+        scaled = values[0] * _distinct_pairs(1.0 / static, one, COLUMNS)
         clamped = tl.clamp(scaled, -LARGEST, LARGEST, tl.PropagateNan.ALL)
         store(outputs, output_views, tiles[0], (clamped,), ROWS, COLUMNS, False)
     else:
@@ -74,6 +76,7 @@ def quantize(
         scales = _scales(amax, GROUP, LARGEST, POWER_OF_TWO)
         inverse = (1.0 / scales)[:, :, None]
         inverse = tl.broadcast_to(inverse, (ROWS, COLUMNS // GROUP, GROUP)).reshape(ROWS, COLUMNS)
+        inverse = _distinct_pairs(inverse, one, COLUMNS)
         for chunk in tl.static_range(CHUNKS):
             scaled = (values[chunk] * inverse,)
             store(outputs, output_views, tiles[chunk], scaled, ROWS, COLUMNS, False)
@@ -90,7 +93,21 @@ def quantize(
         row = row_tile * ROWS + tl.arange(0, ROWS)[:, None]
         group = tl.arange(0, COLUMNS // GROUP)[None, :]
         offsets = row * scale_strides[0] + (first_column // GROUP + group) * scale_strides[1]
-        tl.store(outputs[1] + offsets, scales, row_mask & (group * GROUP < columns))
+        mask = row_mask & (group * GROUP < columns)
+        tl.store(outputs[1] + offsets, scales, mask)
+        if len(padding) > 0:
+            for extra in range(padding[1] - padding[0]):
+                tl.store(outputs[1] + offsets + 1 + extra, 0.0, mask & (row + 1 == padding[0]))
+
+
+@triton.jit
+def _distinct_pairs(factor, one, COLUMNS: tl.constexpr):
+    """The same factor, but the compiler cannot tell that neighbouring pairs of columns share it.
+
+    Where it can tell that two converted pairs are equal, as with broadcast input, ptxas 12.8 and
+    12.9 convert one pair and fill the word's other half from an unrelated register.
+    """
+    return factor * tl.where(tl.arange(0, COLUMNS)[None, :] & 2 == 0, 1.0, one)
 
 
 @triton.jit

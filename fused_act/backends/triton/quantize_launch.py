@@ -7,7 +7,7 @@ from fused_act.backends import tiling
 from fused_act.backends.job import Job, Launcher, Role, Runner, Tensors, runner_by_alignment
 from fused_act.backends.quantization import MIN_AMAX, Quantization
 from fused_act.backends.triton import driver, launch
-from fused_act.backends.triton.driver import Constant
+from fused_act.backends.triton.driver import Constant, Runtime
 from fused_act.backends.triton.quantize import quantize
 
 # Two vectors a thread: with one, finding the tile and its scales makes narrow rows 6% slower.
@@ -42,11 +42,15 @@ def _launcher(
         size, chunks = _GROUPS_TILE, 1
         columns = max(tiling.tile_columns(width, size.elements), how.group_size or 1)
     tiles = tiling.tile_rows(job, operands, [q], [Role()], size, columns)
-    strides = () if how.static else scales.view(math.prod(tiles.row_sizes), -1).stride()
+    rows = math.prod(tiles.row_sizes)
+    strides = () if how.static else scales.view(rows, -1).stride()
+    padding = (rows, how.padded(rows)) if how.padded(rows) > rows else ()
     constants = chunks, how.group_size or columns, how.largest, MIN_AMAX, how.power_of_two
     arguments = (
         *launch.shared_arguments(job, tiles, inputs, outputs, aligned),
         tuple(map(launch.offset, strides)),
+        tuple(Runtime("i64", 1, row) for row in padding),
+        Runtime("fp32", 1, 1.0),
         *map(Constant, constants),
     )
     grid = (1, *tiles.grid[1:]) if by_row else tiles.grid
