@@ -107,10 +107,21 @@ def test_angles_of_every_size_and_next_to_every_zero(name, kernel_backend, devic
 
 def test_subnormal_inputs_are_not_zero(kernel_backend, device):
     x = torch.tensor([1e-40, 3e-39], device=device)
-    for name, a in (("log", x), ("sqrt", x), ("rsqrt", x), ("floor", -x), ("signbit", -x)):
+    positive = [(name, x) for name in ("log", "log2", "log10", "sqrt", "rsqrt", "reciprocal")]
+    for name, a in (*positive, ("floor", -x), ("signbit", -x)):
         torch.testing.assert_close(
             op_of(name)(a, x + 1), formula(name)(a, x + 1), atol=0, rtol=1e-6
         )
+
+
+@pytest.mark.usefixtures("no_compiled_graphs")
+def test_subnormal_inputs_of_logarithms_and_reciprocal_under_inductor(device):
+    x = torch.tensor([1.5e-45, 1e-40, 3e-39, 1.1e-38, 1.2e-38, 0.0, -1e-40, 3.0], device=device)
+    names = ["log", "log2", "log10", "reciprocal"]
+    ops = [op_of(name) for name in names]
+    results = torch.compile(lambda x: [op(x, x) for op in ops], fullgraph=True)(x)
+    expected = [formula(name)(x.double(), x).float() for name in names]
+    torch.testing.assert_close(results, expected, atol=0, rtol=1e-6, equal_nan=True)
 
 
 @pytest.mark.parametrize("precision", ["accurate", "fast"])

@@ -59,6 +59,10 @@ def exact_reciprocal(x: Any) -> Any:
     return div_rn(1.0, x)
 
 
+def full_range_reciprocal(x: Any) -> Any:
+    return div(1.0, x)
+
+
 def remainder(x: Any, divisor: Any) -> Any:
     rest = torch.fmod(x, divisor)
     wrong_sign = torch.logical_and(rest != 0, torch.logical_xor(rest < 0, divisor < 0))

@@ -58,7 +58,10 @@ def lower(graph: Graph, target: Target, parameters: Collection[Node] = ()) -> No
 
 
 def _divisions(graph: Graph, parameters: Collection[Node]) -> dict[Node, _Expansion]:
-    """A GPU's usual division is 2 ulps off. Some must be exact, and some can be cheaper."""
+    """A GPU's usual division is 2 ulps off. Some must be exact, and some can be cheaper.
+
+    Its reciprocal takes a subnormal number for zero, which suits only the expansions' own.
+    """
     steps = steps_of(graph)
     # Or floor(x / step) could be one too low where the step divides x.
     exact = ancestors(*(node for node, row in steps.items() if row.stepped))
@@ -72,7 +75,15 @@ def _divisions(graph: Graph, parameters: Collection[Node]) -> dict[Node, _Expans
             divisions[node] = _EXACT[name]
         elif name == "div" and node in varying and node.args[1] not in varying:
             divisions[node] = _by_parameter
+        elif name == "reciprocal" and node in varying and _may_be_subnormal(node.args[0]):
+            divisions[node] = expansions.full_range_reciprocal
     return divisions
+
+
+def _may_be_subnormal(node: Any) -> bool:
+    """A sum with an ordinary number is 0, or at least half of that number's last place."""
+    terms = node.args if primitive_name(node) in ("add", "sub") else ()
+    return not any(term.target is constant and abs(term.args[0]) > 1e-30 for term in terms)
 
 
 def _by_parameter(x: Any, divisor: Any) -> Any:
