@@ -2,6 +2,7 @@
 
 import argparse
 import functools
+import signal
 import statistics
 import subprocess
 import sys
@@ -107,6 +108,8 @@ def _demo() -> int:
 
 def _build() -> int:
     print(f"Building the native registry for torch {torch.__version__}, once, in about a minute.")
+    # By default this signal ends Python at once, which would leave the unfinished files.
+    signal.signal(signal.SIGTERM, lambda number, _frame: sys.exit(128 + number))
     try:
         print(f"It is at {library.build()}")
     except (OSError, RuntimeError, ImportError, subprocess.SubprocessError) as error:

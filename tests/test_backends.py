@@ -2,6 +2,10 @@
 
 import concurrent.futures
 import os
+import subprocess
+import sys
+import textwrap
+from pathlib import Path
 
 import pytest
 import torch
@@ -10,6 +14,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 import fused_act as fa
 from fused_act.formula import cache
 from fused_act.formula.listing import Listing
+from tests.conftest import ROOT
 from tests.oracle import Case, random
 
 
@@ -95,6 +100,34 @@ def test_a_lost_triton_is_warned_of_once(python, device):
     assert printed == "[9.0, 9.0] 1"
 
 
+def test_everything_runs_without_triton(python):
+    printed = python(
+        """
+        import sys, warnings
+        sys.modules["triton"] = None
+        import torch, fused_act as fa
+        warnings.filterwarnings("error", "fused_act")
+        x, weight = torch.full((1, 2), 3.0, requires_grad=True), torch.ones(1, 2)
+        wave = fa.define(lambda x: torch.cos(x - 3), name="wave")
+        value = torch.compile(lambda x: fa.reglu(x, wave(x)), fullgraph=True)(x)
+        fa.mlp(value, weight, weight.T, activation="relu_sq").sum().backward()
+        print(x.grad.tolist(), fa.act_quant(x.detach(), activation="relu")[0].float().tolist())
+        """,
+        CUDA_VISIBLE_DEVICES="",
+    )
+    assert printed == "[[24.0, 24.0]] [[448.0, 448.0]]"
+
+
+@pytest.mark.gpu
+def test_a_device_without_an_index_is_the_current_one(kernel_backend, python):
+    printed = python(f"""
+        import torch
+        from fused_act.backends.choice import why_unavailable
+        print(why_unavailable("{kernel_backend}", torch.device("cuda")))
+    """)
+    assert printed == "None"
+
+
 @pytest.mark.parametrize("lost", ["cutlass", "tvm_ffi"])
 def test_a_missing_dsl_is_silent_and_a_broken_one_is_warned_of_once(
     lost, cute_runs, python, device
@@ -141,6 +174,61 @@ def test_a_stale_damaged_or_unwritable_cache_is_traced_again(tmp_path, monkeypat
     assert load(4) == 4
     monkeypatch.setenv("FUSED_ACT_CACHE_DIR", str(path / "not a directory"))
     assert [load(5), load(6)] == [5, 6]
+
+
+@pytest.mark.parametrize("error", [OSError("No space left on device"), KeyboardInterrupt()])
+def test_a_failed_or_interrupted_write_leaves_nothing(error, tmp_path, monkeypatch):
+    def write_half(path, content):
+        with path.open("wb") as file:
+            file.write(content[:5])
+        raise error
+
+    monkeypatch.setenv("FUSED_ACT_CACHE_DIR", str(tmp_path))
+    monkeypatch.setattr(Path, "write_bytes", write_half)
+    if isinstance(error, OSError):
+        assert cache.load_or_make("key", lambda: b"content") == b"content"
+    else:
+        with pytest.raises(KeyboardInterrupt):
+            cache.load_or_make("key", lambda: b"content")
+    assert not list(tmp_path.iterdir())
+
+
+def test_a_later_write_removes_what_a_killed_process_left(python, tmp_path, monkeypatch):
+    monkeypatch.setenv("FUSED_ACT_CACHE_DIR", str(tmp_path))
+    python("""
+        import os, pathlib
+        from fused_act.formula import cache
+        pathlib.Path.replace = lambda *_: os._exit(0)
+        cache.load_or_make("key", lambda: b"content")
+    """)
+    (leftover,), foreign = tmp_path.iterdir(), tmp_path / "download.partial"
+    foreign.mkdir()
+    cache.load_or_make(1, lambda: b"content")
+    assert leftover.exists()  # its process might still be at work
+    for path in (leftover, foreign):
+        os.utime(path, (0, 0))
+    cache.load_or_make(2, lambda: b"content")
+    assert (leftover.exists(), foreign.exists()) == (False, True)
+
+
+@pytest.mark.parametrize(
+    ("ending", "status"),
+    [("raise RuntimeError('no compiler')", 1), ("signal.raise_signal(signal.SIGTERM)", 143)],
+)
+def test_a_failed_or_terminated_build_leaves_nothing(ending, status, tmp_path):
+    program = f"""
+        import pathlib, runpy, signal
+        from torch.utils import cpp_extension
+        def load(*_, build_directory):
+            pathlib.Path(build_directory, "registry.o").write_text("half")
+            {ending}
+        cpp_extension.load = load
+        runpy.run_module("fused_act", run_name="__main__")
+    """
+    command = [sys.executable, "-c", textwrap.dedent(program), "build"]
+    variables = os.environ | {"FUSED_ACT_CACHE_DIR": str(tmp_path / "cache")}
+    result = subprocess.run(command, env=variables, cwd=ROOT, capture_output=True)
+    assert (result.returncode, os.listdir(tmp_path / "cache")) == (status, [])
 
 
 def test_plans_are_bounded(monkeypatch):

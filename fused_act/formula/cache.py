@@ -6,14 +6,20 @@ import gzip
 import hashlib
 import json
 import os
-import uuid
+import shutil
+import tempfile
+import time
 import zlib
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
 import torch
 
 from fused_act.formula.listing import Listing
+
+# The directory may hold others' files too, so ours are told apart at both ends of their name.
+_PREFIX, _SUFFIX = "fused_act-", ".partial"
+_ABANDONED_AFTER = 3600  # seconds; the longest build takes minutes
 
 
 def digest(*parts: object) -> str:
@@ -32,12 +38,24 @@ def directory() -> Path:
     return Path(os.environ.get("FUSED_ACT_CACHE_DIR") or default)
 
 
+@contextlib.contextmanager
+def scratch(parent: Path) -> Iterator[Path]:
+    """A directory for unfinished files. Those that killed processes have left are removed too."""
+    parent.mkdir(parents=True, exist_ok=True)
+    for leftover in parent.glob(f"{_PREFIX}*{_SUFFIX}"):
+        with contextlib.suppress(OSError):
+            if time.time() - leftover.stat().st_mtime > _ABANDONED_AFTER:
+                shutil.rmtree(leftover)
+    with tempfile.TemporaryDirectory(_SUFFIX, _PREFIX, parent) as name:
+        yield Path(name)
+
+
 def write(path: Path, content: bytes) -> None:
     """Processes need no lock: each writes a file of its own, and renames it when it is whole."""
-    path.parent.mkdir(parents=True, exist_ok=True)
-    partial = path.with_name(f"{uuid.uuid4()}.partial")
-    partial.write_bytes(content)
-    partial.replace(path)
+    with scratch(path.parent) as unfinished:
+        partial = unfinished / path.name
+        partial.write_bytes(content)
+        partial.replace(path)
 
 
 def load_or_make(key: object, make: Callable[[], bytes]) -> bytes:

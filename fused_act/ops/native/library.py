@@ -6,7 +6,6 @@ import importlib.util
 import os
 import sys
 import sysconfig
-import tempfile
 from pathlib import Path
 from types import ModuleType
 from typing import NamedTuple
@@ -66,12 +65,11 @@ def build() -> Path:
     path = _path()
     if load().module:
         return path
-    path.parent.mkdir(parents=True, exist_ok=True)
     # torch looks for ninja on the PATH, which lacks a virtual environment that is not activated.
     os.environ["PATH"] = os.pathsep.join([*os.get_exec_path(), str(Path(sys.executable).parent)])
-    with tempfile.TemporaryDirectory(dir=path.parent) as scratch:
+    with cache.scratch(path.parent) as scratch:
         source = str(_SOURCES / "registry.cpp")
-        module = cpp_extension.load(_NAME, [source], _FLAGS, build_directory=scratch)
+        module = cpp_extension.load(_NAME, [source], _FLAGS, build_directory=str(scratch))
         content = Path(module.__file__).read_bytes()
     cache.write(path, content + hashlib.sha256(content).digest())
     return path
