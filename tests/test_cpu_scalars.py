@@ -73,20 +73,24 @@ def test_every_value_arrives_as_it_is(dtype, device):
         assert repr(fa.reglu(x, number).tolist()) == repr([number.item()] * 3)
 
 
-def test_the_gradient_of_a_parameter_on_the_cpu(backend, device):
+@pytest.mark.parametrize("compiled", [False, True])
+def test_the_gradient_of_a_parameter_on_the_cpu(compiled, backend, no_compiled_graphs, device):
+    ours = torch.compile(lambda x, alpha: learnable.swish(x, alpha=alpha), disable=not compiled)
     x, alpha = random((8, 64), device, torch.float32), torch.tensor(1.7, requires_grad=True)
     results = [
         torch.autograd.grad(function(x, alpha=alpha).sum(), alpha)
-        for function in (learnable.swish, learnable.unfused(learnable.swish))
+        for function in (ours, learnable.unfused(learnable.swish))
     ]
     torch.testing.assert_close(*results, rtol=1e-4, atol=0)
 
 
-@pytest.mark.parametrize("name", ["up", "linear_act", "fp8_scale"])
+@pytest.mark.parametrize(
+    "name", ["up", "gate", "parameter", "mlp", "fp8_scale", "fp8_scale_of_one_dimension"]
+)
 def test_reduce_overhead_follows_the_number(name, no_compiled_graphs, device):
     x = random((8, 64), device, torch.float32, 0.5)
     compiled = torch.compile(CALLS[name], mode="reduce-overhead", fullgraph=True)
     for value in (1.0, 2.0, 3.0, 4.0, 5.0):
-        with torch.no_grad():
-            result = compiled(x, torch.tensor(value)).clone()
-        torch.testing.assert_close(result, CALLS[name](x, torch.tensor(value)))
+        torch.compiler.cudagraph_mark_step_begin()
+        results, expected = (step(f, x, torch.tensor(value)) for f in (compiled, CALLS[name]))
+        torch.testing.assert_close(results, expected, rtol=1e-4, atol=1e-4)

@@ -14,6 +14,7 @@ from fused_act.ops import execution, internals
 from fused_act.ops.activation import Activation, flattened, op_of, with_twin
 from fused_act.ops.autograd import needs_gradient
 from fused_act.ops.calls import Arguments, check_strided, check_tensor, forward_call, given
+from fused_act.ops.inductor import handover
 from fused_act.ops.sharding import axes, dispatch
 
 _SCHEMA = (
@@ -185,3 +186,4 @@ for _schema in with_twin(_SCHEMA):
     _library.impl(_op, _autograd_kernel(_op), "Autograd", with_keyset=True)
     torch.library.register_fake(_op, _fake, lib=_library)
     dispatch.register_on_shards(_op.name(), _division)
+    handover.offer_cpu_scalars(_op)

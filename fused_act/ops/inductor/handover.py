@@ -7,12 +7,12 @@ could be kept for the backward, and its special functions would be libdevice's s
 import functools
 import itertools
 import json
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 
-from fused_act.backends import reference
+from fused_act.backends import devices, reference
 from fused_act.backends.job import Tensors
 from fused_act.formula.listing import Listing, to_graph
 from fused_act.integration import Integration
@@ -57,18 +57,55 @@ def offer(op: internals.OpOverload, executor: Executor) -> None:
 
     def decompose(*arguments: Any, **options: Any) -> Any:
         call = executor.describe(arguments, settle(options))
-        if not INDUCTOR.active or options["backend"] != "auto" or not _ties(call):
+        if not call.on_one_device:
+            results = op(*_moved(arguments, call.job.device), **options)
+            if call.job.math.wanted is None:
+                return results
+            pairs = zip(results, call.gradient_of)
+            return [t if source is None else t.to(source.device) for t, source in pairs]
+        if options["backend"] != "auto" or not _ties(call):
             return NotImplemented
         results = _results(call)
         return results[0] if call.job.math.wanted is None else results
 
-    INDUCTOR.when_imported("torch._inductor.lowering", functools.partial(_register, op, decompose))
+    _register(op, decompose, exact_strides=False)
 
 
-def _register(op: internals.OpOverload, decompose: Callable[..., Any], _module: Any) -> None:
-    from fused_act.ops.inductor import lowering
+def offer_cpu_scalars(op: internals.OpOverload) -> None:
+    """For an op that always keeps its kernel, and whose outputs are on the GPU if an input is."""
 
-    lowering.add_decomposition(op, decompose)
+    def decompose(*arguments: Any, **options: Any) -> Any:
+        found = {tensor.device for tensor in _tensors(arguments)}
+        if len(found) == 1:
+            return NotImplemented
+        return op(*_moved(arguments, (found - {torch.device("cpu")}).pop()), **options)
+
+    _register(op, decompose, exact_strides=True)
+
+
+def _tensors(arguments: Sequence[Any]) -> list[torch.Tensor]:
+    flat = [t for each in arguments for t in (each if isinstance(each, list) else [each])]
+    return [tensor for tensor in flat if tensor is not None]
+
+
+def _moved(arguments: Sequence[Any], device: torch.device) -> list[Any]:
+    """Inductor's CUDA graphs follow a CPU scalar into ATen's ops, but would freeze it in ours."""
+
+    def move(argument: Any) -> Any:
+        if isinstance(argument, torch.Tensor):
+            return devices.moved(argument, device)
+        return argument and _moved(argument, device)
+
+    return list(map(move, arguments))
+
+
+def _register(op: internals.OpOverload, decompose: Callable[..., Any], exact_strides: bool) -> None:
+    def add(_module: Any) -> None:
+        from fused_act.ops.inductor import lowering
+
+        lowering.add_decomposition(op, decompose, exact_strides)
+
+    INDUCTOR.when_imported("torch._inductor.lowering", add)
 
 
 def _ties(call: Call) -> bool:
@@ -78,7 +115,6 @@ def _ties(call: Call) -> bool:
         job.layout is None
         and job.dtype != torch.float64
         and job.device.type in ("cpu", "cuda")
-        and call.on_one_device
         and not any(role.one_per for role in job.output_roles)
         and not job.math.lacking("triton")
     )

@@ -9,6 +9,7 @@ import torch
 from torch._functorch.partitioners import pointwise_ops
 from torch._inductor import decomposition
 from torch._inductor.lowering import (
+    constrain_to_fake_tensors,
     fallback_handler,
     lowerings,
     make_fallback,
@@ -31,11 +32,14 @@ _LOGARITHMS = {"log": math.log, "log2": math.log2, "log10": math.log10}
 _LIFT = 2.0**24  # makes every subnormal number normal
 
 
-def add_decomposition(op: OpOverload, decompose: Callable[..., Any]) -> None:
-    """Where ``decompose`` returns NotImplemented, the compiled code calls the op."""
+def add_decomposition(op: OpOverload, decompose: Callable[..., Any], exact_strides: bool) -> None:
+    """Where ``decompose`` returns NotImplemented, the compiled code calls the op.
+
+    With ``exact_strides`` its inputs have eager's strides, as an unknown op's do.
+    """
     _add_pointwise()
     forget_copy = decomposition.fast_random_decomps.cache_clear  # of the table, by an earlier graph
-    make_fallback(op, warn=False)
+    make_fallback(op, constrain_to_fake_tensors if exact_strides else None, warn=False)
     INDUCTOR.on_failure(lambda: lowerings.pop(op))
     decomposition.decompositions[op] = decompose
     INDUCTOR.on_failure(forget_copy)
