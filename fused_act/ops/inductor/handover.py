@@ -7,22 +7,23 @@ could be kept for the backward, and its special functions would be libdevice's s
 import functools
 import itertools
 import json
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 import torch
 
-from fused_act.backends import devices, reference
+from fused_act.backends import reference
 from fused_act.backends.job import Tensors
 from fused_act.formula.listing import Listing, to_graph
 from fused_act.integration import Integration
 from fused_act.ops import internals
 from fused_act.ops.calls import Call
 from fused_act.ops.execution import Executor, settle
+from fused_act.ops.inductor import scalars
 
 INDUCTOR = Integration("Inductor", "compiled code calls its ops without fusing them with others")
 
-_library = torch.library.Library("_fused_act", "DEF")
+_library = torch.library.Library("_fused_act", "FRAGMENT")
 # The operands have one shape. ``formula`` is a Listing with one result, computed in float32.
 _library.define(
     "pointwise(Tensor[] operands, str formula, bool fast, ScalarType dtype, int like) -> Tensor",
@@ -57,8 +58,8 @@ def offer(op: internals.OpOverload, executor: Executor) -> None:
 
     def decompose(*arguments: Any, **options: Any) -> Any:
         call = executor.describe(arguments, settle(options))
-        if not call.on_one_device:
-            results = op(*_moved(arguments, call.job.device), **options)
+        if moved := scalars.on_one_device(arguments):
+            results = op(*moved, **options)
             if call.job.math.wanted is None:
                 return results
             pairs = zip(results, call.gradient_of)
@@ -75,28 +76,10 @@ def offer_cpu_scalars(op: internals.OpOverload) -> None:
     """For an op that always keeps its kernel, and whose outputs are on the GPU if an input is."""
 
     def decompose(*arguments: Any, **options: Any) -> Any:
-        found = {tensor.device for tensor in _tensors(arguments)}
-        if len(found) == 1:
-            return NotImplemented
-        return op(*_moved(arguments, (found - {torch.device("cpu")}).pop()), **options)
+        moved = scalars.on_one_device(arguments)
+        return op(*moved, **options) if moved else NotImplemented
 
     _register(op, decompose, exact_strides=True)
-
-
-def _tensors(arguments: Sequence[Any]) -> list[torch.Tensor]:
-    flat = [t for each in arguments for t in (each if isinstance(each, list) else [each])]
-    return [tensor for tensor in flat if tensor is not None]
-
-
-def _moved(arguments: Sequence[Any], device: torch.device) -> list[Any]:
-    """Inductor's CUDA graphs follow a CPU scalar into ATen's ops, but would freeze it in ours."""
-
-    def move(argument: Any) -> Any:
-        if isinstance(argument, torch.Tensor):
-            return devices.moved(argument, device)
-        return argument and _moved(argument, device)
-
-    return list(map(move, arguments))
 
 
 def _register(op: internals.OpOverload, decompose: Callable[..., Any], exact_strides: bool) -> None:
