@@ -11,16 +11,19 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-import wrapt
 
 from fused_act.backends import reference
 from fused_act.backends.job import Tensors
 from fused_act.formula.listing import Listing, to_graph
+from fused_act.integration import Integration
 from fused_act.ops import internals
 from fused_act.ops.calls import Call
 from fused_act.ops.execution import Executor, settle
+from fused_act.ops.inductor import scalars
 
-_library = torch.library.Library("_fused_act", "DEF")
+INDUCTOR = Integration("Inductor", "compiled code calls its ops without fusing them with others")
+
+_library = torch.library.Library("_fused_act", "FRAGMENT")
 # The operands have one shape. ``formula`` is a Listing with one result, computed in float32.
 _library.define(
     "pointwise(Tensor[] operands, str formula, bool fast, ScalarType dtype, int like) -> Tensor",
@@ -55,20 +58,37 @@ def offer(op: internals.OpOverload, executor: Executor) -> None:
 
     def decompose(*arguments: Any, **options: Any) -> Any:
         call = executor.describe(arguments, settle(options))
+        if moved := scalars.on_one_device(arguments):
+            results = op(*moved, **options)
+            if call.job.math.wanted is None:
+                return results
+            pairs = zip(results, call.gradient_of)
+            return [t if source is None else t.to(source.device) for t, source in pairs]
         if options["backend"] != "auto" or not _ties(call):
             return NotImplemented
         results = _results(call)
         return results[0] if call.job.math.wanted is None else results
 
-    wrapt.register_post_import_hook(
-        functools.partial(_register, op, decompose), "torch._inductor.lowering"
-    )
+    _register(op, decompose, exact_strides=False)
 
 
-def _register(op: internals.OpOverload, decompose: Callable[..., Any], _module: Any) -> None:
-    from fused_act.ops.inductor import lowering
+def offer_cpu_scalars(op: internals.OpOverload) -> None:
+    """For an op that always keeps its kernel, and whose outputs are on the GPU if an input is."""
 
-    lowering.add_decomposition(op, decompose)
+    def decompose(*arguments: Any, **options: Any) -> Any:
+        moved = scalars.on_one_device(arguments)
+        return op(*moved, **options) if moved else NotImplemented
+
+    _register(op, decompose, exact_strides=True)
+
+
+def _register(op: internals.OpOverload, decompose: Callable[..., Any], exact_strides: bool) -> None:
+    def add(_module: Any) -> None:
+        from fused_act.ops.inductor import lowering
+
+        lowering.add_decomposition(op, decompose, exact_strides)
+
+    INDUCTOR.when_imported("torch._inductor.lowering", add)
 
 
 def _ties(call: Call) -> bool:
@@ -78,7 +98,6 @@ def _ties(call: Call) -> bool:
         job.layout is None
         and job.dtype != torch.float64
         and job.device.type in ("cpu", "cuda")
-        and call.on_one_device
         and not any(role.one_per for role in job.output_roles)
         and not job.math.lacking("triton")
     )
