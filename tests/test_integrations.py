@@ -80,6 +80,30 @@ mock.patch("fused_act.ops.inductor.lowering.{name}", side_effect=TypeError).star
     assert python(start + COMPILE.format(device=device) + WARNINGS).splitlines() == COMPILED
 
 
+@pytest.mark.parametrize(
+    ("target", "part"),
+    [
+        ("_install_guard", "Dynamo's guards"),
+        ("_skipped", "Dynamo's frames"),
+        ("_add_cache_key", "torch.compile's cache keys"),
+    ],
+)
+def test_dynamo_lacks_a_name(target, part, python):
+    program = f"""
+import torch._inductor.config
+mock.patch("fused_act.ops.internals.{target}", side_effect=AttributeError).start()
+function = torch.compile(lambda x: fa.linear_act(x, x, activation=op), backend="aot_eager")
+for formula in (lambda x: 2 * x, lambda x: 3 * x):
+    op, x = fa.define(formula, name="scaled"), torch.ones(1, 2, requires_grad=True)
+    print(torch.autograd.grad(function(x), x)[0].tolist())
+"""
+    assert python(INTACT + program + WARNINGS).splitlines() == [
+        "[[4.0, 4.0]]",
+        "[[6.0, 6.0]]",
+        str([f"fused_act cannot work with {part}"]),
+    ]
+
+
 def test_the_flop_counter_lacks_a_name(python):
     module = "torch.utils.flop_counter"
     start = WITHOUT_A_NAME.format(
@@ -122,7 +146,7 @@ dist.destroy_process_group()
         "9.0",
         "36.0 6.0",
         "True",
-        "['fused_act cannot work with DTensor']",
+        str([f"fused_act cannot work with {part}" for part in ("torch.onnx.export", "DTensor")]),
     ]
 
 

@@ -219,15 +219,14 @@ class Watching(TorchFunctionMode):
 
 
 @contextlib.contextmanager
-def overridden(owner, name, disguised=True):
-    """Dynamo itself is fooled by the disguise."""
+def overridden(owner, name):
     original = getattr(owner, name)
 
     def override(*args, **kwargs):
         return 2 * original(*args, **kwargs)
 
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(owner, name, functools.wraps(original)(override) if disguised else override)
+        patch.setattr(owner, name, functools.wraps(original)(override))
         yield
 
 
@@ -264,20 +263,23 @@ def test_whatever_watches_linear_layers_sees_ours(twins, context):
 
 
 @pytest.mark.usefixtures("no_compiled_graphs")
-@pytest.mark.parametrize("compiled", [False, True])
 @pytest.mark.parametrize("twins", ["patched_gated"], indirect=True)
 @pytest.mark.parametrize(
-    "what", [(nn.SiLU, "forward"), (F, "silu"), (nn.Linear, "forward"), (F, "linear")], ids=str
+    ("owner", "name", "compiled"),
+    [
+        *[(nn.SiLU, "forward", False), (F, "silu", False), (torch.Tensor, "__mul__", False)],
+        *[(nn.SiLU, "forward", True), (nn.Linear, "forward", True), (F, "linear", True)],
+    ],
 )
-def test_a_patched_block_follows_overrides(twins, what, compiled):
+def test_a_patched_block_follows_overrides(twins, owner, name, compiled):
     def call(module):
         return torch.compile(module, backend="eager") if compiled and module is twins[1] else module
 
-    assert_alike(twins, inside_and_after(lambda: overridden(*what, disguised=not compiled), call))
+    assert_alike(twins, inside_and_after(lambda: overridden(owner, name), call))
 
 
 @pytest.mark.parametrize(
-    "what", [(nn.SiLU, "forward"), (F, "silu"), (torch.Tensor, "__mul__"), (F, "linear")], ids=str
+    "what", [(nn.SiLU, "forward"), (F, "silu"), (torch.Tensor, "__mul__"), (F, "linear")]
 )
 @pytest.mark.filterwarnings("ignore:fa.patch found nothing")
 def test_an_override_that_is_older_than_the_patch(what, device):

@@ -45,6 +45,14 @@ def test_a_hook_is_named():
     assert fused_calls(block, torch.ones(3, HIDDEN)) == ["linear_act"]
 
 
+def test_an_optional_argument_is_named():
+    class Masked(Block):
+        def forward(self, x, mask=None):
+            return llama(self, x if mask is None else x * mask)
+
+    assert row(fa.patch(Masked(llama))).endswith("(only in calls that pass nothing but x)")
+
+
 def test_recompute_without_effect():
     block = Block(with_between, between=nn.Dropout(0.5))
     with pytest.warns(UserWarning, match="recompute=True has no effect on this model"):

@@ -110,6 +110,8 @@ def note_traced(job: Job, backend: str) -> None:
 def note_redefinition() -> None:
     global _redefinitions
     _redefinitions += 1
+    if not internals.GUARDS.active:
+        torch.compiler.reset()
 
 
 def redefinitions() -> int:

@@ -11,6 +11,8 @@ from torch._functorch.utils import enable_single_level_autograd_function
 from torch.autograd import forward_ad
 from torch.utils import checkpoint
 
+from fused_act.integration import Integration
+
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 KeySet = torch._C.DispatchKeySet
 OpOverload = torch._ops.OpOverload
@@ -32,6 +34,11 @@ _AUTOGRAD = torch.DispatchKey.AutogradCPU
 _plain_keysets: dict[int, bool] = {}
 _keepers: dict[str, torch.library.Library] = {}
 _compiled_forward_mode = False  # see ``notice_compiled_forward_mode``
+
+GUARDS = Integration("Dynamo's guards", "a compiled graph keeps its back end")
+_SKIPS = Integration("Dynamo's frames", "each call takes longer")
+_CACHE_KEYS = Integration("torch.compile's cache keys", "those caches are off")
+_CACHE_KEYS.on_failure(lambda: setattr(torch.compiler.config, "force_disable_caches", True))
 
 
 class SingleLevelFunction(torch.autograd.function._SingleLevelFunction):
@@ -230,6 +237,10 @@ def hidden_from_dynamo(function: _Function) -> _Function:
 
     Where torch.compile falls back to Python, it would otherwise try to compile our kernels.
     """
+    return _SKIPS.attempt(_skipped, function) or torch.compiler.disable(function)
+
+
+def _skipped(function: _Function) -> _Function:
     frames = torch._C._dynamo.eval_frame
     skip = frames._FrameAction.SKIP
     frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(skip, skip))
@@ -244,13 +255,13 @@ def constant_under_dynamo(function: _Function) -> _Function:
 
 def key_compile_caches(name: str, digest: Callable[[], str]) -> None:
     """Adds to the key of torch.compile's caches, which otherwise know an op by its name alone."""
-    config: Any = sys.modules.get("torch._inductor.config")
-    if config:
-        # Assigned, because torch 2.14 keys by a copy that an update in place does not reach.
-        config.unsafe_marked_cacheable_functions = {
-            **config.unsafe_marked_cacheable_functions,
-            name: digest(),
-        }
+    if config := sys.modules.get("torch._inductor.config"):
+        _CACHE_KEYS.attempt(_add_cache_key, config, {name: digest()})
+
+
+def _add_cache_key(config: Any, entry: dict[str, str]) -> None:
+    # Assigned, because torch 2.14 keys by a copy that an update in place does not reach.
+    config.unsafe_marked_cacheable_functions = config.unsafe_marked_cacheable_functions | entry
 
 
 def _dynamo_translator() -> Any:
@@ -263,6 +274,10 @@ def _dynamo_translator() -> Any:
 
 def guard_on(function: Callable[[], str | int]) -> None:
     """If Dynamo is tracing, makes it recompile when a module-level function's result changes."""
+    GUARDS.attempt(_install_guard, function)
+
+
+def _install_guard(function: Callable[[], str | int]) -> None:
     if translator := _dynamo_translator():
         from torch._dynamo import guards, source
 
@@ -277,5 +292,5 @@ def notice_compiled_forward_mode() -> None:
     Once there is such a graph, ``has_tangent`` must ask the tensors themselves.
     """
     global _compiled_forward_mode
-    if forward_mode_active() and _dynamo_translator():
+    if forward_mode_active() and (GUARDS.attempt(_dynamo_translator) or not GUARDS.active):
         _compiled_forward_mode = True

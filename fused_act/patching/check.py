@@ -93,7 +93,7 @@ def check(
 
     failure = ""
     for widths in _input_widths(module, arguments):
-        shapes = [(2, 3, width) for width in widths]
+        shapes = [(5, 2, width) for width in widths]
         try:
             expected = _observed(as_written, shapes, training)
         except Exception as error:  # as in tracing

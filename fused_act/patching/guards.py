@@ -93,8 +93,8 @@ def has_function(
     """For one that each instance makes for itself. Dynamo can only index its parts."""
     function: Any = getattr(owner, name, None)
     return (
-        type(function) is types.FunctionType
-        and function.__code__ is code
+        getattr(function, "__code__", None) is code
+        and not isinstance(function, types.MethodType)
         and all(same(function.__defaults__[i], value) for i, value in enumerate(defaults))
         and all(same(function.__kwdefaults__[key], value) for key, value in keywords.items())
         # Once Dynamo has read a cell this way, it cannot call the function. See ``_unseen_hold``.
@@ -126,7 +126,9 @@ def has_children(owner: nn.Module, names: tuple[str, ...]) -> bool:
 def has_projection(owner: nn.Module, name: str) -> bool:
     """A wrapper will do. A layer without weights might return its input, or write to it."""
     child = owner._modules.get(name)
-    return child is not None and bool(child._parameters or child._modules or child._buffers)
+    return (
+        child is not None and len(child._parameters) + len(child._modules) + len(child._buffers) > 0
+    )
 
 
 def has_plain_child(owner: nn.Module, name: str, kind: type) -> bool:
@@ -220,7 +222,7 @@ def _hold_when_compiled(name: str) -> bool:
     """Dynamo cannot trace a walk through namespaces and cells, so it guards on the outcome."""
     _compiled[name] = _by_name[name]
     internals.guard_on(broken_bindings)
-    return _compiled[name]._unseen_hold()
+    return internals.GUARDS.active and _compiled[name]._unseen_hold()
 
 
 def broken_bindings() -> str:

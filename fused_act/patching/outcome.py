@@ -1,5 +1,6 @@
 """What a patched module will run as it stands now, in the words of the report."""
 
+import inspect
 from typing import Any, NamedTuple
 
 from torch import nn
@@ -41,6 +42,8 @@ def outcome_of(module: nn.Module, plan: Plan) -> Outcome:
             depth, note = ALONE, wrapped
         texts.append(f"{fusion.match.label}, {_DEPTHS[depth]}")
         notes += [note] if note else []
+    if len(inspect.signature(plan.original).parameters) > 1 + len(plan.arguments):
+        notes.append(f"only in calls that pass nothing but {', '.join(plan.arguments)}")
     if plan.recompute and not recomputes:
         notes.append("recompute=True has no effect, as it needs both projections")
     text = "; ".join(texts) + f", in {plan.method}" * (plan.method != "forward")

@@ -11,6 +11,7 @@ from fused_act.ops.activation import flattened, with_twin
 from fused_act.ops.autograd import needs_gradient
 from fused_act.ops.calls import Arguments, check_strided
 from fused_act.ops.execution import settle, settle_and_guard
+from fused_act.ops.inductor import handover
 from fused_act.ops.linear import autograd, calls, execution, flops, unfused
 from fused_act.ops.linear.execution import Executor, Kernel
 from fused_act.ops.sharding import dispatch
@@ -94,6 +95,8 @@ def _register(
     # Under inference mode, DTensors do not pass through the kernel for autograd.
     dispatch.register(op.name(), lambda _, a, o: composed_kernel(*a, **o))
     flops.register(op, weights)
+    if name.endswith("_learnable"):
+        handover.offer_cpu_scalars(op)
     onnx.register(_library, op, lambda *a, **o: result(composed(flattened(a), o)))
     return op
 

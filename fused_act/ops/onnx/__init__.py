@@ -9,11 +9,11 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
-from torch._subclasses.functional_tensor import FunctionalTensorMode
 
+from fused_act.integration import Integration
 from fused_act.ops import internals
 
-_TRACER = torch._C._dispatch_key_parse("Tracer")  # which torch.DispatchKey lacks
+_ONNX = Integration("torch.onnx.export", "its ops cannot be exported")
 
 
 def is_exporting() -> bool:
@@ -43,7 +43,15 @@ def register(
     library: torch.library.Library, op: internals.OpOverload, plain: Callable[..., Any]
 ) -> None:
     """``plain`` takes the op's arguments, which have been checked, and may call our other ops."""
-    record = torch.library.get_kernel(op, _TRACER)
+    _ONNX.attempt(_register, library, op, plain)
+
+
+def _register(
+    library: torch.library.Library, op: internals.OpOverload, plain: Callable[..., Any]
+) -> None:
+    from torch._subclasses.functional_tensor import FunctionalTensorMode
+
+    record = torch.library.get_kernel(op, torch._C._dispatch_key_parse("Tracer"))
 
     @internals.hidden_from_dynamo
     def trace(keyset: internals.KeySet, /, *arguments: Any, **options: Any) -> Any:
