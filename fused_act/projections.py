@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.compiler import is_dynamo_compiling
 from torch.nn import Linear
@@ -11,7 +12,12 @@ from torch.nn import Linear
 from fused_act.backends.job import Tensors
 from fused_act.linear import linear_act, linear_is_watched, mlp
 from fused_act.ops.definition import Bound
-from fused_act.ops.internals import has_global_hooks, is_untouched, saved_tensors_are_hooked
+from fused_act.ops.internals import (
+    aten_linear,
+    has_global_hooks,
+    is_untouched,
+    saved_tensors_are_hooked,
+)
 from fused_act.ops.linear import eager
 
 # The depths of fusion: the activation alone, with the first projection, and with both.
@@ -19,12 +25,18 @@ ALONE, FIRST, BOTH = range(3)
 _LINEAR_SOURCE = Linear.extra_repr.__code__.co_filename
 
 
+def _is_torchs(forward: Any) -> bool:
+    """By its file, since an override may be older than this module, and may copy the name."""
+    code = getattr(forward, "__code__", None)
+    return code is not None and code.co_filename == _LINEAR_SOURCE
+
+
+_LINEAR_FORWARD = Linear.forward if _is_torchs(Linear.forward) else None
+
+
 def linears_are_watched() -> bool:
     """Whether a call of any nn.Linear does more than F.linear's own work."""
-    # By its file, since an override may be older than this module, and may copy the name.
-    code = getattr(Linear.forward, "__code__", None)
-    overridden = code is None or code.co_filename != _LINEAR_SOURCE
-    return overridden or linear_is_watched() or has_global_hooks()
+    return not _is_torchs(Linear.forward) or linear_is_watched() or has_global_hooks()
 
 
 def depth_of(firsts: list[Any], last: Any) -> int:
@@ -62,8 +74,13 @@ def eager_mlp(
     ``names`` are those of the children, ending in the last projection. They are read from their
     dictionaries, since nn.Module's attributes cost a one-token call all that fusion saves it.
     """
-    # Inside a checkpoint, the caller has to remember its choice.
-    if is_dynamo_compiling() or saved_tensors_are_hooked() or linears_are_watched():
+    if (
+        is_dynamo_compiling()
+        or Linear.forward is not _LINEAR_FORWARD
+        or F.linear is not aten_linear
+        or has_global_hooks()
+        or saved_tensors_are_hooked()  # as in a checkpoint, where the caller must note its choice
+    ):
         return None
     children = module._modules
     found: list[Any] = []

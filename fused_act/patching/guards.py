@@ -9,7 +9,7 @@ import functools
 import math
 import types
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from typing import Any
 
 import torch
@@ -19,6 +19,7 @@ from torch.compiler import is_dynamo_compiling
 from fused_act.ops import internals
 
 Path = tuple[str, ...]
+Guard = tuple[Path, Callable[..., bool], tuple[Any, ...]]
 
 ATOMS = (type(None), bool, int, float, str, type(...), torch.dtype, torch.device)
 SEQUENCES = (tuple, list, torch.Size)
@@ -161,10 +162,17 @@ def is_instance(owner: Any, classes: Any, expected: bool) -> bool:
     return isinstance(owner, classes) == expected
 
 
+def all_hold(guards: list[Guard], module: nn.Module) -> bool:
+    for path, test, facts in guards:
+        if not test(fetch(module, path) if path else module, *facts):
+            return False
+    return True
+
+
 class Guards:
     def __init__(self) -> None:
         # An owner's own guard comes before those on its attributes.
-        self.on_module: list[tuple[Path, Callable[..., bool], tuple[Any, ...]]] = []
+        self.on_module: list[Guard] = []
         self._bindings: list[tuple[Any, str, Any]] = []
         self.modules = weakref.WeakSet[nn.Module]()  # which share them
         self._name = str(id(self))
@@ -173,7 +181,12 @@ class Guards:
     def require(self, path: Path, test: Callable[..., bool], *facts: Any) -> None:
         """``test(what is at the path, *facts)`` must stay true."""
         guard = path, test, facts
-        if not any(same(guard, other) for other in self.on_module):
+        if any(same(guard, other) for other in self.on_module):
+            return
+        weaker = path, has_child, facts[:1]
+        if test is has_plain_child and weaker in self.on_module:
+            self.on_module[self.on_module.index(weaker)] = guard
+        else:
             self.on_module.append(guard)
 
     def bind(self, owner: Any, name: str) -> Any:
@@ -183,13 +196,16 @@ class Guards:
             self._bindings.append((owner, name, snapshot(value)))
         return value
 
+    def without_projections(self, names: Collection[str]) -> list[Guard]:
+        """For a caller that tests those children itself, and only if no guard looks into them."""
+        if any(path[:1] and path[0] in names for path, _, _ in self.on_module):
+            return self.on_module
+        covered = [((), has_projection, (name,)) for name in names]
+        return [guard for guard in self.on_module if not any(same(guard, x) for x in covered)]
+
     def hold(self, module: nn.Module) -> bool:
-        if not (_hold_when_compiled(self._name) if is_dynamo_compiling() else self.bindings_hold()):
-            return False
-        for path, test, facts in self.on_module:
-            if not test(fetch(module, path) if path else module, *facts):
-                return False
-        return True
+        bound = _hold_when_compiled(self._name) if is_dynamo_compiling() else self.bindings_hold()
+        return bound and all_hold(self.on_module, module)
 
     def bindings_hold(self) -> bool:
         for owner, name, expected in self._bindings:

@@ -14,9 +14,9 @@ from fused_act.ops.internals import has_function_mode, has_global_hooks, is_expo
 from fused_act.patching import tracing
 from fused_act.patching.check import check
 from fused_act.patching.fusion import Fusion, Shortcut
-from fused_act.patching.guards import Guards, same
+from fused_act.patching.guards import Guards, all_hold, same
 from fused_act.patching.rewrite import fuse
-from fused_act.projections import ALONE, depth_of
+from fused_act.projections import ALONE, depth_of, eager_mlp
 
 _FEW_ELEMENTS = 2**18
 
@@ -53,6 +53,10 @@ class Plan:
             check(original, run, module, len(self.arguments), bool(training))
             self.programs.append(Program(run, shortcut, fusions, guards))
         fusions = [fusion for program in self.programs for fusion in program.fusions]
+        self._shortcuts = [
+            shortcut and (shortcut, guards.bindings_hold, guards.without_projections(shortcut[0]))
+            for _, shortcut, _, guards in self.programs
+        ]
         self._exportable = all(fusion.built_in for fusion in fusions)
         # Alone, SwiGLU and its like save only one launch.
         self._may_lose = all(fusion.steps <= 2 for fusion in fusions)
@@ -65,6 +69,16 @@ class Plan:
             and program.guards.bindings_hold()
             for (graph, guards), spelling, program in zip(traces, self.spellings, self.programs)
         ) and self._has_products == _has_products(module, self.programs[0].fusions)
+
+    def shortcut(self, module: nn.Module, inputs: tuple[Any, ...]) -> Tensor | None:
+        """For the commonest eager call. One token's gain is small, so no test is repeated."""
+        found = self._shortcuts[1 if module.training else 0]
+        if found is None or (self._may_lose and self._loses(inputs[0])):
+            return None
+        (names, bound, layout, recompute), bindings_hold, guards = found
+        if bindings_hold() and all_hold(guards, module):
+            return eager_mlp(module, inputs[0], names, bound, layout, recompute)
+        return None
 
     def program(self, module: nn.Module, inputs: tuple[Any, ...]) -> Program | None:
         """None if this call needs the module's own forward."""

@@ -10,13 +10,13 @@ from typing import Any
 
 import torch
 from torch import nn
+from torch.compiler import is_dynamo_compiling
 from torch.nn.utils.parametrize import is_parametrized
 
 from fused_act.ops.checkpoints import as_in_forward
 from fused_act.patching.fusion import is_dense_float
 from fused_act.patching.plan import Plan, plan_for
 from fused_act.patching.refusal import LeftAlone, first_line
-from fused_act.projections import eager_mlp
 
 # Pickles hold this attribute, and refer to ``new_module``.
 _PLAN = "_fused_act_plan"
@@ -33,14 +33,11 @@ def _subclass(base: Any, method: str) -> type[nn.Module]:
             and len(args) + len(kwargs) == len(plan.arguments)
         ):
             inputs = (*args, *map(kwargs.get, plan.arguments[len(args) :])) if kwargs else args
-            if (program := as_in_forward(plan.program(self, inputs), self)) is not None:
-                if program.shortcut:  # which checks its input for less
-                    names, bound, layout, recompute = program.shortcut
-                    value = eager_mlp(self, inputs[0], names, bound, layout, recompute)
-                    if value is not None:
-                        return value
-                if all(map(is_dense_float, inputs)):
-                    return program.run(self, *inputs)
+            if not is_dynamo_compiling() and (value := plan.shortcut(self, inputs)) is not None:
+                return value
+            program = as_in_forward(plan.program(self, inputs), self)
+            if program is not None and all(map(is_dense_float, inputs)):
+                return program.run(self, *inputs)
         return inherited(self, *args, **kwargs)
 
     # Dynamo allows each code object only a few graphs, and a model may have many kinds of block.
