@@ -16,7 +16,7 @@ from fused_act.patching import patch as patch
 from fused_act.patching import unpatch as unpatch
 from fused_act.quantize import act_quant as act_quant
 
-__version__ = "0.5.0"
+__version__ = "0.6.0"
 
 if not TYPE_CHECKING:
     __all__ = ["act_quant", "backend", "define", "linear_act", "mlp", "nn", "patch", "unpatch"]

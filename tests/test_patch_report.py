@@ -92,6 +92,8 @@ def test_experts_are_listed_as_patched_only_if_our_op_runs(family, implementatio
     [
         ("whisper", ".fc1.weight", "give its MLP a module of its own"),
         ("opt", ".fc1.weight", "give its MLP a module of its own"),
+        ("bloom", ".dense_h_to_4h.weight", "gelu_impl is not a known activation"),
+        ("jetmoe", ".input_linear.weight", "call fa.mlp"),
         ("llama4_text", ".gate_up_proj", "call fa.mlp"),
     ],
 )

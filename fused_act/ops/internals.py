@@ -30,7 +30,7 @@ aten_linear = torch._C._nn.linear
 
 _BELOW_AUTOGRAD = torch._C._after_autograd_keyset
 _PLAIN_KEYS = (torch.DispatchKey.CPU, torch.DispatchKey.CUDA)
-_AUTOGRAD = torch.DispatchKey.AutogradCPU
+_AUTOGRAD = torch.DispatchKey.AutogradFunctionality
 _plain_keysets: dict[int, bool] = {}
 _keepers: dict[str, torch.library.Library] = {}
 _compiled_forward_mode = False  # see ``notice_compiled_forward_mode``

@@ -26,12 +26,12 @@ def patch(model: nn.Module, *, recompute: bool = False) -> Report:
                 if survey.is_block(module):
                     report.skipped[name] = str(reason)
                 elif survey.has_mlp_of_children(module):
-                    report.skipped[name] = f"{reason}; give its MLP a module of its own"
+                    report.skipped[name] = f"give its MLP a module of its own, since {reason}"
             else:
                 report._add(name, outcome.text)
                 recomputes |= outcome.recomputes
         elif survey.has_mlp_of_parameters(module):
-            report.skipped[name] = "it multiplies by its own parameters: call fa.mlp there"
+            report.skipped[name] = "it does its own products, without nn.Linear: call fa.mlp there"
     if not report.patched:
         warnings.warn(f"fa.patch found nothing to fuse.\n{report}", stacklevel=2)
     elif recompute and not recomputes:

@@ -91,7 +91,7 @@ def _identity_test(
         return set()
     if isinstance(right, torch.dtype):
         raise LeftAlone("its forward depends on a dtype")
-    raise LeftAlone("its forward compares objects with `is`: use isinstance, or keep a flag")
+    raise LeftAlone("its forward compares objects with `is`, where it could keep a flag")
 
 
 def unpacked_count(frame: types.FrameType) -> int | None:

@@ -100,7 +100,7 @@ class Dataflow:
             if node.target is operations.call_child and path[: len(path_of(node))] == path_of(node):
                 return False
             is_it = node.target is fetch and fetch(self._module, path_of(node)) is tensor
-            if is_it and not self._is_only_read(node):
+            if is_it and self._possible_writer(node):
                 return False
         return bool(tensor.is_floating_point() and tensor.ndim <= 1)
 
@@ -109,20 +109,17 @@ class Dataflow:
         is_new = node in self._members and not operations.may_return_operand(node)
         return len(node.users) == 1 and (is_new or self.projection(node) is not None)
 
-    def _is_only_read(self, node: Node, but_by: Collection[Node] = ()) -> bool:
+    def _possible_writer(self, node: Node, but: Collection[Node] = ()) -> Node | None:
         """An op reads its operands later than the steps did, and saves them for the backward."""
-        return all(
-            user in but_by
-            or FUSED in user.meta
-            or self.projection(user)
-            or (user.op != "output" and operations.only_reads(user))
-            or (
-                user.op != "output"
-                and (name_of(user) in operations.SPLITTING or operations.may_return_operand(user))
-                and self._is_only_read(user, but_by)
-            )
-            for user in node.users
-        )
+        for user in node.users:
+            if user in but or FUSED in user.meta or self.projection(user):
+                continue
+            if name_of(user) in operations.SPLITTING or operations.may_return_operand(user):
+                if writer := self._possible_writer(user, but):
+                    return writer
+            elif not operations.only_reads(user):
+                return user
+        return None
 
     def _dtype_source(self, like: object) -> Node | None:
         if isinstance(like, Node) and like.target is getattr and like.args[1] == "dtype":
@@ -145,12 +142,21 @@ class Dataflow:
         return next(filter(None, map(self._stretch_to, ends)), None)
 
     def why_no_stretch(self) -> str:
-        activations = (node for node in self._nodes if is_elementwise(node))
-        if all(name_of(node) in operations.LINEAR for node in activations) or all(
-            self._is_only_read(source, self._members) for source in self.sources.values()
-        ):
-            return "no activation follows its projections"
-        return "a projection's result also goes where it may be written to: clone it for that use"
+        names = (name_of(node) for node in self._nodes if is_elementwise(node))
+        has_activation = not operations.LINEAR.issuperset(names)
+        for source in self.sources.values():
+            if (user := self._possible_writer(source, self._members)) is None:
+                continue
+            is_child = user.target is operations.call_child
+            name = ".".join(path_of(user)) if is_child else name_of(user)
+            if has_activation:
+                return (
+                    f"a projection's result goes to {name}, which may alias it or write to it: "
+                    "give it straight to the activation, and a clone to anything else"
+                )
+            if is_child and not operations.is_torch_layer(fetch(self._module, path_of(user))):
+                return f"{name} is not a known activation: write it with PyTorch's own functions"
+        return "no activation follows its projections"
 
     def _stretch_to(self, end: Node) -> Stretch | None:
         own = _reached(end, self._members)
@@ -175,7 +181,7 @@ class Dataflow:
             and len(dtypes) == len(sources)
             and ("float" not in names or names[-1] in CASTS_BACK)
             and not operations.LINEAR.union(CASTS).issuperset(names)
-            and all(self._is_only_read(source, but_by=own) for source in by_source)
+            and not any(self._possible_writer(source, but=own) for source in by_source)
         )
         return Stretch(steps, inputs, tensors, dtypes) if fits else None
 

@@ -53,6 +53,9 @@ def has_mlp_of_parameters(module: nn.Module) -> bool:
     if is_projection(module) or is_torch_layer(module):
         return False
     weights = [p.shape[-2:] for p in module.parameters(recurse=False) if p.ndim in (2, 3)]
+    for child in module.children():  # a stack of experts for each projection
+        stacks = [p.shape[-2:] for p in child.parameters(recurse=False) if p.ndim == 3]
+        weights += stacks if len(stacks) == 1 and not is_torch_layer(child) else []
     sizes = [set(shape) for shape in weights if min(shape) > 1]
     return any(a & b for i, a in enumerate(sizes) for b in sizes[:i])
 
