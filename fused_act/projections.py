@@ -1,5 +1,6 @@
 """An activation between a model's projections, fused with as many of them as is safe."""
 
+import os
 from collections.abc import Sequence
 from typing import Any
 
@@ -14,6 +15,7 @@ from fused_act.linear import linear_act, linear_is_watched, mlp
 from fused_act.ops.definition import Bound
 from fused_act.ops.internals import (
     aten_linear,
+    has_function_mode,
     has_global_hooks,
     is_untouched,
     saved_tensors_are_hooked,
@@ -22,21 +24,27 @@ from fused_act.ops.linear import eager
 
 # The depths of fusion: the activation alone, with the first projection, and with both.
 ALONE, FIRST, BOTH = range(3)
-_LINEAR_SOURCE = Linear.extra_repr.__code__.co_filename
+_TORCH_SOURCES = os.path.dirname(torch.__file__) + os.sep
 
 
-def _is_torchs(forward: Any) -> bool:
+def _is_torchs(function: Any) -> bool:
     """By its file, since an override may be older than this module, and may copy the name."""
-    code = getattr(forward, "__code__", None)
-    return code is not None and code.co_filename == _LINEAR_SOURCE
+    code = getattr(function, "__code__", None)
+    return code is not None and code.co_filename.startswith(_TORCH_SOURCES)
 
 
-_LINEAR_FORWARD = Linear.forward if _is_torchs(Linear.forward) else None
+_CALL, _FORWARD = (f if _is_torchs(f) else None for f in (Linear.__call__, Linear.forward))
+
+
+def modules_are_watched() -> bool:
+    """Whether anything would miss a call of a child, or of a function in its forward."""
+    return has_global_hooks() or has_function_mode() or not _is_torchs(nn.Module.__call__)
 
 
 def linears_are_watched() -> bool:
     """Whether a call of any nn.Linear does more than F.linear's own work."""
-    return not _is_torchs(Linear.forward) or linear_is_watched() or has_global_hooks()
+    is_stock = _is_torchs(Linear.__call__) and _is_torchs(Linear.forward)
+    return not is_stock or linear_is_watched() or has_global_hooks()
 
 
 def depth_of(firsts: list[Any], last: Any) -> int:
@@ -76,7 +84,8 @@ def eager_mlp(
     """
     if (
         is_dynamo_compiling()
-        or Linear.forward is not _LINEAR_FORWARD
+        or Linear.forward is not _FORWARD
+        or Linear.__call__ is not _CALL
         or F.linear is not aten_linear
         or has_global_hooks()
         or saved_tensors_are_hooked()  # as in a checkpoint, where the caller must note its choice

@@ -3,6 +3,7 @@
 import contextlib
 import copy
 import functools
+import weakref
 
 import pytest
 import torch
@@ -169,18 +170,73 @@ def test_a_backward_computes_only_what_is_asked_for(twins, wanted, accumulate):
     assert counts[1] == counts[0]
 
 
-def test_pipelinings_split_backward(twins):
+@pytest.mark.parametrize("frozen", [0, 2], ids=["learning", "last_frozen"])
+def test_pipelinings_split_backward(twins, frozen):
     def observe(module, x):
-        value = module(x)
+        parameters = list(module.parameters())
+        learning = parameters[: len(parameters) - frozen]
+        for parameter in parameters[len(learning) :]:
+            parameter.requires_grad_(False)
+        loss = module(x).square().sum()  # which alone holds the graph, until it is detached
         with Gemms() as first:
-            found, groups = stage_backward_input(
-                [value.square().sum()], None, [x], module.parameters()
-            )
+            found, groups = stage_backward_input([loss], None, [x], iter(learning))
         with Gemms() as second:
-            stage_backward_weight(module.parameters(), groups)
-        return first.count, second.count, found, [p.grad for p in module.parameters()]
+            stage_backward_weight(iter(learning), groups)
+        return first.count, second.count, found, [parameter.grad for parameter in learning]
 
-    assert assert_alike(twins, observe)[:2] in ((2, 2), (3, 3))
+    assert assert_alike(twins, observe)[0] in (2, 3)
+
+
+def test_a_retained_graph_is_freed_with_its_results(twins):
+    def observe(module, x):
+        saved = []
+        with torch.autograd.graph.saved_tensors_hooks(
+            lambda t: saved.append(weakref.ref(held := t.detach())) or held, lambda t: t
+        ):
+            loss = module(x).square().sum()
+        found = torch.autograd.grad(loss, x, retain_graph=True)
+        del loss
+        return found, any(reference() is not None for reference in saved)
+
+    assert_alike(twins, observe)
+
+
+@pytest.mark.usefixtures("no_compiled_graphs")
+@pytest.mark.parametrize("twins", ["gated_layer", "patched"], indirect=True)
+def test_compiled_autograd_after_an_eager_forward(twins):
+    def observe(module, x):
+        loss = module(x).square().sum()
+        with torch._dynamo.config.patch(compiled_autograd=module is twins[1]):
+            torch.compile(lambda: loss.backward(), backend="aot_eager")()
+        return [leaf.grad for leaf in (x, *module.parameters())]
+
+    assert_alike(twins, observe)
+
+
+def test_a_gradient_penalty(twins):
+    def observe(module, x):
+        (slope,) = torch.autograd.grad(module(x).sum(), x, create_graph=True)
+        slope.square().sum().backward()
+        return [leaf.grad for leaf in (x, *module.parameters())]
+
+    assert_alike(twins, observe)
+
+
+def test_an_input_that_f_linear_copies_may_be_written_to(twins):
+    def observe(module, x):
+        stream = (x * 1).transpose(0, 1)
+        stream += module(stream)
+        return gradients(module, x, stream)
+
+    assert_alike(twins, observe)
+
+
+def test_autocast_where_saved_tensors_hooks_are_off(twins, device):
+    def observe(module, x):
+        with torch.autograd.graph.disable_saved_tensors_hooks("off"), torch.autocast(device.type):
+            return module(x)
+
+    assert_alike(twins, observe, rtol=0.02, atol=5e-3)
 
 
 def every_other_product():
@@ -257,7 +313,13 @@ def test_whatever_replaces_f_linear_runs_until_it_is_removed(twins, context):
 
 
 @each_module
-@pytest.mark.parametrize("context", [doubling_hook, lambda: overridden(nn.Linear, "forward")])
+@pytest.mark.parametrize(
+    "context",
+    [
+        doubling_hook,
+        *(functools.partial(overridden, nn.Linear, n) for n in ("forward", "__call__")),
+    ],
+)
 def test_whatever_watches_linear_layers_sees_ours(twins, context):
     assert_alike(twins, inside_and_after(context))
 
@@ -314,6 +376,22 @@ def test_an_observer_of_only_one_half_of_a_checkpoint(twins, observer, during):
         with observer(module) if during == "backward" else contextlib.nullcontext():
             loss.backward()
         return [leaf.grad for leaf in (x, *module.parameters())]
+
+    assert_alike(twins, observe)
+
+
+@pytest.mark.parametrize("watched", [0, 1])
+@pytest.mark.parametrize("observer", [lambda _: Doubling(), hook_on_a_child])
+def test_an_observer_of_one_of_two_calls_in_a_checkpoint(twins, observer, watched):
+    def observe(module, x):
+        def twice(x):
+            for call in range(2):
+                with observer(module) if call == watched else contextlib.nullcontext():
+                    x = module(x)
+            return x
+
+        loss = checkpoint(twice, x, use_reentrant=False).square().sum()
+        return [torch.autograd.grad(loss, x, retain_graph=True) for _ in range(2)]
 
     assert_alike(twins, observe)
 

@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+import torch.nn.functional as F
 from torch import nn
 
 import fused_act as fa
@@ -59,6 +60,32 @@ def test_recompute_without_effect():
         fa.patch(block, recompute=True)
     lines = str(fa.patch(nn.ModuleList([block, Block(llama)]), recompute=True)).splitlines()
     assert ["recompute=True has no effect" in line for line in lines[1:]] == [True, False]
+
+
+def test_training_is_described_too():
+    def body(m, x):
+        h = m.act(m.gate(x))
+        return m.down(F.dropout(h) if m.training else h)
+
+    with pytest.warns(UserWarning, match="recompute=True has no effect"):
+        report = fa.patch(Block(body).eval(), recompute=True)
+    assert "both projections; in training, silu, with the first projection" in row(report)
+
+
+@pytest.mark.parametrize(
+    ("module", "reason"),
+    [
+        (Block(lambda m, x: m.down(F.glu(m.packed(x)))), "glu is not fused"),
+        (Block(lambda m, x: m.down(m.gate(x).relu_())), "relu_ is not fused"),
+        (Block(lambda m, x: m.down(F.silu(m.gate(x).float()).type_as(x))), "in float32"),
+        (Block(lambda m, x: m.down(fa.swiglu(m.packed(x)))), "fa.mlp would fuse"),
+        (Block(llama, act=fa.nn.SiLU()), "act is an op of fused_act"),
+        (nn.Sequential(nn.Conv2d(4, 8, 1), nn.GELU(), nn.Conv2d(8, 4, 1)), "convolutions"),
+    ],
+)
+def test_a_reason_names_its_cause(module, reason):
+    with pytest.warns(UserWarning, match="nothing to fuse"):
+        assert reason in fa.patch(module).skipped[""]
 
 
 def test_patching_again_drops_what_no_longer_holds():

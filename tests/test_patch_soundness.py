@@ -16,6 +16,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch import nn
 from torch.nn.utils import parametrize
+from torch.utils.checkpoint import checkpoint
 
 import fused_act as fa
 from tests.awkward import Awkward, assert_alike, twins
@@ -221,6 +222,7 @@ def test_inputs_that_are_huge_or_not_finite(activation, x):
         lambda m, x: print(end="") or mlp(m, x),
         lambda m, x: mlp(m, x) * float(os.environ.get("GAIN", "1")),
         lambda m, x: mlp(m, x) * (time.time() > 0),
+        lambda m, x: mlp(m, x) * (2 if torch.compiler.is_compiling() else 1),
         lambda m, x: mlp(m, x) * (np.random.rand() < 2),
     ],
 )
@@ -333,6 +335,60 @@ def test_a_change_after_patching(name, x, monkeypatch):
         module.to(x.device)
     assert not torch.equal(stock(x), before)
     assert assert_alike(stock, patched, x) >= 2
+
+
+def test_a_block_that_runs_in_both_modes_inside_one_checkpoint(x):
+    class Distilled(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.block = Awkward(lambda m, x: F.dropout(mlp(m, x), 0.5, m.training))
+
+        def both(self, x):
+            with torch.no_grad():
+                target = self.block.eval()(x)
+            return self.block.train()(x) - target
+
+        def forward(self, x):
+            return checkpoint(self.both, x, use_reentrant=False)
+
+    stock, patched, report = twins(Distilled().to(x))
+    assert report.patched == ["block"]
+    assert assert_alike(stock, patched, x) == 4
+
+
+def test_a_hook_sees_what_an_in_place_activation_writes(x):
+    kept = []
+    stock, patched, _ = twins(Awkward(lambda m, x: m.c(F.relu(m.a(x), inplace=True))).to(x))
+    for module in (stock, patched):
+        module.a.register_forward_hook(lambda _, x, y: kept.append(y))
+        module(x)
+    torch.testing.assert_close(*kept)
+
+
+def over_a_slice(m, x):
+    for layer in m.layers[:-1]:
+        x = F.relu(layer(x))
+    return m.layers[-1](x)
+
+
+@pytest.mark.parametrize(
+    "body",
+    [
+        over_a_slice,
+        lambda m, x: m.c(nn.LeakyReLU(0.2)(m.a(x))),
+        lambda m, x: mlp(m, x) * (2 if m.function == F.silu and m.function != F.gelu else 1),
+        lambda m, x: mlp(m, x) * (2 if m.function is F.silu else 1),
+    ],
+)
+def test_common_spellings_are_fused(body, x):
+    layers = nn.ModuleList(nn.Linear(8, 8) for _ in range(2))
+    stock, patched, _ = twins(Awkward(body, layers=layers, function=F.silu).to(x))
+    assert fused_calls(patched, x) == ["mlp"]
+    assert assert_alike(stock, patched, x) == 4
+    for module in (stock, patched):
+        module.function = F.gelu
+        module.layers.append(module.b)
+    assert assert_alike(stock, patched, x) == 4
 
 
 def test_a_closure_and_a_partial_that_change(x):

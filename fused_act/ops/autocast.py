@@ -64,7 +64,7 @@ def _cast(tensor: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
         return tensor.to(dtype)
     if not tensor.is_cpu:
         return torch.einsum("...->...", tensor).to(dtype)
-    if torch.is_inference_mode_enabled():
+    if torch.is_inference_mode_enabled() or not internals.saved_tensors_can_be_hooked():
         return tensor.to(dtype)
     # No op on the CPU's list returns a view of its operand. This one saves it, and does no work.
     saved: list[torch.Tensor] = []

@@ -115,6 +115,10 @@ def through_aten(signature: Signature, arguments: Arguments, options: Mapping[st
     """What the backward op returns, in a way that can be differentiated again."""
     job, inputs, gradient_of = backward_call(signature, arguments, options)
     results = reference.evaluate(job, inputs) if gradient_of else []
+    if results and job.math.variant.formula.arity == 1 and gradient_of[0] is inputs[0]:
+        # As in ATen, a flat slope's derivative is zeros, which an optimizer tells from None.
+        always = torch.ones((), dtype=torch.bool, device=job.device)
+        results[0] = torch.where(always, results[0], inputs[0])
     # Copied, because a result can be an input itself, and an op's outputs must be new tensors.
     return [
         result.to(job.dtype, copy=True)

@@ -3,7 +3,9 @@
 Whether a call is fused depends on hooks and modes, which may come or go between the two.
 """
 
+import collections
 import weakref
+from collections.abc import Iterator
 from typing import Any, TypeVar
 
 from torch.compiler import is_dynamo_compiling
@@ -11,16 +13,22 @@ from torch.compiler import is_dynamo_compiling
 from fused_act.ops import internals
 
 _Choice = TypeVar("_Choice")
-_choices = weakref.WeakKeyDictionary[Any, dict[tuple[int, ...], Any]]()
+_Key = tuple[int, ...]
+# For each checkpoint, the choices of its forward, and for each recomputation, those still to come.
+_made = weakref.WeakKeyDictionary[Any, dict[_Key, list[Any]]]()
+_to_come = weakref.WeakKeyDictionary[Any, dict[_Key, Iterator[Any]]]()
 
 
 def as_in_forward(choice: _Choice, *choosers: object) -> _Choice:
-    """The choice itself, but in a recomputation the one that they made in the forward."""
+    """The choice itself, but in a recomputation the one that they made at this call's turn."""
     if is_dynamo_compiling() or (found := internals.current_checkpoint()) is None:
         return choice
-    region, recomputing = found
-    made, key = _choices.setdefault(region, {}), tuple(map(id, choosers))
-    if not recomputing:
-        made[key] = choice
-    earlier: _Choice = made.get(key, choice)
+    (region, recomputation), key = found, tuple(map(id, choosers))
+    made = _made.setdefault(region, collections.defaultdict(list))[key]
+    if recomputation is None:
+        made.append(choice)
+        return choice
+    earlier: _Choice = next(
+        _to_come.setdefault(recomputation, {}).setdefault(key, iter(made)), choice
+    )
     return earlier

@@ -25,6 +25,7 @@ set_forward_grad_enabled = forward_ad._set_fwd_grad_enabled
 forward_grad_enabled = torch._C._is_fwd_grad_enabled
 # torch.autocast switches one type of device, and refuses those without autocast, such as meta.
 without_autocast = torch._C._DisableAutocast
+saved_tensors_can_be_hooked = torch._C._autograd._saved_tensors_hooks_is_enabled  # type: ignore[attr-defined]
 # What F.linear is unless something overrides it. An op's kernels run below any override.
 aten_linear = torch._C._nn.linear
 
@@ -53,8 +54,19 @@ class SingleLevelFunction(torch.autograd.function._SingleLevelFunction):
 
 def gradients_needed(ctx: Any) -> list[bool]:
     """``ctx.needs_input_grad``, less those that this backward pass has no use for."""
+    if torch.compiler.is_dynamo_compiling():  # compiled autograd, which drops dead code itself
+        return list(ctx.needs_input_grad)
     nodes = (node for node, _ in ctx.next_functions if node is not None)
     return [need and _will_run(next(nodes)) for need in ctx.needs_input_grad]
+
+
+def backward_may_be_split() -> bool:
+    """Whether this pass may be the first half of pipelining's split backward."""
+    return (
+        not torch.compiler.is_dynamo_compiling()
+        and "torch.distributed.pipelining" in sys.modules
+        and torch._C._autograd._get_current_graph_task_keep_graph()
+    )
 
 
 def _will_run(node: Any) -> bool:
@@ -119,8 +131,8 @@ def saved_tensors_are_hooked() -> bool:
     return torch._C._autograd._top_saved_tensors_default_hooks(False) is not None
 
 
-def current_checkpoint() -> tuple[object, bool] | None:
-    """Torch's record of the non-reentrant checkpoint that is running, and whether it recomputes."""
+def current_checkpoint() -> tuple[object, object | None] | None:
+    """An object for the non-reentrant checkpoint that is running, and one for any recomputation."""
     hooks = torch._C._autograd._top_saved_tensors_default_hooks(False)
     if hooks is None or getattr(hooks[0], "__module__", None) != checkpoint.__name__:
         return None
@@ -129,7 +141,7 @@ def current_checkpoint() -> tuple[object, bool] | None:
         held = cell.cell_contents
         region = held() if isinstance(held, weakref.ref) else held
         if type(region).__name__ == "_CheckpointFrame":
-            return region, region is not held
+            return region, None if region is held else hooks[0]
     return None
 
 

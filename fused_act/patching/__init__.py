@@ -24,7 +24,8 @@ def patch(model: nn.Module, *, recompute: bool = False) -> Report:
                 outcome = outcome_of(module, swap.install(module, method, recompute))
             except LeftAlone as reason:
                 if survey.is_block(module):
-                    report.skipped[name] = str(reason)
+                    is_attention = survey.is_attention(module)
+                    report.skipped[name] = "it is attention" if is_attention else str(reason)
                 elif survey.has_mlp_of_children(module):
                     report.skipped[name] = f"give its MLP a module of its own, since {reason}"
             else:
@@ -32,6 +33,8 @@ def patch(model: nn.Module, *, recompute: bool = False) -> Report:
                 recomputes |= outcome.recomputes
         elif survey.has_mlp_of_parameters(module):
             report.skipped[name] = "it does its own products, without nn.Linear: call fa.mlp there"
+        elif survey.has_mlp_of_convolutions(module):
+            report.skipped[name] = "its projections are convolutions: use nn.Linear, channels last"
     if not report.patched:
         warnings.warn(f"fa.patch found nothing to fuse.\n{report}", stacklevel=2)
     elif recompute and not recomputes:

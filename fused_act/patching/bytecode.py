@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 
+from fused_act.patching.operations import is_operation
 from fused_act.patching.refusal import LeftAlone
 
 _REFUSED = {
@@ -71,7 +72,7 @@ def _operand(steps: list[dis.Instruction], position: int) -> set[str]:
 def _identity_test(
     steps: list[dis.Instruction], position: int, namespace: Mapping[str, Any]
 ) -> set[str]:
-    """``is`` compares the stand-ins, which is right only against a constant that has none."""
+    """``is`` compares the stand-ins, which is right only against a constant with at most one."""
     start = position - 1
     while steps[start].opname == "LOAD_ATTR":
         start -= 1
@@ -87,7 +88,7 @@ def _identity_test(
     if right is None:
         return _operand(steps, start)
     is_setting = not _operand(steps, start) and not hasattr(torch.Tensor, steps[start - 1].argval)
-    if isinstance(right, enum.Enum) or (isinstance(right, bool) and is_setting):
+    if isinstance(right, enum.Enum) or is_operation(right) or (type(right) is bool and is_setting):
         return set()
     if isinstance(right, torch.dtype):
         raise LeftAlone("its forward depends on a dtype")

@@ -11,6 +11,7 @@ from fused_act.backends.job import Tensors
 from fused_act.linear import is_wrapper
 from fused_act.ops.checkpoints import as_in_forward
 from fused_act.ops.definition import Bound
+from fused_act.ops.internals import is_untouched
 from fused_act.ops.sharding.dispatch import any_dtensor
 from fused_act.patching.guards import Path, fetch
 from fused_act.patching.recognition import Match, tensor_keywords
@@ -33,6 +34,7 @@ class Fusion:
     last: Path | None
     recompute: bool
     steps: int  # of the stretch
+    in_place: bool  # is one of those steps
     # The stretch itself, for operands on which the op would differ from it.
     as_written: Callable[..., Any]
     # The types of device on which autocast changes the dtype that it gives.
@@ -71,7 +73,7 @@ class Fusion:
                 return fixed or Bound(op, {**options, **tensor_keywords(tensors)})
 
             def activation(*inputs: Any) -> Any:
-                if self._op_takes(inputs, tensors):
+                if self._op_takes(inputs, tensors) and not self.writes_for_a_hook(firsts):
                     return bound()(*inputs)
                 return self.as_written(*inputs, *tensors)
 
@@ -82,6 +84,12 @@ class Fusion:
             return one_by_one(operands[:arity], firsts, last, activation, self.up_comes_first)
 
         return fused
+
+    def writes_for_a_hook(self, firsts: list[Any]) -> bool:
+        """A hook that keeps a projection's result sees what an in-place step writes to it."""
+        return self.in_place and any(
+            isinstance(x, nn.Module) and not is_untouched(x) for x in firsts
+        )
 
     def _op_takes(self, inputs: Sequence[Any], tensors: Tensors) -> bool:
         x = inputs[0]

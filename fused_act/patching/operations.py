@@ -56,6 +56,17 @@ def is_operation(function: Any) -> bool:
     return internals.is_aten_binding(function)
 
 
+def is_activation_class(kind: Any) -> bool:
+    """One of torch.nn's that has no state, and so may be built inside a forward."""
+    is_torchs = isinstance(kind, type) and kind.__module__ == nn.ReLU.__module__
+    return is_torchs and kind not in (nn.PReLU, nn.MultiheadAttention)
+
+
+def is_activation_name(name: str) -> bool:
+    """Also of those that are never fused: in place, or with a dimension to split."""
+    return name == "glu" or name.rstrip("_") in _ELEMENTWISE - LINEAR
+
+
 def is_dropout(name: str) -> bool:
     return "dropout" in name
 

@@ -33,21 +33,37 @@ def outcome_of(module: nn.Module, plan: Plan) -> Outcome:
         if all(map(is_untouched, module.modules())):
             raise LeftAlone("its forward reads a tensor that is not registered with it")
         raise LeftAlone("its activation has a hook or a new forward: it is fused once that is gone")
-    texts, notes, recomputes = [], [], False
-    for fusion in program.fusions:
-        depth = depth_of(*fusion.layers(module))
-        recomputes |= plan.recompute and depth == BOTH
+    now, other = (
+        _describe(module, plan.programs[training].fusions)
+        for training in (module.training, not module.training)
+    )
+    text = now + f"; in {'evaluation' if module.training else 'training'}, {other}" * (other != now)
+    recomputes = plan.recompute and any(
+        depth_of(*fusion.layers(module)) == BOTH for fusion in plan.programs[True].fusions
+    )
+    if plan.method != "forward":
+        text += f", in {plan.method}"
+    if plan.recompute and not recomputes:
+        text += " (recompute=True has no effect, as it needs both projections)"
+    if len(inspect.signature(plan.original).parameters) > 1 + len(plan.arguments):
+        text += f" (only in calls that pass nothing but {', '.join(plan.arguments)})"
+    return Outcome(text, recomputes)
+
+
+def _describe(module: nn.Module, fusions: list[Fusion]) -> str:
+    texts = []
+    for fusion in fusions:
+        firsts, last = fusion.layers(module)
+        if fusion.writes_for_a_hook(firsts):
+            continue
+        depth = depth_of(firsts, last)
         note = _why_not_deeper(module, fusion, depth)
         if wrapped := _wrapped_weight(module, fusion, depth):
             depth, note = ALONE, wrapped
-        texts.append(f"{fusion.match.label}, {_DEPTHS[depth]}")
-        notes += [note] if note else []
-    if len(inspect.signature(plan.original).parameters) > 1 + len(plan.arguments):
-        notes.append(f"only in calls that pass nothing but {', '.join(plan.arguments)}")
-    if plan.recompute and not recomputes:
-        notes.append("recompute=True has no effect, as it needs both projections")
-    text = "; ".join(texts) + f", in {plan.method}" * (plan.method != "forward")
-    return Outcome(text + f" ({'; '.join(dict.fromkeys(notes))})" * bool(notes), recomputes)
+        texts.append(f"{fusion.match.label}, {_DEPTHS[depth]}" + f" ({note})" * bool(note))
+    if not texts:
+        raise LeftAlone("its activation writes to a hooked layer's result: pass inplace=False")
+    return "; ".join(texts)
 
 
 def _named_layers(module: nn.Module, fusion: Fusion) -> list[tuple[str, Any]]:

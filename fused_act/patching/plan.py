@@ -10,13 +10,13 @@ from torch.compiler import is_dynamo_compiling
 from torch.fx import Graph
 
 from fused_act.backends import choice, reference
-from fused_act.ops.internals import has_function_mode, has_global_hooks, is_exporting
+from fused_act.ops.internals import is_exporting
 from fused_act.patching import tracing
 from fused_act.patching.check import check
 from fused_act.patching.fusion import Fusion, Shortcut
 from fused_act.patching.guards import Guards, all_hold, same
 from fused_act.patching.rewrite import fuse
-from fused_act.projections import ALONE, depth_of, eager_mlp
+from fused_act.projections import ALONE, depth_of, eager_mlp, modules_are_watched
 
 _FEW_ELEMENTS = 2**18
 
@@ -85,7 +85,7 @@ class Plan:
         if not is_dynamo_compiling() and self._may_lose and any(map(self._loses, inputs)):
             return None
         # Another process would not have an op that was made here.
-        if (not self._exportable and is_exporting()) or has_global_hooks() or has_function_mode():
+        if (not self._exportable and is_exporting()) or modules_are_watched():
             return None
         program = self.programs[1 if module.training else 0]
         return program if program.guards.hold(module) else None

@@ -6,7 +6,7 @@ from torch.fx import Graph, Node
 from fused_act.backends import reference
 from fused_act.ops import autocast, internals
 from fused_act.patching.fusion import Fusion
-from fused_act.patching.operations import name_of
+from fused_act.patching.operations import is_in_place, name_of
 from fused_act.patching.packing import packing_of
 from fused_act.patching.recognition import recognise
 from fused_act.patching.refusal import LeftAlone
@@ -79,6 +79,7 @@ def _replace(graph: Graph, flow: Dataflow, stretch: Stretch, recompute: bool) ->
         last,
         recompute,
         len(stretch.steps),
+        any(map(is_in_place, stretch.steps)),
         reference.function_of(as_written),
         _recast_on(stretch),
     )

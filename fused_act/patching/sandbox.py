@@ -15,12 +15,15 @@ from typing import Any, NoReturn, Protocol
 
 from torch import Tensor, nn
 
+from fused_act.ops.definition import Bound, Op
 from fused_act.patching import bytecode, guards, operations
 from fused_act.patching.guards import ABSENT, ATOMS, SEQUENCES, Guards, Path, same, snapshot
 from fused_act.patching.refusal import LeftAlone
 
 _CALLABLES = (type, types.FunctionType, types.BuiltinFunctionType, functools.partial)
 _FEATURES = ("in_features", "out_features", "nx", "nf")
+# Dynamo answers these itself, whatever their code says.
+_COMPILER_QUERIES = ("is_compiling", "is_dynamo_compiling", "is_exporting")
 _REASONS = {
     ("no_grad", "enable_grad", "set_grad_enabled", "inference_mode", "autocast"): (
         "switches autograd or autocast"
@@ -28,6 +31,7 @@ _REASONS = {
     ("is_grad_enabled", "is_inference_mode_enabled", "is_autocast_enabled"): (
         "depends on whether autograd or autocast is on"
     ),
+    _COMPILER_QUERIES: "depends on whether it is being compiled",
     ("random", "rand", "randn", "randint", "uniform", "choice"): "draws random numbers in Python",
 }
 
@@ -60,6 +64,7 @@ class Sandbox:
         self.may_test_for_none = False  # a traced value
         self._copies: list[tuple[Any, Any]] = []
         self._called: list[Path] = []
+        self._operations: dict[int, _StandIn] = {}
         self._namespaces: dict[int, _Globals] = {}
 
     def stand_in(self, module: nn.Module) -> Any:
@@ -84,6 +89,8 @@ class Sandbox:
             return lent
         if isinstance(value, (Tensor, nn.Module)):
             refuse("uses a tensor or a module that is not its own attribute: register it")
+        if operations.is_operation(value):  # one stand-in for each, so that `is` holds
+            return self._operations.setdefault(id(value), _StandIn(self, value, None))
         replacement = _BUILTINS.get(id(value))
         return functools.partial(replacement, self) if replacement else _StandIn(self, value, None)
 
@@ -173,8 +180,15 @@ class Sandbox:
         if type(target) is functools.partial:
             function, first, keywords = self.lend((target.func, target.args, target.keywords))
             return function(*first, *args, **keywords | kwargs)
-        if isinstance(target, types.FunctionType):
+        if isinstance(target, types.FunctionType) and target.__name__ not in _COMPILER_QUERIES:
             return self._call_function(target, args, kwargs)
+        if isinstance(target, (Op, Bound)):
+            refuse("calls an op of fused_act already: fa.mlp would fuse the projections too")
+        if operations.is_activation_class(target) and all(
+            type(argument) in ATOMS for argument in (*args, *kwargs.values())
+        ):
+            layer, forward = target(*args, **kwargs), self.guards.bind(target, "forward")
+            return functools.partial(self.lend(forward), _StandIn(self, layer, None))
         refuse_call(target)
 
     def _call_child(
@@ -263,10 +277,24 @@ class _StandIn:
     def _identifies(self, *_: Any) -> NoReturn:
         refuse(f"compares, hashes or prints a {type(_unwrap(self)[1]).__name__}")
 
+    def __eq__(self, other: object) -> bool:
+        """As in ``self.activation == F.silu``."""
+        sides = (_unwrap(side)[1] for side in (self, other) if type(side) is _StandIn)
+        if not any(map(operations.is_operation, sides)):
+            _StandIn._identifies(self)
+        return self is other
+
+    def __getitem__(self, key: Any) -> Any:
+        sandbox, target, path = _unwrap(self)
+        if type(key) is slice and type(target) is nn.ModuleList and path:
+            sandbox.guards.require(path[:-1], guards.has_object, path[-1], nn.ModuleList)
+            return list(self)[key]
+        return _special("__getitem__")(self, key)
+
     __setattr__ = __delattr__ = __setitem__ = __delitem__ = _changes
-    __eq__ = __ne__ = __hash__ = __repr__ = __str__ = __format__ = _identifies
+    __hash__ = __repr__ = __str__ = __format__ = _identifies
     __iter__, __len__ = _special("__iter__"), _special("__len__")
-    __getitem__, __contains__ = _special("__getitem__"), _special("__contains__")
+    __contains__ = _special("__contains__")
 
 
 def _unwrap(stand_in: _StandIn) -> tuple[Sandbox, Any, Path | None]:

@@ -7,9 +7,17 @@ from typing import Any
 from torch import nn
 from torch.fx import Graph, Node
 
+from fused_act.ops.layer import Layer
 from fused_act.patching import operations
 from fused_act.patching.guards import Path, fetch
-from fused_act.patching.operations import CASTS, CASTS_BACK, is_elementwise, name_of, path_of
+from fused_act.patching.operations import (
+    CASTS,
+    CASTS_BACK,
+    call_child,
+    is_elementwise,
+    name_of,
+    path_of,
+)
 
 FUSED = "fused"  # in a node's meta, for the calls that replace stretches
 
@@ -97,7 +105,7 @@ class Dataflow:
         """A scalar or a vector, which nothing in the forward can write to."""
         tensor = fetch(self._module, path)
         for node in self._nodes:
-            if node.target is operations.call_child and path[: len(path_of(node))] == path_of(node):
+            if node.target is call_child and path[: len(path_of(node))] == path_of(node):
                 return False
             is_it = node.target is fetch and fetch(self._module, path_of(node)) is tensor
             if is_it and self._possible_writer(node):
@@ -128,7 +136,7 @@ class Dataflow:
 
     def projection(self, node: Node) -> Path | None:
         """The child's name, if the node is a plain call of one."""
-        if node.target is not operations.call_child or len(node.args) != 3 or node.kwargs:
+        if node.target is not call_child or len(node.args) != 3 or node.kwargs:
             return None
         is_projection = operations.is_projection(fetch(self._module, path_of(node)))
         return path_of(node) if is_projection and isinstance(node.args[2], Node) else None
@@ -142,19 +150,25 @@ class Dataflow:
         return next(filter(None, map(self._stretch_to, ends)), None)
 
     def why_no_stretch(self) -> str:
-        names = (name_of(node) for node in self._nodes if is_elementwise(node))
+        names = {name_of(node) for node in self._nodes if is_elementwise(node)}
         has_activation = not operations.LINEAR.issuperset(names)
+        if has_activation and any(name_of(node) == "float" for node in self._members):
+            return "no activation in float32 is fused unless it is cast to the projection's dtype"
         for source in self.sources.values():
             if (user := self._possible_writer(source, self._members)) is None:
                 continue
-            is_child = user.target is operations.call_child
-            name = ".".join(path_of(user)) if is_child else name_of(user)
+            child = fetch(self._module, path_of(user)) if user.target is call_child else None
+            name = name_of(user) if child is None else ".".join(path_of(user))
+            if isinstance(child, Layer):
+                return f"{name} is an op of fused_act: fa.nn's MLPs fuse the projections too"
+            if operations.is_activation_name(name_of(user)):
+                return f"{name} is not fused: write it out of place, with chunk if it is gated"
             if has_activation:
                 return (
-                    f"a projection's result goes to {name}, which may alias it or write to it: "
-                    "give it straight to the activation, and a clone to anything else"
+                    f"a projection's result goes to {name}, which is not known only to read it: "
+                    "give it, or its chunks, straight to the activation"
                 )
-            if is_child and not operations.is_torch_layer(fetch(self._module, path_of(user))):
+            if child is not None and not operations.is_torch_layer(child):
                 return f"{name} is not a known activation: write it with PyTorch's own functions"
         return "no activation follows its projections"
 

@@ -11,6 +11,7 @@ from fused_act.patching.operations import features_of, is_projection, is_torch_l
 # transformers' stacked experts call this between their two grouped products.
 _EXPERTS_METHOD = "_apply_gate"
 _GROUPED = ("grouped_mm", "batched_mm", "auto")
+_CONVOLUTIONS = (nn.Conv1d, nn.Conv2d, nn.Conv3d)
 _CONTAINERS = (nn.ModuleList, nn.ModuleDict)
 
 
@@ -58,6 +59,17 @@ def has_mlp_of_parameters(module: nn.Module) -> bool:
         weights += stacks if len(stacks) == 1 and not is_torch_layer(child) else []
     sizes = [set(shape) for shape in weights if min(shape) > 1]
     return any(a & b for i, a in enumerate(sizes) for b in sizes[:i])
+
+
+def has_mlp_of_convolutions(module: nn.Module) -> bool:
+    layers = [child for child in module.children() if isinstance(child, _CONVOLUTIONS)]
+    pointwise = all(set(layer.kernel_size) == {1} for layer in layers)
+    return pointwise and len(layers) == 2 and layers[0].out_channels % layers[1].in_channels == 0
+
+
+def is_attention(module: nn.Module) -> bool:
+    """By its name, which only words the report of a module that is left alone anyway."""
+    return type(module).__name__.endswith(("Attention", "Attn"))
 
 
 def why_not_called(module: nn.Module, method: str) -> str | None:

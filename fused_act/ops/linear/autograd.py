@@ -29,6 +29,9 @@ _Forward = Callable[[Any], Tensor]
 # skips the dispatcher.
 Prepare = Callable[[Any, Mapping[str, Any], bool], _Forward]
 
+# In older versions, holding a Python Function's node does not keep it alive.
+_NODES_OWN_THEMSELVES = torch.__version__ >= "2.14"
+
 
 class _Setup(NamedTuple):
     """All of a forward but its tensors."""
@@ -81,9 +84,11 @@ def _set_up(
 
 
 def _forward(setup: _Setup, w_out: Any, b_out: Any, tensors: tuple[Any, ...]) -> Tensor:
-    with torch.set_grad_enabled(False):
-        *kept, value = setup.project(tensors)
     x, weight, bias, up_weight, up_bias, *learnable = tensors
+    if x.ndim > 2 and not x.is_contiguous():  # a copy, where F.linear would save one
+        x = _rows(x).view(x.shape)
+    with torch.set_grad_enabled(False):
+        *kept, value = setup.project((x, *tensors[1:]))
     # F.linear saves views, which keep their memory when something assigns to a tensor's .data.
     weight, saved_x = weight[...], x if x.ndim == 2 else x[...]
     if up_weight is None:
@@ -100,12 +105,17 @@ def _forward(setup: _Setup, w_out: Any, b_out: Any, tensors: tuple[Any, ...]) ->
                 preactivations[i] = _Projection.apply(
                     (source.detach(), saved_x, False), source, w, b
                 )
-    layer = (saved_x, weight, bias, up_weight, up_bias) if setup.recompute else ()
+    layer: tuple[Any, ...] = ()
+    if setup.recompute:
+        bias, up_bias = (b if b is None else b[...] for b in (bias, up_bias))
+        layer = saved_x, weight, bias, up_weight, up_bias
     w_out = w_out if w_out is None else w_out[...]
     # A checkpoint stops recomputing once all is saved, which a Function does only when it returns.
     # Being apart, the last product is skipped then, as eager's is.
     apart = w_out is not None and internals.saved_tensors_are_hooked()
-    result = _Output.apply((setup, value, layer, apart), w_out, b_out, *preactivations, *learnable)
+    result, _ = _Output.apply(
+        (setup, value, layer, apart), w_out, b_out, *preactivations, *learnable
+    )
     return _LastProduct.apply((value, w_out, b_out), result) if apart else result  # type: ignore[no-any-return]
 
 
@@ -176,20 +186,23 @@ class _Output(internals.SingleLevelFunction):
             kept = (value,) if ctx.setup.formula.saves_output else tensors[:weights]
         if not layer and ctx.setup.formula.saves_output:
             ctx.placeholder = tensors[0]
-        ctx.save_for_backward(w_out, *tensors[weights:], *kept)
+        # An empty output, which owns this node once it is unpacked.
+        owner = None if _NODES_OWN_THEMSELVES else kept[0].detach()[:0]
+        ctx.save_for_backward(w_out, owner, *tensors[weights:], *kept)
         ctx.set_materialize_grads(False)
         if w_out is None:
-            return value
+            return value, owner
         # Detached, as F.linear may give a view, which callers could then not update in place.
-        return _placeholder(value, w_out) if apart else linear(value, w_out, b_out).detach()
+        result = _placeholder(value, w_out) if apart else linear(value, w_out, b_out).detach()
+        return result, owner
 
     @staticmethod
     @internals.hidden_from_dynamo
-    def backward(ctx: Any, grad: Tensor | None) -> tuple[Tensor | None, ...]:
-        if grad is None:
+    def backward(ctx: Any, incoming: Tensor | None, _: None) -> tuple[Tensor | None, ...]:
+        if (grad := incoming) is None:
             return (None,) * len(ctx.needs_input_grad)
-        setup, (w_out, *saved) = ctx.setup, ctx.saved_tensors
-        _, needs_w_out, needs_b_out, *needs = internals.gradients_needed(ctx)
+        setup, (w_out, owner, *saved) = ctx.setup, ctx.saved_tensors
+        needs_w_out, needs_b_out, *needs = internals.gradients_needed(ctx)[1:]
         learning = needs[setup.weights :]
         learnable, kept = saved[: len(learning)], saved[len(learning) :]
         options = {**setup.options, "learnable": learnable}
@@ -202,12 +215,16 @@ class _Output(internals.SingleLevelFunction):
                 if setup.formula.saves_output and not setup.recompute and torch.is_grad_enabled():
                     # The value was saved without a history, which a second derivative needs.
                     known = setup, kept[0].detach(), (), False
-                    kept = [_Output.apply(known, None, None, ctx.placeholder, *learnable)]
+                    kept = [_Output.apply(known, None, None, ctx.placeholder, *learnable)[0]]
                 grad = grad.contiguous()  # once, for all of its uses
                 gradients, w_out_grad = _through_last_layer(
                     setup, grad, w_out, kept, options, needs, needs_w_out
                 )
                 b_out_grad = _rows(grad).sum(0) if needs_b_out else None
+        if owner is not None and internals.backward_may_be_split():
+            # Between its halves it keeps each node's incoming gradient, but lets the graph go.
+            for tensor in (*gradients[: setup.weights], *[incoming] * _skips_any(ctx)):
+                vars(tensor)["_fused_act_graph"] = owner
         found = iter(gradients)
         own = [
             next(found, None) if wanted else None for wanted in [True] * setup.weights + learning
@@ -225,6 +242,10 @@ class _LastProduct(internals.SingleLevelFunction):
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[None, Tensor]:
         return None, grad
+
+
+def _skips_any(ctx: Any) -> bool:
+    return internals.gradients_needed(ctx) != list(ctx.needs_input_grad)
 
 
 def _activation(options: Mapping[str, Any]) -> Activation:
