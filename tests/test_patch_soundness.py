@@ -1,6 +1,7 @@
 """A patched module does what the stock one does, however its forward is written."""
 
 import copy
+import dataclasses
 import enum
 import functools
 import math
@@ -365,6 +366,15 @@ def test_a_hook_sees_what_an_in_place_activation_writes(x):
     torch.testing.assert_close(*kept)
 
 
+@dataclasses.dataclass(slots=True)
+class Settings:
+    gain: float
+
+    @property
+    def half(self):
+        return self.gain / 2
+
+
 def over_a_slice(m, x):
     for layer in m.layers[:-1]:
         x = F.relu(layer(x))
@@ -375,6 +385,7 @@ def over_a_slice(m, x):
     "body",
     [
         over_a_slice,
+        lambda m, x: mlp(m, x) * (m.settings.half if m.settings else 1),
         lambda m, x: m.c(nn.LeakyReLU(0.2)(m.a(x))),
         lambda m, x: mlp(m, x) * (2 if m.function == F.silu and m.function != F.gelu else 1),
         lambda m, x: mlp(m, x) * (2 if m.function is F.silu else 1),
@@ -382,11 +393,13 @@ def over_a_slice(m, x):
 )
 def test_common_spellings_are_fused(body, x):
     layers = nn.ModuleList(nn.Linear(8, 8) for _ in range(2))
-    stock, patched, _ = twins(Awkward(body, layers=layers, function=F.silu).to(x))
+    stock, patched, _ = twins(
+        Awkward(body, layers=layers, function=F.silu, settings=Settings(3.0)).to(x)
+    )
     assert fused_calls(patched, x) == ["mlp"]
     assert assert_alike(stock, patched, x) == 4
     for module in (stock, patched):
-        module.function = F.gelu
+        module.function, module.settings.gain = F.gelu, 5.0
         module.layers.append(module.b)
     assert assert_alike(stock, patched, x) == 4
 

@@ -108,12 +108,12 @@ def has_object(owner: Any, name: str, kind: type) -> bool:
 
 
 def has_tensor(owner: Any, name: str) -> bool:
-    state = owner.__dict__
-    if isinstance(owner, nn.Module):
-        for table in (state["_parameters"], state["_buffers"]):
-            if name in table:
-                return table[name] is not None
-    return isinstance(state.get(name), Tensor)
+    if not isinstance(owner, nn.Module):
+        return isinstance(getattr(owner, name, None), Tensor)
+    for table in (owner._parameters, owner._buffers):
+        if name in table:
+            return table[name] is not None
+    return isinstance(owner.__dict__.get(name), Tensor)
 
 
 def has_child(owner: nn.Module, name: str) -> bool:
@@ -146,7 +146,8 @@ def _is_only_moved(child: Any) -> bool:
 
 
 def inherits(owner: Any, name: str, expected: Any) -> bool:
-    return getattr(type(owner), name, ABSENT) is expected and name not in owner.__dict__
+    is_hidden = hasattr(owner, "__dict__") and name in owner.__dict__
+    return getattr(type(owner), name, ABSENT) is expected and not is_hidden
 
 
 def has_bound_method(owner: Any, name: str, function: Any) -> bool:
