@@ -1,0 +1,105 @@
+"""What a release stores. `python -m tests.released` writes it to tests/data/<version>."""
+
+import inspect
+import json
+from pathlib import Path
+
+import torch
+from torch import nn
+
+import fused_act as fa
+
+DATA = Path(__file__).parent / "data"
+ops = torch.ops.fused_act
+
+
+@fa.define
+def stored_snake(x, *, alpha: torch.Tensor, gain: float = 1.0):
+    return x + gain * torch.sin(alpha * x) ** 2
+
+
+class Backward(nn.Module):
+    """The ops that the export of a training step holds."""
+
+    def __init__(self):
+        super().__init__()
+        self.gate, self.up = (nn.Parameter(torch.randn(4, 4)) for _ in range(2))
+
+    def forward(self, x):
+        options = {"activation": "swiglu(limit)", "scalars": [1.5]}
+        *kept, value = ops._linear_act_for_backward(x, self.gate, None, self.up, **options)
+        gradients = ops._mlp_backward(value, self.gate, *kept, **options, return_value=True)
+        return *gradients, *ops._geglu_backward(x, *kept), *ops._relu_backward(x, value)
+
+
+class Quantized(nn.Module):
+    def forward(self, x):
+        q, scale = fa.act_quant(x, activation=fa.swiglu_oai.bind(limit=7.0), layout="interleaved")
+        return q.float() * scale
+
+
+def models():
+    patched = nn.Sequential(nn.Linear(4, 8), nn.GELU(), nn.Linear(8, 8), nn.ELU(), nn.Linear(8, 4))
+    fa.patch(patched, recompute=True)
+    layers = nn.Sequential(
+        fa.nn.GatedMLP(4, 8, fa.swiglu.bind(limit=2.0), bias=True),
+        fa.nn.MLP(4, 8, fa.nn.Softcap(0.5), recompute=True),
+        fa.nn.GELU("tanh"),
+        fa.nn.GeGLU(layout="up_gate"),
+    )
+    own = nn.Sequential(
+        fa.nn.MLP(4, 8, stored_snake.module(alpha=torch.rand(8) + 1, gain=0.5)),
+        stored_snake.module(alpha=torch.rand(4) + 1),
+    )
+    return {"patched": patched, "layers": layers, "own_op": own}
+
+
+def results(module, x):
+    """Its outputs, and the gradients of the input and of its parameters in the order of names."""
+    x = x.detach().requires_grad_()
+    value = module(x)
+    leaves = [x, *(parameter for _, parameter in sorted(module.named_parameters()))]
+    return [value.detach(), *torch.autograd.grad(value.square().sum(), leaves)]
+
+
+def interface():
+    names = [
+        name for name in torch._C._dispatch_get_all_op_names() if name.startswith("fused_act::")
+    ]
+    schemas = {name: str(getattr(ops, name.partition("::")[2]).default._schema) for name in names}
+    public = {name: getattr(fa, name) for name in fa.__all__ if name != "nn"}
+    public |= {f"nn.{name}": getattr(fa.nn, name) for name in fa.nn.__all__}
+    signatures = {
+        name: [
+            [p.name, p.kind.name, None if p.default is p.empty else repr(p.default)]
+            for p in inspect.signature(value).parameters.values()
+        ]
+        for name, value in public.items()
+    }
+    return {"schemas": schemas, "signatures": signatures}
+
+
+def store(folder):
+    folder.mkdir()
+    torch.manual_seed(0)
+    x, modules = 2 * torch.randn(3, 4), models()
+    expected = {name: results(module, x) for name, module in modules.items()}
+    inference = {"backward_ops": Backward().requires_grad_(False), "quantized": Quantized()}
+    expected |= {name: module(x) for name, module in inference.items()}
+    torch.save((x, expected), folder / "expected.pt")
+    torch.save(modules, folder / "modules.pt")
+    torch.save({name: each.state_dict() for name, each in modules.items()}, folder / "states.pt")
+    for name, module in (modules | inference).items():
+        program = torch.export.export(module, (x,))
+        for node in program.graph.nodes:
+            node.meta.pop("stack_trace", None)  # which holds paths
+        torch.export.save(program, folder / f"{name}.pt2")
+    entries = (
+        f'"{kind}": {{\n' + ",\n".join(f'"{k}": {json.dumps(v)}' for k, v in sorted(table.items()))
+        for kind, table in interface().items()
+    )
+    (folder / "interface.json").write_text("{" + "\n},\n".join(entries) + "\n}}\n")
+
+
+if __name__ == "__main__":
+    store(DATA / fa.__version__)

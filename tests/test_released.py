@@ -1,0 +1,47 @@
+"""What earlier releases stored still loads and runs, and their interface is still there."""
+
+import json
+
+import pytest
+import torch
+
+from tests import released
+from tests.blocks import fused_calls
+
+INFERENCE = ("backward_ops", "quantized")
+
+
+@pytest.fixture(params=sorted(path.parent for path in released.DATA.glob("*/interface.json")))
+def folder(request):
+    return request.param
+
+
+def test_pickled_modules_and_state_dicts(folder):
+    x, expected = torch.load(folder / "expected.pt")
+    pickled, rebuilt = torch.load(folder / "modules.pt", weights_only=False), released.models()
+    for name, state in torch.load(folder / "states.pt").items():
+        rebuilt[name].load_state_dict(state)
+        for module in (pickled[name], rebuilt[name]):
+            torch.testing.assert_close(released.results(module, x), expected[name])
+    assert fused_calls(pickled["patched"], x) == ["linear_act", "mlp"]
+
+
+@pytest.mark.parametrize("name", ["patched", "layers", "own_op", *INFERENCE])
+def test_exported_programs(folder, name):
+    x, expected = torch.load(folder / "expected.pt")
+    module = torch.export.load(folder / f"{name}.pt2").module()
+    result = module(x) if name in INFERENCE else released.results(module, x)
+    torch.testing.assert_close(result, expected[name])
+
+
+def test_every_schema_and_every_way_to_call_lasts(folder):
+    then, now = json.loads((folder / "interface.json").read_text()), released.interface()
+    assert then["schemas"].items() <= now["schemas"].items()
+    for name, parameters in then["signatures"].items():
+        current = now["signatures"][name]
+        positional = [p for p in parameters if p[1].startswith("POSITIONAL")]
+        assert current[: len(positional)] == positional, name
+        assert all(p in current for p in parameters if p[1] == "KEYWORD_ONLY"), name
+        added = [p for p in current if p not in parameters and not p[1].startswith("VAR")]
+        takes_any = any(p[1] == "VAR_KEYWORD" for p in parameters)
+        assert takes_any or all(default is not None for _, _, default in added), name
