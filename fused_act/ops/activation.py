@@ -55,7 +55,7 @@ def encode(op: Op, options: Mapping[str, Any]) -> dict[str, Any]:
             names.append(key)
             scalars.append(float(value))
         else:
-            flags.append(f"{key}={value!r}")
+            flags.append(key + "=" + repr(value))  # on Python 3.14, Dynamo 2.11 drops a !r
     if scalars:
         keywords["scalars"] = scalars
     text = f"{name}({', '.join(names + flags)})" if names or flags else name
