@@ -10,11 +10,11 @@ from fused_act.formula.definition import Variant
 from fused_act.formula.isolation import in_clean_state
 from fused_act.formula.substitutes import Substitutes
 from fused_act.ops import internals
+from fused_act.ops.calls import ORDINARY
 from fused_act.ops.execution import Executor
 
 KEYS = {"cpu": "AutocastCPU", "cuda": "AutocastCUDA", "xpu": "AutocastXPU", "mps": "AutocastMPS"}
 _HALF_DTYPES = (torch.float16, torch.bfloat16)
-_ORDINARY = (torch.Tensor, torch.nn.Parameter)
 
 
 def register(library: torch.library.Library, op: internals.OpOverload, executor: Executor) -> None:
@@ -59,7 +59,7 @@ def cast_for_product(arguments: Sequence[Any], device_type: str) -> list[Any]:
 
 def _cast(tensor: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
     """A weight comes from autocast's cache, which only an op that autocast knows can reach."""
-    is_weight = type(tensor) in _ORDINARY and tensor.requires_grad and tensor.is_leaf
+    is_weight = type(tensor) in ORDINARY and tensor.requires_grad and tensor.is_leaf
     if not is_weight or internals.transforms_active():
         return tensor.to(dtype)
     if not tensor.is_cpu:

@@ -12,7 +12,8 @@ from fused_act.ops.signature import SHARED_TENSORS, Signature
 # An op's tensor arguments as the dispatcher passes them, without trailing Nones.
 Arguments = Sequence[torch.Tensor | None]
 
-_DTYPES = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
+FLOAT_DTYPES = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
+ORDINARY = (torch.Tensor, torch.nn.Parameter)  # the types that are no wrapper
 
 
 class Call(NamedTuple):
@@ -181,7 +182,7 @@ def check_strided(name: str, *tensors: torch.Tensor | None) -> None:
 
 def check_tensor(name: str, key: str, tensor: torch.Tensor) -> None:
     check_strided(name, tensor)
-    if tensor.dtype not in _DTYPES:
+    if tensor.dtype not in FLOAT_DTYPES:
         raise TypeError(
             f"{name}: {key} must be float16, bfloat16, float32 or float64, not {tensor.dtype}. "
             f"Convert it, as with {key}.float()."

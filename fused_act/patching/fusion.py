@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from fused_act.backends.job import Tensors
 from fused_act.linear import is_wrapper
+from fused_act.ops.calls import FLOAT_DTYPES
 from fused_act.ops.checkpoints import as_in_forward
 from fused_act.ops.definition import Bound
 from fused_act.ops.internals import is_untouched
@@ -16,8 +17,6 @@ from fused_act.ops.sharding.dispatch import any_dtensor
 from fused_act.patching.guards import Path, fetch
 from fused_act.patching.recognition import Match, tensor_keywords
 from fused_act.projections import ALONE, BOTH, depth_of, eager_mlp, one_by_one, with_products
-
-_FLOATS = (torch.bfloat16, torch.float32, torch.float16, torch.float64)
 
 # What ``eager_mlp`` takes after the module and its input.
 Shortcut = tuple[tuple[str, ...], Bound, str, bool]
@@ -111,7 +110,7 @@ class Fusion:
             return False
         shapes = (), (1,), (width // 2 if self.layout else width,)
         return all(
-            t.dtype in _FLOATS and t.device == x.device and tuple(t.shape) in shapes
+            t.dtype in FLOAT_DTYPES and t.device == x.device and tuple(t.shape) in shapes
             for t in tensors
         )
 
@@ -119,7 +118,7 @@ class Fusion:
 def is_dense_float(x: Any) -> bool:
     return (
         isinstance(x, Tensor)
-        and x.dtype in _FLOATS
+        and x.dtype in FLOAT_DTYPES
         and x.layout == torch.strided
         and not x.is_nested
         and x.ndim > 0

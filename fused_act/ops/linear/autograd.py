@@ -181,11 +181,13 @@ class _Output(internals.SingleLevelFunction):
     @staticmethod
     def forward(ctx: Any, known: Any, w_out: Any, b_out: Any, *tensors: Tensor) -> Any:
         ctx.setup, value, layer, apart = known
-        weights, kept = ctx.setup.weights, layer
-        if not layer:
-            kept = (value,) if ctx.setup.formula.saves_output else tensors[:weights]
-        if not layer and ctx.setup.formula.saves_output:
-            ctx.placeholder = tensors[0]
+        weights = ctx.setup.weights
+        if layer:
+            kept = layer
+        elif ctx.setup.formula.saves_output:
+            kept, ctx.placeholder = (value,), tensors[0]
+        else:
+            kept = tensors[:weights]
         # An empty output, which owns this node once it is unpacked.
         owner = None if _NODES_OWN_THEMSELVES else kept[0].detach()[:0]
         ctx.save_for_backward(w_out, owner, *tensors[weights:], *kept)
@@ -202,7 +204,8 @@ class _Output(internals.SingleLevelFunction):
         if (grad := incoming) is None:
             return (None,) * len(ctx.needs_input_grad)
         setup, (w_out, owner, *saved) = ctx.setup, ctx.saved_tensors
-        needs_w_out, needs_b_out, *needs = internals.gradients_needed(ctx)[1:]
+        needed = internals.gradients_needed(ctx)
+        needs_w_out, needs_b_out, *needs = needed[1:]
         learning = needs[setup.weights :]
         learnable, kept = saved[: len(learning)], saved[len(learning) :]
         options = {**setup.options, "learnable": learnable}
@@ -223,7 +226,8 @@ class _Output(internals.SingleLevelFunction):
                 b_out_grad = _rows(grad).sum(0) if needs_b_out else None
         if owner is not None and internals.backward_may_be_split():
             # Between its halves it keeps each node's incoming gradient, but lets the graph go.
-            for tensor in (*gradients[: setup.weights], *[incoming] * _skips_any(ctx)):
+            skips_any = needed != list(ctx.needs_input_grad)
+            for tensor in (*gradients[: setup.weights], *[incoming] * skips_any):
                 vars(tensor)["_fused_act_graph"] = owner
         found = iter(gradients)
         own = [
@@ -242,10 +246,6 @@ class _LastProduct(internals.SingleLevelFunction):
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[None, Tensor]:
         return None, grad
-
-
-def _skips_any(ctx: Any) -> bool:
-    return internals.gradients_needed(ctx) != list(ctx.needs_input_grad)
 
 
 def _activation(options: Mapping[str, Any]) -> Activation:

@@ -15,6 +15,7 @@ from fused_act.backends.choice import ambient_backend
 from fused_act.ops import autocast, execution, internals
 from fused_act.ops.activation import encode
 from fused_act.ops.autograd import needs_gradient
+from fused_act.ops.calls import ORDINARY
 from fused_act.ops.definition import Bound
 from fused_act.ops.linear import autograd, calls
 from fused_act.ops.linear import execution as products
@@ -23,7 +24,6 @@ from fused_act.ops.native import library
 _Plan = Callable[[Any], Tensor | None]
 
 _DEVICE_TYPES = ("cpu", "cuda")
-_ORDINARY = (Tensor, torch.nn.Parameter)
 _plans = execution.Plans[_Plan]()
 
 
@@ -38,7 +38,7 @@ def fingerprint_in_python(tensors: tuple[Any, ...]) -> Hashable:
             if t is None:
                 facts.append(None)
             elif (
-                type(t) in _ORDINARY
+                type(t) in ORDINARY
                 and (address := t.data_ptr())
                 and not address % 16
                 and t.is_contiguous()
@@ -77,7 +77,7 @@ def run(tensors: Any, bound: Bound | None, layout: str, recompute: bool = False)
 
 def _under_autocast(tensors: Any, bound: Bound, layout: str, recompute: bool) -> Tensor | None:
     """Only an MLP, whose last product hides whether autocast widens the activation."""
-    if len(tensors) != calls.BLOCK or type(tensors[0]) not in _ORDINARY:
+    if len(tensors) != calls.BLOCK or type(tensors[0]) not in ORDINARY:
         return None
     kind = tensors[0].device.type
     if kind not in _DEVICE_TYPES or not torch.is_autocast_enabled(kind):
