@@ -4,6 +4,7 @@ import copy
 import warnings
 
 import torch
+import torch.nn.functional as F
 from torch import nn
 
 import fused_act as fa
@@ -35,6 +36,18 @@ class Awkward(nn.Module):
 
     def forward(self, x):
         return self.body(self, x)
+
+
+def mlp(m, x):
+    return m.c(m.act(m.a(x)) * m.b(x))
+
+
+def gated(take):
+    def body(m, x):
+        gate, up = take(m.packed(x))
+        return m.c(F.silu(gate) * up)
+
+    return body
 
 
 def twins(module, **options):
