@@ -12,7 +12,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 import fused_act as fa
-from fused_act.backends.job import LAYOUTS, split
+from fused_act.backends.problems import LAYOUTS, split
 
 Function = Callable[..., Tensor]
 

@@ -1,4 +1,4 @@
-// First derivatives in reverse mode. Every other kind is fused_act/ops/autograd.py's.
+// First derivatives in reverse mode. Every other kind is fused_act/ops/pointwise/autograd.py's.
 #pragma once
 
 #include <torch/csrc/autograd/custom_function.h>

@@ -9,7 +9,7 @@
 
 namespace fused_act {
 
-// As `fingerprint_in_python` of fused_act/ops/linear/eager.py. It spares pybind11's dispatch.
+// As `fingerprint_in_python` of fused_act/ops/gemm/eager.py. It spares pybind11's dispatch.
 inline PyObject* fingerprint(PyObject* /*module*/, PyObject* tensors) {
   HANDLE_TH_ERRORS
   TORCH_CHECK_TYPE(PyTuple_Check(tensors), "fingerprint takes a tuple");

@@ -1,4 +1,4 @@
-// The plan of a few tokens' product, as fused_act/ops/linear/execution.py has it in Python.
+// The plan of a few tokens' product, as fused_act/ops/gemm/execution.py has it in Python.
 #pragma once
 
 #include <ATen/ops/empty.h>

@@ -10,7 +10,7 @@
 
 namespace fused_act {
 
-// What `backend=None` means: `ambient_backend` of fused_act/backends/choice.py, without bytecode.
+// What `backend=None` means: `ambient_backend` of fused_act/backends/select.py, without bytecode.
 class AmbientBackend {
  public:
   AmbientBackend(py::object scope, std::string variable, const std::vector<std::string>& names)

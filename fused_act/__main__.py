@@ -12,8 +12,8 @@ from collections.abc import Callable, Sequence
 import torch
 
 import fused_act as fa
-from fused_act.backends.choice import BACKEND_NAMES, ambient_backend, why_unavailable
-from fused_act.ops.native import library
+from fused_act.backends import registry
+from fused_act.backends.select import BACKEND_NAMES, ambient_backend, why_unavailable
 
 _Activation = Callable[[torch.Tensor, torch.Tensor], torch.Tensor]
 
@@ -86,7 +86,7 @@ def _demo() -> int:
     for backend in BACKEND_NAMES[1:]:
         reason = why_unavailable(backend, device)
         print(f"  {backend:7}{f'missing: {reason}' if reason else 'available'}")
-    reason = library.load().why_inactive
+    reason = registry.load().why_inactive
     print(f"\nNative registry: {f'inactive, because {reason}' if reason else 'active'}")
 
     shape = (8192, 14336) if on_gpu else (256, 4096)
@@ -111,7 +111,7 @@ def _build() -> int:
     # By default this signal ends Python at once, which would leave the unfinished files.
     signal.signal(signal.SIGTERM, lambda number, _frame: sys.exit(128 + number))
     try:
-        print(f"It is at {library.build()}")
+        print(f"It is at {registry.build()}")
     except (OSError, RuntimeError, ImportError, subprocess.SubprocessError) as error:
         sys.exit(
             f"{error}\n\nThe build failed. It needs a C++ compiler (CXX), Python's headers, and a "

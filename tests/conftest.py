@@ -11,7 +11,7 @@ import pytest
 import torch
 
 import fused_act as fa
-from fused_act.ops.native import library
+from fused_act.backends import registry
 
 ROOT = Path(__file__).parent.parent
 HAS_GPU = torch.cuda.is_available()
@@ -36,7 +36,7 @@ def pytest_runtest_setup(item):
         pytest.skip("needs a GPU")
     if item.get_closest_marker("hopper") and not ON_HOPPER:
         pytest.skip("needs a Hopper GPU")
-    if item.get_closest_marker("native") and (reason := library.load().why_inactive):
+    if item.get_closest_marker("native") and (reason := registry.load().why_inactive):
         pytest.skip(f"needs the registry, but {reason}")
 
 

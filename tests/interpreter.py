@@ -18,7 +18,7 @@ from triton.language.extra import libdevice
 from triton.runtime import interpreter
 from triton.runtime.jit import JITFunction
 
-from fused_act.backends import choice, devices
+from fused_act.backends import devices, select
 from fused_act.backends.triton import decode, driver
 from fused_act.formula.primitives import PRIMITIVES
 from fused_act.ops import quantize
@@ -213,9 +213,9 @@ def _call_inner_function(function, *args, **kwargs):
 
 def pretend_gpu(monkeypatch, target, launcher):
     """Makes the Triton back end accept CPU tensors, and hand its kernels to `launcher`."""
-    real = choice.why_unavailable
+    real = select.why_unavailable
     monkeypatch.setattr(
-        choice, "why_unavailable", lambda name, on: None if name == "triton" else real(name, on)
+        select, "why_unavailable", lambda name, on: None if name == "triton" else real(name, on)
     )
     monkeypatch.setattr(devices, "processors_of", lambda device: 132)
     monkeypatch.setattr(driver, "target_of", lambda device: target)

@@ -8,9 +8,9 @@ import torch.nn.functional as F
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import fused_act as fa
-from fused_act.backends.job import split
-from fused_act.ops.activation import encode
-from fused_act.ops.linear import eager, execution
+from fused_act.backends.problems import split
+from fused_act.ops.encoding import encode
+from fused_act.ops.gemm import eager, execution
 from tests.oracle import Case, assert_accurate, packed, random
 
 FORMS = ["pair", "gate_up", "up_gate", "interleaved"]

@@ -89,7 +89,7 @@ def test_a_lost_triton_is_warned_of_once(python, device):
         import sys, warnings, torch
         sys.modules["triton"] = None
         import fused_act as fa
-        from fused_act.backends.choice import why_unavailable
+        from fused_act.backends.select import why_unavailable
         with warnings.catch_warnings(record=True) as caught:
             warnings.simplefilter("always")
             for size in (1, 2):
@@ -122,7 +122,7 @@ def test_everything_runs_without_triton(python):
 def test_a_device_without_an_index_is_the_current_one(kernel_backend, python):
     printed = python(f"""
         import torch
-        from fused_act.backends.choice import why_unavailable
+        from fused_act.backends.select import why_unavailable
         print(why_unavailable("{kernel_backend}", torch.device("cuda")))
     """)
     assert printed == "None"
@@ -232,7 +232,7 @@ def test_a_failed_or_terminated_build_leaves_nothing(ending, status, tmp_path):
 
 
 def test_plans_are_bounded(monkeypatch):
-    monkeypatch.setattr("fused_act.ops.execution.MAX_PLANS", 4)
+    monkeypatch.setattr("fused_act.ops.plans.MAX_PLANS", 4)
     for size in range(1, 10):
         x = random(size, "cpu")
         Case("quick_gelu").check([x], x)

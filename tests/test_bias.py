@@ -5,7 +5,7 @@ import torch
 from torch.func import grad, jacfwd, jacrev, vmap
 
 import fused_act as fa
-from fused_act.backends.job import LAYOUTS, split
+from fused_act.backends.problems import LAYOUTS, split
 from tests.oracle import OPS, Case, Exact, assert_accurate, packed, random
 from tests.test_autograd import check_numerically, doubles
 from tests.test_inductor import compiled_step, step
@@ -86,7 +86,7 @@ def test_the_output_is_kept_unless_it_is_scaled(name, backend, device):
     case, incoming = Case(name), random((5, 24), device)
     for given in (["bias"], ["row_scale"]):
         tensors, kept = tensors_for(case, (5, 24), device, given=given), []
-        with torch.autograd.graph.saved_tensors_hooks(lambda t: kept.append(t) or t, lambda t: t):  # noqa: B023
+        with torch.autograd.graph.saved_tensors_hooks(lambda t: kept.append(t) or t, lambda t: t):
             value = check(case, tensors, incoming)["value"]
         first = value if "bias" in given else tensors["x"]
         assert [t.data_ptr() for t in kept] == [first.data_ptr(), tensors[given[0]].data_ptr()]

@@ -6,7 +6,7 @@ from torch._dynamo.backends.common import aot_autograd
 from torch.autograd import forward_ad
 
 import fused_act as fa
-from fused_act.ops import internals
+from fused_act.internals import pytorch
 from tests.oracle import OPS, Case, random
 
 pytestmark = pytest.mark.usefixtures("no_compiled_graphs")
@@ -135,7 +135,7 @@ def test_a_backend_block_inside_a_compiled_function(device):
 @pytest.mark.parametrize("compiler", ["eager", "aot_eager"])
 @pytest.mark.dispatch
 def test_compiled_transforms(compiler, on_triton, monkeypatch, device):
-    monkeypatch.setattr(internals, "_compiled_forward_mode", False)
+    monkeypatch.setattr(pytorch, "_compiled_forward_mode", False)
 
     def derivatives(x):
         with forward_ad.dual_level():

@@ -8,16 +8,16 @@ import pytest
 import torch
 
 import fused_act as fa
-from fused_act.backends import choice, devices
+from fused_act.backends import devices, select
 from fused_act.backends.cute import tiles
-from fused_act.ops.linear import calls
+from fused_act.ops.gemm import operands
 from tests import learnable, products, vocabulary
 from tests.assembly import accesses, by_operand
 from tests.oracle import OPS, Case
 from tests.products import GELU, SWIGLU, Network
 from tests.test_assembly import LOAD, STORE, VECTORS_ONLY
 
-driver = pytest.importorskip("fused_act.backends.cute.driver", reason="needs the CuTe DSL")
+dsl = pytest.importorskip("fused_act.backends.cute.dsl", reason="needs the CuTe DSL")
 interpreter = pytest.importorskip("tests.interpreter", reason="needs Triton")
 
 each_capability = pytest.mark.parametrize("capability", [80, 90, 100])
@@ -33,15 +33,15 @@ def assemble(monkeypatch, tmp_path):
         def launcher(kernel, addresses, integers, scalars, device):
             directory = tmp_path / f"{capability}-{len(found)}"
             directory.mkdir(exist_ok=True)
-            counts = driver.Counts(addresses, len(integers), len(scalars) + 1)
-            driver.compile_kernel(kernel, counts, capability, f"--keep-ptx --dump-dir {directory}")
+            counts = dsl.Counts(addresses, len(integers), len(scalars) + 1)
+            dsl.compile_kernel(kernel, counts, capability, f"--keep-ptx --dump-dir {directory}")
             found.extend(path.read_text() for path in directory.glob("*.ptx"))
             return lambda *addresses: None
 
-        monkeypatch.setattr(choice, "why_unavailable", lambda name, device: None)
+        monkeypatch.setattr(select, "why_unavailable", lambda name, device: None)
         monkeypatch.setattr(devices, "capability_of", lambda device: capability)
         monkeypatch.setattr(devices, "processors_of", lambda device: 132)
-        monkeypatch.setattr(driver, "launcher", launcher)
+        monkeypatch.setattr(dsl, "launcher", launcher)
         with interpreter.own_plans(op), products.own_plans(), fa.backend("cute"):
             function()
         for assembly in found:
@@ -120,20 +120,20 @@ def test_the_gemm_takes_tensor_parameters(assemble):
 
 @pytest.mark.parametrize("backend", ["auto", "cute"])
 def test_a_function_that_cute_lacks_keeps_out_of_the_gemm(backend, monkeypatch):
-    monkeypatch.setattr(choice, "why_unavailable", lambda name, device: None)
+    monkeypatch.setattr(select, "why_unavailable", lambda name, device: None)
     monkeypatch.setattr(devices, "capability_of", lambda device: 90)
     monkeypatch.setattr(devices, "processors_of", lambda device: 132)
-    monkeypatch.setattr(tiles, "pays", lambda product: True)
+    monkeypatch.setattr(tiles, "microseconds", lambda problem: 0)
     x, weight = torch.empty(2, 128, 128, dtype=torch.bfloat16)
     options = {"activation": f"fused_act_user.{vocabulary.op_of('hypot').__name__}"}
-    call = calls.layer_call((x, weight, None, weight), options)
+    call = operands.layer_call((x, weight, None, weight), options)
     product = call.product(call.allocate())
     if backend == "cute":
         with pytest.raises(RuntimeError, match="the CuTe DSL has no hypot"):
-            choice.prepare_product(backend, product)
+            select.choose_gemm(backend, product)
     else:
-        assert choice.prepare_product(backend, product) is None
-        assert choice.serving_backend(backend, product.job) == "triton"
+        assert select.choose_gemm(backend, product) is None
+        assert select.choose(backend, product.pointwise).registry_entry
 
 
 GEMMS = [(tile, Network(), torch.bfloat16) for tile in tiles.TILES] + [
@@ -167,8 +167,8 @@ def test_the_gemm_uses_hoppers_own_instructions(tile, network, dtype, assemble, 
 
 def test_processes_fill_the_cache_together_and_damage_is_mended(python, tmp_path, monkeypatch):
     program = """
-        from fused_act.backends.cute import driver
-        print(callable(driver._loaded_kernel(driver._Probe(), driver.Counts(1, 1, 1), 90)))
+        from fused_act.backends.cute import dsl
+        print(callable(dsl._loaded_kernel(dsl._Probe(), dsl.Counts(1, 1, 1), 90)))
     """
 
     def run(_):
@@ -177,23 +177,21 @@ def test_processes_fill_the_cache_together_and_damage_is_mended(python, tmp_path
     with concurrent.futures.ThreadPoolExecutor(2) as pool:
         assert list(pool.map(run, range(2))) == ["True"] * 2
     monkeypatch.setenv("FUSED_ACT_CACHE_DIR", str(tmp_path))
-    monkeypatch.setattr(driver, "compile_kernel", mock.Mock(wraps=driver.compile_kernel))
+    monkeypatch.setattr(dsl, "compile_kernel", mock.Mock(wraps=dsl.compile_kernel))
     (path,) = tmp_path.iterdir()
     for compilations in (0, 1):
-        assert callable(
-            driver._loaded_kernel.__wrapped__(driver._Probe(), driver.Counts(1, 1, 1), 90)
-        )
-        assert driver.compile_kernel.call_count == compilations
+        assert callable(dsl._loaded_kernel.__wrapped__(dsl._Probe(), dsl.Counts(1, 1, 1), 90))
+        assert dsl.compile_kernel.call_count == compilations
         path.write_bytes(path.read_bytes()[:-20])
 
 
 def test_a_kernels_key_holds_a_users_formula():
-    from fused_act.formula.definition import Math
     from fused_act.formula.lowering import Target
+    from fused_act.formula.variants import Math
 
     def key(function):
         variant, _ = fa.define(function, name="rewritten")._signature.formula.select({})
-        return repr(driver.Arithmetic(Math(variant), Target(90)))
+        return repr(dsl.Arithmetic(Math(variant), Target(90)))
 
     assert key(lambda x: 2 * x) == key(lambda x: 2 * x) != key(lambda x: 3 * x)
 
@@ -213,18 +211,21 @@ def test_a_kernels_key_holds_a_users_formula():
     ids=str,
 )
 def test_what_auto_chooses(sizes, capability, kernels, monkeypatch):
-    monkeypatch.setattr(choice, "why_unavailable", lambda name, device: None)
+    monkeypatch.setattr(select, "why_unavailable", lambda name, device: None)
     monkeypatch.setattr(devices, "capability_of", lambda device: capability)
     monkeypatch.setattr(devices, "processors_of", lambda device: 132)
     monkeypatch.setattr("fused_act.backends.triton.decode_launch.prepare", lambda _: "decode")
-    monkeypatch.setattr("fused_act.backends.cute.launch.prepare", lambda _: "gemm")
+    monkeypatch.setattr("fused_act.backends.cute.gemm_launch.prepare", lambda _: "gemm")
     tokens, hidden, width = sizes
     x, weight, w_out, kept = (  # never touched, so they take no memory
         torch.empty(shape, dtype=torch.bfloat16)
         for shape in ((tokens, hidden), (width, hidden), (hidden, width), (tokens, width))
     )
     both = (
-        calls.layer_call([x, weight, None, weight], {"activation": "swiglu"}),
-        calls.backward_call([x, w_out, kept, kept], {"activation": "swiglu", "return_value": True}),
+        operands.layer_call([x, weight, None, weight], {"activation": "swiglu"}),
+        operands.backward_call(
+            [x, w_out, kept, kept], {"activation": "swiglu", "return_value": True}
+        ),
     )
-    assert [choice.prepare_product("auto", c.product(c.allocate())) for c in both] == kernels
+    chosen = [select.choose_gemm("auto", c.product(c.allocate())) for c in both]
+    assert [each and each.prepare() for each in chosen] == kernels

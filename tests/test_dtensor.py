@@ -14,8 +14,8 @@ from torch.distributed.tensor.experimental import implicit_replication
 from torch.distributed.tensor.placement_types import _StridedShard
 
 import fused_act as fa
-from fused_act.backends.job import LAYOUTS
-from fused_act.ops.activation import ALIASES
+from fused_act.backends.problems import LAYOUTS
+from fused_act.ops.encoding import ALIASES
 from tests import learnable
 from tests.dtensors import S0, S1, S2, P, R, close, collectives, randn, spread, whole
 from tests.ranks import mesh, on_ranks, pools  # noqa: F401

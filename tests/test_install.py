@@ -10,7 +10,7 @@ import sys
 
 import pytest
 
-from fused_act.ops.native import library
+from fused_act.backends import registry
 from tests.conftest import ON_HOPPER, ROOT
 
 
@@ -56,7 +56,7 @@ def test_it_installs_and_runs_away_from_the_checkout(source, python, tmp_path):
     (installed,) = importlib.metadata.distributions(path=[str(site)])
     assert not [name for name in installed.requires if "triton" in name and "extra" not in name]
     # With the same source, the installed copy finds the checkout's build.
-    assert ("Native registry: active" in printed) == (library.load().module is not None)
+    assert ("Native registry: active" in printed) == (registry.load().module is not None)
     assert sorted(os.listdir(site / "fused_act" / "csrc_registry")) == sorted(
         os.listdir(ROOT / "csrc_registry")
     )

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import fused_act as fa
-from fused_act.integration import Integration
+from fused_act.internals.optional import Integration
 
 # The name is gone only while our hooks run, since this version of torch still needs it itself.
 WITHOUT_A_NAME = """
@@ -75,7 +75,7 @@ def test_inductor_fails_after_the_built_ins_are_registered(name, python, device)
     """The first as another op is defined, and the second in the middle of a compilation."""
     start = f"""{INTACT}
 import torch._inductor.lowering
-mock.patch("fused_act.ops.inductor.lowering.{name}", side_effect=TypeError).start()
+mock.patch("fused_act.integrations.inductor.codegen.{name}", side_effect=TypeError).start()
 """
     assert python(start + COMPILE.format(device=device) + WARNINGS).splitlines() == COMPILED
 
@@ -91,7 +91,7 @@ mock.patch("fused_act.ops.inductor.lowering.{name}", side_effect=TypeError).star
 def test_dynamo_lacks_a_name(target, part, python):
     program = f"""
 import torch._inductor.config
-mock.patch("fused_act.ops.internals.{target}", side_effect=AttributeError).start()
+mock.patch("fused_act.internals.pytorch.{target}", side_effect=AttributeError).start()
 function = torch.compile(lambda x: fa.linear_act(x, x, activation=op), backend="aot_eager")
 for formula in (lambda x: 2 * x, lambda x: 3 * x):
     op, x = fa.define(formula, name="scaled"), torch.ones(1, 2, requires_grad=True)

@@ -7,7 +7,8 @@ import pytest
 import torch
 
 import fused_act as fa
-from fused_act.ops.activation import call, encode
+from fused_act.ops.encoding import encode
+from fused_act.ops.family import call
 from tests import learnable
 from tests.oracle import random
 

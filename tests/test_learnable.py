@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from torch._subclasses import FakeTensorMode
 
 import fused_act as fa
-from fused_act.backends.job import LAYOUTS, split
+from fused_act.backends.problems import LAYOUTS, split
 from tests import products
 from tests.learnable import mixed, prelu, snake, swish, unfused, xielu
 from tests.oracle import Exact, assert_accurate, random
@@ -134,12 +134,12 @@ def test_long_sums(own, device):
 @pytest.mark.parametrize("shape", [(40000, 1), (17000, 3), (9000, 20)], ids=str)
 def test_tall_partial_sums_are_added_in_segments(shape, on_triton, device):
     from fused_act.backends.triton import totals
-    from fused_act.ops.calls import forward_call
+    from fused_act.ops.pointwise.calls import forward_call
 
     partial = torch.randint(-9, 10, shape, device=device).float()
-    job = forward_call(fa.relu._signature, [partial], {}).job
+    problem = forward_call(fa.relu._signature, [partial], {}).problem
     result = torch.empty(shape[1], device=device)
-    totals.prepare(job, [shape])([partial], [result])
+    totals.prepare(problem, [shape])([partial], [result])
     assert torch.equal(result, partial.sum(0))
 
 

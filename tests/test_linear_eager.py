@@ -5,8 +5,8 @@ import torch
 from torch.autograd import forward_ad
 
 import fused_act as fa
-from fused_act import linear
-from fused_act.ops.linear import eager
+from fused_act import functional
+from fused_act.ops.gemm import eager
 from tests.oracle import Case
 from tests.products import GELU, Calls, Network, step
 
@@ -20,9 +20,9 @@ def _each_fingerprint(request, monkeypatch):
 @pytest.fixture
 def dispatched(monkeypatch):
     """The ops that the functions call. A dispatch mode would itself make them do so."""
-    names, call = [], linear.call
+    names, call = [], functional.call
     monkeypatch.setattr(
-        linear, "call", lambda name, *a, **o: names.append(name) or call(name, *a, **o)
+        functional, "call", lambda name, *a, **o: names.append(name) or call(name, *a, **o)
     )
     return names
 

@@ -184,10 +184,10 @@ def test_a_chain_of_launches_never_reads_early(tokens, kernel_backend, device):
 
 @pytest.mark.hopper
 def test_token_counts_share_kernels(cute_runs, device):
-    from fused_act.backends.cute import driver
+    from fused_act.backends.cute import dsl
 
     x, weight = (torch.ones(rows, 256, device=device).bfloat16() for rows in (4000, 2048))
-    before = driver._loaded_kernel.cache_info().currsize
+    before = dsl._loaded_kernel.cache_info().currsize
     for tokens in range(1, 4000, 40):
         fa.linear_act(x[:tokens], weight, activation=fa.softcap.bind(cap=tokens, backend="cute"))
-    assert 1 <= driver._loaded_kernel.cache_info().currsize - before <= len(tiles.TILES) + 1
+    assert 1 <= dsl._loaded_kernel.cache_info().currsize - before <= len(tiles.TILES) + 1

@@ -12,7 +12,7 @@ from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_conte
 from torch.utils.flop_counter import FlopCounterMode
 
 import fused_act as fa
-from fused_act.ops import internals
+from fused_act.internals import pytorch
 from tests.conftest import ROOT
 from tests.oracle import Case, random
 from tests.products import GELU, SWIGLU, Calls, Network, kept_for_backward
@@ -97,7 +97,7 @@ def test_torch_func(network, device):
 
 
 def test_forward_mode_inside_a_compiled_function(monkeypatch, device):
-    monkeypatch.setattr(internals, "_compiled_forward_mode", False)
+    monkeypatch.setattr(pytorch, "_compiled_forward_mode", False)
     network = Network()
     tensors = network.tensors(device, torch.float32)
 

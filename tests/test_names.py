@@ -8,7 +8,7 @@ import pytest
 import torch
 
 import fused_act as fa
-from fused_act.names import resolve
+from fused_act.ops.names import resolve
 from tests.oracle import Exact, assert_accurate, every_finite_value, random
 from tests.test_define import derivatives
 

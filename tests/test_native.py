@@ -13,9 +13,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import fused_act as fa
-from fused_act.ops import execution
-from fused_act.ops.linear import execution as linear_execution
-from fused_act.ops.native import library
+from fused_act.backends import registry
+from fused_act.ops import plans
+from fused_act.ops.gemm import execution as linear_execution
 from tests import learnable, products
 from tests.conftest import ROOT
 from tests.oracle import Case, random
@@ -36,7 +36,7 @@ def trips(on_triton, monkeypatch):
         return lambda *arguments: counts.update([name]) or method(*arguments)
 
     for name in ("describe", "run"):
-        monkeypatch.setattr(execution.Executor, name, counted(name, vars(execution.Executor)[name]))
+        monkeypatch.setattr(plans.Executor, name, counted(name, vars(plans.Executor)[name]))
     with interpreter.own_plans(fa.swiglu):
         yield counts
 
@@ -141,7 +141,7 @@ def test_a_process_without_it_gets_the_same_bits(python, device):
         for case in Case("swiglu_oai", limit=2.7), Case("tanh"):
             results = case.run(inputs[: case.arity], grad, backend="triton")
             print([result.view(torch.int32).tolist() for result in results])
-        print(fa.ops.native.library.load().why_inactive)
+        print(fa.backends.registry.load().why_inactive)
     """
     native, plain = (python(program, FUSED_ACT_NATIVE=on).splitlines() for on in (1, 0))
     assert (native.pop(), plain.pop()) == ("None", "FUSED_ACT_NATIVE is 0")
@@ -231,7 +231,7 @@ def test_a_few_tokens_product_has_pythons_bits(
         request.getfixturevalue("refusing_driver")
     torch.manual_seed(0)
     results, is_native = through_the_decode_kernel(network, device)
-    monkeypatch.setattr(library, "load", lambda: library.Status(None))
+    monkeypatch.setattr(registry, "load", lambda: registry.Status(None))
     torch.manual_seed(0)
     expected, still_native = through_the_decode_kernel(network, device)
     assert (is_native, still_native) == (True, False)
@@ -257,7 +257,7 @@ def test_threads_may_call_while_the_table_is_emptied(triton_runs, monkeypatch, d
 
 
 def test_the_table_is_bounded(trips, monkeypatch, device):
-    monkeypatch.setattr(execution, "MAX_PLANS", 2)
+    monkeypatch.setattr(plans, "MAX_PLANS", 2)
     op, x = fa.define(lambda x, *, gain: gain * x, name="bounded"), torch.ones(1, device=device)
     assert [op(x, gain=gain).item() for gain in (1, 2, 1, 3, 1)] == [1, 2, 1, 3, 1]
     assert trips == {"describe": 4}
@@ -267,27 +267,29 @@ STATUS = """
     import torch, fused_act as fa
     x = torch.tensor([3.0], requires_grad=True)
     fa.relu_sq(x).backward()
-    print(x.grad.item(), fa.ops.native.library.load().why_inactive)
+    print(x.grad.item(), fa.backends.registry.load().why_inactive)
 """
 
 
 def test_a_damaged_build_is_not_loaded(python, tmp_path):
-    whole = library._path().read_bytes()
-    (tmp_path / library._path().name).write_bytes(whole[: len(whole) // 2])
+    whole = registry._path().read_bytes()
+    (tmp_path / registry._path().name).write_bytes(whole[: len(whole) // 2])
     assert " is damaged. Run `python -m fused_act build`" in python(
         STATUS, FUSED_ACT_CACHE_DIR=tmp_path
     )
 
 
 def test_a_stale_build_is_not_found(monkeypatch, tmp_path):
-    assert library.load.__wrapped__().module
+    assert registry.load.__wrapped__().module
     with monkeypatch.context() as upgraded:
         upgraded.setattr(torch, "__version__", "99.0")
-        assert "not built" in library.load.__wrapped__().why_inactive
-    monkeypatch.setattr(library, "_SOURCES", shutil.copytree(library._SOURCES, tmp_path / "edited"))
-    assert library.load.__wrapped__().module
-    (library._SOURCES / "table.h").write_text("// edited")
-    assert "not built" in library.load.__wrapped__().why_inactive
+        assert "not built" in registry.load.__wrapped__().why_inactive
+    monkeypatch.setattr(
+        registry, "_SOURCES", shutil.copytree(registry._SOURCES, tmp_path / "edited")
+    )
+    assert registry.load.__wrapped__().module
+    (registry._SOURCES / "table.h").write_text("// edited")
+    assert "not built" in registry.load.__wrapped__().why_inactive
 
 
 def test_building_twice_needs_no_compiler_and_a_failure_says_what_is_needed(monkeypatch, tmp_path):
@@ -296,7 +298,7 @@ def test_building_twice_needs_no_compiler_and_a_failure_says_what_is_needed(monk
         return subprocess.run(command, cwd=ROOT, capture_output=True, text=True)
 
     monkeypatch.setenv("CXX", "no-such-compiler")
-    assert str(library._path()) in build().stdout
+    assert str(registry._path()) in build().stdout
     monkeypatch.setenv("FUSED_ACT_CACHE_DIR", str(tmp_path))
     failed = build()
     assert (failed.returncode, list(tmp_path.iterdir())) == (1, [])

@@ -9,8 +9,7 @@ import torch.nn.functional as F
 from torch._subclasses import FakeTensorMode
 
 import fused_act as fa
-from fused_act.backends.job import LAYOUTS
-from fused_act.backends.quantization import DTYPES
+from fused_act.backends.problems import FP8_DTYPES, LAYOUTS
 from tests.conftest import backend_fixture, skip_without_memory
 from tests.oracle import OPS, REAL_ACTIVATIONS, Case, packed, random
 from tests.products import bound
@@ -69,7 +68,7 @@ def test_every_activation(case, backend, device):
 
 
 @each_grouping
-@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+@pytest.mark.parametrize("dtype", FP8_DTYPES, ids=str)
 @pytest.mark.parametrize("power_of_two", [False, True])
 def test_every_format_on_real_activations(group_size, dtype, power_of_two, backend, device):
     real = torch.load(REAL_ACTIVATIONS)
@@ -146,7 +145,7 @@ def test_the_padding_of_column_major_scales_is_zero(shape, group_size, backend, 
     assert columns[:, rows:].tolist() == [[0] * (-rows % 4)] * scale.shape[-1]
 
 
-@pytest.mark.parametrize("dtype", DTYPES[:2], ids=str)
+@pytest.mark.parametrize("dtype", FP8_DTYPES[:2], ids=str)
 def test_a_value_that_is_the_same_along_a_row(dtype, backend, device):
     x, largest = torch.rand(3, 1, device=device).add(1).expand(3, 4096), torch.finfo(dtype).max
     q, _ = fa.act_quant(x, activation="swiglu", dtype=dtype)
@@ -162,7 +161,7 @@ def test_a_power_of_two_is_not_rounded_further(backend, device):
     assert fa.act_quant(x, activation=None, power_of_two=True)[1].tolist() == [[1], [2], [1 / 64]]
 
 
-@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+@pytest.mark.parametrize("dtype", FP8_DTYPES, ids=str)
 def test_a_static_scale_saturates(dtype, backend, device):
     x = random((5, 300), device, scale=40.0)
     x[0, :3] = torch.tensor([math.inf, -math.inf, math.nan])
@@ -174,7 +173,7 @@ def test_a_static_scale_saturates(dtype, backend, device):
 
 
 @pytest.mark.parametrize("group_size", [None, 32])
-@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+@pytest.mark.parametrize("dtype", FP8_DTYPES, ids=str)
 @pytest.mark.parametrize("power_of_two", [False, True])
 def test_zeros_nan_and_infinity(group_size, dtype, power_of_two, backend, device):
     x = random((5, 64), device)
@@ -202,7 +201,7 @@ def test_no_elements(options, shape, backend, device):
 def test_a_users_activation_and_its_next_definition(backend, device):
     x = random((3, 32), device)
     for factor in (2, 3):
-        op = fa.define(lambda x: factor * x * x, name="quantized")  # noqa: B023
+        op = fa.define(lambda x: factor * x * x, name="quantized")
         check(fa.act_quant(x, activation=op), factor * x.double() ** 2)
 
 

@@ -162,7 +162,9 @@ def test_lgamma_is_fused_going_forward_only(on_triton, device, monkeypatch):
     from fused_act.backends.triton import launch
 
     prepared, real = [], launch.prepare
-    monkeypatch.setattr(launch, "prepare", lambda job: prepared.append(job.math.name) or real(job))
+    monkeypatch.setattr(
+        launch, "prepare", lambda problem: prepared.append(problem.math.name) or real(problem)
+    )
     op, x = fa.define(lambda x: torch.lgamma(x), name="log_gamma"), torch.rand(9, device=device) + 2
     torch.testing.assert_close(derivatives(op, x, 1)[1], torch.digamma(x))
     # The registry, if there is one, asks for a kernel without preparing it.

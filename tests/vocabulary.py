@@ -6,8 +6,8 @@ import re
 import torch
 
 import fused_act as fa
-from fused_act.formula.definition import Math
 from fused_act.formula.primitives import PRIMITIVES
+from fused_act.formula.variants import Math
 from tests.conftest import ROOT
 
 ROWS = {name: row for name, row in PRIMITIVES.items() if not row.internal}

@@ -12,7 +12,7 @@ from benchmarks import timing
 from benchmarks.linear import workloads
 from benchmarks.linear.workloads import Network, Shape, Step, random, random_weight
 from benchmarks.workloads import Workload
-from fused_act.backends.job import LAYOUTS
+from fused_act.backends.problems import LAYOUTS
 
 Times = dict[Any, float]
 

@@ -15,8 +15,8 @@ from torch import nn
 import fused_act as fa
 from benchmarks import command, timing
 from benchmarks.report import Results, preamble, table
-from fused_act.ops.linear import eager
-from fused_act.ops.native import library
+from fused_act.backends import registry
+from fused_act.ops.gemm import eager
 
 _SIZES = {"hidden_size": 2048, "intermediate_size": 8192, "num_hidden_layers": 16}
 _LLAMA_70B = {"hidden_size": 8192, "intermediate_size": 28672, "num_hidden_layers": 80}
@@ -59,7 +59,7 @@ def _in_python(timer: Callable[[], float]) -> Callable[[], float]:
     """The guard and the plan are all that the registry does for an MLP with fused products."""
     guard = mock.patch.object(eager, "fingerprint", eager.fingerprint_in_python)
     return guard(
-        mock.patch.object(library, "load", mock.Mock(return_value=library.Status(None)))(timer)
+        mock.patch.object(registry, "load", mock.Mock(return_value=registry.Status(None)))(timer)
     )
 
 

@@ -7,7 +7,7 @@ from tqdm import tqdm
 from benchmarks import command
 from benchmarks.overhead import measure
 from benchmarks.report import Results, preamble, shape_name, table
-from fused_act.ops.native import library
+from fused_act.backends import registry
 
 _WAYS = {"with the registry": True, "without it": False}
 
@@ -70,7 +70,7 @@ def _markdown(results: Results) -> str:
 def main() -> None:
     arguments = command.parser("python -m benchmarks.overhead", __doc__).parse_args()
     regions = [functools.partial(measure.precompile, w) for w in measure.HANDED_OVER]
-    results = command.run(arguments, [library.build, *regions], _measure)
+    results = command.run(arguments, [registry.build, *regions], _measure)
     command.write(arguments, "measurements-overhead.md", _markdown(results))
 
 

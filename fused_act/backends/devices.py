@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 import torch
 
-from fused_act.integration import Integration
+from fused_act.internals.optional import Integration
 
 _RAW_QUERIES = Integration("torch's raw CUDA streams", "each launch takes longer")
 

@@ -7,10 +7,8 @@ from typing import NamedTuple
 
 import torch
 
-from fused_act.backends.job import Job, Role, Tensors
+from fused_act.backends.problems import VECTOR, PointwiseProblem, Role, Tensors
 
-# 16 bytes of the narrowest dtype.
-VECTOR = 8
 _SECTOR = 16  # the elements in the 32 bytes that memory moves at least
 MAX_GRID_HEIGHT = 65535
 # Starts and strides up to this are constants of the kernel: broadcast, dense and interleaved.
@@ -61,13 +59,13 @@ def grid(width: int, height: int) -> tuple[int, int, int]:
     return width, ceil_div(height, depth), depth
 
 
-def tile(job: Job, inputs: Tensors, outputs: Tensors) -> Tiling:
+def tile(problem: PointwiseProblem, inputs: Tensors, outputs: Tensors) -> Tiling:
     """Follows the first output's order in memory, and makes rows as long as it can."""
-    views = _views(job, inputs, outputs, [Role(role.packed) for role in job.output_roles])
-    order = _memory_order(views[len(inputs)], len(job.shape))
-    sizes, views = _merge_dimensions(job.shape, views, order)
+    views = _views(problem, inputs, outputs, [Role(role.packed) for role in problem.output_roles])
+    order = _memory_order(views[len(inputs)], len(problem.shape))
+    sizes, views = _merge_dimensions(problem.shape, views, order)
     transposed = any(map(_is_transposed, views))
-    elements, threads = _bucket(math.prod(sizes), _bytes_read(job, inputs))
+    elements, threads = _bucket(math.prod(sizes), _bytes_read(problem, inputs))
     if len(sizes) == 1:
         columns = elements
     elif transposed:
@@ -78,7 +76,7 @@ def tile(job: Job, inputs: Tensors, outputs: Tensors) -> Tiling:
 
 
 def tile_rows(
-    job: Job,
+    problem: PointwiseProblem,
     inputs: Tensors,
     outputs: Tensors,
     roles: Sequence[Role],
@@ -90,15 +88,15 @@ def tile_rows(
 
     Unless they must be ``in_order``, it takes them as the first input has them in memory.
     """
-    views, dims = _views(job, inputs, outputs, roles), len(job.shape) - 1
+    views, dims = _views(problem, inputs, outputs, roles), len(problem.shape) - 1
     transposed = not in_order and _is_transposed(views[0])
     order = _memory_order(views[0], dims) if transposed else range(dims)
-    row_sizes, merged = _merge_dimensions(job.shape, views, order)
-    steps = [view.strides[-1] if job.shape[-1] > 1 else 1 for view in views]
+    row_sizes, merged = _merge_dimensions(problem.shape, views, order)
+    steps = [view.strides[-1] if problem.shape[-1] > 1 else 1 for view in views]
     views = [View(view.starts, (*view.strides, step)) for view, step in zip(merged, steps)]
     if transposed:
         size = Bucket(_SECTOR * columns, min(256, max(size.threads, columns)))
-    return _tiling(views, [*row_sizes, job.shape[-1]], size, columns, transposed)
+    return _tiling(views, [*row_sizes, problem.shape[-1]], size, columns, transposed)
 
 
 def _memory_order(view: View, dims: int) -> list[int]:
@@ -127,12 +125,14 @@ def _tiling(
     )
 
 
-def _views(job: Job, inputs: Tensors, outputs: Tensors, roles: Sequence[Role]) -> list[View]:
+def _views(
+    problem: PointwiseProblem, inputs: Tensors, outputs: Tensors, roles: Sequence[Role]
+) -> list[View]:
     views = []
-    for tensor, role in zip((*inputs, *outputs), (*job.input_roles, *roles), strict=True):
-        parts = job.parts(tensor, role)
+    for tensor, role in zip((*inputs, *outputs), (*problem.input_roles, *roles), strict=True):
+        parts = problem.parts(tensor, role)
         starts = tuple(int(part.storage_offset() - tensor.storage_offset()) for part in parts)
-        views.append(View(starts, parts[0].expand(job.shape).stride()))
+        views.append(View(starts, parts[0].expand(problem.shape).stride()))
     return views
 
 
@@ -155,8 +155,8 @@ def _merge_dimensions(
     return sizes, [View(view.starts, own) for view, own in zip(views, zip(*strides))]
 
 
-def _bytes_read(job: Job, inputs: Tensors) -> int:
-    streamed = [pair for pair in zip(inputs, job.input_roles) if not pair[1].one_per]
+def _bytes_read(problem: PointwiseProblem, inputs: Tensors) -> int:
+    streamed = [pair for pair in zip(inputs, problem.input_roles) if not pair[1].one_per]
     return sum(tensor.element_size() * (1 + role.packed) for tensor, role in streamed)
 
 

@@ -41,8 +41,8 @@ def ancestors(*roots: Any) -> set[torch.fx.Node]:
     return found
 
 
-def to_graph(listing: Listing, wanted: Sequence[bool] | None = None) -> torch.fx.Graph:
-    """A graph of torch functions that computes the wanted results, in any floating-point dtype."""
+def to_graph(listing: Listing, output_mask: Sequence[bool] | None = None) -> torch.fx.Graph:
+    """A graph of torch functions that computes the output_mask results, in any floating-point dtype."""
     graph = torch.fx.Graph()
     values = [graph.placeholder(f"argument_{i}") for i in range(listing.arguments)]
     for name, *operands in listing.steps:
@@ -52,7 +52,7 @@ def to_graph(listing: Listing, wanted: Sequence[bool] | None = None) -> torch.fx
             arguments = tuple(values[i] for i in operands)
             function = PRIMITIVES[name].aten or getattr(torch, name)
             values.append(graph.call_function(function, arguments))
-    results = itertools.compress(listing.results, wanted or itertools.repeat(True))
+    results = itertools.compress(listing.results, output_mask or itertools.repeat(True))
     graph.output(tuple(values[i] for i in results))
     graph.eliminate_dead_code()
     return graph

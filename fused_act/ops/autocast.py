@@ -6,30 +6,30 @@ from typing import Any
 
 import torch
 
-from fused_act.formula.definition import Variant
 from fused_act.formula.isolation import in_clean_state
 from fused_act.formula.substitutes import Substitutes
-from fused_act.ops import internals
-from fused_act.ops.calls import ORDINARY
-from fused_act.ops.execution import Executor
+from fused_act.formula.variants import Variant
+from fused_act.internals import pytorch
+from fused_act.ops.plans import Executor
+from fused_act.ops.pointwise.calls import ORDINARY
 
 KEYS = {"cpu": "AutocastCPU", "cuda": "AutocastCUDA", "xpu": "AutocastXPU", "mps": "AutocastMPS"}
 _HALF_DTYPES = (torch.float16, torch.bfloat16)
 
 
-def register(library: torch.library.Library, op: internals.OpOverload, executor: Executor) -> None:
+def register(library: torch.library.Library, op: pytorch.OpOverload, executor: Executor) -> None:
     formula = executor.signature.formula
     for device_type, key in KEYS.items():
         # A built-in stands for PyTorch's function of that name. Autocast widens few of those
         # (softplus), and without a kernel it costs the others nothing.
-        if not formula.built_in or internals.aten_has_kernel(formula.name, key):
+        if not formula.built_in or pytorch.aten_has_kernel(formula.name, key):
             library.impl(formula.name, _kernel(op, executor, device_type), key)
 
 
 def _kernel(
-    op: internals.OpOverload, executor: Executor, device_type: str
+    op: pytorch.OpOverload, executor: Executor, device_type: str
 ) -> Callable[..., torch.Tensor]:
-    @internals.hidden_from_dynamo
+    @pytorch.hidden_from_dynamo
     def kernel(*arguments: Any, **options: Any) -> Any:
         signature = executor.signature
         variant, _ = signature.formula.select(
@@ -60,11 +60,11 @@ def cast_for_product(arguments: Sequence[Any], device_type: str) -> list[Any]:
 def _cast(tensor: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
     """A weight comes from autocast's cache, which only an op that autocast knows can reach."""
     is_weight = type(tensor) in ORDINARY and tensor.requires_grad and tensor.is_leaf
-    if not is_weight or internals.transforms_active():
+    if not is_weight or pytorch.transforms_active():
         return tensor.to(dtype)
     if not tensor.is_cpu:
         return torch.einsum("...->...", tensor).to(dtype)
-    if torch.is_inference_mode_enabled() or not internals.saved_tensors_can_be_hooked():
+    if torch.is_inference_mode_enabled() or not pytorch.saved_tensors_can_be_hooked():
         return tensor.to(dtype)
     # No op on the CPU's list returns a view of its operand. This one saves it, and does no work.
     saved: list[torch.Tensor] = []
@@ -85,7 +85,7 @@ def widens(variant: Variant, dtype: torch.dtype, device_type: str) -> bool:
     if dtype not in _HALF_DTYPES:
         return False
     if formula.built_in:
-        return internals.aten_has_kernel(formula.name, KEYS[device_type])
+        return pytorch.aten_has_kernel(formula.name, KEYS[device_type])
 
     def probe() -> bool:
         inputs = [torch.ones(1, dtype=dtype, device=device_type)] * formula.arity

@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 
 from torch.compiler import is_dynamo_compiling
 
-from fused_act.ops import internals
+from fused_act.internals import pytorch
 
 _Choice = TypeVar("_Choice")
 _Key = tuple[int, ...]
@@ -21,7 +21,7 @@ _to_come = weakref.WeakKeyDictionary[Any, dict[_Key, Iterator[Any]]]()
 
 def as_in_forward(choice: _Choice, *choosers: object) -> _Choice:
     """The choice itself, but in a recomputation the one that they made at this call's turn."""
-    if is_dynamo_compiling() or (found := internals.current_checkpoint()) is None:
+    if is_dynamo_compiling() or (found := pytorch.current_checkpoint()) is None:
         return choice
     (region, recomputation), key = found, tuple(map(id, choosers))
     made = _made.setdefault(region, collections.defaultdict(list))[key]

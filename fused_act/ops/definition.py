@@ -7,11 +7,11 @@ from typing import Any, Literal, overload
 
 import torch
 
-from fused_act.backends.choice import scope
-from fused_act.backends.job import LAYOUTS
-from fused_act.formula.definition import read_formula
-from fused_act.ops.registration import Registration
-from fused_act.ops.signature import SHARED_TENSORS, Signature
+from fused_act.backends.problems import LAYOUTS
+from fused_act.backends.select import scope
+from fused_act.formula.variants import read_formula
+from fused_act.ops.pointwise.pointwise_ops import Registration
+from fused_act.ops.pointwise.signature import SHARED_TENSORS, Signature
 from fused_act.ops.snapshot import Snapshot
 
 _Function = Callable[..., torch.Tensor]

@@ -1,21 +1,29 @@
 """Registers ``act_quant`` with torch.library: its checks, its outputs, and its kernels."""
 
-import math
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from fused_act.backends import choice, devices
-from fused_act.backends.job import Job
-from fused_act.backends.quantization import DTYPES, GROUP_SIZES, Quantization
-from fused_act.ops import execution, internals
-from fused_act.ops.activation import Activation, flattened, op_of, with_twin
-from fused_act.ops.autograd import needs_gradient
-from fused_act.ops.calls import Arguments, check_strided, check_tensor, forward_call, given
-from fused_act.ops.inductor import handover
-from fused_act.ops.sharding import axes, dispatch
+from fused_act.backends import devices, select
+from fused_act.backends.problems import FP8_DTYPES as DTYPES
+from fused_act.backends.problems import GROUP_SIZES, PointwiseProblem
+from fused_act.backends.problems import QuantizeProblem as Quantization
+from fused_act.integrations.dtensor import axes, rules
+from fused_act.integrations.inductor import decompositions
+from fused_act.internals import pytorch
+from fused_act.ops import plans
+from fused_act.ops.encoding import DecodedActivation, op_of
+from fused_act.ops.family import flattened, with_twin
+from fused_act.ops.pointwise.autograd import needs_gradient
+from fused_act.ops.pointwise.calls import (
+    Arguments,
+    check_strided,
+    check_tensor,
+    forward_call,
+    given,
+)
 
 _SCHEMA = (
     "act_quant(Tensor x, Tensor? up=None, Tensor? bias=None, Tensor? row_scale=None, "
@@ -26,11 +34,11 @@ _SCHEMA = (
 _TENSORS = 5
 
 _Plan = Callable[[Arguments], tuple[Tensor, Tensor]]
-_plans = execution.Plans[_Plan]()
+_plans = plans.Plans[_Plan]()
 
 
 class _Call(NamedTuple):
-    job: Job
+    problem: PointwiseProblem
     how: Quantization
     scale_shape: tuple[int, ...]
 
@@ -39,11 +47,11 @@ class _Call(NamedTuple):
         if not self.how.column_major:
             return axes.dense_strides(self.scale_shape)
         rows = self.scale_shape[:-1]
-        return [*axes.dense_strides(rows), self.how.padded(math.prod(rows))]
+        return [*axes.dense_strides(rows), self.how.padded_rows]
 
     def allocate(self) -> tuple[Tensor, Tensor]:
-        device, shape = self.job.device, self.scale_shape
-        q = torch.empty(self.job.shape, dtype=self.how.dtype, device=device)
+        device, shape = self.problem.device, self.scale_shape
+        q = torch.empty(self.problem.shape, dtype=self.how.dtype, device=device)
         if not self.how.column_major:
             return q, torch.empty(shape, dtype=torch.float32, device=device)
         strides = self.scale_strides
@@ -58,7 +66,7 @@ def _with_identity(options: Mapping[str, Any]) -> Mapping[str, Any]:
 
 def _describe(arguments: Arguments, options: Mapping[str, Any]) -> _Call:
     x, up, bias, row_scale, scale = (*arguments, None, None, None, None)[:_TENSORS]
-    activation = Activation.decode(_with_identity(options), arguments[_TENSORS:])
+    activation = DecodedActivation.decode(_with_identity(options), arguments[_TENSORS:])
     signature = activation.op._signature
     if up is not None and signature.formula.arity == 1:
         raise ValueError(
@@ -66,51 +74,52 @@ def _describe(arguments: Arguments, options: Mapping[str, Any]) -> _Call:
             f"{signature.formula.name.lstrip('_')} takes one input."
         )
     tensors = *(x, up)[: signature.formula.arity], *activation.learnable, bias, row_scale
-    job = forward_call(signature, tensors, activation.options).job
+    problem = forward_call(signature, tensors, activation.options).problem
     how = Quantization(
+        problem,
         options.get("dtype") or DTYPES[0],
         options.get("group_size"),
         scale is not None,
         options.get("power_of_two", False),
         options.get("column_major_scales", False),
     )
-    _check_quantization(job, how)
+    _check_quantization(problem, how)
     if scale is None:
-        return _Call(job, how, (*job.shape[:-1], how.groups(job.shape[-1])))
+        return _Call(problem, how, (*problem.shape[:-1], how.groups))
     if how.group_size or how.power_of_two or how.column_major:
         raise ValueError(
             "act_quant: a static scale is used as it is, for the whole tensor. Leave out either "
             "scale, or group_size, power_of_two and column_major_scales."
         )
     check_tensor("act_quant", "scale", scale)
-    if scale.numel() != 1 or scale.device not in (job.device, torch.device("cpu")):
+    if scale.numel() != 1 or scale.device not in (problem.device, torch.device("cpu")):
         raise ValueError(
-            f"act_quant: scale must be one number on {job.device}, not {tuple(scale.shape)} on "
+            f"act_quant: scale must be one number on {problem.device}, not {tuple(scale.shape)} on "
             f"{scale.device}."
         )
-    return _Call(job, how, tuple(scale.shape))
+    return _Call(problem, how, tuple(scale.shape))
 
 
-def _check_quantization(job: Job, how: Quantization) -> None:
+def _check_quantization(problem: PointwiseProblem, how: Quantization) -> None:
     if how.dtype not in DTYPES:
         raise TypeError(f"act_quant: dtype must be one of {DTYPES}, not {how.dtype}.")
     if how.group_size not in (None, *GROUP_SIZES):
         raise ValueError(
             f"act_quant: group_size must be None or one of {GROUP_SIZES}, not {how.group_size}."
         )
-    if not job.shape:
+    if not problem.shape:
         raise ValueError("act_quant: x needs at least one dimension.")
-    if how.group_size and job.shape[-1] % how.group_size:
+    if how.group_size and problem.shape[-1] % how.group_size:
         raise ValueError(
             f"act_quant: group_size {how.group_size} must divide the activation's width, "
-            f"{job.shape[-1]}. Use another, or None for a scale a row."
+            f"{problem.shape[-1]}. Use another, or None for a scale a row."
         )
 
 
 def _make_plan(arguments: Arguments, options: Mapping[str, Any]) -> _Plan:
     call = _describe(arguments, options)
-    run = choice.prepare_quantization(options["backend"], call.job, call.how)
-    device = call.job.device
+    run = select.choose(options["backend"], call.how).prepare()
+    device = call.problem.device
     elsewhere = any(tensor.device != device for tensor in given(*arguments))
 
     def plan(arguments: Arguments) -> tuple[Tensor, Tensor]:
@@ -125,55 +134,55 @@ def _make_plan(arguments: Arguments, options: Mapping[str, Any]) -> _Plan:
 def _run(arguments: Arguments, options: dict[str, Any]) -> tuple[Tensor, Tensor]:
     # A new definition of the activation replaces its signature.
     signature = op_of(_with_identity(options))._signature
-    key = (*execution.plan_key(arguments, execution.settle(options)), signature)
+    key = (*plans.plan_key(arguments, plans.settle(options)), signature)
     return (_plans.get(key) or _plans.add(key, _make_plan(arguments, options)))(arguments)
 
 
-@internals.hidden_from_dynamo
+@pytorch.hidden_from_dynamo
 def _device_kernel(*arguments: Any, **options: Any) -> Any:
     check_strided("act_quant", *flattened(arguments))
     return _run(flattened(arguments), options)
 
 
-def _autograd_kernel(op: internals.OpOverload) -> Callable[..., Any]:
-    @internals.hidden_from_dynamo
-    def kernel(keyset: internals.KeySet, /, *arguments: Any, **options: Any) -> Any:
+def _autograd_kernel(op: pytorch.OpOverload) -> Callable[..., Any]:
+    @pytorch.hidden_from_dynamo
+    def kernel(keyset: pytorch.KeySet, /, *arguments: Any, **options: Any) -> Any:
         tensors = flattened(arguments)
-        if needs_gradient(tensors) or internals.has_tangent(tensors):
+        if needs_gradient(tensors) or pytorch.has_tangent(tensors):
             raise RuntimeError(
                 "act_quant has no derivative, but an input needs a gradient. Call it under "
                 "torch.no_grad(), or detach the input."
             )
-        if internals.is_plain(keyset):
+        if pytorch.is_plain(keyset):
             return _run(tensors, options)
-        options = execution.settle_and_guard(options)
-        return internals.below_autograd(op, keyset, *arguments, **options)
+        options = plans.settle_and_guard(options)
+        return pytorch.below_autograd(op, keyset, *arguments, **options)
 
     return kernel
 
 
 def _fake(*arguments: Any, **options: Any) -> Any:
-    call = _describe(flattened(arguments), execution.settle_and_guard(options))
+    call = _describe(flattened(arguments), plans.settle_and_guard(options))
     if options["backend"] != "auto":
-        choice.quantizing_backend(options["backend"], call.job, call.how.dtype)
-    execution.note_traced(call.job, options["backend"])
+        select.check_request(options["backend"], call.how)
+    plans.note_traced(call.problem, options["backend"])
     return call.allocate()
 
 
 def _division(arguments: Arguments, options: Mapping[str, Any]) -> axes.Division:
-    job, how, scale_shape = call = _describe(arguments, options)
+    problem, how, scale_shape = call = _describe(arguments, options)
     inputs, shared, learnable = arguments[:2], arguments[2:4], arguments[_TENSORS:]
-    # In the job's order, the tensor parameters come before the bias. In the op's they are last.
-    roles = zip(given(*inputs, *learnable, *shared), job.input_roles)
-    found = [axes.axes_of(tensor, role, job.shape) for tensor, role in roles]
+    # In the problem's order, the tensor parameters come before the bias. In the op's they are last.
+    roles = zip(given(*inputs, *learnable, *shared), problem.input_roles)
+    found = [axes.axes_of(tensor, role, problem.shape) for tensor, role in roles]
     start = len(given(*inputs))
     end = start + len(learnable)
     ordered = [*found[:start], *found[end:], *[{}] * how.static, *found[start:end]]
 
-    whole, pieces = axes.same_axes(len(job.shape)), axes.packed_pieces(job)
-    if not how.static and job.layout in (None, "interleaved"):
-        pieces[len(job.shape) - 1] = scale_shape[-1]  # all that shares a scale is on one rank
-    q = axes.Output(whole, job.shape, how.dtype, axes.dense_strides(job.shape))
+    whole, pieces = axes.same_axes(len(problem.shape)), axes.packed_pieces(problem)
+    if not how.static and problem.layout in (None, "interleaved"):
+        pieces[len(problem.shape) - 1] = scale_shape[-1]  # all that shares a scale is on one rank
+    q = axes.Output(whole, problem.shape, how.dtype, axes.dense_strides(problem.shape))
     scale = axes.Output({} if how.static else whole, scale_shape, torch.float32, call.scale_strides)
     return axes.Division(ordered, [q, scale], pieces)
 
@@ -185,5 +194,5 @@ for _schema in with_twin(_SCHEMA):
     _library.impl(_op, _device_kernel, "CompositeExplicitAutograd")
     _library.impl(_op, _autograd_kernel(_op), "Autograd", with_keyset=True)
     torch.library.register_fake(_op, _fake, lib=_library)
-    dispatch.register_on_shards(_op.name(), _division)
-    handover.offer_cpu_scalars(_op)
+    rules.register_on_shards(_op.name(), _division)
+    decompositions.offer_cpu_scalars(_op)

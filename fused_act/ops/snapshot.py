@@ -12,7 +12,7 @@ from typing import Any
 
 import torch
 
-from fused_act.ops.signature import Signature
+from fused_act.ops.pointwise.signature import Signature
 
 # A closure may reach a whole model. What lies nearest to the formula is read first.
 _MAX_VALUES = 500

@@ -16,7 +16,7 @@ import torch
 from torch import Tensor, nn
 from torch.compiler import is_dynamo_compiling
 
-from fused_act.ops import internals
+from fused_act.internals import pytorch
 
 Path = tuple[str, ...]
 Guard = tuple[Path, Callable[..., bool], tuple[Any, ...]]
@@ -135,14 +135,14 @@ def has_projection(owner: nn.Module, name: str) -> bool:
 def has_plain_child(owner: nn.Module, name: str, kind: type) -> bool:
     """A call of it runs that class's forward and nothing else, so it may be skipped."""
     child = owner._modules.get(name)
-    return type(child) is kind and (internals.is_untouched(child) or _is_only_moved(child))
+    return type(child) is kind and (pytorch.is_untouched(child) or _is_only_moved(child))
 
 
 def _is_only_moved(child: Any) -> bool:
     """accelerate's hook on a module without tensors moves its input to where it already is."""
     moves = type(getattr(child, "_hf_hook", None)).__name__ == "AlignDevicesHook"
     stateless = not (child._parameters or child._buffers)
-    return moves and stateless and internals.is_untouched(child, but_for_forward=True)
+    return moves and stateless and pytorch.is_untouched(child, but_for_forward=True)
 
 
 def inherits(owner: Any, name: str, expected: Any) -> bool:
@@ -234,12 +234,12 @@ _by_name = weakref.WeakValueDictionary[str, Guards]()
 _compiled = weakref.WeakValueDictionary[str, Guards]()
 
 
-@internals.constant_under_dynamo
+@pytorch.constant_under_dynamo
 def _hold_when_compiled(name: str) -> bool:
     """Dynamo cannot trace a walk through namespaces and cells, so it guards on the outcome."""
     _compiled[name] = _by_name[name]
-    internals.guard_on(broken_bindings)
-    return internals.GUARDS.active and _compiled[name]._unseen_hold()
+    pytorch.guard_on(broken_bindings)
+    return pytorch.GUARDS.active and _compiled[name]._unseen_hold()
 
 
 def broken_bindings() -> str:

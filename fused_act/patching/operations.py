@@ -13,7 +13,7 @@ from torch import nn
 from torch.fx import Node
 
 from fused_act.formula.primitives import PRIMITIVES
-from fused_act.ops import internals
+from fused_act.internals import pytorch
 from fused_act.patching.guards import Path, fetch
 
 LINEAR = frozenset(("add", "sub", "mul", "neg", "div", "truediv"))
@@ -53,7 +53,7 @@ def is_operation(function: Any) -> bool:
     """One of PyTorch's own functions of tensors, which an override of it is not."""
     if isinstance(function, types.FunctionType):
         return any(function.__globals__ is vars(space) for space in (F, torch.functional))
-    return internals.is_aten_binding(function)
+    return pytorch.is_aten_binding(function)
 
 
 def is_activation_class(kind: Any) -> bool:
@@ -72,7 +72,7 @@ def is_dropout(name: str) -> bool:
 
 
 def is_random(name: str) -> bool:
-    overloads = internals.aten_overloads(name)
+    overloads = pytorch.aten_overloads(name)
     seeded = any(torch.Tag.nondeterministic_seeded in op.tags for op in overloads)
     return seeded or name in _RANDOM_IN_PYTHON
 

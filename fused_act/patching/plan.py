@@ -9,14 +9,14 @@ from torch import Tensor, nn
 from torch.compiler import is_dynamo_compiling
 from torch.fx import Graph
 
-from fused_act.backends import choice, reference
-from fused_act.ops.internals import is_exporting
-from fused_act.patching import tracing
-from fused_act.patching.check import check
-from fused_act.patching.fusion import Fusion, Shortcut
+from fused_act.backends import aten, select
+from fused_act.internals.pytorch import is_exporting
+from fused_act.nn.fusion import ALONE, depth_of, eager_mlp, modules_are_watched
+from fused_act.patching import capture
+from fused_act.patching.fused_call import Fusion, Shortcut
 from fused_act.patching.guards import Guards, all_hold, same
 from fused_act.patching.rewrite import fuse
-from fused_act.projections import ALONE, depth_of, eager_mlp, modules_are_watched
+from fused_act.patching.verify import check
 
 _FEW_ELEMENTS = 2**18
 
@@ -37,11 +37,11 @@ class Plan:
         original: Any,
         method: str,
         recompute: bool,
-        traces: list[tracing.Trace],
+        traces: list[capture.Trace],
     ) -> None:
         self.original, self.method, self.recompute = original, method, recompute
-        self.arguments = tracing.required_arguments(original)
-        self.spellings = [tracing.spelling(trace.graph) for trace in traces]
+        self.arguments = capture.required_arguments(original)
+        self.spellings = [capture.spelling(trace.graph) for trace in traces]
         self.programs: list[Program] = []
         for training, (graph, guards) in enumerate(traces):
             if training and self.spellings[0] == self.spellings[1]:
@@ -49,7 +49,7 @@ class Plan:
                 continue
             fusions = fuse(module, graph, method != "forward", recompute)
             shortcut = fusions[0].shortcut() if _is_one_call(graph) else None
-            run = reference.function_of(graph)
+            run = aten.function_of(graph)
             check(original, run, module, len(self.arguments), bool(training))
             self.programs.append(Program(run, shortcut, fusions, guards))
         fusions = [fusion for program in self.programs for fusion in program.fusions]
@@ -62,9 +62,9 @@ class Plan:
         self._may_lose = all(fusion.steps <= 2 for fusion in fusions)
         self._has_products = _has_products(module, fusions)
 
-    def serves(self, module: nn.Module, traces: list[tracing.Trace]) -> bool:
+    def serves(self, module: nn.Module, traces: list[capture.Trace]) -> bool:
         return all(
-            tracing.spelling(graph) == spelling
+            capture.spelling(graph) == spelling
             and same(guards.on_module, program.guards.on_module)
             and program.guards.bindings_hold()
             for (graph, guards), spelling, program in zip(traces, self.spellings, self.programs)
@@ -94,7 +94,7 @@ class Plan:
         """A few tokens of eager inference are bound by the host, where our call costs a launch."""
         if torch.is_grad_enabled() or type(x) is not Tensor or not x.is_cuda:
             return False
-        if self._has_products and choice.fuses_products(x.dtype, x.device):
+        if self._has_products and select.fuses_gemms(x.dtype, x.device):
             self._may_lose = False  # since even asking takes a tenth of what is saved
             return False
         return x.numel() <= _FEW_ELEMENTS and not torch.cuda.is_current_stream_capturing()
@@ -109,7 +109,7 @@ _plans = weakref.WeakSet[Plan]()
 
 def plan_for(module: nn.Module, original: Any, method: str, recompute: bool) -> Plan:
     """Equal modules share one, so that torch.compile makes one graph for all of them."""
-    traces = [tracing.trace(module, original, training) for training in (False, True)]
+    traces = [capture.trace(module, original, training) for training in (False, True)]
     request = original, method, recompute
     alike = (
         each for each in list(_plans) if (each.original, each.method, each.recompute) == request

@@ -10,15 +10,15 @@ import torch
 from torch import Tensor
 from torch.fx import Graph
 
-from fused_act.backends import reference
+from fused_act.backends import aten
 from fused_act.formula import cache, tracing
-from fused_act.names import built_in_ops
 from fused_act.ops.definition import Op, define
+from fused_act.ops.names import built_in_ops
 from fused_act.patching import algebra
+from fused_act.patching.capture import spelling
 from fused_act.patching.operations import name_of
 from fused_act.patching.refusal import LeftAlone, first_line
-from fused_act.patching.stretches import Stretch
-from fused_act.patching.tracing import spelling
+from fused_act.patching.stretches import Subgraph
 
 _Function = Callable[..., Tensor]
 _NON_FINITE = (math.inf, -math.inf, math.nan, 0.5)
@@ -34,7 +34,7 @@ class Match(NamedTuple):
 _matches: dict[tuple[Any, ...], Match] = {}
 
 
-def recognise(stretch: Stretch) -> Match:
+def recognise(stretch: Subgraph) -> Match:
     graph, arity = stretch.formula(), len(stretch.inputs)
     key = (arity, *spelling(graph))
     if key not in _matches:
@@ -43,7 +43,7 @@ def recognise(stretch: Stretch) -> Match:
 
 
 def _match(graph: Graph, arity: int, tensors: int, digest: str) -> Match:
-    run, numbers = reference.function_of(graph), _numbers(graph)
+    run, numbers = aten.function_of(graph), _numbers(graph)
     probes, non_finite = _probes(arity, tensors, numbers), _grid(_NON_FINITE, arity, tensors)
     _check_is_differentiable(run, probes)
     expected = _with_gradients(lambda *operands: run(*operands)[0], probes)

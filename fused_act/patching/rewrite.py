@@ -3,14 +3,15 @@
 from torch import nn
 from torch.fx import Graph, Node
 
-from fused_act.backends import reference
-from fused_act.ops import autocast, internals
-from fused_act.patching.fusion import Fusion
+from fused_act.backends import aten
+from fused_act.internals import pytorch
+from fused_act.ops import autocast
+from fused_act.patching.fused_call import Fusion
 from fused_act.patching.operations import is_in_place, name_of
 from fused_act.patching.packing import packing_of
 from fused_act.patching.recognition import recognise
 from fused_act.patching.refusal import LeftAlone
-from fused_act.patching.stretches import FUSED, Dataflow, Stretch
+from fused_act.patching.stretches import FUSED, Dataflow, Subgraph
 
 
 def fuse(module: nn.Module, graph: Graph, packed_input: bool, recompute: bool) -> list[Fusion]:
@@ -24,7 +25,7 @@ def fuse(module: nn.Module, graph: Graph, packed_input: bool, recompute: bool) -
     return fusions
 
 
-def _replace(graph: Graph, flow: Dataflow, stretch: Stretch, recompute: bool) -> Fusion:
+def _replace(graph: Graph, flow: Dataflow, stretch: Subgraph, recompute: bool) -> Fusion:
     match = recognise(stretch)
     inputs, order = stretch.inputs[:: -1 if match.swapped else 1], list(graph.nodes)
     replaced = set(stretch.steps)
@@ -80,7 +81,7 @@ def _replace(graph: Graph, flow: Dataflow, stretch: Stretch, recompute: bool) ->
         recompute,
         len(stretch.steps),
         any(map(is_in_place, stretch.steps)),
-        reference.function_of(as_written),
+        aten.function_of(as_written),
         _recast_on(stretch),
     )
     with graph.inserting_after(end):
@@ -94,7 +95,7 @@ def _replace(graph: Graph, flow: Dataflow, stretch: Stretch, recompute: bool) ->
     return fusion
 
 
-def _recast_on(stretch: Stretch) -> tuple[str, ...]:
+def _recast_on(stretch: Subgraph) -> tuple[str, ...]:
     def aten_name(node: Node) -> str:
         if name_of(node) == "truediv" and not isinstance(node.args[0], Node):
             return "reciprocal"
@@ -104,5 +105,5 @@ def _recast_on(stretch: Stretch) -> tuple[str, ...]:
     return tuple(
         device_type
         for device_type, key in autocast.KEYS.items()
-        if any(internals.aten_has_kernel(name, key) for name in names)
+        if any(pytorch.aten_has_kernel(name, key) for name in names)
     )

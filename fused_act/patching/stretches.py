@@ -23,7 +23,7 @@ FUSED = "fused"  # in a node's meta, for the calls that replace stretches
 
 
 @dataclass
-class Stretch:
+class Subgraph:
     steps: list[Node]  # the last gives its value
     inputs: list[Node]  # one or two
     tensors: list[Node]  # parameters, and what is computed from them alone
@@ -144,7 +144,7 @@ class Dataflow:
     def is_inert(self, node: Node) -> bool:
         return node in self._tensors or node.target in (fetch, getattr)
 
-    def last_stretch(self) -> Stretch | None:
+    def last_stretch(self) -> Subgraph | None:
         """The longest that has one result, at most two inputs, and their dtype."""
         ends = (node for node in reversed(self._nodes) if node in self._members)
         return next(filter(None, map(self._stretch_to, ends)), None)
@@ -172,7 +172,7 @@ class Dataflow:
                 return f"{name} is not a known activation: write it with PyTorch's own functions"
         return "no activation follows its projections"
 
-    def _stretch_to(self, end: Node) -> Stretch | None:
+    def _stretch_to(self, end: Node) -> Subgraph | None:
         own = _reached(end, self._members)
         steps, names = sorted(own), [name_of(node) for node in sorted(own)]
         operands = dict.fromkeys(
@@ -197,7 +197,7 @@ class Dataflow:
             and not operations.LINEAR.union(CASTS).issuperset(names)
             and not any(self._possible_writer(source, but=own) for source in by_source)
         )
-        return Stretch(steps, inputs, tensors, dtypes) if fits else None
+        return Subgraph(steps, inputs, tensors, dtypes) if fits else None
 
 
 def _reached(end: Node, allowed: set[Node]) -> set[Node]:

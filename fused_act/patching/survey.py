@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 from torch import nn
 
-from fused_act.blocks import MLP, GatedMLP
+from fused_act.nn.mlps import MLP, GatedMLP
 from fused_act.patching.operations import features_of, is_projection, is_torch_layer
 
 # transformers' stacked experts call this between their two grouped products.

@@ -14,7 +14,7 @@ from torch.compiler import is_dynamo_compiling
 from torch.nn.utils.parametrize import is_parametrized
 
 from fused_act.ops.checkpoints import as_in_forward
-from fused_act.patching.fusion import is_dense_float
+from fused_act.patching.fused_call import is_dense_float
 from fused_act.patching.plan import Plan, plan_for
 from fused_act.patching.refusal import LeftAlone, first_line
 

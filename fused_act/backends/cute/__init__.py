@@ -1,1 +1,20 @@
-"""The CuTe back end. Only ``tiles`` is imported before the first call that needs the DSL."""
+"""CuTe's kernels, and the problems for which each is offered. An offer does not import the DSL."""
+
+import importlib
+from collections.abc import Iterator
+from functools import partial
+from typing import Any
+
+from fused_act.backends.cute import tiles
+from fused_act.backends.problems import Candidate, GemmProblem, PointwiseProblem, Problem
+
+
+def candidates(problem: Problem) -> Iterator[Candidate]:
+    if isinstance(problem, PointwiseProblem):
+        yield Candidate(partial(_prepare, "elementwise", problem))
+    elif isinstance(problem, GemmProblem) and tiles.fits(problem):
+        yield Candidate(partial(_prepare, "gemm_launch", problem), tiles.microseconds(problem))
+
+
+def _prepare(module: str, problem: Problem) -> Any:
+    return importlib.import_module(f"{__package__}.{module}").prepare(problem)

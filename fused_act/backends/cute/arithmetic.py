@@ -10,10 +10,10 @@ import cutlass
 from cutlass import Float32, cute
 from torch.fx import Graph, Node
 
-from fused_act.formula.definition import Math
 from fused_act.formula.listing import constant
 from fused_act.formula.lowering import Target
 from fused_act.formula.primitives import PRIMITIVES, primitive_name
+from fused_act.formula.variants import Math
 
 # One thread's elements of one tensor. Their number is even.
 Lanes = list[Any]
@@ -32,7 +32,7 @@ class Arithmetic:
         """Part of a kernel's key on disk, so it spells the formula out."""
         steps = [tuple(step) for step in self.math.steps.steps], list(self.math.steps.results)
         parameters = len(self.math.variant.tensor_names), len(self.math.variant.scalar_names)
-        return repr((self.math.name, steps, parameters, self.math.wanted, self.target))
+        return repr((self.math.name, steps, parameters, self.math.output_mask, self.target))
 
     @functools.cached_property
     def _graph(self) -> Graph:

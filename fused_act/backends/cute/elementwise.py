@@ -10,9 +10,9 @@ import torch
 from cutlass import Float32, Int32, Int64, cute
 
 from fused_act.backends import tiling
-from fused_act.backends.cute import driver
+from fused_act.backends.cute import dsl
 from fused_act.backends.cute.arithmetic import Arithmetic, Lanes, rounded
-from fused_act.backends.job import Job, Launcher, Runner, Tensors, runner_by_alignment
+from fused_act.backends.problems import Launcher, PointwiseProblem, Runner, Tensors, runner_for
 
 _VECTOR_BYTES = 16
 
@@ -38,7 +38,7 @@ class Elementwise:
     vector: int  # neighbouring columns that a thread takes. It divides the width and all offsets.
 
     def launch(self, addresses: Any, integers: Any, scalars: Any, stream: Any) -> None:
-        driver.name_in_profiles(Elementwise._kernel, f"{self.arithmetic.math.name}_cute")
+        dsl.name_in_profiles(Elementwise._kernel, f"{self.arithmetic.math.name}_cute")
         grid = [Int32(size) for size in integers[:3]]
         self._kernel(addresses, integers[3:], scalars).launch(
             grid=grid, block=[self.threads], stream=stream
@@ -93,7 +93,7 @@ class Elementwise:
         dense = isinstance(step, int) and step == 1
         alignment = min(_VECTOR_BYTES, length * size) if dense else size
         pointers = [
-            driver.pointer(address + (offset + start) * size, access.dtype, alignment)
+            dsl.pointer(address + (offset + start) * size, access.dtype, alignment)
             for start in starts
         ]
         return [cute.make_tensor(p, cute.make_layout(length, stride=step)) for p in pointers]
@@ -129,12 +129,14 @@ def _take(items: Iterator[Any], count: int) -> list[Any]:
     return [next(items) for _ in range(count)]
 
 
-def prepare(job: Job) -> Runner:
-    return runner_by_alignment(job, _launcher)
+def prepare(problem: PointwiseProblem) -> Runner:
+    return runner_for(problem, _launcher)
 
 
-def _launcher(job: Job, inputs: Tensors, outputs: Tensors, aligned: bool) -> Launcher:
-    tile = tiling.tile(job, inputs, outputs)
+def _launcher(
+    problem: PointwiseProblem, inputs: Tensors, outputs: Tensors, aligned: bool
+) -> Launcher:
+    tile = tiling.tile(problem, inputs, outputs)
     pairs = [view for view in tile.views if len(view.starts) == 2]
     # Gate and up move as one only if every pair is aligned.
     interleaved = tile.interleaved and aligned and not any(s % 2 for v in pairs for s in v.strides)
@@ -147,9 +149,9 @@ def _launcher(job: Job, inputs: Tensors, outputs: Tensors, aligned: bool) -> Lau
         elif step == 1:
             offsets += [*starts, *strides[:-1]]
     # A vector that takes two stores makes each of them write half of every sector, 2% slower.
-    column_bytes = outputs[0].element_size() * (2 if interleaved and job.packs_output else 1)
+    column_bytes = outputs[0].element_size() * (2 if interleaved and problem.packs_output else 1)
     kernel = Elementwise(
-        driver.arithmetic_of(job),
+        dsl.arithmetic_of(problem),
         tuple(accesses[: len(inputs)]),
         tuple(accesses[len(inputs) :]),
         interleaved,
@@ -161,4 +163,4 @@ def _launcher(job: Job, inputs: Tensors, outputs: Tensors, aligned: bool) -> Lau
     )
     integers = [*tile.grid, tile.width, *tile.row_sizes]
     integers += [number for view in tile.views for number in (*view.starts, *view.strides)]
-    return driver.launcher(kernel, len(accesses), integers, job.scalars, job.device)
+    return dsl.launcher(kernel, len(accesses), integers, problem.scalars, problem.device)

@@ -14,7 +14,7 @@ import cutlass
 import torch
 from cutlass import Float32, Int32, Uint32, cute
 
-from fused_act.backends.cute import driver, fragments, tma
+from fused_act.backends.cute import dsl, fragments, tma
 from fused_act.backends.cute.arithmetic import Arithmetic, Lanes
 from fused_act.backends.cute.fragments import Words
 
@@ -72,7 +72,7 @@ class Epilogue:
         return max(n for n in range(1, _MAX_UNROLL + 1) if self.chunks % n == 0)
 
     def box(self, parts: int) -> tma.Box:
-        return tma.Box(driver.DTYPES[self.dtype], fragments.ROWS, parts * _CHUNK_COLUMNS)
+        return tma.Box(dsl.DTYPES[self.dtype], fragments.ROWS, parts * _CHUNK_COLUMNS)
 
     def hold(self, vectors: Any) -> list[Any]:
         """Each parameter's vector, or a scalar's value, which arrives during the mainloop."""
@@ -119,7 +119,7 @@ class WarpTile:
 
     @property
     def _dtype(self) -> Any:
-        return driver.DTYPES[self.epilogue.dtype]
+        return dsl.DTYPES[self.epilogue.dtype]
 
     def _in_chunk_order(self, sums: Any) -> Any:
         """Words by (position, part, chunk). Gate and up lie side by side in the accumulator."""

@@ -14,7 +14,7 @@ import torch
 from cutlass import Float32, Int32, Uint32, cute
 from cutlass.cute.nvgpu import OperandMajorMode, warpgroup
 
-from fused_act.backends.cute import driver, tma
+from fused_act.backends.cute import dsl, tma
 from fused_act.backends.cute.epilogue import MMA_ROWS, WARPS, Epilogue, WarpTile, wait_for_stores
 
 _STAGE_DEPTH = 64  # one 128-byte swizzle
@@ -46,7 +46,7 @@ class Gemm:
 
     @property
     def x_box(self) -> tma.Box:
-        return tma.Box(driver.DTYPES[self.epilogue.dtype], self.epilogue.rows, _STAGE_DEPTH)
+        return tma.Box(dsl.DTYPES[self.epilogue.dtype], self.epilogue.rows, _STAGE_DEPTH)
 
     @property
     def weight_box(self) -> tma.Box:
@@ -77,12 +77,12 @@ class Gemm:
             address, stride = next(tensors)
             strides = (cute.assume(stride, 8), 1)[:: -1 if transposed else 1]
             layout = cute.make_layout((rows, columns), stride=strides)
-            return cute.make_tensor(driver.pointer(address, dtype, 16), layout)
+            return cute.make_tensor(dsl.pointer(address, dtype, 16), layout)
 
         def vector(dtype: torch.dtype) -> Any:
             address, stride = next(tensors)
             layout = cute.make_layout(sizes.width, stride=stride)
-            return cute.make_tensor(driver.pointer(address, dtype, dtype.itemsize), layout)
+            return cute.make_tensor(dsl.pointer(address, dtype, dtype.itemsize), layout)
 
         x = self.x_box.describe(matrix(sizes.rows, sizes.depth))
         weights = [
@@ -92,7 +92,7 @@ class Gemm:
         maps = self.epilogue.describe(lambda parts: matrix(sizes.rows, parts * sizes.width))
         vectors = [vector(parameter.dtype) for parameter in self.epilogue.parameters]
         vectors += [vector(dtype) for _ in range(self.weights * self.biased)]
-        driver.name_in_profiles(Gemm._kernel, f"{self.epilogue.arithmetic.math.name}_gemm")
+        dsl.name_in_profiles(Gemm._kernel, f"{self.epilogue.arithmetic.math.name}_gemm")
         self._kernel(x, weights, maps, vectors or None, sizes, scalars).launch(
             grid=[blocks],
             block=[32 * (_CONSUMER_WARPS + WARPS)],

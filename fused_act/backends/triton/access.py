@@ -14,7 +14,6 @@ import triton.language as tl
 
 # Triton reads an annotation as a type in the kernel and has none for a tuple. Nor has it (*a, b).
 # mypy: disable-error-code="no-untyped-def, assignment"
-# ruff: noqa: RUF005
 
 
 def named_after_math(suffix: str = "") -> Callable[[Any], str]:

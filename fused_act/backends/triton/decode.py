@@ -12,7 +12,6 @@ from fused_act.backends.triton.access import named_after_math
 
 # Triton reads an annotation as a type in the kernel and has none for a tuple. Nor has it (*a, b).
 # mypy: disable-error-code="no-untyped-def, assignment"
-# ruff: noqa: RUF005
 
 
 @triton.jit(repr=named_after_math("_decode"))

@@ -3,7 +3,7 @@
 import math
 from typing import NamedTuple
 
-from fused_act.backends.product import Launch, Product
+from fused_act.backends.problems import GemmLaunch, GemmProblem
 from fused_act.backends.tiling import VECTOR, ceil_div, next_power_of_two
 from fused_act.backends.triton import driver
 from fused_act.backends.triton.decode import decode
@@ -34,63 +34,67 @@ _MANY_WAVES, _LEAST_MEMORY = _TILE_BY_SHARE[1], _TILE_BY_SHARE[4]
 TILES = tuple(dict.fromkeys(_TILE_BY_SHARE.values()))
 
 
-def fits(product: Product) -> bool:
+def fits(problem: GemmProblem) -> bool:
     return (
-        not product.backward
-        and product.job.shape[0] <= _MAX_TOKENS
-        and not product.depth % VECTOR
-        and product.depth < 2**30
-        and product.weights_dense_along(1)
+        not problem.is_backward
+        and len(problem.segments) == 1
+        and problem.pointwise.dtype.itemsize == 2
+        and problem.pointwise.shape[0] <= _MAX_TOKENS
+        and not problem.k % VECTOR
+        and 0 < problem.k < 2**30
+        and problem.segments[0].b_is_dense_along(1, problem.pointwise.shape[1])
     )
 
 
-def pays(product: Product) -> bool:
-    """A program walks the whole depth. With few programs cuBLAS, which splits it, ends sooner."""
-    microseconds = 1 + product.depth * (2.5e-3 if product.job.shape[0] <= 32 else 3.4e-3)
-    return microseconds < 1.1 * product.least_unfused_time()
+def microseconds(problem: GemmProblem) -> float:
+    """A program walks all of K. With few programs cuBLAS, which splits K, ends sooner.
+
+    The estimate is a tenth low, since cuBLAS is seldom at its best with so few tokens.
+    """
+    return (1 + problem.k * (2.5e-3 if problem.pointwise.shape[0] <= 32 else 3.4e-3)) / 1.1
 
 
-def _programs(product: Product, rows: int) -> int:
-    return ceil_div(product.job.shape[1] * len(product.weights), rows)
+def _programs(problem: GemmProblem, rows: int) -> int:
+    return ceil_div(problem.pointwise.shape[1] * problem.accumulators, rows)
 
 
-def choose(product: Product) -> Tile:
-    if not product.on_hopper:
+def choose(problem: GemmProblem) -> Tile:
+    if not problem.on_hopper:
         return _LEAST_MEMORY
-    return _TILE_BY_SHARE.get(ceil_div(_programs(product, 64), product.processors), _MANY_WAVES)
+    return _TILE_BY_SHARE.get(ceil_div(_programs(problem, 64), problem.processors), _MANY_WAVES)
 
 
-def prepare(product: Product) -> Launch:
-    job, tile = product.job, choose(product)
-    tokens, width = job.shape
-    capability = driver.capability_of(job.device)
-    pointer = POINTER_TYPES[job.dtype]
-    vectors = (*product.biases, *product.parameters)
-    sources = (*product.weights, *vectors)
+def prepare(problem: GemmProblem) -> GemmLaunch:
+    pointwise, tile = problem.pointwise, choose(problem)
+    tokens, width = pointwise.shape
+    capability = driver.capability_of(pointwise.device)
+    pointer = POINTER_TYPES[pointwise.dtype]
+    vectors = (*problem.biases, *problem.parameters)
+    sources = (*problem.segments[0].b, *vectors)
 
     def size(value: int, kind: str = "i64") -> Runtime:
         return Runtime(kind, math.gcd(VECTOR, value), value)
 
     arguments = (
         (
-            *[Runtime(pointer, 16)] * (1 + len(product.weights)),
+            *[Runtime(pointer, 16)] * (1 + problem.accumulators),
             *(Runtime(POINTER_TYPES[vector.dtype], 1) for vector in vectors),
         ),
-        tuple(Runtime(pointer, 16 if part.aligned else 1) for part in product.outputs),
-        (size(product.depth), *(size(part.strides[0]) for part in sources)),
-        tuple((size(part.strides[0]), Constant(part.strides[1])) for part in product.outputs),
-        tuple(Runtime("fp32", 1, scalar) for scalar in job.scalars),
+        tuple(Runtime(pointer, 16 if part.aligned else 1) for part in problem.outputs),
+        (size(problem.k), *(size(part.strides[0]) for part in sources)),
+        tuple((size(part.strides[0]), Constant(part.strides[1])) for part in problem.outputs),
+        tuple(Runtime("fp32", 1, scalar) for scalar in pointwise.scalars),
         Runtime("i32", 1, tokens),
         size(width),
-        size(product.depth, "i32"),
-        Constant(function_of(job)),
-        Constant(len(product.weights)),
-        Constant(len(product.biases)),
+        size(problem.k, "i32"),
+        Constant(function_of(pointwise)),
+        Constant(problem.accumulators),
+        Constant(len(problem.biases)),
         Constant(max(16, next_power_of_two(tokens))),
         *map(Constant, (tile.rows, tile.depth, capability >= 90)),
     )
     build = driver.Build(decode, _THREADS, tile.stages, overlapped=capability >= 90)
-    programs = _programs(product, tile.rows)
-    launcher = driver.launcher(arguments, build, (programs, 1, 1), job.device)
-    raw = driver.raw_kernel(arguments, build, job.device)
-    return Launch(launcher, (product.x, *sources), product.outputs, raw, programs)
+    programs = _programs(problem, tile.rows)
+    launcher = driver.launcher(arguments, build, (programs, 1, 1), pointwise.device)
+    raw = driver.raw_kernel(arguments, build, pointwise.device)
+    return GemmLaunch(launcher, (problem.segments[0].a, *sources), problem.outputs, raw, programs)

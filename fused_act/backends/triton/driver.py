@@ -17,7 +17,7 @@ from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource
 
 from fused_act.backends import devices
-from fused_act.backends.job import Launcher
+from fused_act.backends.problems import Launcher
 
 POINTER_TYPES = {
     torch.float16: "*fp16",

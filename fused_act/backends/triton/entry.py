@@ -7,7 +7,7 @@ from typing import NamedTuple
 import torch
 
 from fused_act.backends import tiling
-from fused_act.backends.job import Job, Tensors, all_aligned
+from fused_act.backends.problems import PointwiseProblem, Tensors, is_aligned
 from fused_act.backends.triton import driver, launch
 
 
@@ -32,17 +32,23 @@ class Entry(NamedTuple):
 
 
 def describe(
-    job: Job, inputs: Tensors, outputs: Tensors, positions: Sequence[int], row_dims: int
+    problem: PointwiseProblem,
+    inputs: Tensors,
+    outputs: Tensors,
+    positions: Sequence[int],
+    row_dims: int,
 ) -> Entry | None:
     """The first ``row_dims`` dimensions are the rows, which are outermost in every tensor."""
-    aligned = all_aligned(*(tensor.data_ptr() for tensor in (*inputs, *outputs)))
-    tiles = tiling.tile(job, inputs, outputs)
-    kernel = driver.raw_kernel(*launch.specialize(job, tiles, inputs, outputs, aligned), job.device)
+    aligned = all(map(is_aligned, (*inputs, *outputs)))
+    tiles = tiling.tile(problem, inputs, outputs)
+    kernel = driver.raw_kernel(
+        *launch.specialize(problem, tiles, inputs, outputs, aligned), problem.device
+    )
     if kernel is None:
         return None
 
     def growing(size: int) -> Extent:
-        return Extent(0, size // math.prod(job.shape[:row_dims]))
+        return Extent(0, size // math.prod(problem.shape[:row_dims]))
 
     # The kernel's last arguments are its sizes, of which the first holds all of the rows.
     sizes = (*tiles.row_sizes, tiles.width)

@@ -1,9 +1,9 @@
-"""Binds a job to a compiled kernel, so that a call costs little more than the launch itself."""
+"""Binds a problem to a compiled kernel, so that a call costs little more than the launch itself."""
 
 import math
 from typing import Any
 
-from fused_act.backends.job import Job, Launcher, Runner, Tensors, runner_by_alignment
+from fused_act.backends.problems import Launcher, PointwiseProblem, Runner, Tensors, runner_for
 from fused_act.backends.tiling import COMPILED_IN, Tiling, View, tile
 from fused_act.backends.triton import driver
 from fused_act.backends.triton.driver import POINTER_TYPES, Constant, Runtime
@@ -11,26 +11,28 @@ from fused_act.backends.triton.kernel import elementwise
 from fused_act.backends.triton.source import math_function
 
 
-def prepare(job: Job) -> Runner:
-    return runner_by_alignment(job, _launcher)
+def prepare(problem: PointwiseProblem) -> Runner:
+    return runner_for(problem, _launcher)
 
 
-def _launcher(job: Job, inputs: Tensors, outputs: Tensors, aligned: bool) -> Launcher:
-    tiling = tile(job, inputs, outputs)
-    arguments, build = specialize(job, tiling, inputs, outputs, aligned)
-    return driver.launcher(arguments, build, tiling.grid, job.device)
+def _launcher(
+    problem: PointwiseProblem, inputs: Tensors, outputs: Tensors, aligned: bool
+) -> Launcher:
+    tiling = tile(problem, inputs, outputs)
+    arguments, build = specialize(problem, tiling, inputs, outputs, aligned)
+    return driver.launcher(arguments, build, tiling.grid, problem.device)
 
 
 def specialize(
-    job: Job, tiling: Tiling, inputs: Tensors, outputs: Tensors, aligned: bool
+    problem: PointwiseProblem, tiling: Tiling, inputs: Tensors, outputs: Tensors, aligned: bool
 ) -> tuple[tuple[Any, ...], driver.Build]:
     ragged = aligned and not tiling.row_sizes and tiling.width % tiling.divisor != 0
-    arguments = (*shared_arguments(job, tiling, inputs, outputs, aligned), Constant(ragged))
+    arguments = (*shared_arguments(problem, tiling, inputs, outputs, aligned), Constant(ragged))
     return arguments, driver.Build(elementwise, tiling.threads)
 
 
 def shared_arguments(
-    job: Job, tiling: Tiling, inputs: Tensors, outputs: Tensors, aligned: bool
+    problem: PointwiseProblem, tiling: Tiling, inputs: Tensors, outputs: Tensors, aligned: bool
 ) -> tuple[Any, ...]:
     """The first arguments of every kernel that works on tiles. Last tensors may lack a view.
 
@@ -41,21 +43,21 @@ def shared_arguments(
     if aligned and not tiling.row_sizes and width_divisor < tiling.divisor:
         width_divisor = 1  # one kernel for all ragged sizes
     views = tuple(view_argument(view, tiling.divisor) for view in tiling.views)
-    count = len(job.input_roles)
+    count = len(problem.input_roles)
     return (
         pointers(inputs, aligned),
         pointers(outputs, aligned),
         views[:count],
         views[count:],
-        tuple(Runtime("fp32", 1, scalar) for scalar in job.scalars),
+        tuple(Runtime("fp32", 1, scalar) for scalar in problem.scalars),
         tuple(Runtime("i64", rows_divisor, size) for size in tiling.row_sizes),
         Runtime("i64", width_divisor, tiling.width),
-        *map(Constant, (function_of(job), tiling.rows, tiling.columns, tiling.interleaved)),
+        *map(Constant, (function_of(problem), tiling.rows, tiling.columns, tiling.interleaved)),
     )
 
 
-def function_of(job: Job) -> Any:
-    return math_function(job.math, job.target(driver.capability_of(job.device)))
+def function_of(problem: PointwiseProblem) -> Any:
+    return math_function(problem.math, problem.target(driver.capability_of(problem.device)))
 
 
 def pointers(tensors: Tensors, aligned: bool) -> tuple[Runtime, ...]:

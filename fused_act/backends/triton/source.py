@@ -9,10 +9,10 @@ from typing import Any
 from torch.fx import Node
 
 from fused_act.formula.cache import digest
-from fused_act.formula.definition import Math
 from fused_act.formula.listing import constant
 from fused_act.formula.lowering import Target
 from fused_act.formula.primitives import PRIMITIVES, primitive_name
+from fused_act.formula.variants import Math
 
 _HEADER = """\
 import triton

@@ -17,7 +17,6 @@ from fused_act.backends.triton.access import (
 )
 
 # mypy: disable-error-code="no-untyped-def, assignment, misc"
-# ruff: noqa: RUF005
 
 
 @triton.jit(repr=named_after_math("_sums"))

@@ -7,7 +7,7 @@ import torch
 import triton
 import triton.language as tl
 
-from fused_act.backends.job import Job, Launcher, Runner, Tensors, runner_by_alignment
+from fused_act.backends.problems import Launcher, PointwiseProblem, Runner, Tensors, runner_for
 from fused_act.backends.tiling import Bucket, ceil_div, next_power_of_two
 from fused_act.backends.triton import driver, launch
 from fused_act.backends.triton.access import named_after_math
@@ -58,16 +58,16 @@ def allocate(shapes: Shapes, device: torch.device) -> list[torch.Tensor]:
     return [torch.empty(shape, dtype=torch.float32, device=device) for shape in shapes]
 
 
-def prepare(job: Job, shapes: Shapes) -> Runner:
+def prepare(problem: PointwiseProblem, shapes: Shapes) -> Runner:
     """The runner takes a matrix of each shape, and writes the sums of its columns."""
     shorter = [(ceil_div(shape[0], _STEPS * _tile(*shape)[0]), shape[1]) for shape in shapes]
-    add_segments = runner_by_alignment(job, functools.partial(_launcher, shapes, shorter))
+    add_segments = runner_for(problem, functools.partial(_launcher, shapes, shorter))
     if all(height == 1 for height, _ in shorter):
         return add_segments
-    add_rest = prepare(job, shorter)
+    add_rest = prepare(problem, shorter)
 
     def run(partials: Tensors, totals: Tensors) -> None:
-        sums = allocate(shorter, job.device)
+        sums = allocate(shorter, problem.device)
         add_segments(partials, sums)
         add_rest(sums, totals)
 
@@ -75,7 +75,12 @@ def prepare(job: Job, shapes: Shapes) -> Runner:
 
 
 def _launcher(
-    shapes: Shapes, shorter: Shapes, job: Job, partials: Tensors, totals: Tensors, aligned: bool
+    shapes: Shapes,
+    shorter: Shapes,
+    problem: PointwiseProblem,
+    partials: Tensors,
+    totals: Tensors,
+    aligned: bool,
 ) -> Launcher:
     tiles = [_tile(*shape) for shape in shapes]
     arguments = (
@@ -85,10 +90,10 @@ def _launcher(
             (Runtime("i64", 1, height), Runtime("i64", 1 if width % 4 else 4, width))
             for height, width in shapes
         ),
-        Constant(launch.function_of(job)),
+        Constant(launch.function_of(problem)),
         tuple(tuple(map(Constant, tile)) for tile in tiles),
         Constant(_STEPS),
     )
     programs = max(n * ceil_div(width, tile[1]) for (n, width), tile in zip(shorter, tiles))
     build = driver.Build(_add_up, _TILE.threads)
-    return driver.launcher(arguments, build, (programs, len(shapes), 1), job.device)
+    return driver.launcher(arguments, build, (programs, len(shapes), 1), problem.device)

@@ -1,0 +1,274 @@
+"""The three kinds of problem that a back end solves: pointwise, GEMM, and rounding to FP8."""
+
+import itertools
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, Literal, NamedTuple
+
+import torch
+
+from fused_act.backends import devices
+from fused_act.formula.lowering import Target
+from fused_act.formula.variants import Math
+
+LAYOUTS = ("gate_up", "up_gate", "interleaved")
+PRECISIONS = ("accurate", "fast")
+FP8_DTYPES = (torch.float8_e4m3fn, torch.float8_e5m2, torch.float8_e4m3fnuz)
+GROUP_SIZES = (32, 64, 128)
+MIN_AMAX = 1e-10  # keeps the scale of an all-zero group positive
+VECTOR = 8  # the elements in 16 bytes of the narrowest dtype
+
+Tensors = Sequence[torch.Tensor]
+# Takes (inputs, outputs), with the shapes, strides and dtypes that it was prepared for.
+Runner = Callable[[Tensors, Tensors], None]
+# Takes the addresses of the inputs and of the outputs.
+Launcher = Callable[[tuple[int, ...], tuple[int, ...]], None]
+
+
+class Role(NamedTuple):
+    """How a tensor, or its gradient, relates to a problem's shape."""
+
+    packed: bool = False
+    # A bias has a value for each column, and a row's scale for each row. A tensor parameter has
+    # one for each column, for each index along the dimension ``channel``, or for the whole tensor.
+    one_per: Literal["column", "row", "channel", "tensor"] | None = None
+    channel: int = 0  # counted from the end
+
+    def broadcasting(self, tensor: torch.Tensor, rank: int) -> torch.Tensor:
+        """A view that broadcasts to a shape of that rank."""
+        if self.one_per == "row" and tensor.ndim < rank:
+            return tensor.unsqueeze(-1)
+        if self.one_per == "channel":
+            return tensor.reshape(tensor.numel(), *[1] * (-1 - self.channel))
+        return tensor.reshape(()) if self.one_per == "tensor" else tensor
+
+
+@dataclass(frozen=True)
+class PointwiseProblem:
+    """Apply ``math`` to every element of ``shape``. Inputs broadcast to it; outputs have it.
+
+    With a ``layout``, the first input and the bias are packed, and so are their gradients.
+    """
+
+    math: Math
+    scalars: tuple[float, ...]
+    layout: str | None
+    precision: str
+    shape: torch.Size
+    dtype: torch.dtype  # of the forward value
+    device: torch.device
+    parameter_roles: tuple[Role, ...] = ()
+
+    def target(self, capability: int) -> Target:
+        return Target.of(capability, self.precision, self.dtype)
+
+    @property
+    def arithmetic_dtype(self) -> torch.dtype:
+        return torch.promote_types(self.dtype, torch.float32)
+
+    @property
+    def packs_output(self) -> bool:
+        return (
+            self.layout is not None
+            and self.math.output_mask is not None
+            and self.math.output_mask[0]
+        )
+
+    @property
+    def input_roles(self) -> list[Role]:
+        """For x, up, tensor parameters, the bias, the row's scale and the incoming gradient."""
+        math, packed = self.math, self.layout is not None
+        roles = [Role(packed)] * (1 if packed else math.variant.formula.arity)
+        roles += self.parameter_roles
+        roles += [Role(packed, "column")] * math.biased + [Role(one_per="row")] * math.scaled
+        return roles + [Role()] * (math.output_mask is not None)
+
+    @property
+    def output_roles(self) -> list[Role]:
+        # The value is the last result, and has the role of the last input, the incoming gradient.
+        output_mask, roles = self.math.output_mask, self.input_roles
+        firsts = itertools.accumulate((1 + role.packed for role in roles), initial=0)
+        return (
+            [role for role, i in zip(roles, firsts) if output_mask[i]] if output_mask else [Role()]
+        )
+
+    def backward(self, *output_mask: bool) -> "PointwiseProblem":
+        """The backward of this problem."""
+        return replace(self, math=replace(self.math, output_mask=output_mask))
+
+    def parts(self, tensor: torch.Tensor, role: Role) -> Tensors:
+        """The views of a tensor that are the math's operands, or its results."""
+        if self.layout and role.packed:
+            return split(tensor, self.layout)
+        return (role.broadcasting(tensor, len(self.shape)),)
+
+    def operands(self, inputs: Tensors) -> list[torch.Tensor]:
+        return [part for pair in zip(inputs, self.input_roles) for part in self.parts(*pair)]
+
+
+class Operand(NamedTuple):
+    """A tensor of a GEMM, or its gate or up half."""
+
+    name: str  # of the whole tensor. The op finds its address by this name.
+    offset: int  # in bytes
+    strides: tuple[int, ...]
+    aligned: bool
+    dtype: torch.dtype
+
+
+class Segment(NamedTuple):
+    """A part of the K loop, which adds ``a @ b.T`` to the accumulator of each ``b``."""
+
+    a: Operand  # (M, K), contiguous and aligned
+    b: tuple[Operand, ...]  # each (N, K): one, or the gate's and the up's
+    k: int
+
+    def b_is_dense_along(self, dim: int, n: int) -> bool:
+        """Whether every ``b`` can be read in aligned vectors along N (0) or along K (1)."""
+        return all(
+            b.aligned
+            and b.strides[dim] == 1
+            and b.strides[1 - dim] >= (n, self.k)[dim]
+            and not b.strides[1 - dim] % VECTOR
+            for b in self.b
+        )
+
+
+@dataclass(frozen=True)
+class GemmProblem:
+    """Adds up the segments and the bias, rounds the accumulators, and applies the math to them.
+
+    In a forward, the accumulators are the math's inputs. In a backward, the one accumulator is its
+    incoming gradient. The saved tensors and the outputs are (M, N), contiguous and aligned.
+    """
+
+    pointwise: PointwiseProblem  # the epilogue, whose shape is (M, N)
+    segments: tuple[Segment, ...]
+    biases: tuple[Operand, ...]  # (N,): one for each accumulator, or none
+    saved: tuple[Operand, ...]  # what a backward loads
+    parameters: tuple[Operand, ...]  # (N,), with a stride of 0 for a scalar
+    outputs: tuple[Operand, ...]  # any pre-activations or their gradients, and then any value
+
+    @property
+    def accumulators(self) -> int:
+        return len(self.segments[0].b)
+
+    @property
+    def k(self) -> int:
+        return sum(segment.k for segment in self.segments)
+
+    @property
+    def is_backward(self) -> bool:
+        return self.pointwise.math.output_mask is not None
+
+    @property
+    def stores_preactivations(self) -> bool:
+        return not self.is_backward and len(self.outputs) > 1
+
+    @property
+    def on_hopper(self) -> bool:
+        return devices.capability_of(self.pointwise.device) == 90
+
+    @property
+    def processors(self) -> int:
+        return devices.processors_of(self.pointwise.device)
+
+    @property
+    def weight_bytes(self) -> int:
+        return self.accumulators * self.pointwise.shape[1] * self.k * self.pointwise.dtype.itemsize
+
+    def unfused_microseconds(self) -> float:
+        """What cuBLAS and a pointwise kernel need on an H200, at their best."""
+        m, n = self.pointwise.shape
+        flops = 2 * m * n * self.k * self.accumulators
+        matmuls = max(flops / (5.9e6 * self.processors), self.weight_bytes / 4.2e6)
+        passes = self.accumulators + (len(self.saved + self.outputs) if self.is_backward else 1)
+        launches = len({b.name for segment in self.segments for b in segment.b})
+        return matmuls + passes * m * n * self.pointwise.dtype.itemsize / 5e6 + 3.0 * launches
+
+
+class GemmLaunch(NamedTuple):
+    """A GEMM's compiled kernel, and the operands whose addresses it takes."""
+
+    launcher: Launcher
+    sources: tuple[Operand, ...]
+    targets: tuple[Operand, ...] = ()
+    raw: object = None  # its RawKernel, if the registry can launch it too
+    programs: int = 0  # the size of that launch's grid
+
+
+class QuantizeProblem(NamedTuple):
+    """Its runner takes the math's inputs and then any static scale. It writes q and the scales."""
+
+    pointwise: PointwiseProblem
+    dtype: torch.dtype
+    group_size: int | None  # None for a whole row
+    static: bool
+    power_of_two: bool
+    column_major: bool
+
+    @property
+    def largest(self) -> float:
+        return torch.finfo(self.dtype).max
+
+    @property
+    def groups(self) -> int:
+        return self.pointwise.shape[-1] // self.group_size if self.group_size else 1
+
+    @property
+    def rows(self) -> int:
+        return math.prod(self.pointwise.shape[:-1])
+
+    @property
+    def padded_rows(self) -> int:
+        """Block-scaled GEMMs load a column of scales through TMA, in multiples of 16 bytes."""
+        return (self.rows + 3) // 4 * 4 if self.column_major else self.rows
+
+
+Problem = PointwiseProblem | GemmProblem | QuantizeProblem
+
+
+class Candidate(NamedTuple):
+    """A kernel that a back end offers for a problem. ``select`` chooses among them."""
+
+    prepare: Callable[[], Any]  # compiles it, and gives a Runner, or a GEMM's GemmLaunch
+    microseconds: float = 0.0  # a GEMM's estimated time
+    # Whether it sums the gradient of a bias, a row's scale or a parameter. Other kernels write each
+    # element's share.
+    sums_gradients: bool = False
+    registry_entry: Callable[..., Any] | None = None  # describes its launch to the C++ registry
+
+
+def is_aligned(tensor: torch.Tensor) -> bool:
+    return tensor.data_ptr() % 16 == 0
+
+
+def runner_for(
+    problem: PointwiseProblem, make: Callable[[PointwiseProblem, Tensors, Tensors, bool], Launcher]
+) -> Runner:
+    """Makes the launcher from its first call's tensors, whose strides and alignment all share."""
+    launchers: list[Launcher] = []
+
+    def run(inputs: Tensors, outputs: Tensors) -> None:
+        if not launchers:
+            aligned = all(map(is_aligned, (*inputs, *outputs)))
+            launchers.append(make(problem, inputs, outputs, aligned))
+        launchers[0](tuple([t.data_ptr() for t in inputs]), tuple([t.data_ptr() for t in outputs]))
+
+    return run
+
+
+def split(packed: torch.Tensor, layout: str) -> tuple[torch.Tensor, torch.Tensor]:
+    """Views of (gate, up)."""
+    if layout == "interleaved":
+        return packed[..., 0::2], packed[..., 1::2]
+    width = packed.shape[-1] // 2
+    first, second = packed.narrow(-1, 0, width), packed.narrow(-1, width, width)
+    return (first, second) if layout == "gate_up" else (second, first)
+
+
+def pack(gate: torch.Tensor, up: torch.Tensor, layout: str) -> torch.Tensor:
+    if layout == "interleaved":
+        return torch.stack((gate, up), -1).reshape(*gate.shape[:-1], 2 * gate.shape[-1])
+    return torch.cat((gate, up) if layout == "gate_up" else (up, gate), -1)

@@ -1,0 +1,167 @@
+"""Chooses the kernel for a problem, among the candidates that the back ends offer."""
+
+import contextlib
+import functools
+import importlib.util
+import os
+import threading
+import warnings
+from collections.abc import Iterator
+
+import torch
+
+from fused_act.backends import devices
+from fused_act.backends.problems import (
+    Candidate,
+    GemmProblem,
+    PointwiseProblem,
+    Problem,
+    QuantizeProblem,
+)
+from fused_act.internals.cpython import environment_test
+
+# In the order of preference. The two pointwise kernels are equally fast, and Triton's also keeps
+# that speed at odd sizes. Each module has a function ``candidates(problem)``.
+_MODULES = {"triton": "triton", "cute": "cute", "torch": "aten"}
+_TITLES = {"triton": "Triton", "cute": "the CuTe DSL"}
+_DRIVERS = {"triton": "triton.driver", "cute": "cute.dsl"}
+BACKEND_NAMES = ("auto", *_MODULES)
+VARIABLE = "FUSED_ACT_BACKEND"
+_variable_is_set = environment_test(VARIABLE)
+
+
+# Dynamo can guard on a thread-local, but not on a ContextVar.
+class _Scope(threading.local):
+    def __init__(self) -> None:
+        self.backend: str | None = None
+
+
+scope = _Scope()
+
+
+def _check_name(name: str, source: str) -> None:
+    if name not in BACKEND_NAMES:
+        raise ValueError(f"{source} must be one of {BACKEND_NAMES}, not {name!r}.")
+
+
+@contextlib.contextmanager
+def backend(name: str) -> Iterator[None]:
+    """Selects the back end of this thread's calls that name none, and of their backward passes.
+
+    ``name`` is ``"auto"``, ``"triton"``, ``"cute"`` or ``"torch"``. Any but ``"auto"`` raises on a
+    call that it cannot serve.
+    """
+    _check_name(name, "fused_act.backend: the name")
+    previous, scope.backend = scope.backend, name
+    try:
+        yield
+    finally:
+        scope.backend = previous
+
+
+def ambient_backend() -> str:
+    """What ``backend=None`` means here and now."""
+    if scope.backend:
+        return scope.backend
+    if not _variable_is_set():
+        return "auto"
+    name = os.environ[VARIABLE]
+    _check_name(name, VARIABLE)
+    return name
+
+
+def why_unavailable(name: str, device: torch.device) -> str | None:
+    """None if that back end can run on the device."""
+    return _try_out(name, devices.indexed(device))
+
+
+@functools.cache
+def _try_out(name: str, device: torch.device) -> str | None:
+    if name == "torch":
+        return None
+    if name == "triton" and device.type != "cuda":
+        return f"it needs a CUDA or ROCm GPU, and the device is {device}"
+    if name == "cute":
+        if devices.capability_of(device) < 80:
+            return f"it needs an NVIDIA GPU of compute capability 8.0 or newer, and {device} is not"
+        if not importlib.util.find_spec("cutlass"):
+            return "the CuTe DSL is not installed (pip install 'fused-act[cute]')"
+    try:
+        importlib.import_module(f"{__package__}.{_DRIVERS[name]}").check(device)
+    except Exception as error:  # a broken install, or no C compiler, can raise anything
+        reason = f"{type(error).__name__}: {error}"
+        warnings.warn(
+            f"fused_act cannot use {_TITLES[name]} on {device}, and so is slower ({reason})",
+            RuntimeWarning,
+            stacklevel=3,
+        )
+        return reason
+    return None
+
+
+def _why_not(name: str, problem: PointwiseProblem) -> str | None:
+    reason = why_unavailable(name, problem.device)
+    if not reason and name != "torch" and (function := problem.math.lacking(name)):
+        return f"{_TITLES[name]} has no {function}"
+    return reason
+
+
+def _pointwise_part(problem: Problem) -> PointwiseProblem:
+    return problem if isinstance(problem, PointwiseProblem) else problem.pointwise
+
+
+def _needs_aten(problem: PointwiseProblem) -> bool:
+    return problem.dtype == torch.float64 or problem.device.type == "meta"
+
+
+def check_request(requested: str, problem: Problem) -> None:
+    """Raises if a back end was asked for by name and cannot serve. It looks at no size."""
+    pointwise, name = _pointwise_part(problem), "act_quant"
+    if requested == "cute" and isinstance(problem, QuantizeProblem):
+        reason: str | None = "it has no FP8 kernel"
+    elif requested == "auto" or _needs_aten(pointwise):
+        return
+    else:
+        name, reason = pointwise.math.variant.formula.name, _why_not(requested, pointwise)
+    # ATen may compute a derivative that no back end can.
+    if reason and not (pointwise.math.output_mask and pointwise.math.lacking("triton")):
+        raise RuntimeError(
+            f"{name}: backend {requested!r} cannot serve this call: {reason}. Use backend='auto'."
+        )
+
+
+def fuses_gemms(dtype: torch.dtype, device: torch.device) -> bool:
+    """Whether "auto" ever does. Hopper is the only GPU to which the estimates are fitted."""
+    return dtype.itemsize == 2 and devices.capability_of(device) == 90
+
+
+def _candidates(requested: str, problem: Problem) -> Iterator[tuple[str, Candidate]]:
+    check_request(requested, problem)
+    pointwise = _pointwise_part(problem)
+    names = list(_MODULES) if requested == "auto" else [requested, "torch"]
+    for name in ["torch"] if _needs_aten(pointwise) or 0 in pointwise.shape else names:
+        # CuTe is tried out last, since that takes seconds and its offers do not need the DSL.
+        if name == "cute" or not _why_not(name, pointwise):
+            module = importlib.import_module(f"{__package__}.{_MODULES[name]}")
+            yield from ((name, candidate) for candidate in module.candidates(problem))
+
+
+def choose(requested: str, problem: PointwiseProblem | QuantizeProblem) -> Candidate:
+    offers = _candidates(requested, problem)
+    return next(offer for name, offer in offers if not _why_not(name, _pointwise_part(problem)))
+
+
+def choose_gemm(requested: str, problem: GemmProblem) -> Candidate | None:
+    """None leaves the problem to cuBLAS and a pointwise kernel.
+
+    A back end that is asked for by name runs its kernel wherever that fits. "auto" takes a kernel
+    only where it is expected to be faster.
+    """
+    pointwise, automatic = problem.pointwise, requested == "auto"
+    if automatic and not fuses_gemms(pointwise.dtype, pointwise.device):
+        return None
+    for name, offer in _candidates(requested, problem):
+        wins = not automatic or offer.microseconds < problem.unfused_microseconds()
+        if wins and not _why_not(name, pointwise):
+            return offer
+    return None

@@ -1,0 +1,132 @@
+"""The forward kernel's form that rounds to FP8, by a scale for each group, each row or all."""
+
+import triton
+import triton.language as tl
+
+from fused_act.backends.triton.access import (
+    load,
+    locate,
+    named_after_math,
+    row_program,
+    store,
+    within_width,
+)
+
+# mypy: disable-error-code="no-untyped-def, assignment, misc"
+
+
+@triton.jit(repr=named_after_math("_fp8"))
+def quantize(
+    inputs,  # the math's, then any static scale
+    outputs,  # q and the scales
+    input_views,
+    output_views,
+    scalars,
+    row_sizes,
+    width,
+    MATH: tl.constexpr,
+    ROWS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+    INTERLEAVED: tl.constexpr,
+    scale_strides,
+    padding,  # the range of rows that a column of scales has besides, if any
+    one,
+    CHUNKS: tl.constexpr,
+    GROUP: tl.constexpr,
+    LARGEST: tl.constexpr,
+    MIN_AMAX: tl.constexpr,
+    POWER_OF_TWO: tl.constexpr,
+):
+    """A program holds CHUNKS tiles side by side. With several, they are its rows' whole width.
+
+    Rows too wide to hold have CHUNKS 0, and are computed twice.
+    """
+    row_tile = row_program()
+    tiles = ()
+    operands = ()
+    for chunk in tl.static_range(CHUNKS):
+        tile = locate(row_tile, tl.program_id(0) + chunk, row_sizes, width, ROWS, COLUMNS)
+        tiles = tiles + (tile,)
+        operands = operands + (load(inputs, input_views, tile, ROWS, COLUMNS, INTERLEAVED),)
+    # As in the elementwise kernel, this keeps every load above the math: wide rows take 40% less.
+    tl.debug_barrier()
+    if tl.program_id(0) >= tl.num_programs(0):
+        return
+    values = ()
+    for chunk in tl.static_range(CHUNKS):
+        values = values + MATH(operands[chunk], scalars)
+
+    if len(inputs) > len(input_views):
+        static = tl.load(inputs[len(input_views)]).to(tl.float32)
+        tl.store(outputs[1], static, (row_tile == 0) & (tl.program_id(0) == 0))
+        scaled = values[0] * _distinct_pairs(1.0 / static, one, COLUMNS)
+        clamped = tl.clamp(scaled, -LARGEST, LARGEST, tl.PropagateNan.ALL)
+        store(outputs, output_views, tiles[0], (clamped,), ROWS, COLUMNS, False)
+    else:
+        amax = _magnitude(tl.full((ROWS, COLUMNS), MIN_AMAX, tl.float32))
+        for chunk in tl.static_range(CHUNKS):
+            amax = _include(amax, values[chunk], tiles[chunk], chunk + 1 == CHUNKS)
+        if CHUNKS == 0:
+            for column_tile in range(tl.cdiv(width, COLUMNS)):
+                part = locate(row_tile, column_tile, row_sizes, width, ROWS, COLUMNS)
+                loaded = load(inputs, input_views, part, ROWS, COLUMNS, INTERLEAVED)
+                amax = _include(amax, MATH(loaded, scalars)[0], part, True)
+
+        scales = _scales(amax, GROUP, LARGEST, POWER_OF_TWO)
+        inverse = (1.0 / scales)[:, :, None]
+        inverse = tl.broadcast_to(inverse, (ROWS, COLUMNS // GROUP, GROUP)).reshape(ROWS, COLUMNS)
+        inverse = _distinct_pairs(inverse, one, COLUMNS)
+        for chunk in tl.static_range(CHUNKS):
+            scaled = (values[chunk] * inverse,)
+            store(outputs, output_views, tiles[chunk], scaled, ROWS, COLUMNS, False)
+        if CHUNKS == 0:
+            for column_tile in range(tl.cdiv(width, COLUMNS)):
+                part = locate(row_tile, column_tile, row_sizes, width, ROWS, COLUMNS)
+                loaded = load(inputs, input_views, part, ROWS, COLUMNS, INTERLEAVED)
+                again = (MATH(loaded, scalars)[0] * inverse,)
+                store(outputs, output_views, part, again, ROWS, COLUMNS, False)
+
+        _, row_mask, first_column, columns = locate(
+            row_tile, tl.program_id(0), row_sizes, width, ROWS, COLUMNS
+        )
+        row = row_tile * ROWS + tl.arange(0, ROWS)[:, None]
+        group = tl.arange(0, COLUMNS // GROUP)[None, :]
+        offsets = row * scale_strides[0] + (first_column // GROUP + group) * scale_strides[1]
+        mask = row_mask & (group * GROUP < columns)
+        tl.store(outputs[1] + offsets, scales, mask)
+        if len(padding) > 0:
+            for extra in range(padding[1] - padding[0]):
+                tl.store(outputs[1] + offsets + 1 + extra, 0.0, mask & (row + 1 == padding[0]))
+
+
+@triton.jit
+def _distinct_pairs(factor, one, COLUMNS: tl.constexpr):
+    """The same factor, but the compiler cannot tell that neighbouring pairs of columns share it.
+
+    Where it can tell that two converted pairs are equal, as with broadcast input, ptxas 12.8 and
+    12.9 convert one pair and fill the word's other half from an unrelated register.
+    """
+    return factor * tl.where(tl.arange(0, COLUMNS)[None, :] & 2 == 0, 1.0, one)
+
+
+@triton.jit
+def _magnitude(values):
+    """As integers, which have the same order and put NaN last, so that a maximum keeps it."""
+    return values.to(tl.int32, bitcast=True) & 0x7FFFFFFF
+
+
+@triton.jit
+def _include(amax, values, tile, MAY_END: tl.constexpr):
+    if MAY_END:
+        values = tl.where(within_width(tile, values.shape[1]), values, 0.0)
+    return tl.maximum(amax, _magnitude(values))
+
+
+@triton.jit
+def _scales(amax, GROUP: tl.constexpr, LARGEST: tl.constexpr, POWER_OF_TWO: tl.constexpr):
+    amax = tl.max(tl.reshape(amax, (amax.shape[0], amax.shape[1] // GROUP, GROUP)), 2)
+    scales = tl.div_rn(amax.to(tl.float32, bitcast=True), LARGEST)
+    if POWER_OF_TWO:
+        rounded = (scales.to(tl.int32, bitcast=True) + 0x007FFFFF) & 0x7F800000
+        scales = tl.where(scales == scales, rounded.to(tl.float32, bitcast=True), scales)
+    return scales

@@ -1,0 +1,1 @@
+"""Connects every op to the other parts of PyTorch, and to the C++ registry."""

@@ -1,0 +1,1 @@
+"""The private APIs of PyTorch, CPython and Hugging Face's libraries, in one file each."""

@@ -1,0 +1,308 @@
+"""Every private API of torch that the ops use, each with the reason for it."""
+
+import inspect
+import sys
+import weakref
+from collections.abc import Callable, Sequence
+from typing import Any, ClassVar, TypeVar
+
+import torch
+from torch._functorch.utils import enable_single_level_autograd_function
+from torch.autograd import forward_ad
+from torch.utils import checkpoint
+
+from fused_act.internals.optional import Integration
+
+_Function = TypeVar("_Function", bound=Callable[..., Any])
+KeySet = torch._C.DispatchKeySet
+OpOverload = torch._ops.OpOverload
+
+# What autograd kernels in C++ consult and set, for which Python has no public name.
+allow_single_level_function = enable_single_level_autograd_function
+dispatch_modes_active = torch._C._len_torch_dispatch_stack
+transforms_active = torch._C._are_functorch_transforms_active
+set_forward_grad_enabled = forward_ad._set_fwd_grad_enabled
+forward_grad_enabled = torch._C._is_fwd_grad_enabled
+# torch.autocast switches one type of device, and refuses those without autocast, such as meta.
+without_autocast = torch._C._DisableAutocast
+saved_tensors_can_be_hooked = torch._C._autograd._saved_tensors_hooks_is_enabled  # type: ignore[attr-defined]
+# What F.linear is unless something overrides it. An op's kernels run below any override.
+aten_linear = torch._C._nn.linear
+
+_BELOW_AUTOGRAD = torch._C._after_autograd_keyset
+_PLAIN_KEYS = (torch.DispatchKey.CPU, torch.DispatchKey.CUDA)
+_AUTOGRAD = torch.DispatchKey.AutogradFunctionality
+_plain_keysets: dict[int, bool] = {}
+_keepers: dict[str, torch.library.Library] = {}
+_compiled_forward_mode = False  # see ``notice_compiled_forward_mode``
+
+GUARDS = Integration("Dynamo's guards", "a compiled graph keeps its back end")
+_SKIPS = Integration("Dynamo's frames", "each call takes longer")
+_CACHE_KEYS = Integration("torch.compile's cache keys", "those caches are off")
+_CACHE_KEYS.on_failure(lambda: setattr(torch.compiler.config, "force_disable_caches", True))
+
+
+class SingleLevelFunction(torch.autograd.function._SingleLevelFunction):
+    """Acts as an ATen op's autograd kernel does: once for each level of a torch.func transform.
+
+    torch.library.register_autograd gives zeros under torch.func.jvp, and raises under grad.
+    """
+
+    apply: ClassVar[Callable[..., Any]]
+    _compiled_autograd_key = staticmethod(torch.autograd.Function._compiled_autograd_key)
+
+
+def gradients_needed(ctx: Any) -> list[bool]:
+    """``ctx.needs_input_grad``, less those that this backward pass has no use for."""
+    if torch.compiler.is_dynamo_compiling():  # compiled autograd, which drops dead code itself
+        return list(ctx.needs_input_grad)
+    nodes = (node for node, _ in ctx.next_functions if node is not None)
+    return [need and _will_run(next(nodes)) for need in ctx.needs_input_grad]
+
+
+def backward_may_be_split() -> bool:
+    """Whether this pass may be the first half of pipelining's split backward."""
+    return (
+        not torch.compiler.is_dynamo_compiling()
+        and "torch.distributed.pipelining" in sys.modules
+        and torch._C._autograd._get_current_graph_task_keep_graph()
+    )
+
+
+def _will_run(node: Any) -> bool:
+    try:
+        return bool(torch._C._will_engine_execute_node(node))
+    except RuntimeError:  # a leaf that autograd.grad asks for, or compiled autograd
+        return True
+
+
+def is_plain(keyset: KeySet) -> bool:
+    """Whether only the device's kernel lies below autograd: no mode, subclass or transform."""
+    bits = keyset.raw_repr()
+    plain = _plain_keysets.get(bits)
+    if plain is None:
+        below = (keyset & _BELOW_AUTOGRAD).highestPriorityTypeId()
+        plain = _plain_keysets[bits] = below in _PLAIN_KEYS
+    return plain
+
+
+def forward_mode_active() -> bool:
+    return forward_ad._current_level >= 0
+
+
+def without_tangent(tensor: torch.Tensor) -> torch.Tensor:
+    # Level 0 is the only one. It is named because compiled code does not set the current level.
+    primal: torch.Tensor = forward_ad.unpack_dual(tensor, level=0).primal
+    return primal
+
+
+def has_tangent(arguments: Sequence[torch.Tensor | None]) -> bool:
+    if forward_mode_active() or _compiled_forward_mode:
+        tensors = [tensor for tensor in arguments if tensor is not None]
+        return any(forward_ad.unpack_dual(t, level=0).tangent is not None for t in tensors)
+    return False
+
+
+def ops_are_watched() -> bool:
+    """Whether anything but autograd would notice an op's call on ordinary tensors."""
+    return bool(
+        dispatch_modes_active()
+        or transforms_active()
+        or torch._C._is_any_autocast_enabled()
+        or torch._C._is_torch_function_mode_enabled()
+        or torch._C._is_tracing()
+        or torch.autograd.profiler._is_profiler_enabled
+        or forward_ad._current_level >= 0
+        # As under enable_grad inside inference_mode, where no op records a graph.
+        or (torch.is_grad_enabled() and torch._C._dispatch_tls_is_dispatch_key_excluded(_AUTOGRAD))
+    )
+
+
+def has_function_mode() -> bool:
+    """Whether a TorchFunctionMode is on, other than torch's own for default devices and tracing."""
+    for position in range(torch._C._len_torch_function_stack()):
+        if not type(torch._C._get_function_stack_at(position)).__module__.startswith("torch."):
+            return True
+    return False
+
+
+def saved_tensors_are_hooked() -> bool:
+    """As they are inside a checkpoint."""
+    return torch._C._autograd._top_saved_tensors_default_hooks(False) is not None
+
+
+def current_checkpoint() -> tuple[object, object | None] | None:
+    """An object for the non-reentrant checkpoint that is running, and one for any recomputation."""
+    hooks = torch._C._autograd._top_saved_tensors_default_hooks(False)
+    if hooks is None or getattr(hooks[0], "__module__", None) != checkpoint.__name__:
+        return None
+    # Only its hooks hold it: the forward's directly, and the recomputation's weakly.
+    for cell in inspect.unwrap(hooks[0]).__closure__ or ():
+        held = cell.cell_contents
+        region = held() if isinstance(held, weakref.ref) else held
+        if type(region).__name__ == "_CheckpointFrame":
+            return region, None if region is held else hooks[0]
+    return None
+
+
+def checkpoint_policy_skips(op: OpOverload, *args: Any, **kwargs: Any) -> bool:
+    """Whether a selective checkpoint is running whose policy does not save this op."""
+    for position in range(dispatch_modes_active()):
+        mode: Any = torch._C._get_dispatch_stack_at(position)
+        if type(mode).__module__ != checkpoint.__name__:
+            continue
+        # The recomputation's mode may lack the policy, but it shares the forward's storage.
+        key = "fused_act", op
+        if key not in mode.storage and hasattr(mode, "policy_fn"):
+            context = checkpoint.SelectiveCheckpointContext(is_recompute=False)
+            try:
+                mode.storage[key] = mode.policy_fn(context, op, *args, **kwargs)
+            except (AttributeError, TypeError):  # it reads the op's output, which is None as yet
+                mode.storage[key] = False
+        policies = checkpoint.CheckpointPolicy
+        return mode.storage.get(key) not in (True, policies.MUST_SAVE, policies.PREFER_SAVE)
+    return False
+
+
+def is_untouched(module: Any, but_for_forward: bool = False) -> bool:
+    """Whether a call of the module runs its class's forward, and no hook of its own."""
+    state = module.__dict__
+    return not (
+        state["_forward_hooks"]
+        or state["_forward_pre_hooks"]
+        or state["_backward_hooks"]
+        or state["_backward_pre_hooks"]
+        or ("forward" in state and not but_for_forward)
+    )
+
+
+def has_global_hooks() -> bool:
+    hooks = torch.nn.modules.module
+    return bool(
+        hooks._global_forward_hooks
+        or hooks._global_forward_pre_hooks
+        or hooks._global_backward_hooks
+        or hooks._global_backward_pre_hooks
+    )
+
+
+def is_exporting() -> bool:
+    """Dynamo in torch 2.11 takes torch.compiler.is_exporting() for true under torch.compile too."""
+    return torch.compiler._is_exporting_flag
+
+
+def keyword_names(op: OpOverload) -> list[str]:
+    return [argument.name for argument in op._schema.arguments if argument.kwarg_only]
+
+
+def as_returned(op: OpOverload, outputs: list[torch.Tensor]) -> Any:
+    """The outputs as the op's schema has them: one tensor, a list or a tuple."""
+    first, *others = op._schema.returns
+    if others:
+        return tuple(outputs)
+    return outputs if isinstance(first.type, torch.ListType) else outputs[0]
+
+
+def replicates_implicitly() -> bool:
+    """Whether DTensor's ``implicit_replication`` is on, which has no public getter."""
+    return bool(torch._C._get_dtensor_allow_implicit_replication())
+
+
+def undefine(library: torch.library.Library, ops: Sequence[OpOverload]) -> None:
+    """Frees the names of a library's ops, which torch.library.custom_op does in the same way."""
+    for op in (op for op in ops if op.name() not in _keepers):
+        # Whoever still holds the op would reach freed memory, unless some kernel outlives it.
+        keeper = _keepers[op.name()] = torch.library.Library(op.namespace, "IMPL")
+        keeper.impl(op, torch.library.fallthrough_kernel, "TESTING_ONLY_GenericMode")
+    library._destroy()
+
+
+def below_autograd(op: OpOverload, keyset: KeySet, *args: Any, **kwargs: Any) -> Any:
+    with torch._C._AutoDispatchBelowAutograd():
+        return op.redispatch(keyset & _BELOW_AUTOGRAD, *args, **kwargs)
+
+
+def aten_overloads(name: str) -> list[OpOverload]:
+    packet: Any = getattr(torch.ops.aten, name, None)
+    names = packet.overloads() if isinstance(packet, torch._ops.OpOverloadPacket) else ()
+    return [getattr(packet, overload) for overload in names]
+
+
+def aten_has_kernel(name: str, key: str) -> bool:
+    """Autocast's lists of ops are not public."""
+    return any(
+        torch._C._dispatch_has_kernel(op.name())
+        and torch._C._dispatch_has_kernel_for_dispatch_key(op.name(), key)
+        for op in aten_overloads(name)
+    )
+
+
+def is_aten_binding(function: Any) -> bool:
+    """Whether it is one of the C++ functions behind torch.*, torch.special.* and F.*."""
+    spaces = torch._C._VariableFunctions, torch._C._nn, torch._C._special, torch._C._linalg  # type: ignore[attr-defined]
+    name = function.__name__ if inspect.isbuiltin(function) else ""
+    return any(getattr(space, name, None) is function for space in spaces)
+
+
+def hidden_from_dynamo(function: _Function) -> _Function:
+    """As torch.compiler.disable, without its cost on each call and its import of Dynamo.
+
+    Where torch.compile falls back to Python, it would otherwise try to compile our kernels.
+    """
+    return _SKIPS.attempt(_skipped, function) or torch.compiler.disable(function)
+
+
+def _skipped(function: _Function) -> _Function:
+    frames = torch._C._dynamo.eval_frame
+    skip = frames._FrameAction.SKIP
+    frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(skip, skip))
+    return function
+
+
+def constant_under_dynamo(function: _Function) -> _Function:
+    """As torch.compiler.assume_constant_result, without its import of Dynamo."""
+    function._dynamo_marked_constant = True  # type: ignore[attr-defined]
+    return function
+
+
+def key_compile_caches(name: str, digest: Callable[[], str]) -> None:
+    """Adds to the key of torch.compile's caches, which otherwise know an op by its name alone."""
+    if config := sys.modules.get("torch._inductor.config"):
+        _CACHE_KEYS.attempt(_add_cache_key, config, {name: digest()})
+
+
+def _add_cache_key(config: Any, entry: dict[str, str]) -> None:
+    # Assigned, because torch 2.14 keys by a copy that an update in place does not reach.
+    config.unsafe_marked_cacheable_functions = config.unsafe_marked_cacheable_functions | entry
+
+
+def _dynamo_translator() -> Any:
+    """None unless Dynamo is tracing."""
+    module = sys.modules.get("torch._dynamo.symbolic_convert")
+    translator = getattr(getattr(module, "tls", None), "current_tx", None)
+    # It is still set while AOTAutograd traces, when the guards are already final.
+    return translator if translator and not translator.output.should_exit else None
+
+
+def guard_on(function: Callable[[], str | int]) -> None:
+    """If Dynamo is tracing, makes it recompile when a module-level function's result changes."""
+    GUARDS.attempt(_install_guard, function)
+
+
+def _install_guard(function: Callable[[], str | int]) -> None:
+    if translator := _dynamo_translator():
+        from torch._dynamo import guards, source
+
+        module = translator.import_source(function.__module__)
+        result = source.CallFunctionNoArgsSource(source.AttrSource(module, function.__name__))
+        guards.install_guard(result.make_guard(guards.GuardBuilder.EQUALS_MATCH))
+
+
+def notice_compiled_forward_mode() -> None:
+    """A graph of Dynamo's enters a dual level unseen by ``forward_mode_active``.
+
+    Once there is such a graph, ``has_tangent`` must ask the tensors themselves.
+    """
+    global _compiled_forward_mode
+    if forward_mode_active() and (GUARDS.attempt(_dynamo_translator) or not GUARDS.active):
+        _compiled_forward_mode = True

@@ -1,1 +1,0 @@
-"""The optional C++ registry, whose source is in ``csrc_registry``."""

@@ -1,0 +1,1 @@
+"""The forward and the backward op that each formula gets."""
