@@ -52,11 +52,11 @@ struct Activation : torch::autograd::Function<Activation> {
     ctx->saved_data["given"] = std::move(given);
     ctx->saved_data["needed"] = std::move(needed);
     ctx->set_materialize_grads(false);
-    const bool keeps_output = derivative->saves_output && !is_given(call->row_scale);
+    const bool needs_output = derivative->saves_output && !is_given(call->row_scale);
 
     auto output = run();  // which takes the call's arguments off the stack
     auto saved = inputs.vec();
-    if (keeps_output) saved[0] = output;
+    if (needs_output) saved[0] = output;
     ctx->save_for_backward(std::move(saved));
     return output;
   }

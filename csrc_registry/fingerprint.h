@@ -9,7 +9,7 @@
 
 namespace fused_act {
 
-// As `fingerprint_in_python` of fused_act/ops/gemm/eager.py. It spares pybind11's dispatch.
+// As `fingerprint_in_python` of fused_act/ops/gemm/dispatch.py. It spares pybind11's dispatch.
 inline PyObject* fingerprint(PyObject* /*module*/, PyObject* tensors) {
   HANDLE_TH_ERRORS
   TORCH_CHECK_TYPE(PyTuple_Check(tensors), "fingerprint takes a tuple");
@@ -21,9 +21,9 @@ inline PyObject* fingerprint(PyObject* /*module*/, PyObject* tensors) {
                                           DispatchKey::BackendSelect});
   if (at::impl::torch_function_mode_enabled() || at::hasCallbacks()) Py_RETURN_NONE;
   const auto thread = c10::impl::tls_local_dispatch_key_set();
-  const bool learns = at::GradMode::is_enabled();
+  const bool records = at::GradMode::is_enabled();
   // As under enable_grad inside inference_mode, where no op records a graph.
-  if (learns && thread.excluded_.has(DispatchKey::AutogradFunctionality)) Py_RETURN_NONE;
+  if (records && thread.excluded_.has(DispatchKey::AutogradFunctionality)) Py_RETURN_NONE;
 
   Bytes facts;
   for (Py_ssize_t i = 0; i < PyTuple_GET_SIZE(tensors); ++i) {
@@ -33,13 +33,14 @@ inline PyObject* fingerprint(PyObject* /*module*/, PyObject* tensors) {
     if (!THPVariable_CheckExact(item)) Py_RETURN_NONE;
     const auto& tensor = THPVariable_Unpack(item);
     if (!ordinary.isSupersetOf((tensor.key_set() | thread.included_) - thread.excluded_) ||
-        !tensor.is_contiguous() || !tensor.const_data_ptr() || !is_aligned(tensor) ||
-        tensor._fw_grad(/*level=*/0).defined()) {
+        !tensor.const_data_ptr() || tensor._fw_grad(/*level=*/0).defined()) {
       Py_RETURN_NONE;
     }
     facts.add_kind(tensor);
     facts.add_all(tensor.sizes());
-    facts.add(learns && tensor.requires_grad());
+    facts.add_all(tensor.strides());
+    facts.add(is_aligned(tensor));
+    facts.add(records && tensor.requires_grad());
   }
   return PyBytes_FromStringAndSize(facts.bytes.data(), facts.bytes.size());
   END_HANDLE_TH_ERRORS

@@ -5,7 +5,7 @@
 
 #include "autograd.h"
 #include "fingerprint.h"
-#include "product.h"
+#include "gemm.h"
 
 namespace fused_act {
 namespace {
@@ -59,7 +59,7 @@ PYBIND11_MODULE(TORCH_EXTENSION_NAME, module) {
       .def("detach", [](Attached& self) { self.library.reset(); });
   static PyMethodDef functions[] = {{"fingerprint", fused_act::fingerprint, METH_O}, {}};
   PyModule_AddFunctions(module.ptr(), functions);
-  module.def("product_plan", &fused_act::product_plan);
+  module.def("gemm_plan", &fused_act::gemm_plan);
   module.def("attach", &fused_act::attach, py::arg("name"), py::arg("make_entry"),
              py::arg("derivative"), py::arg("capacity"), py::arg("learnable"), py::arg("scope"),
              py::arg("variable"), py::arg("backend_names"), py::return_value_policy::reference);

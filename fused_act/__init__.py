@@ -6,6 +6,7 @@ The public interface is what this module exports, ``fused_act.nn`` and ``torch.o
 from typing import TYPE_CHECKING
 
 from fused_act import activations as _activations
+from fused_act import integrations as _integrations  # noqa: F401
 from fused_act import nn as nn
 from fused_act.activations import *
 from fused_act.backends.select import backend as backend

@@ -60,6 +60,11 @@ class PointwiseProblem:
     device: torch.device
     parameter_roles: tuple[Role, ...] = ()
 
+    @property
+    def pointwise(self) -> "PointwiseProblem":
+        """Every problem has a pointwise part, and this one is all of it."""
+        return self
+
     def target(self, capability: int) -> Target:
         return Target.of(capability, self.precision, self.dtype)
 

@@ -106,17 +106,13 @@ def _why_not(name: str, problem: PointwiseProblem) -> str | None:
     return reason
 
 
-def _pointwise_part(problem: Problem) -> PointwiseProblem:
-    return problem if isinstance(problem, PointwiseProblem) else problem.pointwise
-
-
 def _needs_aten(problem: PointwiseProblem) -> bool:
     return problem.dtype == torch.float64 or problem.device.type == "meta"
 
 
 def check_request(requested: str, problem: Problem) -> None:
     """Raises if a back end was asked for by name and cannot serve. It looks at no size."""
-    pointwise, name = _pointwise_part(problem), "act_quant"
+    pointwise, name = problem.pointwise, "act_quant"
     if requested == "cute" and isinstance(problem, QuantizeProblem):
         reason: str | None = "it has no FP8 kernel"
     elif requested == "auto" or _needs_aten(pointwise):
@@ -137,7 +133,7 @@ def fuses_gemms(dtype: torch.dtype, device: torch.device) -> bool:
 
 def _candidates(requested: str, problem: Problem) -> Iterator[tuple[str, Candidate]]:
     check_request(requested, problem)
-    pointwise = _pointwise_part(problem)
+    pointwise = problem.pointwise
     names = list(_MODULES) if requested == "auto" else [requested, "torch"]
     for name in ["torch"] if _needs_aten(pointwise) or 0 in pointwise.shape else names:
         # CuTe is tried out last, since that takes seconds and its offers do not need the DSL.
@@ -148,7 +144,7 @@ def _candidates(requested: str, problem: Problem) -> Iterator[tuple[str, Candida
 
 def choose(requested: str, problem: PointwiseProblem | QuantizeProblem) -> Candidate:
     offers = _candidates(requested, problem)
-    return next(offer for name, offer in offers if not _why_not(name, _pointwise_part(problem)))
+    return next(offer for name, offer in offers if not _why_not(name, problem.pointwise))
 
 
 def choose_gemm(requested: str, problem: GemmProblem) -> Candidate | None:

@@ -1,75 +1,64 @@
-"""Puts the registry's kernels in front of an op's Python ones, and answers its misses."""
+"""Puts the C++ registry's kernels in front of a pointwise op's Python ones, and answers misses."""
 
-import functools
-from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 from fused_act.backends import registry, select
 from fused_act.backends.problems import Tensors
 from fused_act.internals import pytorch
-from fused_act.internals.pytorch import OpOverload
 from fused_act.ops import plans
-from fused_act.ops.pointwise import autograd
+from fused_act.ops.family import LibraryOp
+from fused_act.ops.pointwise.autograd import through_aten
+from fused_act.ops.pointwise.calls import backward_call
+from fused_act.ops.pointwise.registration import PointwiseForward, PointwiseOp
 from fused_act.ops.pointwise.signature import Signature
 
 
-class Attachment:
-    """Does nothing if there is no registry."""
+def connect(op: LibraryOp[Any]) -> None:
+    module = registry.load().module
+    if module is None or not isinstance(op, PointwiseOp):
+        return
+    signatures, derivative = [op.signature], None  # the registry numbers them in the same way
+    if isinstance(op, PointwiseForward):
+        backward = op.backward.overloads[0]
+        earlier = partial(_earlier_backward, signatures, pytorch.keyword_names(backward))
+        derivative = backward.name(), op.signature.formula.saves_output, earlier
+    attached = module.attach(
+        op.overloads[0].name(),
+        partial(_make_entry, op, pytorch.keyword_names(op.overloads[0])),
+        derivative,
+        capacity=plans.MAX_PLANS,
+        learnable=len(op.signature.learnable),
+        scope=select.scope,
+        variable=select.VARIABLE,
+        backend_names=select.BACKEND_NAMES,
+    )
 
-    def __init__(
-        self,
-        op: OpOverload,
-        forward: plans.Executor,
-        backward_op: OpOverload,
-        backward: plans.Executor,
-    ) -> None:
-        self._forward, self._attached = forward, list[Any]()
-        self._signatures = [forward.signature]  # the registry numbers them in the same way
-        module = registry.load().module
-        if module is None:
-            return
-        signature, backward_keywords = forward.signature, pytorch.keyword_names(backward_op)
-        shared = {
-            "capacity": plans.MAX_PLANS,
-            "learnable": len(signature.learnable),
-            "scope": select.scope,
-            "variable": select.VARIABLE,
-            "backend_names": select.BACKEND_NAMES,
-        }
-        earlier = functools.partial(_earlier_backward, self._signatures, backward_keywords)
-        derivative = backward_op.name(), signature.formula.saves_output, earlier
-        for each, executor, own in ((op, forward, derivative), (backward_op, backward, None)):
-            make_entry = functools.partial(_make_entry, executor, pytorch.keyword_names(each))
-            self._attached.append(module.attach(each.name(), make_entry, own, **shared))
-
-    def redefine(self) -> None:
-        """Forgets the kernels of the op's last formula."""
-        self._signatures.append(self._forward.signature)
-        for attached in self._attached:
-            attached.redefine()
-
-    def detach(self) -> None:
-        for attached in self._attached:
+    def redefine(anew: bool) -> None:
+        signatures.append(op.signature)
+        attached.redefine()
+        if anew:
             attached.detach()
 
+    op.on_redefinition.append(redefine)
 
-def _by_keyword(keywords: Sequence[str], arguments: list[Any]) -> tuple[list[Any], dict[str, Any]]:
+
+def _by_keyword(keywords: list[str], arguments: list[Any]) -> tuple[list[Any], dict[str, Any]]:
     return arguments[: -len(keywords)], dict(zip(keywords, arguments[-len(keywords) :]))
 
 
 @pytorch.hidden_from_dynamo
 def _earlier_backward(
-    signatures: Sequence[Signature], keywords: Sequence[str], number: int, arguments: list[Any]
+    signatures: list[Signature], keywords: list[str], number: int, arguments: list[Any]
 ) -> Tensors:
-    return autograd.through_aten(signatures[number], *_by_keyword(keywords, arguments))
+    return through_aten(backward_call(signatures[number], *_by_keyword(keywords, arguments)))
 
 
 @pytorch.hidden_from_dynamo
-def _make_entry(
-    executor: plans.Executor, keywords: Sequence[str], arguments: list[Any], row_dims: int
-) -> Any:
+def _make_entry(op: PointwiseOp, keywords: list[str], arguments: list[Any], row_dims: int) -> Any:
+    """Returns None for a call that is more than one launch of a kernel that the registry knows."""
     tensors, options = _by_keyword(keywords, arguments)
-    call = executor.describe(tensors, options)
+    call = op.describe(tensors, options)
     problem, outputs = call.problem, call.allocate()
     if not outputs or any(call.summed(outputs)) or not call.on_one_device:
         return None

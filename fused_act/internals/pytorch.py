@@ -1,6 +1,7 @@
 """Every private API of torch that the ops use, each with the reason for it."""
 
 import inspect
+import os
 import sys
 import weakref
 from collections.abc import Callable, Sequence
@@ -9,6 +10,9 @@ from typing import Any, ClassVar, TypeVar
 import torch
 from torch._functorch.utils import enable_single_level_autograd_function
 from torch.autograd import forward_ad
+import torch.nn.functional as F
+from torch.compiler import is_dynamo_compiling
+from torch.nn import Linear
 from torch.utils import checkpoint
 
 from fused_act.internals.optional import Integration
@@ -186,6 +190,51 @@ def has_global_hooks() -> bool:
     )
 
 
+def children(module: Any, names: Sequence[str]) -> list[Any]:
+    """As getattr gives them, which for an nn.Module costs as much as fusion saves on one token."""
+    table = {} if is_dynamo_compiling() else module._modules
+    return [table[name] if name in table else getattr(module, name) for name in names]
+
+
+def weight_and_bias(layer: Any) -> tuple[Any, Any]:
+    """As getattr gives them, but sooner."""
+    state = layer.__dict__
+    if not (is_dynamo_compiling() or "weight" in state or "bias" in state):
+        own = state["_parameters"]
+        if "weight" in own and "bias" in own:
+            return own["weight"], own["bias"]
+    return layer.weight, layer.bias
+
+
+def _is_torchs(function: Any) -> bool:
+    """Judges by its file, since an override may be older than this module, and copy the name."""
+    code = getattr(function, "__code__", None)
+    return code is not None and code.co_filename.startswith(_TORCH_SOURCES)
+
+
+_TORCH_SOURCES = os.path.dirname(torch.__file__) + os.sep
+_STOCK_CALL, _STOCK_FORWARD = (f if _is_torchs(f) else None for f in (Linear.__call__, Linear.forward))
+
+
+def linear_is_watched() -> bool:
+    """Whether an override of F.linear, or a TorchFunctionMode, must still see its calls."""
+    return F.linear is not aten_linear or has_function_mode()
+
+
+def modules_are_watched() -> bool:
+    """Whether a global hook, a mode or an override must still see the calls in a forward."""
+    return has_global_hooks() or has_function_mode() or not _is_torchs(torch.nn.Module.__call__)
+
+
+def linear_layers_are_watched() -> bool:
+    """Whether a call of any nn.Linear does more than F.linear's own work."""
+    if F.linear is not aten_linear or has_global_hooks() or has_function_mode():
+        return True
+    if not is_dynamo_compiling() and Linear.__call__ is _STOCK_CALL and Linear.forward is _STOCK_FORWARD:
+        return False
+    return not (_is_torchs(Linear.__call__) and _is_torchs(Linear.forward))
+
+
 def is_exporting() -> bool:
     """Dynamo in torch 2.11 takes torch.compiler.is_exporting() for true under torch.compile too."""
     return torch.compiler._is_exporting_flag
@@ -193,14 +242,6 @@ def is_exporting() -> bool:
 
 def keyword_names(op: OpOverload) -> list[str]:
     return [argument.name for argument in op._schema.arguments if argument.kwarg_only]
-
-
-def as_returned(op: OpOverload, outputs: list[torch.Tensor]) -> Any:
-    """The outputs as the op's schema has them: one tensor, a list or a tuple."""
-    first, *others = op._schema.returns
-    if others:
-        return tuple(outputs)
-    return outputs if isinstance(first.type, torch.ListType) else outputs[0]
 
 
 def replicates_implicitly() -> bool:

@@ -1,146 +1,97 @@
-"""An activation between a model's projections, fused with as many of them as is safe."""
+"""How many of an MLP's projections are fused with its activation, and the call at each level."""
 
-import os
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
 
 import torch
-import torch.nn.functional as F
-from torch import Tensor, nn
-from torch.compiler import is_dynamo_compiling
+from torch import Tensor
 from torch.nn import Linear
 
 from fused_act.backends.problems import Tensors
-from fused_act.functional import linear_act, linear_is_watched, mlp
-from fused_act.internals.pytorch import (
-    aten_linear,
-    has_function_mode,
-    has_global_hooks,
-    is_untouched,
-    saved_tensors_are_hooked,
-)
+from fused_act.internals.pytorch import is_untouched, linear_layers_are_watched, weight_and_bias
 from fused_act.ops.definition import Bound
-from fused_act.ops.gemm import eager
+from fused_act.ops.gemm.dispatch import run_fused, run_unfused
+from fused_act.ops.gemm.operands import MlpOperands
 
-# The depths of fusion: the activation alone, with the first projection, and with both.
+# The fusion levels: the activation alone, with the first projections, and with the last one too.
 ALONE, FIRST, BOTH = range(3)
-_TORCH_SOURCES = os.path.dirname(torch.__file__) + os.sep
 
 
-def _is_torchs(function: Any) -> bool:
-    """By its file, since an override may be older than this module, and may copy the name."""
-    code = getattr(function, "__code__", None)
-    return code is not None and code.co_filename.startswith(_TORCH_SOURCES)
+class Decision(NamedTuple):
+    level: int
+    # Why the level is no higher. It is a template, whose fields describe the layer in the way.
+    reason: str | None = None
+    layer: Any = None
 
 
-_CALL, _FORWARD = (f if _is_torchs(f) else None for f in (Linear.__call__, Linear.forward))
+_ALL_FUSED = Decision(BOTH)
 
 
-def modules_are_watched() -> bool:
-    """Whether anything would miss a call of a child, or of a function in its forward."""
-    return has_global_hooks() or has_function_mode() or not _is_torchs(nn.Module.__call__)
+def fusion_level(firsts: Sequence[Any], last: Any) -> Decision:
+    """Decides from the layers as they are now. ``firsts`` holds the gate's and then the up's.
 
-
-def linears_are_watched() -> bool:
-    """Whether a call of any nn.Linear does more than F.linear's own work."""
-    is_stock = _is_torchs(Linear.__call__) and _is_torchs(Linear.forward)
-    return not is_stock or linear_is_watched() or has_global_hooks()
-
-
-def depth_of(firsts: list[Any], last: Any) -> int:
-    """Reading any other layer's weight would bypass LoRA, quantisation, offloading or a hook."""
-    if linears_are_watched():
-        return ALONE
-    if not firsts or not all(map(_is_plain, firsts)):
-        return ALONE
-    if _width(firsts[0]) != _width(firsts[-1]):  # a gate may broadcast
-        return ALONE
-    return BOTH if _is_plain(last) else FIRST
-
-
-def _is_plain(layer: Any) -> bool:
-    """F.linear also takes a sparse weight, a vector for it, and a bias that broadcasts."""
-    if type(layer) is not Linear or not is_untouched(layer):
-        return False
-    weight, bias = layer.weight, layer.bias
-    if not isinstance(weight, Tensor):  # as when torch.fx traces
-        return True
-    is_matrix = weight.layout == torch.strided and weight.ndim == 2
-    return is_matrix and (bias is None or bias.shape == weight.shape[:1])
-
-
-def _width(layer: Linear) -> int:
-    """Pruning may leave ``out_features`` behind."""
-    return layer.weight.shape[0] if isinstance(layer.weight, Tensor) else layer.out_features
-
-
-def eager_mlp(
-    module: nn.Module, x: Any, names: Sequence[str], bound: Bound, layout: str, recompute: bool
-) -> Tensor | None:
-    """What ``with_products`` gives at depth ``BOTH``, if the call is of the commonest kind.
-
-    ``names`` are those of the children, ending in the last projection. They are read from their
-    dictionaries, since nn.Module's attributes cost a one-token call all that fusion saves it.
+    Only a plain nn.Linear is fused. Reading any other layer's weight would bypass LoRA,
+    quantisation or offloading, and a hook on a layer must still fire.
     """
-    if (
-        is_dynamo_compiling()
-        or Linear.forward is not _FORWARD
-        or Linear.__call__ is not _CALL
-        or F.linear is not aten_linear
-        or has_global_hooks()
-        or saved_tensors_are_hooked()  # as in a checkpoint, where the caller must note its choice
-    ):
-        return None
-    children = module._modules
-    found: list[Any] = []
-    for name in names:
-        layer = children.get(name)
-        if type(layer) is not Linear or not is_untouched(layer):
-            return None
-        state = layer.__dict__
-        if "weight" in state or "bias" in state:
-            return None
-        own = state["_parameters"]
-        try:
-            found += own["weight"], own["bias"]
-        except KeyError:  # it is a buffer
-            return None
-    if len(found) == 4:
-        tensors = x, found[0], found[2], found[1], found[3], None, None
-    else:
-        tensors = x, found[0], found[4], found[1], found[5], found[2], found[3]
-    return eager.run(tensors, bound, layout, recompute)
+    if not firsts:
+        return Decision(ALONE)
+    if linear_layers_are_watched():
+        return Decision(ALONE, "nn.Linear.forward or F.linear is overridden")
+    level, gate_shape = ALONE, None
+    for position, layer in enumerate((*firsts, last)):
+        if position == len(firsts):
+            level, gate_shape = FIRST, None
+        if type(layer) is not Linear:
+            return Decision(level, None if layer is None else "{name} is a {kind}", layer)
+        if not is_untouched(layer):
+            return Decision(level, "{name} has a hook", layer)
+        weight, bias = weight_and_bias(layer)
+        shape = weight.shape
+        # F.linear also takes a sparse weight or a vector, and a bias or a gate may broadcast.
+        is_matrix = weight.layout == torch.strided and len(shape) == 2
+        if not is_matrix or (gate_shape or shape) != shape or (bias is not None and bias.shape != shape[:1]):
+            return Decision(level, "{name} is sparse or broadcasts", layer)
+        gate_shape = shape
+    return _ALL_FUSED
 
 
-def with_products(
+def with_gemms(
     x: Tensor,
-    firsts: list[Any],
+    firsts: Sequence[Any],
     last: Any,
-    depth: int,
+    level: int,
     bound: Bound | None,
     layout: str,
     recompute: bool,
 ) -> Tensor:
-    """``last(bound(*firsts(x)))``, where ``last`` may be None. Only ``BOTH`` can recompute."""
-    weight, bias = [layer.weight for layer in firsts], [layer.bias for layer in firsts]
-    if len(firsts) == 1:
-        weight, bias = weight[0], bias[0]
-    options: dict[str, Any] = {"activation": bound, "layout": layout}
-    if depth == BOTH:
-        return mlp(x, weight, last.weight, bias, last.bias, recompute=recompute, **options)
-    value = linear_act(x, weight, bias, **options)
-    return value if last is None else last(value)
+    """Runs the MLP at level FIRST or BOTH. ``last`` may be None. Only BOTH can recompute."""
+    w_in, b_in = weight_and_bias(firsts[0])
+    w_up, b_up = weight_and_bias(firsts[1]) if len(firsts) == 2 else (None, None)
+    w_out, b_out = weight_and_bias(last) if level == BOTH else (None, None)
+    if w_up is not None and (b_in is None) != (b_up is None):
+        b_in, b_up = (torch.zeros_like(b_up), b_up) if b_in is None else (b_in, torch.zeros_like(b_in))
+    operands = MlpOperands(x, w_in, w_out, b_in, b_out, w_up, b_up)
+    recompute = recompute and level == BOTH
+    if bound is None:
+        value = run_unfused(operands, None, layout, recompute)
+    else:
+        value = run_fused(operands, bound, layout, recompute)
+    return value if level == BOTH or last is None else last(value)
 
 
-def one_by_one(
-    inputs: Tensors, firsts: list[Any], last: Any, function: Any, up_comes_first: bool = False
+def layer_by_layer(
+    inputs: Tensors,
+    firsts: Sequence[Any],
+    last: Any,
+    activation: Callable[..., Tensor] | None,
+    up_comes_first: bool = False,
 ) -> Tensor:
-    """Without ``firsts``, the inputs are projected already. A ``function`` of None is the identity.
+    """Runs the MLP at level ALONE. Without ``firsts``, the inputs are projected already.
 
     The model's own order decides what its hooks see, and what LoRA's dropout draws.
     """
     if firsts:
         order = -1 if up_comes_first else 1
         inputs = [layer(inputs[0]) for layer in firsts[::order]][::order]
-    value = inputs[0] if function is None else function(*inputs)
+    value = inputs[0] if activation is None else activation(*inputs)
     return value if last is None else last(value)

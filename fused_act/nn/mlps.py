@@ -3,15 +3,15 @@
 import torch
 from torch import Tensor, nn
 
-from fused_act.functional import recomputed
-from fused_act.internals.pytorch import is_untouched
-from fused_act.nn.fusion import ALONE, BOTH, FIRST, depth_of, eager_mlp, one_by_one, with_products
-from fused_act.ops.checkpoints import as_in_forward
+from fused_act.internals import pytorch
+from fused_act.nn.fusion import ALONE, BOTH, FIRST, fusion_level, layer_by_layer, with_gemms
+from fused_act.ops.checkpoints import as_in_forward, recomputed
+from fused_act.ops.checks import check_is_tensor
 from fused_act.ops.definition import Bound
 from fused_act.ops.names import Activation, resolve
 
 
-class _Block(nn.Module):
+class _MLPLayer(nn.Module):
     _projections: tuple[str, ...]
 
     def __init__(self, activation: Activation, recompute: bool) -> None:
@@ -33,19 +33,18 @@ class _Block(nn.Module):
         self.activation, self.recompute = activation, recompute
 
     def forward(self, x: Tensor) -> Tensor:
-        activation, recompute, names = self.activation, self.recompute, self._projections
+        activation, recompute = self.activation, self.recompute
+        *firsts, last = pytorch.children(self, self._projections)
         is_layer = isinstance(activation, nn.Module)
-        bound = None if is_layer else resolve(activation)
-        if bound and (value := eager_mlp(self, x, names, bound, "gate_up", recompute)) is not None:
-            return value
-        *firsts, last = [getattr(self, name) for name in names]
-        depth = ALONE if is_layer and not is_untouched(activation) else depth_of(firsts, last)
-        depth = as_in_forward(depth, self)
-        if depth == BOTH or (depth == FIRST and not recompute):
-            return with_products(x, firsts, last, depth, resolve(activation), "gate_up", recompute)
+        hooked = is_layer and not pytorch.is_untouched(activation)
+        level = as_in_forward(ALONE if hooked else fusion_level(firsts, last).level, self)
+        if level == BOTH or (level == FIRST and not recompute):
+            check_is_tensor("mlp", "x", x)
+            return with_gemms(x, firsts, last, level, resolve(activation), "gate_up", recompute)
+        function = activation if isinstance(activation, nn.Module) else resolve(activation)
 
         def unfused(x: Tensor) -> Tensor:
-            return one_by_one([x], firsts, last, activation if is_layer else bound)
+            return layer_by_layer([x], firsts, last, function)
 
         return recomputed(unfused, x) if recompute else unfused(x)
 
@@ -56,10 +55,11 @@ class _Block(nn.Module):
         return ", ".join(shown + ["recompute=True"] * self.recompute)
 
 
-class GatedMLP(_Block):
+class GatedMLP(_MLPLayer):
     """``down_proj(activation(gate_proj(x), up_proj(x)))``. It loads a Llama MLP's state_dict.
 
-    With ``recompute``, the backward keeps only the input and repeats the first two products.
+    The output has ``out_features``, which is ``hidden_size`` by default. With ``recompute``, only
+    the input is saved, and the backward repeats the first two matmuls.
     """
 
     __module__ = "fused_act.nn"  # the name that pickles hold
@@ -72,20 +72,23 @@ class GatedMLP(_Block):
         activation: Activation = "swiglu",
         bias: bool = False,
         *,
+        out_features: int | None = None,
         recompute: bool = False,
         device: torch.device | str | None = None,
         dtype: torch.dtype | None = None,
     ) -> None:
         super().__init__(activation, recompute)
+        outputs = hidden_size if out_features is None else out_features
         self.gate_proj = nn.Linear(hidden_size, intermediate_size, bias, device, dtype)
         self.up_proj = nn.Linear(hidden_size, intermediate_size, bias, device, dtype)
-        self.down_proj = nn.Linear(intermediate_size, hidden_size, bias, device, dtype)
+        self.down_proj = nn.Linear(intermediate_size, outputs, bias, device, dtype)
 
 
-class MLP(_Block):
+class MLP(_MLPLayer):
     """``fc2(activation(fc1(x)))``.
 
-    With ``recompute``, the backward keeps only the input and repeats the first product.
+    The output has ``out_features``, which is ``hidden_size`` by default. With ``recompute``, only
+    the input is saved, and the backward repeats the first matmul.
     """
 
     __module__ = "fused_act.nn"
@@ -98,10 +101,12 @@ class MLP(_Block):
         activation: Activation = "gelu",
         bias: bool = True,
         *,
+        out_features: int | None = None,
         recompute: bool = False,
         device: torch.device | str | None = None,
         dtype: torch.dtype | None = None,
     ) -> None:
         super().__init__(activation, recompute)
+        outputs = hidden_size if out_features is None else out_features
         self.fc1 = nn.Linear(hidden_size, intermediate_size, bias, device, dtype)
-        self.fc2 = nn.Linear(intermediate_size, hidden_size, bias, device, dtype)
+        self.fc2 = nn.Linear(intermediate_size, outputs, bias, device, dtype)

@@ -1,7 +1,7 @@
 """Under autocast an op gives the dtype that the unfused code gives."""
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -10,41 +10,14 @@ from fused_act.formula.isolation import in_clean_state
 from fused_act.formula.substitutes import Substitutes
 from fused_act.formula.variants import Variant
 from fused_act.internals import pytorch
-from fused_act.ops.plans import Executor
-from fused_act.ops.pointwise.calls import ORDINARY
+from fused_act.ops.checks import ORDINARY
 
 KEYS = {"cpu": "AutocastCPU", "cuda": "AutocastCUDA", "xpu": "AutocastXPU", "mps": "AutocastMPS"}
 _HALF_DTYPES = (torch.float16, torch.bfloat16)
 
 
-def register(library: torch.library.Library, op: pytorch.OpOverload, executor: Executor) -> None:
-    formula = executor.signature.formula
-    for device_type, key in KEYS.items():
-        # A built-in stands for PyTorch's function of that name. Autocast widens few of those
-        # (softplus), and without a kernel it costs the others nothing.
-        if not formula.built_in or pytorch.aten_has_kernel(formula.name, key):
-            library.impl(formula.name, _kernel(op, executor, device_type), key)
-
-
-def _kernel(
-    op: pytorch.OpOverload, executor: Executor, device_type: str
-) -> Callable[..., torch.Tensor]:
-    @pytorch.hidden_from_dynamo
-    def kernel(*arguments: Any, **options: Any) -> Any:
-        signature = executor.signature
-        variant, _ = signature.formula.select(
-            options | dict(zip(signature.tensor_names, arguments))
-        )
-        if widens(variant, arguments[0].dtype, device_type):
-            arguments = (arguments[0].float(), *arguments[1:])
-        with torch.autocast(device_type, enabled=False):
-            return op(*arguments, **options)
-
-    return kernel
-
-
-def cast_for_product(arguments: Sequence[Any], device_type: str) -> list[Any]:
-    """As autocast does for F.linear. An activation's own tensors come as a list, and stay."""
+def cast_for_matmul(arguments: Sequence[Any], device_type: str) -> list[Any]:
+    """Casts the tensors among them as autocast does for F.linear."""
     dtype = torch.get_autocast_dtype(device_type)
     return [
         _cast(t, dtype)

@@ -5,10 +5,13 @@ Whether a call is fused depends on hooks and modes, which may come or go between
 
 import collections
 import weakref
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
 
+import torch
+from torch import Tensor
 from torch.compiler import is_dynamo_compiling
+from torch.utils.checkpoint import checkpoint
 
 from fused_act.internals import pytorch
 
@@ -20,7 +23,7 @@ _to_come = weakref.WeakKeyDictionary[Any, dict[_Key, Iterator[Any]]]()
 
 
 def as_in_forward(choice: _Choice, *choosers: object) -> _Choice:
-    """The choice itself, but in a recomputation the one that they made at this call's turn."""
+    """Returns the choice. In a recomputation, returns the forward's choice at the same call."""
     if is_dynamo_compiling() or (found := pytorch.current_checkpoint()) is None:
         return choice
     (region, recomputation), key = found, tuple(map(id, choosers))
@@ -32,3 +35,11 @@ def as_in_forward(choice: _Choice, *choosers: object) -> _Choice:
         _to_come.setdefault(recomputation, {}).setdefault(key, iter(made)), choice
     )
     return earlier
+
+
+def recomputed(function: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
+    """What ``recompute=True`` means where the GEMM ops cannot be used."""
+    infers = not is_dynamo_compiling() and torch.is_inference_mode_enabled()
+    saves = torch.is_grad_enabled() and not infers
+    result: Tensor = checkpoint(function, x, use_reentrant=False) if saves else function(x)
+    return result

@@ -10,7 +10,7 @@ import torch
 from fused_act.backends.problems import LAYOUTS
 from fused_act.backends.select import scope
 from fused_act.formula.variants import read_formula
-from fused_act.ops.pointwise.pointwise_ops import Registration
+from fused_act.ops.pointwise.registration import PointwiseForward
 from fused_act.ops.pointwise.signature import SHARED_TENSORS, Signature
 from fused_act.ops.snapshot import Snapshot
 
@@ -25,12 +25,12 @@ class Op:
     __name__: str
 
     def __init__(self, signature: Signature) -> None:
-        self._registration = Registration(signature)
+        self._registration = PointwiseForward(signature)
         self._adopt(signature)
 
     def _adopt(self, signature: Signature) -> None:
         self._signature = signature
-        self._overload: _Function = self._registration.op
+        self._overload: _Function = self._registration.overloads[0]
         self.__name__ = signature.formula.name
         self.__doc__ = signature.formula.function.__doc__
         self.__signature__ = signature.python()
@@ -175,7 +175,7 @@ def define(
             )
         _snapshots[key] = snapshot
     if key in _defined:
-        _defined[key]._registration.replace(signature)
+        _defined[key]._registration.redefine(signature)
         _defined[key]._adopt(signature)
     else:
         _defined[key] = Op(signature)

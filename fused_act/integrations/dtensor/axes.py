@@ -1,14 +1,15 @@
 """How a call's tensors lie along the dimensions of its value: all that sharding needs to know."""
 
-import math
-from collections.abc import Callable, Mapping, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
 
 import torch
 
 from fused_act.backends.problems import PointwiseProblem, Role
-from fused_act.ops.plans import Executor
-from fused_act.ops.pointwise.calls import Arguments
+from fused_act.ops.checks import given
+from fused_act.ops.plans import Arguments
+from fused_act.ops.pointwise.calls import PointwiseCall
+from fused_act.ops.quantize import QuantizeCall, dense_strides
 
 # For each dimension of the value that a tensor varies along, the tensor's own dimension.
 Axes = Mapping[int, int]
@@ -31,10 +32,6 @@ class Division(NamedTuple):
     # Dimensions that cannot be cut just anywhere, each with its number of indivisible pieces.
     pieces: Mapping[int, int]
     x: int = 0  # an index into the inputs
-
-
-# Checks a call, given as the op's tensors in one flat sequence and its options.
-Describe = Callable[[Arguments, Mapping[str, Any]], Division]
 
 
 def axes_of(tensor: torch.Tensor, role: Role, shape: Sequence[int]) -> Axes:
@@ -60,10 +57,6 @@ def same_axes(rank: int) -> Axes:
     return {dim: dim for dim in range(rank)}
 
 
-def dense_strides(shape: Sequence[int]) -> list[int]:
-    return [math.prod(shape[dim + 1 :]) for dim in range(len(shape))]
-
-
 def packed_pieces(problem: PointwiseProblem) -> dict[int, int]:
     """A gate and its up must be on one rank."""
     if problem.layout is None:
@@ -71,25 +64,34 @@ def packed_pieces(problem: PointwiseProblem) -> dict[int, int]:
     return {len(problem.shape) - 1: problem.shape[-1] if problem.layout == "interleaved" else 1}
 
 
-def elementwise(executor: Executor) -> Describe:
-    def describe(arguments: Arguments, options: Mapping[str, Any]) -> Division:
-        call = executor.describe(arguments, options)
-        problem, positions = call.problem, call.positions
-        axes = [
-            axes_of(t, role, problem.shape) for t, role in zip(call.inputs, problem.input_roles)
-        ]
+def pointwise_division(call: PointwiseCall) -> Division:
+    problem, positions = call.problem, call.positions
+    axes = [axes_of(t, role, problem.shape) for t, role in zip(call.inputs, problem.input_roles)]
 
-        def output(source: torch.Tensor | None) -> Output:
-            if source is None:
-                return Output(same_axes(len(problem.shape)), problem.shape, problem.dtype)
-            i = next(i for i, tensor in enumerate(call.inputs) if tensor is source)
-            return Output(axes[i], source.shape, source.dtype, gradient_of=positions[i])
+    def output(source: torch.Tensor | None) -> Output:
+        if source is None:
+            return Output(same_axes(len(problem.shape)), problem.shape, problem.dtype)
+        i = next(i for i, tensor in enumerate(call.inputs) if tensor is source)
+        return Output(axes[i], source.shape, source.dtype, gradient_of=positions[i])
 
-        return Division(
-            [axes[positions.index(position)] for position in range(len(axes))],
-            list(map(output, call.gradient_of)),
-            packed_pieces(problem),
-            x=positions[0],
-        )
+    inputs = [axes[positions.index(position)] for position in range(len(axes))]
+    outputs = list(map(output, call.gradient_of))
+    return Division(inputs, outputs, packed_pieces(problem), x=positions[0])
 
-    return describe
+
+def quantize_division(call: QuantizeCall, tensors: Arguments) -> Division:
+    (x, up, bias, row_scale, _, *learnable), (fp8, scale_shape) = tensors, call
+    value = fp8.pointwise
+    # In the problem's order, the activation's tensors come before the bias. In the op's, last.
+    roles = zip(given(x, up, *learnable, bias, row_scale), value.input_roles)
+    found = [axes_of(tensor, role, value.shape) for tensor, role in roles]
+    start = len(given(x, up))
+    end = start + len(learnable)
+    ordered = [*found[:start], *found[end:], *[{}] * fp8.static, *found[start:end]]
+
+    whole, pieces = same_axes(len(value.shape)), packed_pieces(value)
+    if not fp8.static and value.layout in (None, "interleaved"):
+        pieces[len(value.shape) - 1] = scale_shape[-1]  # all that shares a scale is on one rank
+    q = Output(whole, value.shape, fp8.dtype, dense_strides(value.shape))
+    scale = Output({} if fp8.static else whole, scale_shape, torch.float32, call.scale_strides)
+    return Division(ordered, [q, scale], pieces)

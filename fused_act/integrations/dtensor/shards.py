@@ -1,6 +1,6 @@
 """Runs a call on DTensors, below autograd: moves what must move, and calls the op on each shard."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -8,12 +8,14 @@ from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Replicate
 
-from fused_act.integrations.dtensor.axes import Describe, Output, dense_strides
+from fused_act.integrations.dtensor.axes import Output, pointwise_division, quantize_division
 from fused_act.integrations.dtensor.placements import Input, Placements, choose, like_source
 from fused_act.internals import pytorch
 from fused_act.internals.optional import Integration
-from fused_act.ops import plans
-from fused_act.ops.pointwise.calls import Arguments, given
+from fused_act.ops.checks import given
+from fused_act.ops.family import LibraryOp
+from fused_act.ops.plans import Arguments, Options, PlanCache, plan_key, settle
+from fused_act.ops.quantize import QuantizeCall, dense_strides
 
 
 class _Result(NamedTuple):
@@ -27,81 +29,71 @@ class _Result(NamedTuple):
         return DTensor.from_local(shard, mesh, self.placements, shape=shape, stride=self.strides)
 
 
-class _Plan(NamedTuple):
+class _Sharding(NamedTuple):
     inputs: Sequence[Placements]
     results: Sequence[_Result]
 
 
-_plans = plans.Plans[_Plan]()
+_plans = PlanCache[_Sharding]()
 _IMPLICIT = Integration("implicit_replication", "its ops take no plain tensor beside a DTensor")
 
 
 @torch.no_grad()
-def run(
-    op: pytorch.OpOverload,
-    describe: Describe,
-    arguments: Sequence[Any],
-    options: Mapping[str, Any],
-) -> Any:
-    flat = [t for each in arguments for t in (each if isinstance(each, list) else [each])]
-    tensors = given(*flat)
-    mesh = _common_mesh(op, tensors)
-    plan = _plan(describe, flat, options, mesh)
+def run(op: LibraryOp[Any], arguments: Arguments, options: Options) -> list[Tensor]:
+    tensors = given(*arguments)
+    mesh = _common_mesh(op.overloads[0].name(), tensors)
+    plan = _plan(op, arguments, options, mesh)
 
     if mesh.get_coordinate() is None:  # this rank is outside the mesh
         dtypes = [result.output.dtype for result in plan.results]
         shards = [torch.empty(0, dtype=dtype, device=mesh.device_type) for dtype in dtypes]
     else:
         inputs = (_shard(tensor, mesh, target) for tensor, target in zip(tensors, plan.inputs))
-        returned = op(*_replaced(arguments, inputs), **options)
-        shards = [returned] if isinstance(returned, Tensor) else returned
+        shards = op.dispatch([t if t is None else next(inputs) for t in arguments], options)
         shards = [_in_order(shard, result.order) for shard, result in zip(shards, plan.results)]
 
     outputs: list[Tensor] = []
     for shard, result in zip(shards, plan.results, strict=True):
         joined, source = result.joined(shard, mesh), result.output.gradient_of
         outputs.append(joined if source is None else _as_gradient(joined, tensors[source]))
-    return pytorch.as_returned(op, outputs)
+    return outputs
 
 
-def _common_mesh(op: pytorch.OpOverload, tensors: Sequence[Tensor]) -> DeviceMesh:
+def _common_mesh(name: str, tensors: Sequence[Tensor]) -> DeviceMesh:
     mesh = next(tensor.device_mesh for tensor in tensors if isinstance(tensor, DTensor))
     for tensor in tensors:
         if isinstance(tensor, DTensor):
             if tensor.device_mesh != mesh:
                 raise ValueError(
-                    f"{op.name()}: one input is on {mesh} and another on {tensor.device_mesh}. "
+                    f"{name}: one input is on {mesh} and another on {tensor.device_mesh}. "
                     "Put them on one mesh."
                 )
         elif tensor.numel() != 1 and not _IMPLICIT.attempt(pytorch.replicates_implicitly):
             raise TypeError(
-                f"{op.name()}: a plain tensor of shape {tuple(tensor.shape)} is mixed with "
+                f"{name}: a plain tensor of shape {tuple(tensor.shape)} is mixed with "
                 "DTensors. Convert it with distribute_tensor or DTensor.from_local."
             )
     return mesh
 
 
 def _plan(
-    describe: Describe, arguments: Arguments, options: Mapping[str, Any], mesh: DeviceMesh
-) -> _Plan:
+    op: LibraryOp[Any], arguments: Arguments, options: Options, mesh: DeviceMesh
+) -> _Sharding:
     tensors = given(*arguments)
     if any(isinstance(n, torch.SymInt) for t in tensors for n in (*t.shape, *t.stride())):
-        return _make_plan(describe, arguments, options, mesh)
-    key = (
-        *plans.plan_key(arguments, plans.settle(dict(options))),
-        *[_placements(tensor, mesh) for tensor in tensors],
-        mesh.shape,
-        describe,
-        plans.redefinitions(),
-    )
-    return _plans.get(key) or _plans.add(key, _make_plan(describe, arguments, options, mesh))
+        return _make_plan(op, arguments, options, mesh)
+    key = op, mesh.shape, plan_key(arguments, settle(dict(options)), lambda t: _placements(t, mesh))
+    return _plans.get(key) or _plans.add(key, _make_plan(op, arguments, options, mesh))
 
 
 def _make_plan(
-    describe: Describe, arguments: Arguments, options: Mapping[str, Any], mesh: DeviceMesh
-) -> _Plan:
+    op: LibraryOp[Any], arguments: Arguments, options: Options, mesh: DeviceMesh
+) -> _Sharding:
     # The whole call is checked, and so every rank raises, before any of them waits for another.
-    division = describe([t if t is None else _stand_in(t) for t in arguments], options)
+    proxies = [t if t is None else _proxy(t) for t in arguments]
+    call = op.describe(proxies, options)
+    quantizes = isinstance(call, QuantizeCall)
+    division = quantize_division(call, proxies) if quantizes else pointwise_division(call)
     tensors = given(*arguments)
     inputs = [Input(_placements(tensor, mesh), tensor.numel()) for tensor in tensors]
     choice = choose(division, inputs, mesh.shape)
@@ -115,10 +107,10 @@ def _make_plan(
         strides = dense_strides([output.shape[dim] for dim in order])
         return _Result(output, placements, tuple(strides[order.index(dim)] for dim in dims), order)
 
-    return _Plan(choice.inputs, list(map(result, division.outputs, choice.outputs)))
+    return _Sharding(choice.inputs, list(map(result, division.outputs, choice.outputs)))
 
 
-def _stand_in(tensor: Tensor) -> Tensor:
+def _proxy(tensor: Tensor) -> Tensor:
     """Has the whole shape and no data. A view of the DTensor itself could communicate."""
     return torch.empty((), dtype=tensor.dtype, device=tensor.device).expand(tensor.shape)
 
@@ -134,15 +126,6 @@ def _shard(tensor: Tensor, mesh: DeviceMesh, target: Placements) -> Tensor:
         whole = tensor if isinstance(tensor, DTensor) else DTensor.from_local(tensor, mesh)
         tensor = whole.redistribute(placements=target)
     return tensor.to_local() if isinstance(tensor, DTensor) else tensor
-
-
-def _replaced(arguments: Sequence[Any], tensors: Iterator[Tensor]) -> list[Any]:
-    def replace(argument: Any) -> Any:
-        if isinstance(argument, list):
-            return list(map(replace, argument))
-        return None if argument is None else next(tensors)
-
-    return list(map(replace, arguments))
 
 
 def _in_order(shard: Tensor, order: tuple[int, ...] | None) -> Tensor:

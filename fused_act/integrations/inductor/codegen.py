@@ -24,8 +24,7 @@ from fused_act.backends import devices
 from fused_act.formula.listing import constant, in_range
 from fused_act.formula.lowering import Target, lower
 from fused_act.formula.primitives import PRIMITIVES, primitive_name
-from fused_act.integrations.inductor import decompositions
-from fused_act.integrations.inductor.decompositions import INDUCTOR
+from fused_act.integrations.inductor.nodes import INDUCTOR, graph_of, pointwise
 from fused_act.internals.pytorch import OpOverload
 
 _LOGARITHMS = {"log": math.log, "log2": math.log2, "log10": math.log10}
@@ -55,7 +54,7 @@ def _add_pointwise() -> None:
     for name in used + [row.inductor or name for name, row in rows]:
         getattr(OpsHandler, name)
 
-    node, through_aten = decompositions.pointwise, fallback_handler(decompositions.pointwise, False)
+    node, through_aten = pointwise, fallback_handler(pointwise, False)
     # Never undone, since a graph that is being compiled may hold the node already.
     register_lowering(node, type_promotion_kind=None)(
         lambda *arguments: INDUCTOR.attempt(_pointwise, *arguments) or through_aten(*arguments)
@@ -68,7 +67,7 @@ def _add_pointwise() -> None:
 def _pointwise(
     operands: Sequence[Any], formula: str, fast: bool, dtype: torch.dtype, like: int
 ) -> Any:
-    graph, device = decompositions.graph_of(formula), operands[0].get_device()
+    graph, device = graph_of(formula), operands[0].get_device()
     capability = devices.capability_of(device)
     if device.type == "cuda":  # the expansions suit a GPU; a CPU's vector library is as good
         lower(graph, Target.of(capability, "fast" if fast else "accurate", dtype))

@@ -1,97 +1,57 @@
-"""Which calls Inductor gets, and the node that stands for each of their results in its graph.
-
-A formula stays one node until code is generated. Spelled out in ATen, its float32 intermediates
-could be kept for the backward, and its special functions would be libdevice's slower ones.
-"""
+"""Decides which calls Inductor computes itself, and which call our kernels."""
 
 import functools
 import itertools
 import json
-from collections.abc import Callable
 from typing import Any
 
 import torch
 
-from fused_act.backends import aten
-from fused_act.backends.problems import Tensors
-from fused_act.formula.listing import Listing, to_graph
-from fused_act.integrations.inductor import cpu_scalars
-from fused_act.internals import pytorch
-from fused_act.internals.optional import Integration
-from fused_act.ops.plans import Executor, settle
-from fused_act.ops.pointwise.calls import Call
-
-INDUCTOR = Integration("Inductor", "compiled code calls its ops without fusing them with others")
-
-_library = torch.library.Library("_fused_act", "FRAGMENT")
-# The operands have one shape. ``formula`` is a Listing with one result, computed in float32.
-_library.define(
-    "pointwise(Tensor[] operands, str formula, bool fast, ScalarType dtype, int like) -> Tensor",
-    tags=(torch.Tag.pointwise, torch.Tag.flexible_layout),
-)
-pointwise = torch.ops._fused_act.pointwise.default
+from fused_act.formula.listing import Listing
+from fused_act.integrations.inductor.nodes import INDUCTOR, pointwise, to_gpu
+from fused_act.ops.checks import given
+from fused_act.ops.family import LibraryOp
+from fused_act.ops.plans import Arguments, settle
+from fused_act.ops.pointwise.calls import PointwiseCall
+from fused_act.ops.pointwise.registration import PointwiseOp
 
 
-def graph_of(formula: str) -> torch.fx.Graph:
-    return to_graph(Listing(*json.loads(formula)))
-
-
-@torch.library.register_fake(pointwise, lib=_library)
-def _allocate(
-    operands: Tensors, formula: str, fast: bool, dtype: torch.dtype, like: int
-) -> torch.Tensor:
-    return torch.empty_like(operands[like], dtype=dtype)
-
-
-def _evaluate(operands: Tensors, formula: str, *options: Any) -> torch.Tensor:
-    """For Inductor's constant folding, and compilers that borrow its decompositions."""
-    (result,) = aten.function_of(graph_of(formula))(*(x.float() for x in operands))
-    output: torch.Tensor = _allocate(operands, formula, *options)
-    return output.copy_(result)
-
-
-_library.impl(pointwise, _evaluate, "CompositeExplicitAutograd")
-
-
-def offer(op: pytorch.OpOverload, executor: Executor) -> None:
-    """Importing Inductor takes seconds, so this waits for whoever does, if they have not yet."""
+def connect(op: LibraryOp[Any]) -> None:
+    is_pointwise = isinstance(op, PointwiseOp)
+    # A GEMM op can have a CPU scalar only among the activation's tensors, and so only in its twin.
+    overloads = op.overloads[1:] if op.has_matmul else op.overloads
 
     def decompose(*arguments: Any, **options: Any) -> Any:
-        call = executor.describe(arguments, settle(options))
-        if moved := cpu_scalars.on_one_device(arguments):
-            results = op(*moved, **options)
-            if call.problem.math.output_mask is None:
-                return results
-            pairs = zip(results, call.gradient_of)
-            return [t if source is None else t.to(source.device) for t, source in pairs]
-        if options["backend"] != "auto" or not _ties(call):
-            return NotImplemented
-        results = _results(call)
-        return results[0] if call.problem.math.output_mask is None else results
+        tensors = op.flatten(arguments)
+        call = op.describe(tensors, settle(options)) if is_pointwise else None
+        if moved := _on_one_device(tensors):
+            results = op.dispatch(moved, options)
+            pairs = zip(results, call.gradient_of if call else [None] * len(results))
+            return op.returned([t if like is None else t.to(like.device) for t, like in pairs])
+        if call and options["backend"] == "auto" and _ties(call):
+            return op.returned(_results(call))
+        return NotImplemented
 
-    _register(op, decompose, exact_strides=False)
-
-
-def offer_cpu_scalars(op: pytorch.OpOverload) -> None:
-    """For an op that always keeps its kernel, and whose outputs are on the GPU if an input is."""
-
-    def decompose(*arguments: Any, **options: Any) -> Any:
-        moved = cpu_scalars.on_one_device(arguments)
-        return op(*moved, **options) if moved else NotImplemented
-
-    _register(op, decompose, exact_strides=True)
-
-
-def _register(op: pytorch.OpOverload, decompose: Callable[..., Any], exact_strides: bool) -> None:
     def add(_module: Any) -> None:
         from fused_act.integrations.inductor import codegen
 
-        codegen.add_decomposition(op, decompose, exact_strides)
+        for overload in overloads:
+            codegen.add_decomposition(overload, decompose, exact_strides=not is_pointwise)
 
+    # Importing Inductor takes seconds, so this waits for whoever does.
     INDUCTOR.when_imported("torch._inductor.lowering", add)
 
 
-def _ties(call: Call) -> bool:
+def _on_one_device(tensors: Arguments) -> Arguments | None:
+    """Moves CPU scalars to the call's GPU. Returns None if nothing has to move."""
+    found = {tensor.device for tensor in given(*tensors)}
+    if len(found) != 2 or torch.device("cpu") not in found:
+        return None
+    (device,) = found - {torch.device("cpu")}
+    return [t if t is None or t.device == device else to_gpu(t, device) for t in tensors]
+
+
+def _ties(call: PointwiseCall) -> bool:
     """Inductor is slower with packed tensors, and takes more passes for a summed gradient."""
     problem = call.problem
     return (
@@ -103,7 +63,7 @@ def _ties(call: Call) -> bool:
     )
 
 
-def _results(call: Call) -> list[torch.Tensor]:
+def _results(call: PointwiseCall) -> list[torch.Tensor]:
     problem = call.problem
     listing, operands = (
         problem.math.steps,

@@ -1,6 +1,5 @@
 """An elementwise op as plain PyTorch code, in which no size is fixed."""
 
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -8,16 +7,30 @@ from torch import Tensor
 from fused_act.backends.problems import PointwiseProblem, Tensors, pack
 from fused_act.formula.listing import constant
 from fused_act.formula.primitives import primitive_name
-from fused_act.integrations.onnx import untraced
+import contextlib
+from collections.abc import Iterator
 from fused_act.integrations.onnx.spellings import SPELLINGS
-from fused_act.ops.plans import Executor
+from fused_act.ops.plans import Arguments, Options
+from fused_act.ops.pointwise.registration import PointwiseOp
 from fused_act.ops.pointwise.calls import sum_like
 
 
-def plain(executor: Executor, /, *arguments: Any, **options: Any) -> Any:
-    """What the executor's op returns, a forward or a backward."""
+@contextlib.contextmanager
+def untraced() -> Iterator[None]:
+    """For checks. Under torch.jit.trace a size is a tensor, and comparing it warns."""
+    if (state := torch._C._get_tracing_state()) is None:
+        yield  # setting it below autograd fails an assertion
+        return
+    torch._C._set_tracing_state(None)  # type: ignore[attr-defined]
+    try:
+        yield
+    finally:
+        torch._C._set_tracing_state(state)  # type: ignore[attr-defined]
+
+
+def plain(op: PointwiseOp, tensors: Arguments, options: Options) -> list[Tensor]:
     with untraced():
-        problem, inputs, gradient_of = executor.describe(arguments, options)
+        problem, inputs, gradient_of = op.describe(tensors, options)
     results, outputs = iter(_evaluate(problem, inputs)), []
     for source, role in zip(gradient_of, problem.output_roles):
         result = next(results)
@@ -29,7 +42,7 @@ def plain(executor: Executor, /, *arguments: Any, **options: Any) -> Any:
         with untraced():
             shared = result.ndim != source.ndim or result.shape != source.shape
         outputs.append(cast(sum_like(result, source, role) if shared else result, source.dtype))
-    return outputs[0] if problem.math.output_mask is None else outputs
+    return outputs
 
 
 def _evaluate(problem: PointwiseProblem, inputs: Tensors) -> list[Tensor]:

@@ -7,28 +7,18 @@ import torch
 from torch import Tensor
 
 from fused_act.backends.problems import FP8_DTYPES, MIN_AMAX
-from fused_act.integrations import onnx
 from fused_act.integrations.onnx.plain_pointwise import cast
-from fused_act.ops import quantize  # noqa: F401
-from fused_act.ops.encoding import DecodedActivation
+from fused_act.ops.plans import Options
+from fused_act.ops.quantize import decode_activation
 
 
-def _plain(
-    x: Tensor,
-    up: Tensor | None = None,
-    bias: Tensor | None = None,
-    row_scale: Tensor | None = None,
-    scale: Tensor | None = None,
-    learnable: Any = (),
-    **options: Any,
-) -> tuple[Tensor, Tensor]:
+def plain(tensors: Any, options: Options) -> list[Tensor]:
+    x, up, bias, row_scale, scale, *learnable = tensors
     if torch.jit.is_tracing():
         raise NotImplementedError(
             "act_quant: the TorchScript exporter cannot cast to FP8. Export with dynamo=True."
         )
-    activation = DecodedActivation.decode(
-        {**options, "activation": options["activation"] or "linear"}, learnable
-    )
+    activation = decode_activation(options, learnable)
     # Widened, so that the value is rounded only once.
     inputs = [
         cast(t, torch.promote_types(t.dtype, torch.float32)) for t in (x, up) if t is not None
@@ -46,9 +36,4 @@ def _plain(
             nearest = torch.pow(2.0, torch.round(scale.log() / math.log(2)))
             scale = torch.where(nearest < scale, 2 * nearest, nearest)
         scaled = (groups * scale.unsqueeze(-1).reciprocal()).reshape(value.shape)
-    return scaled.clamp(-largest, largest).to(dtype), scale
-
-
-_library = torch.library.Library("fused_act", "FRAGMENT")
-for _op in (torch.ops.fused_act.act_quant, torch.ops.fused_act._act_quant_learnable):
-    onnx.register(_library, _op.default, _plain)
+    return [scaled.clamp(-largest, largest).to(dtype), scale]

@@ -1,6 +1,6 @@
-"""The backward of ``linear_act`` and ``mlp``, and what it keeps.
+"""The backward of ``linear_act`` and ``mlp``, and what it saves.
 
-One kernel computes the first layer, but autograd sees the graph that F.linear would leave:
+One kernel computes the first projections, but autograd sees the graph that F.linear would leave:
 
     x ─ _InputGradient ┬ _Projection (gate) ┬ _Output (the activation, and any last projection)
                        └ _Projection (up) ──┘
@@ -9,8 +9,8 @@ A single weight's ``_Projection`` takes x itself. Each weight joins at a node wi
 each node computes only what this backward pass asks for. Pipelining's split backward needs both.
 """
 
+import functools
 import math
-from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -19,113 +19,96 @@ from torch import Tensor
 from fused_act.backends.problems import Tensors
 from fused_act.formula.variants import Formula, Math
 from fused_act.internals import pytorch
+from fused_act.ops.checks import needs_gradient
 from fused_act.ops.encoding import DecodedActivation, op_of
-from fused_act.ops.family import call
-from fused_act.ops.gemm import execution
-from fused_act.ops.gemm.operands import BLOCK, LAYER, Block, linear
-from fused_act.ops.pointwise.autograd import needs_gradient
-
-_Forward = Callable[[Any], Tensor]
-# From an op's tensors and options, the forward of any tensors like those. If ``planned``, that
-# skips the dispatcher.
-Prepare = Callable[[Any, Mapping[str, Any], bool], _Forward]
+from fused_act.ops.gemm.gemm_ops import LINEAR_ACT_FOR_BACKWARD, MLP_BACKWARD, GemmOp
+from fused_act.ops.gemm.operands import BackwardOperands, MlpOperands, linear
+from fused_act.ops.plans import Options, Plan
 
 # In older versions, holding a Python Function's node does not keep it alive.
 _NODES_OWN_THEMSELVES = torch.__version__ >= "2.14"
 
 
 class _Setup(NamedTuple):
-    """All of a forward but its tensors."""
+    """What the backward knows of its forward, besides the saved tensors."""
 
-    options: Mapping[str, Any]
+    options: Options
     formula: Formula
     recompute: bool
-    weights: int  # of the first layer
-    project: execution.Plan  # gives any pre-activations to keep, and then the value
+    weights: int  # of the first projections
 
 
-def prepare_linear_act(example: Any, options: Mapping[str, Any], planned: bool) -> _Forward:
-    absent = [None] * (LAYER - len(example))
-    setup = _set_up([*example, *absent], options, planned)
-    return lambda tensors: _forward(setup, None, None, (*tensors, *absent))
+def recorder(
+    linear_act: GemmOp,
+    example: MlpOperands,
+    options: Options,
+    learnable: Tensors = (),
+    planned: bool = False,
+) -> Plan:
+    """Returns a forward that records autograd's graph, for operands like the example.
 
-
-def prepare_mlp(example: Any, options: Mapping[str, Any], planned: bool) -> _Forward:
-    absent: list[Any] = [None] * (BLOCK - len(example))
-    first = *Block(*example[:BLOCK]).layer, *example[BLOCK:]
-    # If only the last layer learns, the value is all that it needs.
-    frozen = not needs_gradient(first) and not options.get("recompute")
-    setup = _set_up(first, options, planned, value_only=frozen)
-
-    def mlp(tensors: Sequence[Any]) -> Any:
-        x, w_in, w_out, b_in, b_out, *others = [*tensors, *absent]
-        if frozen:
-            return linear(setup.project((x, w_in, b_in, *others))[0], w_out, b_out)
-        return _forward(setup, w_out, b_out, (x, w_in, b_in, *others))
-
-    return mlp
-
-
-def _set_up(
-    example: Any, options: Mapping[str, Any], planned: bool, value_only: bool = False
-) -> _Setup:
+    If it is ``planned``, its GEMM skips the dispatcher.
+    """
     options = dict(options)
     recompute, formula = options.pop("recompute", False), op_of(options)._signature.formula
-    keeps = not (value_only or recompute or formula.saves_output)
+    # If only the last projection requires grad, the value is all that the backward needs.
+    before_last = *example._replace(w_out=None, b_out=None), *learnable
+    frozen = not recompute and not needs_gradient(before_last)
+    op = linear_act if frozen or recompute or formula.saves_output else LINEAR_ACT_FOR_BACKWARD
 
-    def through_op(tensors: Any) -> Any:
-        layer, learnable = tensors[:LAYER], tensors[LAYER:]
-        if keeps:
-            return call("_linear_act_for_backward", *layer, None, learnable=learnable, **options)
-        return [call("linear_act", *layer, learnable=learnable, **options)]
+    def through_dispatcher(operands: MlpOperands) -> list[Tensor]:
+        return op.dispatch((*operands, *learnable), options)
 
-    executor = execution.KEEPING if keeps else execution.LAYER
-    project = executor.plan(example, options) if planned else through_op
-    return _Setup(options, formula, recompute, 1 if example[3] is None else 2, project)
+    project = op.make_plan(example, options) if planned else through_dispatcher
+    if frozen:
+        return lambda operands: [linear(project(operands)[0], operands.w_out, operands.b_out)]
+    setup = _Setup(options, formula, recompute, len(example.projections))
+    return functools.partial(_forward, setup, project, learnable)
 
 
-def _forward(setup: _Setup, w_out: Any, b_out: Any, tensors: tuple[Any, ...]) -> Tensor:
-    x, weight, bias, up_weight, up_bias, *learnable = tensors
-    if x.ndim > 2 and not x.is_contiguous():  # a copy, where F.linear would save one
+def _forward(setup: _Setup, project: Plan, learnable: Tensors, operands: Any) -> list[Tensor]:
+    x, w_in, w_out, b_in, b_out, w_up, b_up, _ = operands
+    if x.ndim > 2 and not x.is_contiguous():  # F.linear would save a copy too
         x = _rows(x).view(x.shape)
+        operands = operands._replace(x=x)
     with torch.set_grad_enabled(False):
-        *kept, value = setup.project((x, *tensors[1:]))
+        *computed, value = project(operands)
     # F.linear saves views, which keep their memory when something assigns to a tensor's .data.
-    weight, saved_x = weight[...], x if x.ndim == 2 else x[...]
-    if up_weight is None:
-        result = kept[0] if kept else _placeholder(value, weight)
-        preactivations = [_Projection.apply((result, saved_x, True), x, weight, bias)]
+    w_in, saved_x = w_in[...], x if x.ndim == 2 else x[...]
+    if w_up is None:
+        result = computed[0] if computed else _placeholder(value, w_in)
+        preactivations = [_Projection.apply((result, saved_x, True), x, w_in, b_in)]
     else:
-        up_weight = up_weight[...]
-        preactivations = kept or [_placeholder(value, weight) for _ in range(2)]
+        w_up = w_up[...]
+        preactivations = computed or [_placeholder(value, w_in) for _ in range(2)]
         if x.requires_grad:
-            preactivations = [*_InputGradient.apply((preactivations, weight, up_weight), x)]
-        for i, (w, b) in enumerate(((weight, bias), (up_weight, up_bias))):
+            preactivations = [*_InputGradient.apply((preactivations, w_in, w_up), x)]
+        for i, (w, b) in enumerate(((w_in, b_in), (w_up, b_up))):
             if w.requires_grad or (b is not None and b.requires_grad):
                 source = preactivations[i]
                 preactivations[i] = _Projection.apply(
                     (source.detach(), saved_x, False), source, w, b
                 )
-    layer: tuple[Any, ...] = ()
+    to_recompute = None
     if setup.recompute:
-        bias, up_bias = (b if b is None else b[...] for b in (bias, up_bias))
-        layer = saved_x, weight, bias, up_weight, up_bias
+        b_in, b_up = (b if b is None else b[...] for b in (b_in, b_up))
+        to_recompute = MlpOperands(saved_x, w_in, b_in=b_in, w_up=w_up, b_up=b_up)
     w_out = w_out if w_out is None else w_out[...]
     # A checkpoint stops recomputing once all is saved, which a Function does only when it returns.
-    # Being apart, the last product is skipped then, as eager's is.
+    # In a node of its own, the last matmul is skipped then, as eager's is.
     apart = w_out is not None and pytorch.saved_tensors_are_hooked()
     result, _ = _Output.apply(
-        (setup, value, layer, apart), w_out, b_out, *preactivations, *learnable
+        (setup, value, to_recompute, apart), w_out, b_out, *preactivations, *learnable
     )
-    return _LastProduct.apply((value, w_out, b_out), result) if apart else result  # type: ignore[no-any-return]
+    return [_LastMatmul.apply((value, w_out, b_out), result) if apart else result]
 
 
 def _placeholder(like: Tensor, weight: Tensor) -> Tensor:
-    """Stands in autograd's graph for a projection's result that is not kept."""
+    """Takes the place, in autograd's graph, of a projection's result that is not saved."""
     return like.new_empty_strided((*like.shape[:-1], weight.shape[0]), [0] * like.ndim)
 
 
-# Each Function's first argument is a tuple, whose tensors are no inputs to autograd. One that is
+# Each Function's first argument is a tuple, whose tensors are not inputs to autograd. One that is
 # saved keeps its own history, through which a second derivative finds its way.
 
 
@@ -181,17 +164,17 @@ class _Output(pytorch.SingleLevelFunction):
 
     @staticmethod
     def forward(ctx: Any, known: Any, w_out: Any, b_out: Any, *tensors: Tensor) -> Any:
-        ctx.setup, value, layer, apart = known
+        ctx.setup, value, to_recompute, apart = known
         weights = ctx.setup.weights
-        if layer:
-            kept = layer
+        if to_recompute:
+            saved = to_recompute
         elif ctx.setup.formula.saves_output:
-            kept, ctx.placeholder = (value,), tensors[0]
+            saved, ctx.placeholder = (value,), tensors[0]
         else:
-            kept = tensors[:weights]
+            saved = tensors[:weights]
         # An empty output, which owns this node once it is unpacked.
-        owner = None if _NODES_OWN_THEMSELVES else kept[0].detach()[:0]
-        ctx.save_for_backward(w_out, owner, *tensors[weights:], *kept)
+        owner = None if _NODES_OWN_THEMSELVES else saved[0].detach()[:0]
+        ctx.save_for_backward(w_out, owner, *tensors[weights:], *saved)
         ctx.set_materialize_grads(False)
         if w_out is None:
             return value, owner
@@ -204,25 +187,25 @@ class _Output(pytorch.SingleLevelFunction):
     def backward(ctx: Any, incoming: Tensor | None, _: None) -> tuple[Tensor | None, ...]:
         if (grad := incoming) is None:
             return (None,) * len(ctx.needs_input_grad)
-        setup, (w_out, owner, *saved) = ctx.setup, ctx.saved_tensors
+        setup, (w_out, owner, *rest) = ctx.setup, ctx.saved_tensors
         needed = pytorch.gradients_needed(ctx)
         needs_w_out, needs_b_out, *needs = needed[1:]
-        learning = needs[setup.weights :]
-        learnable, kept = saved[: len(learning)], saved[len(learning) :]
+        trainable = needs[setup.weights :]
+        learnable, saved = rest[: len(trainable)], rest[len(trainable) :]
         options = {**setup.options, "learnable": learnable}
         _check_formula(setup.formula, options)
         w_out_grad = b_out_grad = None
         with pytorch.without_autocast():
             if w_out is None:
-                gradients = _activation(options).backward(grad, kept, learning)
+                gradients = _activation(options).backward(grad, saved, trainable)
             else:
                 if setup.formula.saves_output and not setup.recompute and torch.is_grad_enabled():
                     # The value was saved without a history, which a second derivative needs.
-                    known = setup, kept[0].detach(), (), False
-                    kept = [_Output.apply(known, None, None, ctx.placeholder, *learnable)[0]]
+                    known = setup, saved[0].detach(), None, False
+                    saved = [_Output.apply(known, None, None, ctx.placeholder, *learnable)[0]]
                 grad = grad.contiguous()  # once, for all of its uses
-                gradients, w_out_grad = _through_last_layer(
-                    setup, grad, w_out, kept, options, needs, needs_w_out
+                gradients, w_out_grad = _through_last_projection(
+                    setup, grad, w_out, saved, options, needs, needs_w_out
                 )
                 b_out_grad = _rows(grad).sum(0) if needs_b_out else None
         if owner is not None and pytorch.backward_may_be_split():
@@ -231,14 +214,11 @@ class _Output(pytorch.SingleLevelFunction):
             for tensor in (*gradients[: setup.weights], *[incoming] * skips_any):
                 vars(tensor)["_fused_act_graph"] = owner
         found = iter(gradients)
-        own = [
-            next(found, None) if output_mask else None
-            for output_mask in [True] * setup.weights + learning
-        ]
+        own = [next(found, None) if need else None for need in [True] * setup.weights + trainable]
         return None, w_out_grad, b_out_grad, *own
 
 
-class _LastProduct(pytorch.SingleLevelFunction):
+class _LastMatmul(pytorch.SingleLevelFunction):
     """Computes an MLP's result, and hands its gradient to the placeholder."""
 
     @staticmethod
@@ -250,12 +230,12 @@ class _LastProduct(pytorch.SingleLevelFunction):
         return None, grad
 
 
-def _activation(options: Mapping[str, Any]) -> DecodedActivation:
+def _activation(options: Options) -> DecodedActivation:
     return DecodedActivation.decode(options, options["learnable"])
 
 
-def _check_formula(then: Formula, options: Mapping[str, Any]) -> None:
-    """The fused products know an activation by its name alone."""
+def _check_formula(then: Formula, options: Options) -> None:
+    """The GEMM ops know an activation by its name alone."""
     now = op_of(options)._signature.formula
 
     def meaning(formula: Formula) -> object:
@@ -266,12 +246,12 @@ def _check_formula(then: Formula, options: Mapping[str, Any]) -> None:
         raise RuntimeError(f"{now.name} was defined again after this forward. Repeat the forward.")
 
 
-def _through_last_layer(
+def _through_last_projection(
     setup: _Setup,
     grad: Tensor,
     w_out: Tensor,
-    kept: Tensors,
-    options: Mapping[str, Any],
+    saved: Tensors,
+    options: Options,
     needs: list[bool],
     needs_w_out: bool,
 ) -> tuple[list[Tensor], Tensor | None]:
@@ -279,21 +259,21 @@ def _through_last_layer(
     gradients: list[Tensor] = []
     if not (any(needs) or needs_w_out):
         return gradients, None
-    value = kept[0] if setup.formula.saves_output else None
+    value = saved[0] if setup.formula.saves_output else None
     if setup.recompute:
-        *kept, value = call("_linear_act_for_backward", *kept, grad, **options)
-        kept = [value] if setup.formula.saves_output else kept
+        *saved, value = LINEAR_ACT_FOR_BACKWARD(MlpOperands(*saved)._replace(after=grad), **options)
+        saved = [value] if setup.formula.saves_output else saved
     if any(needs):
         extras: dict[str, Any] = {"return_value": needs_w_out and value is None}
-        # The GEMM's epilogue has no sums, and the elementwise kernel does.
-        if any(learning := needs[setup.weights :]):
-            gradients = _activation(options).backward(grad @ w_out, kept, learning, **extras)
+        # The pointwise kernel can sum a parameter's gradient, and the GEMM's epilogue cannot.
+        if any(trainable := needs[setup.weights :]):
+            gradients = _activation(options).backward(grad @ w_out, saved, trainable, **extras)
         else:
-            gradients = call("_mlp_backward", grad, w_out, *(*kept, None)[:2], **options, **extras)
+            gradients = MLP_BACKWARD(BackwardOperands(grad, w_out, *saved), **options, **extras)
         value = gradients.pop() if extras["return_value"] else value
     if not needs_w_out:
         return gradients, None
-    value = _activation(options).forward(kept) if value is None else value
+    value = _activation(options).forward(saved) if value is None else value
     return gradients, _rows(grad).T @ _rows(value)
 
 

@@ -1,157 +1,138 @@
-"""Registers ``linear_act``, ``mlp`` and their two helpers with torch.library."""
+"""An op that is one GEMM with an activation as its epilogue, and the two that a backward uses."""
 
-from collections.abc import Callable, Mapping, Sequence
+import abc
+import dataclasses
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from fused_act.integrations import flops, onnx
-from fused_act.integrations.dtensor import rules
-from fused_act.integrations.inductor import decompositions
-from fused_act.internals import pytorch
-from fused_act.ops import autocast
-from fused_act.ops.family import flattened, with_twin
-from fused_act.ops.gemm import backward, execution, operands, unfused
-from fused_act.ops.gemm.execution import Executor, Kernel
-from fused_act.ops.plans import settle, settle_and_guard
-from fused_act.ops.pointwise.autograd import needs_gradient
-from fused_act.ops.pointwise.calls import Arguments, check_strided
-
-_LAYER = "Tensor x, Tensor weight, Tensor? bias=None, Tensor? up_weight=None, Tensor? up_bias=None"
-_BLOCK = (
-    "Tensor x, Tensor w_in, Tensor w_out, Tensor? b_in=None, Tensor? b_out=None, "
-    "Tensor? w_up=None, Tensor? b_up=None"
+from fused_act.backends import registry, select
+from fused_act.backends.problems import GemmLaunch, is_aligned
+from fused_act.ops.checks import given
+from fused_act.ops.encoding import DecodedActivation
+from fused_act.ops.family import AnyActivationOp
+from fused_act.ops.gemm.operands import (
+    LINEAR_LABELS,
+    BackwardOperands,
+    GemmCall,
+    MlpOperands,
+    backward_call,
+    forward_call,
+    linear,
 )
-_OPTIONS = (
+from fused_act.ops.plans import Arguments, Options, Plan
+
+LINEAR_TENSORS = (
+    "Tensor x, Tensor weight, Tensor? bias=None, Tensor? up_weight=None, Tensor? up_bias=None"
+)
+LINEAR_FIELDS = ("x", *LINEAR_LABELS)
+OPTIONS = (
     '*, str activation, float[]? scalars=None, str layout="gate_up", str precision="accurate", '
     "str? backend=None"
 )
 
-_library = torch.library.Library("fused_act", "FRAGMENT")
+
+class GemmOp(AnyActivationOp[GemmCall]):
+    has_matmul = True
+
+    @abc.abstractmethod
+    def unfused(self, tensors: Arguments, options: Options) -> list[Tensor]:
+        """Computes the outputs of a checked call with matmuls and a pointwise op."""
+
+    def decode(self, tensors: Arguments, options: Options) -> tuple[Any, DecodedActivation]:
+        operands, learnable = self.split(tensors)
+        return operands, DecodedActivation.decode(options, learnable)
+
+    def composite(self, tensors: Arguments, options: Options) -> list[Tensor]:
+        self.describe(tensors, options)
+        return self.unfused(tensors, options)
+
+    def make_plan(self, tensors: Arguments, options: Options) -> Plan:
+        call, options = self.describe(tensors, options), dict(options)
+        names = [*self.operands._fields, *call.parameters]
+
+        # A copy costs little beside the GEMM, and so strides never change the kernel or a bit.
+        streamed = [names.index(name) for name in (call.a_name, *call.saved)]
+        if not all(_is_dense(tensors[i]) for i in streamed):
+
+            def copied(tensors: Any) -> Arguments:
+                return tuple(_dense(t) if i in streamed else t for i, t in enumerate(tensors))
+
+            plan = self.make_plan(copied(tensors), options)
+            return lambda tensors: plan(copied(tensors))
+
+        outputs = call.allocate()
+        problem = call.gemm_problem(outputs) if outputs[0].numel() else None
+        if kernel := problem and select.choose_gemm(options["backend"], problem):
+            positions = {name: i for i, name in enumerate(names)}
+            positions |= {name: i for i, name in enumerate(call.output_widths, -len(outputs))}
+            return _launching(kernel.prepare(), positions, outputs)
+        return lambda tensors: [t.contiguous() for t in self.unfused(tensors, options)]
 
 
-def _register_with_twin(schema: str, *facts: Any, **more: Any) -> list[pytorch.OpOverload]:
-    return [_register(each, *facts, **more) for each in with_twin(schema)]
+def _is_dense(tensor: Any) -> bool:
+    return bool(tensor.is_contiguous()) and is_aligned(tensor)
 
 
-def _register(
-    schema: str,
-    executor: Executor,
-    weights: Sequence[int],
-    prepare: backward.Prepare | None = None,
-    then: Callable[[Kernel], Kernel] = lambda kernel: kernel,
-) -> pytorch.OpOverload:
-    """Transforms and DTensors take the unfused form, as gradients do without ``prepare``.
-
-    ``weights`` are the positions of those arguments. ``then`` adds to a kernel what follows the
-    executor's product.
-    """
-    name = _library.define(schema, tags=(torch.Tag.pt2_compliant_tag,))
-    op: pytorch.OpOverload = getattr(torch.ops.fused_act, name).default
-    run, fake, composed = then(executor.run), then(executor.fake), then(executor.unfused)
-    result = (lambda outputs: outputs) if schema.endswith("[]") else (lambda outputs: outputs[0])
-
-    def differentiable(arguments: Arguments, options: Mapping[str, Any]) -> list[Tensor]:
-        assert prepare
-        return [prepare(arguments, options, False)(arguments)]
-
-    def checked(kernel: Kernel, arguments: Arguments, options: dict[str, Any]) -> Any:
-        executor.describe(arguments, settle_and_guard(options))
-        return result(kernel(arguments, options))
-
-    @pytorch.hidden_from_dynamo
-    def device_kernel(*arguments: Any, **options: Any) -> Any:
-        check_strided(name, *flattened(arguments))
-        return result(run(flattened(arguments), settle(options)))
-
-    @pytorch.hidden_from_dynamo
-    def composed_kernel(*arguments: Any, **options: Any) -> Any:
-        return checked(composed, flattened(arguments), options)
-
-    @pytorch.hidden_from_dynamo
-    def autograd_kernel(keyset: pytorch.KeySet, /, *arguments: Any, **options: Any) -> Any:
-        plain, tensors = pytorch.is_plain(keyset), flattened(arguments)
-        if not plain:
-            pytorch.notice_compiled_forward_mode()
-            if rules.any_dtensor(tensors):
-                return checked(composed, tensors, options)
-        if pytorch.transforms_active() or pytorch.has_tangent(tensors):
-            return checked(composed, tensors, options)
-        if needs_gradient(tensors):
-            return checked(differentiable if prepare else composed, tensors, options)
-        if plain:
-            return result(run(tensors, settle(options)))
-        # Such a policy may save aten.mm, which it must then see.
-        if pytorch.checkpoint_policy_skips(op, *arguments, **options):
-            return checked(composed, tensors, options)
-        return pytorch.below_autograd(op, keyset, *arguments, **settle_and_guard(options))
-
-    _library.impl(op, device_kernel, "CompositeExplicitAutograd")
-    _library.impl(op, autograd_kernel, "Autograd", with_keyset=True)
-    for key in ("FuncTorchBatched", "Batched"):
-        _library.impl(op, composed_kernel, key)
-    torch.library.register_fake(
-        op, lambda *a, **o: result(fake(flattened(a), settle_and_guard(o))), lib=_library
-    )
-    # Under inference mode, DTensors do not pass through the kernel for autograd.
-    rules.register(op.name(), lambda _, a, o: composed_kernel(*a, **o))
-    flops.register(op, weights)
-    if name.endswith("_learnable"):
-        decompositions.offer_cpu_scalars(op)
-    onnx.register(_library, op, lambda *a, **o: result(composed(flattened(a), o)))
-    return op
+def _dense(tensor: Tensor) -> Tensor:
+    return tensor if _is_dense(tensor) else tensor.clone(memory_format=torch.contiguous_format)
 
 
-def _with_last_layer(first_layer: Kernel) -> Kernel:
-    def kernel(arguments: Any, options: Mapping[str, Any]) -> list[Tensor]:
-        block = operands.Block(*arguments[: operands.BLOCK])
-        return [operands.linear(first_layer(arguments, options)[0], block.w_out, block.b_out)]
+def _launching(kernel: GemmLaunch, positions: dict[str, int], examples: list[Tensor]) -> Plan:
+    """``positions`` locates each operand among the op's tensors or, if negative, its outputs."""
+    places = [(positions[each.name], each.offset) for each in kernel.sources + kernel.targets]
+    shapes, strides = [tuple(t.shape) for t in examples], [t.stride() for t in examples]
+    launch, count = kernel.launcher, len(kernel.sources)
 
-    return kernel
+    def plan(tensors: Any) -> list[Tensor]:
+        outputs = [*map(tensors[0].new_empty_strided, shapes, strides)]
+        tensors = (*tensors, *outputs)
+        addresses = tuple([tensors[i].data_ptr() + offset for i, offset in places])
+        launch(addresses[:count], addresses[count:])
+        return outputs
 
-
-def _autocast_kernel(op: pytorch.OpOverload, device_type: str) -> Callable[..., Any]:
-    @pytorch.hidden_from_dynamo
-    def kernel(*arguments: Any, **options: Any) -> Any:
-        cast = autocast.cast_for_product(arguments, device_type)
-        if op in _linear_acts:
-            activation = operands.layer_call(flattened(cast), options).activation
-            if autocast.widens(activation.variant, cast[0].dtype, device_type):
-                return unfused.linear_act(flattened(cast), options)[0]
-        with pytorch.without_autocast():
-            return op(*cast, **options)
-
-    return kernel
+    if kernel.raw and (module := registry.load().module):
+        native: Plan = module.gemm_plan(kernel.raw, kernel.programs, places, shapes, plan)
+        return native
+    return plan
 
 
-_linear_acts = _register_with_twin(
-    f"linear_act({_LAYER}, {_OPTIONS}) -> Tensor",
-    execution.LAYER,
-    (1, 3),
-    backward.prepare_linear_act,
+class _LinearActForBackward(GemmOp):
+    """Returns a pre-activation for each weight, and then the value."""
+
+    operands = MlpOperands
+
+    def describe(self, tensors: Arguments, options: Options) -> GemmCall:
+        call = forward_call("linear_act", *self.decode(tensors, options))
+        widths = {f"x @ {name}.T": weight.shape[0] for name, weight in call.b.items()}
+        return dataclasses.replace(call, output_widths={**widths, **call.output_widths})
+
+    def unfused(self, tensors: Arguments, options: Options) -> list[Tensor]:
+        operands, activation = self.decode(tensors, options)
+        preactivations = [linear(operands.x, *pair) for pair in operands.projections]
+        return [*preactivations, activation.forward(preactivations)]
+
+
+class _MlpBackward(GemmOp):
+    """An activation's own backward op, with ``grad @ w_out`` as its incoming gradient."""
+
+    operands = BackwardOperands
+
+    def describe(self, tensors: Arguments, options: Options) -> GemmCall:
+        return backward_call(*self.decode(tensors, options), options.get("return_value", False))
+
+    def unfused(self, tensors: Arguments, options: Options) -> list[Tensor]:
+        (grad, w_out, *saved), activation = self.decode(tensors, options)
+        return_value = options.get("return_value", False)
+        return activation.backward(grad @ w_out, given(*saved), return_value=return_value)
+
+
+LINEAR_ACT_FOR_BACKWARD = _LinearActForBackward(
+    f"_linear_act_for_backward({LINEAR_TENSORS}, Tensor? after=None, {OPTIONS}) -> Tensor[]",
+    (*LINEAR_FIELDS, "after"),
 )
-_mlps = _register_with_twin(
-    f"mlp({_BLOCK}, {_OPTIONS}, bool recompute=False) -> Tensor",
-    execution.BLOCK,
-    (1, 2, 5),
-    backward.prepare_mlp,
-    then=_with_last_layer,
-)
-# Gives a pre-activation for each weight, and then the value. ``after`` is not read: it stops
-# torch.compile from moving a recomputation into the forward, and keeping its result.
-_register_with_twin(
-    f"_linear_act_for_backward({_LAYER}, Tensor? after=None, {_OPTIONS}) -> Tensor[]",
-    execution.KEEPING,
-    (1, 3),
-)
-# As an activation's own backward op, with ``grad @ w_out`` for its incoming gradient.
-_register_with_twin(
+MLP_BACKWARD = _MlpBackward(
     "_mlp_backward(Tensor grad, Tensor w_out, Tensor x, Tensor? up=None, "
-    f"{_OPTIONS}, bool return_value=False) -> Tensor[]",
-    execution.BACKWARD,
-    (1,),
+    f"{OPTIONS}, bool return_value=False) -> Tensor[]"
 )
-for _device_type, _key in autocast.KEYS.items():
-    for _op in (*_linear_acts, *_mlps):
-        _library.impl(_op, _autocast_kernel(_op, _device_type), _key)

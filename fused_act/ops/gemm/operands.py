@@ -1,9 +1,8 @@
-"""The linear ops' tensors: their checks, their outputs, and their description as a product."""
+"""The named operands of the GEMM ops, their checks, and their description as a GEMM problem."""
 
 import dataclasses
-import itertools
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -21,148 +20,60 @@ from fused_act.backends.problems import (
 )
 from fused_act.formula.variants import Math
 from fused_act.internals.pytorch import aten_linear
+from fused_act.ops.checks import check_float, given, on_two_devices
 from fused_act.ops.encoding import DecodedActivation
-from fused_act.ops.pointwise.calls import Arguments, check_tensor, given, parameter_roles
+from fused_act.ops.pointwise.calls import parameter_roles
+
+_Named = Mapping[str, Tensor]
+# What the schemas of linear_act and its helper call these operands.
+LINEAR_LABELS = {"w_in": "weight", "b_in": "bias", "w_up": "up_weight", "b_up": "up_bias"}
 
 
-class Layer(NamedTuple):
-    """The tensors of ``linear_act``, in its schema's order."""
+class MlpOperands(NamedTuple):
+    """The tensors of a forward. ``linear_act`` is the part of an MLP that comes before w_out."""
 
-    x: Tensor
-    weight: Tensor
-    bias: Tensor | None = None
-    up_weight: Tensor | None = None
-    up_bias: Tensor | None = None
-
-    @property
-    def weights(self) -> list[Tensor]:
-        return given(self.weight, self.up_weight)
-
-    @property
-    def biases(self) -> list[Tensor]:
-        return given(self.bias, self.up_bias)
-
-    def preactivations(self) -> list[Tensor]:
-        biases = self.bias, self.up_bias
-        return [linear(self.x, weight, bias) for weight, bias in zip(self.weights, biases)]
-
-
-class Block(NamedTuple):
-    """The tensors of ``mlp``, in its schema's order."""
-
-    x: Tensor
-    w_in: Tensor
-    w_out: Tensor
+    x: Tensor  # (..., K)
+    w_in: Tensor  # (N, K), or (2N, K) if gate and up are packed
+    w_out: Tensor | None = None  # (outputs, N)
     b_in: Tensor | None = None
     b_out: Tensor | None = None
-    w_up: Tensor | None = None
+    w_up: Tensor | None = None  # (N, K), if w_in is the gate's alone
     b_up: Tensor | None = None
+    # It is never read. It stops torch.compile from moving a recomputation into the forward.
+    after: Tensor | None = None
 
     @property
-    def layer(self) -> Layer:
-        return Layer(self.x, self.w_in, self.b_in, self.w_up, self.b_up)
+    def projections(self) -> list[tuple[Tensor, Tensor | None]]:
+        """The weight and bias of each first projection."""
+        up = [] if self.w_up is None else [(self.w_up, self.b_up)]
+        return [(self.w_in, self.b_in), *up]
 
 
-# How many tensors each op has of its own. A kernel's further arguments are the activation's.
-LAYER, BLOCK, KEEPING, BACKWARD = len(Layer._fields), len(Block._fields), len(Layer._fields) + 1, 4
+class BackwardOperands(NamedTuple):
+    grad: Tensor  # (..., K), of the MLP's result
+    w_out: Tensor  # (K, N)
+    x: Tensor  # (..., N) or packed: the saved pre-activation, or the saved value
+    up: Tensor | None = None
 
 
-def linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+def linear(x: Tensor, weight: Any, bias: Tensor | None) -> Tensor:
     # With a strided bias, F.linear takes another path on CUDA, which rounds differently.
     result: Tensor = aten_linear(x, weight, None if bias is None else bias.contiguous())
     return result
 
 
-def _check_layer(name: str, layer: Layer, activation: DecodedActivation) -> int:
-    """Returns the width of the value."""
-    x, weight = layer.x, layer.weight
-    labels = Layer._fields if name == "linear_act" else ("x", "w_in", "b_in", "w_up", "b_up")
-    _check_alike(name, dict(zip(labels, layer)))
-    if not x.ndim or weight.ndim != 2 or weight.shape[1] != x.shape[-1]:
-        raise ValueError(
-            f"{name}: x must be (..., features) and {labels[1]} (outputs, features), as in "
-            f"nn.Linear, but they are {tuple(x.shape)} and {tuple(weight.shape)}."
-        )
-    _check_shape(name, labels[2], layer.bias, weight.shape[:1], f"{labels[1]}'s rows")
-    _check_shape(name, labels[3], layer.up_weight, weight.shape, "the gate's")
-    _check_shape(name, labels[4], layer.up_bias, weight.shape[:1], f"{labels[3]}'s rows")
-    if layer.biases and (layer.bias is None or len(layer.biases) != len(layer.weights)):
-        raise ValueError(f"{name}: give a bias for each weight, or none.")
-    return _value_width(name, layer.weights, 0, activation)
-
-
-def _check_last_layer(block: Block, width: int) -> None:
-    w_out = block.w_out
-    _check_alike("mlp", {"x": block.x, "w_out": w_out, "b_out": block.b_out})
-    if w_out.ndim != 2 or w_out.shape[1] != width:
-        raise ValueError(
-            f"mlp: the activation gives {width} features, so w_out must be (outputs, {width}), "
-            f"not {tuple(w_out.shape)}."
-        )
-    _check_shape("mlp", "b_out", block.b_out, w_out.shape[:1], "w_out's rows")
-
-
-def _check_alike(name: str, tensors: Mapping[str, Tensor | None]) -> None:
-    (first_label, first), *_ = tensors.items()
-    assert first is not None
-    for label, tensor in tensors.items():
-        if tensor is None:
-            continue
-        check_tensor(name, label, tensor)
-        if tensor.dtype != first.dtype:
-            raise TypeError(
-                f"{name}: {first_label} is {first.dtype} and {label} is {tensor.dtype}. "
-                "Convert them to one dtype, or use autocast."
-            )
-        if tensor.device != first.device:
-            raise ValueError(
-                f"{name}: {first_label} is on {first.device} and {label} is on {tensor.device}. "
-                "Move them to one device."
-            )
-
-
-def _check_shape(name: str, label: str, tensor: Tensor | None, shape: Any, source: str) -> None:
-    if tensor is not None and tensor.shape != shape:
-        raise ValueError(
-            f"{name}: {label} must be {tuple(shape)} to match {source}, not {tuple(tensor.shape)}."
-        )
-
-
-def _value_width(name: str, tensors: Tensors, dim: int, activation: DecodedActivation) -> int:
-    """Of one or two weights or pre-activations, whose features lie along ``dim``."""
-    width = tensors[0].shape[dim]
-    activation.op._signature.check_options(activation.options)
-    what = activation.op.__name__
-    if not activation.op._takes_up:
-        if len(tensors) == 2:
-            raise ValueError(
-                f"{name}: a (gate, up) pair needs a gated activation, such as 'swiglu' or 'geglu', "
-                f"but {what} takes one input."
-            )
-        return width
-    if len(tensors) == 2:
-        return width
-    if "layout" not in activation.options:
-        raise ValueError(f"{name}: {what} takes two inputs. Pass a pair of weights.")
-    if width % 2:
-        raise ValueError(
-            f"{name}: a single weight is split into gate and up for {what}, so it must have an "
-            f"even number of rows, not {width}. Pass a (gate, up) pair, or fix the size."
-        )
-    return width // 2
-
-
 @dataclasses.dataclass(frozen=True)
-class Call:
-    """A checked product with its activation. Real and fake kernels share this."""
+class GemmCall:
+    """``a @ b.T`` with an activation, or its derivative, as the epilogue."""
 
     activation: DecodedActivation
-    x: Tensor
-    weights: Tensors  # each (width, depth), or packed
-    biases: Tensors
-    kept: Tensors  # none, going forward
-    width: int
-    output_widths: list[int]
+    a_name: str
+    a: Tensor  # (..., K)
+    b: _Named  # each (N, K), or packed
+    biases: _Named
+    saved: _Named  # what a backward loads
+    n: int
+    output_widths: Mapping[str, int]
 
     def __post_init__(self) -> None:
         self._parameter_roles()
@@ -170,112 +81,154 @@ class Call:
     def _parameter_roles(self) -> tuple[Role, ...]:
         if not self.activation.learnable:
             return ()
-        variant, shape = self.activation.variant, (*self.x.shape[:-1], self.width)
-        return parameter_roles(variant, self.activation.options, shape, self.x.device)
+        variant, shape = self.activation.variant, (*self.a.shape[:-1], self.n)
+        return parameter_roles(variant, self.activation.options, shape, self.a.device)
+
+    @property
+    def parameters(self) -> _Named:
+        return {f"learnable[{i}]": t for i, t in enumerate(given(*self.activation.learnable))}
 
     def allocate(self) -> list[Tensor]:
-        return [self.x.new_empty((*self.x.shape[:-1], width)) for width in self.output_widths]
+        return [self.a.new_empty((*self.a.shape[:-1], n)) for n in self.output_widths.values()]
 
+    @property
     def problem(self) -> PointwiseProblem:
+        """The epilogue's part, which fake tensors can describe too."""
         op, options = self.activation
         formula = op._signature.formula
         variant, scalars = formula.select(options)
-        returns_value = len(self.output_widths) > len(self.kept)
         frozen = [False] * len(variant.tensor_names)
-        output_mask = (*[True] * formula.arity, *frozen, returns_value) if self.kept else None
-        packed = len(self.kept or self.weights) < formula.arity
+        mask = *[True] * formula.arity, *frozen, "value" in self.output_widths
         return PointwiseProblem(
-            Math(variant, output_mask),
+            Math(variant, mask if self.saved else None),
             scalars,
-            options["layout"] if packed else None,
+            options["layout"] if len(self.saved or self.b) < formula.arity else None,
             options.get("precision", "accurate"),
-            torch.Size((math.prod(self.x.shape[:-1]), self.width)),
-            self.x.dtype,
-            self.x.device,
+            torch.Size((math.prod(self.a.shape[:-1]), self.n)),
+            self.a.dtype,
+            self.a.device,
         )
 
-    def product(self, outputs: Tensors) -> GemmProblem | None:
-        """For a runner whose inputs are x, the weights, the biases, what was kept and parameters.
+    def gemm_problem(self, outputs: Tensors) -> GemmProblem | None:
+        """None unless each parameter is one number, or one for each column, on a's device."""
+        epilogue, k = self.problem, self.a.shape[-1]
+        for tensor, role in zip(self.parameters.values(), self._parameter_roles()):
+            if role.one_per == "channel" or tensor.device != epilogue.device:
+                return None
 
-        None if a parameter is not one number, or one for each column, on x's device.
-        """
-        problem, sources = self.problem(), itertools.count(1)
-        learnable = list(zip(given(*self.activation.learnable), self._parameter_roles()))
-        if any(role.one_per == "channel" or t.device != problem.device for t, role in learnable):
-            return None
+        def operands(tensors: _Named, dim: int) -> tuple[Operand, ...]:
+            """N lies along ``dim``. A packed tensor gives two operands."""
+            found = []
+            for name, tensor in tensors.items():
+                views: Tensors = [tensor.view(-1, tensor.shape[-1]) if dim else tensor]
+                if epilogue.layout and tensor.shape[dim] != self.n:
+                    halves = split(views[0].movedim(dim, -1), epilogue.layout)
+                    views = [half.movedim(-1, dim) for half in halves]
+                for view in views:
+                    offset = view.data_ptr() - tensor.data_ptr()
+                    found.append(Operand(name, offset, view.stride(), is_aligned(view), view.dtype))
+            return tuple(found)
 
-        def parts(tensors: Tensors, dim: int) -> tuple[Operand, ...]:
-            return tuple(
-                part
-                for tensor in tensors
-                for part in parts_of(
-                    next(sources),
-                    tensor.view(problem.shape[0], tensor.shape[-1]) if dim else tensor,
-                    None if tensor.shape[dim] == self.width else problem.layout,
-                    dim,
-                )
-            )
-
-        weights, biases = parts(self.weights, 0), parts(self.biases, 0)
-        kept = parts(self.kept, -1)
-        vectors = [tensor.reshape(-1).expand(self.width) for tensor, _ in learnable]
-        parameters = parts(vectors, 0)
+        a = Operand(self.a_name, 0, (k, 1), aligned=True, dtype=self.a.dtype)
+        vectors = {name: t.reshape(-1).expand(self.n) for name, t in self.parameters.items()}
         return GemmProblem(
-            problem,
-            (
-                Segment(
-                    Operand("0", 0, (self.x.shape[-1], 1), True, self.x.dtype),
-                    weights,
-                    self.x.shape[-1],
-                ),
-            ),
-            biases,
-            kept,
-            parameters,
-            parts(outputs, -1),
+            epilogue,
+            segments=(Segment(a, operands(self.b, 0), k),),
+            biases=operands(self.biases, 0),
+            saved=operands(self.saved, -1),
+            parameters=operands(vectors, 0),
+            outputs=operands(dict(zip(self.output_widths, outputs)), -1),
         )
 
 
-def layer_call(arguments: Any, options: Mapping[str, Any], *, keeps: bool = False) -> Call:
-    activation = DecodedActivation.decode(options, arguments[KEEPING if keeps else LAYER :])
-    return _forward_call("linear_act", Layer(*arguments[:LAYER]), activation, keeps)
+def _named(operands: Any, *names: str) -> _Named:
+    return {name: t for name in names if (t := getattr(operands, name)) is not None}
 
 
-def block_call(arguments: Any, options: Mapping[str, Any]) -> Call:
-    """Checks all of ``mlp``, and describes its first layer."""
-    block, activation = (
-        Block(*arguments[:BLOCK]),
-        DecodedActivation.decode(options, arguments[BLOCK:]),
-    )
-    call = _forward_call("mlp", block.layer, activation, keeps=False)
-    _check_last_layer(block, call.width)
-    return call
+def forward_call(name: str, operands: MlpOperands, activation: DecodedActivation) -> GemmCall:
+    """Checks x and the first projections, and describes their GEMM."""
+    x, weight = operands.x, operands.w_in
+    labels = {key: own if name == "linear_act" else key for key, own in LINEAR_LABELS.items()}
+    weights, biases = _named(operands, "w_in", "w_up"), _named(operands, "b_in", "b_up")
+    _check_alike(name, {"x": x} | {labels[key]: t for key, t in _named(operands, *labels).items()})
+    if not x.ndim or weight.ndim != 2 or weight.shape[1] != x.shape[-1]:
+        raise ValueError(
+            f"{name}: x must be (..., features) and {labels['w_in']} (outputs, features), as in "
+            f"nn.Linear, but they are {tuple(x.shape)} and {tuple(weight.shape)}."
+        )
+    _check_shape(name, labels["b_in"], operands.b_in, weight.shape[:1], f"{labels['w_in']}'s rows")
+    _check_shape(name, labels["w_up"], operands.w_up, weight.shape, "the gate's")
+    _check_shape(name, labels["b_up"], operands.b_up, weight.shape[:1], f"{labels['w_up']}'s rows")
+    if biases and (operands.b_in is None or len(biases) != len(weights)):
+        raise ValueError(f"{name}: give a bias for each weight, or none.")
+    n = _value_width(name, len(weights), weight.shape[0], activation)
+    return GemmCall(activation, "x", x, weights, biases, {}, n, {"value": n})
 
 
-def _forward_call(name: str, layer: Layer, activation: DecodedActivation, keeps: bool) -> Call:
-    width = _check_layer(name, layer, activation)
-    widths = [weight.shape[0] for weight in layer.weights if keeps]
-    return Call(activation, layer.x, layer.weights, layer.biases, (), width, [*widths, width])
+def check_last_projection(operands: Any, n: int) -> None:
+    _check_alike("mlp", _named(operands, "x", "w_out", "b_out"))
+    if operands.w_out.ndim != 2 or operands.w_out.shape[1] != n:
+        raise ValueError(
+            f"mlp: the activation gives {n} features, so w_out must be (outputs, {n}), "
+            f"not {tuple(operands.w_out.shape)}."
+        )
+    _check_shape("mlp", "b_out", operands.b_out, operands.w_out.shape[:1], "w_out's rows")
 
 
-def backward_call(arguments: Arguments, options: Mapping[str, Any]) -> Call:
-    name, activation = "_mlp_backward", DecodedActivation.decode(options, arguments[BACKWARD:])
-    grad, w_out, *kept = given(*arguments[:BACKWARD])
-    _check_alike(name, dict(zip(("grad", "w_out", "x", "up"), arguments)))
-    if not grad.ndim or not kept[0].ndim:
+def backward_call(
+    operands: BackwardOperands, activation: DecodedActivation, return_value: bool
+) -> GemmCall:
+    name, grad, saved = "_mlp_backward", operands.grad, _named(operands, "x", "up")
+    _check_alike(name, _named(operands, *operands._fields))
+    if not grad.ndim or not operands.x.ndim:
         raise ValueError(f"{name}: grad and x need at least one dimension.")
-    width = _value_width(name, kept, -1, activation)
-    _check_shape(name, "w_out", w_out, (grad.shape[-1], width), "grad and x")
-    for label, tensor in zip(("x", "up"), kept):
-        _check_shape(name, label, tensor, (*grad.shape[:-1], kept[0].shape[-1]), "grad")
-    widths = [tensor.shape[-1] for tensor in kept] + [width] * options.get("return_value", False)
-    return Call(activation, grad, [w_out.T], (), kept, width, widths)
+    width = operands.x.shape[-1]
+    n = _value_width(name, len(saved), width, activation)
+    _check_shape(name, "w_out", operands.w_out, (grad.shape[-1], n), "grad and x")
+    for label, tensor in saved.items():
+        _check_shape(name, label, tensor, (*grad.shape[:-1], width), "grad")
+    widths = {f"grad_{label}": width for label in saved} | ({"value": n} if return_value else {})
+    return GemmCall(activation, "grad", grad, {"w_out": operands.w_out.T}, {}, saved, n, widths)
 
 
-def parts_of(source: int, tensor: torch.Tensor, layout: str | None, dim: int) -> list[Operand]:
-    halves = split(tensor.movedim(dim, -1), layout) if layout else ()
-    views = [half.movedim(-1, dim) for half in halves] or [tensor]
-    return [
-        Operand(str(source), v.data_ptr() - tensor.data_ptr(), v.stride(), is_aligned(v), v.dtype)
-        for v in views
-    ]
+def _check_alike(name: str, tensors: _Named) -> None:
+    (first_label, first), *_ = tensors.items()
+    for label, tensor in tensors.items():
+        check_float(name, label, tensor)
+        if tensor.dtype != first.dtype:
+            raise TypeError(
+                f"{name}: {first_label} is {first.dtype} and {label} is {tensor.dtype}. "
+                "Convert them to one dtype, or use autocast."
+            )
+        if tensor.device != first.device:
+            raise on_two_devices(name, **{first_label: first.device, label: tensor.device})
+
+
+def _check_shape(
+    name: str, label: str, tensor: Tensor | None, shape: Sequence[int], source: str
+) -> None:
+    if tensor is not None and tensor.shape != shape:
+        raise ValueError(
+            f"{name}: {label} must be {tuple(shape)} to match {source}, not {tuple(tensor.shape)}."
+        )
+
+
+def _value_width(name: str, inputs: int, width: int, activation: DecodedActivation) -> int:
+    """N, for one or two pre-activations of that width."""
+    op = activation.op
+    op._signature.check_options(activation.options)
+    if inputs == 2 and not op._takes_up:
+        raise ValueError(
+            f"{name}: a (gate, up) pair needs a gated activation, such as 'swiglu' or 'geglu', "
+            f"but {op.__name__} takes one input."
+        )
+    if inputs == 2 or not op._takes_up:
+        return width
+    if "layout" not in activation.options:
+        raise ValueError(f"{name}: {op.__name__} takes two inputs. Pass a pair of weights.")
+    if width % 2:
+        raise ValueError(
+            f"{name}: a single weight is split into gate and up for {op.__name__}, so it must have "
+            f"an even number of rows, not {width}. Pass a (gate, up) pair, or fix the size."
+        )
+    return width // 2

@@ -4,34 +4,31 @@ A first gradient runs the backward op's kernel. Anything that differentiates fur
 formula through ATen, whose own derivatives then take over.
 """
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from typing import Any
 
 import torch
 
 from fused_act.backends import aten
-from fused_act.backends.problems import Tensors
 from fused_act.internals import pytorch
-from fused_act.internals.pytorch import KeySet, OpOverload
-from fused_act.ops.plans import Executor, settle, settle_and_guard
-from fused_act.ops.pointwise.calls import Arguments, Call, backward_call, forward_call, sum_like
+from fused_act.ops.family import LibraryOp, Redispatch
+from fused_act.ops.plans import Arguments
+from fused_act.ops.pointwise.calls import PointwiseCall, backward_call, forward_call, sum_like
 from fused_act.ops.pointwise.signature import Signature
 
 
-def forward_kernel(
-    op: OpOverload, backward_op: OpOverload, executor: Executor
-) -> Callable[..., torch.Tensor]:
-    """The forward op's kernel for the Autograd key."""
+def function_for(
+    op: LibraryOp[Any], backward_op: LibraryOp[Any], current: Callable[[], Signature]
+) -> Any:
+    """Returns the op's autograd Function. ``current`` gives its latest definition."""
 
-    def forward(
-        ctx: Any, below: Callable[[], torch.Tensor] | None, options: Any, *arguments: Any
-    ) -> torch.Tensor:
-        output = below() if below else executor.run(arguments, options)[0]
-        signature = executor.signature
+    def forward(ctx: Any, below: Redispatch | None, options: Any, *tensors: Any) -> torch.Tensor:
+        (output,) = below() if below else op.run(tensors, options)
+        signature = current()
         # The row's scale is the last tensor, and the dispatcher drops trailing Nones.
-        scaled = len(arguments) == len(signature.tensor_names) and arguments[-1] is not None
-        kept = output if signature.formula.needs_output(scaled=scaled) else arguments[0]
-        saved = kept, *arguments[1:]
+        scaled = len(tensors) == len(signature.tensor_names) and tensors[-1] is not None
+        first = output if signature.formula.needs_output(scaled=scaled) else tensors[0]
+        saved = first, *tensors[1:]
         ctx.save_for_backward(*saved)
         ctx.options, ctx.signature = options, signature
         ctx.set_materialize_grads(False)
@@ -47,10 +44,11 @@ def forward_kernel(
         if not all(needed):
             absent = len(ctx.signature.tensor_names) - len(needed)
             options = {**options, "output_mask": [*needed, *[False] * absent]}
-        if ctx.signature is executor.signature:
-            gradients = iter(backward_op(grad, *ctx.saved_tensors, **options))
+        tensors = grad, *ctx.saved_tensors
+        if ctx.signature is current():
+            gradients = iter(backward_op.overloads[0](*tensors, **options))
         else:  # the op was defined again, and this gradient is its earlier formula's
-            gradients = iter(through_aten(ctx.signature, (grad, *ctx.saved_tensors), options))
+            gradients = iter(through_aten(backward_call(ctx.signature, tensors, options)))
         return None, None, *[next(gradients) if need else None for need in needed]
 
     def jvp(ctx: Any, _below: None, _options: None, *tangents: Any) -> torch.Tensor:
@@ -62,58 +60,12 @@ def forward_kernel(
 
     methods: dict[str, Any] = {"forward": forward, "backward": backward, "jvp": jvp}
     static: dict[str, Any] = {key: staticmethod(method) for key, method in methods.items()}
-    name = f"fused_act_{executor.signature.formula.name}_"
-    function: Any = type(name, (pytorch.SingleLevelFunction,), static)
-
-    @pytorch.hidden_from_dynamo
-    def kernel(keyset: KeySet, /, *arguments: Any, **options: Any) -> Any:
-        # The back end is settled here: the backward may run on another thread, or after a block.
-        if pytorch.is_plain(keyset) and not pytorch.has_tangent(arguments):
-            settle(options)
-            # Skips the dispatcher's second trip into Python: small calls are bound by the host.
-            if needs_gradient(arguments):
-                return function.apply(None, options, *arguments)
-            return executor.run(arguments, options)[0]
-
-        settle_and_guard(options)
-        pytorch.notice_compiled_forward_mode()
-        reverse_mode, forward_mode = torch.is_grad_enabled(), pytorch.forward_grad_enabled()
-
-        def below() -> Any:
-            # A Function switches both modes off, but a transform's lower levels need them.
-            with (
-                torch.set_grad_enabled(reverse_mode),
-                pytorch.set_forward_grad_enabled(forward_mode),
-            ):
-                return pytorch.below_autograd(op, keyset, *arguments, **options)
-
-        with pytorch.allow_single_level_function():
-            return function.apply(below, options, *arguments)
-
-    return kernel
+    return type(f"fused_act_{current().formula.name}_", (pytorch.SingleLevelFunction,), static)
 
 
-def backward_kernel(op: OpOverload, executor: Executor) -> Callable[..., Tensors]:
-    """The backward op's kernel for the Autograd key."""
-
-    @pytorch.hidden_from_dynamo
-    def kernel(keyset: KeySet, /, *arguments: Any, **options: Any) -> Any:
-        if (
-            needs_gradient(arguments)
-            or pytorch.transforms_active()
-            or pytorch.has_tangent(arguments)
-        ):
-            return through_aten(executor.signature, arguments, options)
-        if pytorch.is_plain(keyset):
-            return executor.run(arguments, settle(options))
-        return pytorch.below_autograd(op, keyset, *arguments, **options)
-
-    return kernel
-
-
-def through_aten(signature: Signature, arguments: Arguments, options: Mapping[str, Any]) -> Tensors:
-    """What the backward op returns, in a way that can be differentiated again."""
-    problem, inputs, gradient_of = backward_call(signature, arguments, options)
+def through_aten(call: PointwiseCall) -> list[torch.Tensor]:
+    """Computes the call's outputs in a way that can be differentiated again."""
+    problem, inputs, gradient_of = call
     results = aten.evaluate(problem, inputs) if gradient_of else []
     if results and problem.math.variant.formula.arity == 1 and gradient_of[0] is inputs[0]:
         # As in ATen, a flat slope's derivative is zeros, which an optimizer tells from None.
@@ -128,15 +80,7 @@ def through_aten(signature: Signature, arguments: Arguments, options: Mapping[st
     ]
 
 
-def needs_gradient(arguments: Arguments) -> bool:
-    if torch.is_grad_enabled():
-        for tensor in arguments:
-            if tensor is not None and tensor.requires_grad:
-                return True
-    return False
-
-
-def _tangent(call: Call, tangents: Arguments) -> torch.Tensor:
+def _tangent(call: PointwiseCall, tangents: Arguments) -> torch.Tensor:
     """An elementwise Jacobian is diagonal, so an input's share is the backward of its tangent."""
     problem, operands = call.problem, call.problem.operands(call.inputs)
     parts = [

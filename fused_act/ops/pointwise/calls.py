@@ -1,22 +1,18 @@
-"""Checks a call and describes it as a problem. Real and fake kernels share all of this."""
+"""Checks a call of a pointwise op, and describes it as a problem for a back end."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
 
+from fused_act.ops.checks import check_float, given, on_two_devices
+from fused_act.ops.plans import Arguments, Options
 from fused_act.backends.problems import PointwiseProblem, Role, Tensors, split
 from fused_act.formula.variants import Math, Variant
 from fused_act.ops.pointwise.signature import SHARED_TENSORS, Signature
 
-# An op's tensor arguments as the dispatcher passes them, without trailing Nones.
-Arguments = Sequence[torch.Tensor | None]
 
-FLOAT_DTYPES = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
-ORDINARY = (torch.Tensor, torch.nn.Parameter)  # the types that are no wrapper
-
-
-class Call(NamedTuple):
+class PointwiseCall(NamedTuple):
     problem: PointwiseProblem
     # The tensors that are given, with a backward's incoming gradient last.
     inputs: Tensors
@@ -25,7 +21,7 @@ class Call(NamedTuple):
 
     @property
     def positions(self) -> list[int]:
-        """Of the inputs among the op's tensors. A backward op takes the gradient first."""
+        """Where each input is among the op's tensors. A backward op takes the gradient first."""
         positions = list(range(len(self.inputs)))
         return positions if self.problem.math.output_mask is None else [*positions[1:], 0]
 
@@ -53,7 +49,7 @@ class Call(NamedTuple):
         return torch.empty_like(model, dtype=problem.dtype, device=problem.device)
 
 
-def forward_call(signature: Signature, arguments: Arguments, options: Mapping[str, Any]) -> Call:
+def forward_call(signature: Signature, arguments: Arguments, options: Options) -> PointwiseCall:
     formula = signature.formula
     named = {k: v for k, v in zip(signature.tensor_names, arguments) if v is not None}
     options = {**options, **{key: named.get(key) for key in signature.learnable}}
@@ -61,7 +57,7 @@ def forward_call(signature: Signature, arguments: Arguments, options: Mapping[st
     if "x" not in named:
         raise TypeError(f"{formula.name}: x must be a tensor, not None.")
     for key, tensor in named.items():
-        check_tensor(formula.name, key, tensor)
+        check_float(formula.name, key, tensor)
 
     inputs = given(*arguments[: formula.arity])
     x, layout = inputs[0], None
@@ -79,7 +75,7 @@ def forward_call(signature: Signature, arguments: Arguments, options: Mapping[st
     roles = parameter_roles(variant, named, shape, device)
     problem = PointwiseProblem(math, scalars, layout, precision, shape, dtype, device, roles)
     _check_shared_tensors(problem, named)
-    return Call(problem, list(named.values()), [None])
+    return PointwiseCall(problem, list(named.values()), [None])
 
 
 def parameter_roles(
@@ -87,9 +83,9 @@ def parameter_roles(
 ) -> tuple[Role, ...]:
     """Checks the tensor parameters of a call whose value has that shape."""
     for key in variant.tensor_names:
-        check_tensor(variant.formula.name, key, tensors[key])
+        check_float(variant.formula.name, key, tensors[key])
         if _is_bound_to_device(tensors[key]) and tensors[key].device != device:
-            raise _on_two_devices(variant.formula.name, device, key, tensors[key].device)
+            raise on_two_devices(variant.formula.name, x=device, **{key: tensors[key].device})
     return tuple(_parameter_role(variant, key, tensors[key], shape) for key in variant.tensor_names)
 
 
@@ -123,16 +119,16 @@ def _check_shared_tensors(problem: PointwiseProblem, named: Mapping[str, torch.T
                 f"{' or '.join(map(str, shapes[key]))}, not {tuple(tensor.shape)}."
             )
         if tensor.device != problem.device:
-            raise _on_two_devices(name, problem.device, key, tensor.device)
+            raise on_two_devices(name, x=problem.device, **{key: tensor.device})
 
 
-def backward_call(signature: Signature, arguments: Arguments, options: Mapping[str, Any]) -> Call:
+def backward_call(signature: Signature, arguments: Arguments, options: Options) -> PointwiseCall:
     name, options = signature.backward_name, dict(options)
     mask, return_value = options.pop("output_mask", None), options.pop("return_value", False)
     problem, saved, _ = forward_call(signature, arguments[1:], options)
     grad = arguments[0]
     assert grad is not None
-    check_tensor(name, "grad", grad)
+    check_float(name, "grad", grad)
     if grad.shape != problem.shape or grad.device != problem.device:
         raise ValueError(
             f"{name}: grad must be {tuple(problem.shape)} on {problem.device} like the output, "
@@ -147,7 +143,7 @@ def backward_call(signature: Signature, arguments: Arguments, options: Mapping[s
         need for need, role in zip(needed, problem.input_roles) for _ in range(1 + role.packed)
     ]
     gradient_of = [tensor for tensor, need in zip(saved, needed) if need] + [None] * return_value
-    return Call(problem.backward(*output_mask, return_value), [*saved, grad], gradient_of)
+    return PointwiseCall(problem.backward(*output_mask, return_value), [*saved, grad], gradient_of)
 
 
 def sum_like(full: torch.Tensor, source: torch.Tensor, role: Role) -> torch.Tensor:
@@ -172,25 +168,6 @@ def check_packed(signature: Signature, shape: Sequence[int]) -> None:
         )
 
 
-def given(*tensors: torch.Tensor | None) -> list[torch.Tensor]:
-    return [tensor for tensor in tensors if tensor is not None]
-
-
-def check_strided(name: str, *tensors: torch.Tensor | None) -> None:
-    for tensor in tensors:
-        if tensor is not None and tensor.layout != torch.strided:
-            raise TypeError(f"{name}: an input is {tensor.layout}. Convert it with .to_dense().")
-
-
-def check_tensor(name: str, key: str, tensor: torch.Tensor) -> None:
-    check_strided(name, tensor)
-    if tensor.dtype not in FLOAT_DTYPES:
-        raise TypeError(
-            f"{name}: {key} must be float16, bfloat16, float32 or float64, not {tensor.dtype}. "
-            f"Convert it, as with {key}.float()."
-        )
-
-
 def _common_shape(name: str, x: torch.Tensor, up: torch.Tensor) -> torch.Size:
     try:
         return torch.Size(torch.broadcast_tensors(x, up)[0].shape)
@@ -204,7 +181,7 @@ def _common_shape(name: str, x: torch.Tensor, up: torch.Tensor) -> torch.Size:
 def _common_device(name: str, x: torch.Tensor, up: torch.Tensor) -> torch.device:
     devices = {tensor.device for tensor in (x, up) if _is_bound_to_device(tensor)} or {x.device}
     if len(devices) > 1:
-        raise _on_two_devices(name, x.device, "up", up.device)
+        raise on_two_devices(name, x=x.device, up=up.device)
     return devices.pop()
 
 
@@ -213,5 +190,3 @@ def _is_bound_to_device(tensor: torch.Tensor) -> bool:
     return bool(tensor.ndim) or tensor.device.type != "cpu"
 
 
-def _on_two_devices(name: str, device: torch.device, key: str, other: torch.device) -> ValueError:
-    return ValueError(f"{name}: x is on {device} and {key} is on {other}. Move them to one device.")

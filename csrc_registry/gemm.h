@@ -1,4 +1,4 @@
-// The plan of a few tokens' product, as fused_act/ops/gemm/execution.py has it in Python.
+// The plan of a few tokens' GEMM, as fused_act/ops/gemm/gemm_ops.py has it in Python.
 #pragma once
 
 #include <ATen/ops/empty.h>
@@ -8,7 +8,7 @@
 
 namespace fused_act {
 
-struct ProductPlan {
+struct GemmPlan {
   RawKernel kernel;
   unsigned programs;
   // Each pointer's tensor, among the arguments or if negative the outputs, and its byte offset.
@@ -42,23 +42,23 @@ struct ProductPlan {
   }
 };
 
-inline PyObject* run_product_plan(PyObject* capsule, PyObject* arguments) {
+inline PyObject* run_gemm_plan(PyObject* capsule, PyObject* arguments) {
   HANDLE_TH_ERRORS
-  const auto* plan = static_cast<ProductPlan*>(PyCapsule_GetPointer(capsule, nullptr));
+  const auto* plan = static_cast<GemmPlan*>(PyCapsule_GetPointer(capsule, nullptr));
   return plan->run(py::reinterpret_borrow<py::object>(arguments)).release().ptr();
   END_HANDLE_TH_ERRORS
 }
 
 // Returns a built-in function, which spares each call pybind11's dispatch.
-inline py::object product_plan(py::handle kernel, unsigned programs,
+inline py::object gemm_plan(py::handle kernel, unsigned programs,
                                std::vector<std::pair<int, int64_t>> places,
                                std::vector<std::vector<int64_t>> shapes, py::object in_python) {
-  static PyMethodDef method{"plan", run_product_plan, METH_O};
+  static PyMethodDef method{"plan", run_gemm_plan, METH_O};
   const py::capsule plan(
-      new ProductPlan{read_kernel(kernel), programs, std::move(places),
+      new GemmPlan{read_kernel(kernel), programs, std::move(places),
                       kernel.attr("words").cast<std::vector<int64_t>>(), std::move(shapes),
                       std::move(in_python)},
-      [](void* plan) { delete static_cast<ProductPlan*>(plan); });
+      [](void* plan) { delete static_cast<GemmPlan*>(plan); });
   return py::reinterpret_steal<py::object>(PyCFunction_New(&method, plan.ptr()));
 }
 

@@ -1,0 +1,73 @@
+"""A hook for each of the two ONNX exporters. Neither lies on the path of an eager call."""
+
+import sys
+from typing import Any
+
+import torch
+
+from fused_act.integrations.onnx import plain_pointwise, plain_quantize
+from fused_act.integrations.onnx.plain_pointwise import untraced
+from fused_act.internals import pytorch
+from fused_act.internals.optional import Integration
+from fused_act.ops.family import LibraryOp
+from fused_act.ops.gemm.gemm_ops import GemmOp
+from fused_act.ops.pointwise.registration import PointwiseOp
+
+_ONNX = Integration("torch.onnx.export", "its ops cannot be exported")
+
+
+def is_exporting() -> bool:
+    """Whether either ONNX exporter is capturing a graph. Dynamo takes it for false."""
+    # torch.onnx is slow to import, and its own answer takes over a microsecond.
+    return (
+        (pytorch.is_exporting() or torch.jit.is_tracing())
+        and "torch.onnx" in sys.modules
+        and torch.onnx.is_in_onnx_export()
+    )
+
+
+def connect(op: LibraryOp[Any]) -> None:
+    for overload in op.overloads:
+        _ONNX.attempt(_register, op, overload)
+
+
+def _plain(op: LibraryOp[Any], arguments: Any, options: Any) -> Any:
+    """The arguments have been checked. The plain code may call our other ops."""
+    tensors = op.flatten(arguments)
+    if isinstance(op, PointwiseOp):
+        return op.returned(plain_pointwise.plain(op, tensors, options))
+    plain = op.unfused if isinstance(op, GemmOp) else plain_quantize.plain
+    return op.returned(plain(tensors, options))
+
+
+def _register(op: LibraryOp[Any], overload: pytorch.OpOverload) -> None:
+    from torch._subclasses.functional_tensor import FunctionalTensorMode
+
+    record = torch.library.get_kernel(overload, torch._C._dispatch_key_parse("Tracer"))
+
+    @pytorch.hidden_from_dynamo
+    def trace(keyset: pytorch.KeySet, /, *arguments: Any, **options: Any) -> Any:
+        """For dynamo=False, which runs the model under torch.jit.trace."""
+        if not is_exporting():
+            return record.call_boxed(keyset, *arguments, **options)
+        with untraced():
+            expected = overload(*arguments, **options)
+        result = _plain(op, arguments, options)
+        # The tracer comes before autocast, which may widen the op's result.
+        if isinstance(result, torch.Tensor) and result.dtype != expected.dtype:
+            return result.to(expected.dtype)
+        return result
+
+    @pytorch.hidden_from_dynamo
+    def functionalize(mode: Any, func: Any, types: Any, arguments: Any, options: Any) -> Any:
+        """For dynamo=True, which functionalizes every program, a ready-made one too.
+
+        An entry in torch's table of decompositions would also replace the op's fake kernel.
+        """
+        if not is_exporting():
+            return mode.__torch_dispatch__(func, types, arguments, options)
+        with mode:
+            return _plain(op, arguments, options)
+
+    op.library.impl(overload, trace, "Tracer", with_keyset=True)
+    torch.library.register_torch_dispatch(overload, FunctionalTensorMode, functionalize, lib=op.library)
