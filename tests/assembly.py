@@ -12,6 +12,10 @@ class Access(NamedTuple):
     size: int  # in bytes
 
 
+LOAD, STORE = {("load", 16)}, {("store", 16)}
+VECTORS_ONLY = LOAD | STORE
+
+
 def accesses(assembly):
     """Each kind of global access in PTX or AMD's assembly, whatever its tensor."""
     found = {access for access, _ in _ptx_accesses(assembly)}

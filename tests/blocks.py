@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch import nn
 
 import fused_act as fa
-from tests.products import Calls
+from tests.mlps import Calls
 
 HIDDEN, WIDTH = 16, 24
 

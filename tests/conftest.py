@@ -4,7 +4,6 @@ import os
 import subprocess
 import sys
 import textwrap
-from pathlib import Path
 
 import hypothesis
 import pytest
@@ -12,10 +11,11 @@ import torch
 
 import fused_act as fa
 from fused_act.backends import registry
+from tests.environment import HAS_GPU, KERNEL_BACKENDS, ON_HOPPER, ROOT, backend_fixture
 
-ROOT = Path(__file__).parent.parent
-HAS_GPU = torch.cuda.is_available()
-ON_HOPPER = HAS_GPU and not torch.version.hip and torch.cuda.get_device_capability() == (9, 0)
+# pytest rewrites the asserts of a helper module only if it is registered before its first import.
+_modules = {f"tests.{path.stem}" for path in ROOT.glob("tests/[!_]*.py")}
+pytest.register_assert_rewrite(*_modules - sys.modules.keys())
 
 # Or Inductor spends 10 s of every new process on trying out the compiler's vector instructions.
 os.environ.setdefault("TORCHINDUCTOR_VEC_ISA_OK", "1")
@@ -38,11 +38,6 @@ def pytest_runtest_setup(item):
         pytest.skip("needs a Hopper GPU")
     if item.get_closest_marker("native") and (reason := registry.load().why_inactive):
         pytest.skip(f"needs the registry, but {reason}")
-
-
-def skip_without_memory(gibibytes):
-    if torch.cuda.mem_get_info()[0] < gibibytes * 2**30:
-        pytest.skip(f"needs {gibibytes} GiB of free GPU memory")
 
 
 @pytest.fixture(autouse=True)
@@ -86,19 +81,6 @@ def cute_runs():
     pytest.importorskip("cutlass", reason="needs the CuTe DSL")
 
 
-def _selected(request):
-    if request.param in ("triton", "cute"):
-        request.getfixturevalue(f"{request.param}_runs")
-    with fa.backend(request.param):
-        yield request.param
-
-
-def backend_fixture(name, *backends):
-    return pytest.fixture(_selected, params=backends, name=name)
-
-
-# CuTe has no interpreter, so without a GPU its kernels are only compiled.
-KERNEL_BACKENDS = ["triton", *["cute"] * HAS_GPU]
 backend = backend_fixture("backend", "torch", *KERNEL_BACKENDS)
 kernel_backend = backend_fixture("kernel_backend", *KERNEL_BACKENDS)
 

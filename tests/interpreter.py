@@ -22,6 +22,7 @@ from fused_act.backends import devices, select
 from fused_act.backends.triton import decode, driver
 from fused_act.formula.primitives import PRIMITIVES
 from fused_act.ops import quantize
+from tests.plans import isolated
 
 _ELEMENTS = {"fp16": tl.float16, "bf16": tl.bfloat16, "fp32": tl.float32, "fp64": tl.float64}
 _FLOAT8 = {"fp8e4nv": torch.float8_e4m3fn, "fp8e5": torch.float8_e5m2}
@@ -223,19 +224,14 @@ def pretend_gpu(monkeypatch, target, launcher):
     monkeypatch.setattr(driver, "raw_kernel", _raw_kernel)
 
 
-@contextlib.contextmanager
 def own_plans(op):
-    """Plans hold their kernels, so those made under a patch must not mix with any others."""
+    """A context with fresh plans for this op and for act_quant."""
 
     def forget():
         op._registration.replace(op._signature)
         quantize._plans.clear()
 
-    forget()
-    try:
-        yield
-    finally:
-        forget()
+    return isolated(forget)
 
 
 def install(monkeypatch):

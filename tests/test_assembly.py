@@ -7,9 +7,9 @@ import torch
 
 import fused_act as fa
 from tests import learnable, vocabulary
-from tests.assembly import accesses, by_operand
+from tests.assembly import LOAD, STORE, VECTORS_ONLY, accesses, by_operand
+from tests.mlps import GELU, Network, own_plans
 from tests.oracle import OPS, Case
-from tests.products import GELU, Network, own_plans
 
 interpreter = pytest.importorskip("tests.interpreter", reason="needs Triton")
 driver, GPUTarget = interpreter.driver, interpreter.GPUTarget
@@ -72,8 +72,6 @@ def operands(kernel):
     return by_operand(code, kernel.pointers)
 
 
-LOAD, STORE = {("load", 16)}, {("store", 16)}
-VECTORS_ONLY = LOAD | STORE
 ATOMIC = re.compile(r"\b(atom|red)\.global|_atomic_")
 
 

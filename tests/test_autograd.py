@@ -7,26 +7,18 @@ import weakref
 import pytest
 import torch
 import torch.nn.functional as F
-from torch.autograd import forward_ad, gradcheck, gradgradcheck
+from torch.autograd import forward_ad
 from torch.func import grad, hessian, jacfwd, jacrev, jvp, vmap
 from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
 
 import fused_act as fa
+from tests.gradients import check_numerically, doubles
+from tests.mlps import Calls
 from tests.oracle import CASES, OPS, Case, assert_accurate, packed, random
-from tests.products import Calls
 
 pytestmark = pytest.mark.dispatch
 SWIGLU = Case("swiglu")
 each_op = pytest.mark.parametrize("case", OPS, ids=repr)
-
-
-def doubles(device, *shapes):
-    return [random(shape, device, torch.float64, scale=2.0).requires_grad_() for shape in shapes]
-
-
-def check_numerically(function, inputs):
-    assert gradcheck(function, inputs, check_forward_ad=True, check_batched_grad=True)
-    assert gradgradcheck(function, inputs, check_fwd_over_rev=True)
 
 
 @pytest.mark.parametrize("case", CASES, ids=repr)

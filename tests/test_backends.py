@@ -14,7 +14,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 import fused_act as fa
 from fused_act.formula import cache
 from fused_act.formula.listing import Listing
-from tests.conftest import ROOT
+from tests.environment import ROOT
 from tests.oracle import Case, random
 
 

@@ -6,9 +6,9 @@ from torch.func import grad, jacfwd, jacrev, vmap
 
 import fused_act as fa
 from fused_act.backends.problems import LAYOUTS, split
+from tests.compilation import compiled_step
+from tests.gradients import check_numerically, doubles, step
 from tests.oracle import OPS, Case, Exact, assert_accurate, packed, random
-from tests.test_autograd import check_numerically, doubles
-from tests.test_inductor import compiled_step, step
 
 SWIGLU = Case("swiglu")
 NAMES = ("x", "up", "bias", "row_scale")

@@ -2,32 +2,14 @@
 
 import pytest
 import torch
-from torch._dynamo.backends.common import aot_autograd
 from torch.autograd import forward_ad
 
 import fused_act as fa
 from fused_act.internals import pytorch
+from tests.compilation import Recorder
 from tests.oracle import OPS, Case, random
 
 pytestmark = pytest.mark.usefixtures("no_compiled_graphs")
-
-
-class Recorder:
-    """A compiler that keeps the fused_act calls of each forward and backward graph."""
-
-    def __init__(self):
-        self.graphs = []
-
-    def compile(self, function, **options):
-        def record(module, example_inputs):
-            self.graphs.append([n for n in module.graph.nodes if "fused_act" in str(n.target)])
-            return torch._functorch.aot_autograd.make_boxed_func(module.forward)
-
-        backend = aot_autograd(fw_compiler=record)
-        return torch.compile(function, backend=backend, fullgraph=True, **options)
-
-    def backends(self):
-        return [node.kwargs.get("backend") for graph in self.graphs for node in graph]
 
 
 @pytest.mark.parametrize("case", OPS, ids=repr)

@@ -11,11 +11,10 @@ import fused_act as fa
 from fused_act.backends import devices, select
 from fused_act.backends.cute import tiles
 from fused_act.ops.gemm import operands
-from tests import learnable, products, vocabulary
-from tests.assembly import accesses, by_operand
+from tests import learnable, mlps, vocabulary
+from tests.assembly import LOAD, STORE, VECTORS_ONLY, accesses, by_operand
+from tests.mlps import GELU, SWIGLU, Network
 from tests.oracle import OPS, Case
-from tests.products import GELU, SWIGLU, Network
-from tests.test_assembly import LOAD, STORE, VECTORS_ONLY
 
 dsl = pytest.importorskip("fused_act.backends.cute.dsl", reason="needs the CuTe DSL")
 interpreter = pytest.importorskip("tests.interpreter", reason="needs Triton")
@@ -42,7 +41,7 @@ def assemble(monkeypatch, tmp_path):
         monkeypatch.setattr(devices, "capability_of", lambda device: capability)
         monkeypatch.setattr(devices, "processors_of", lambda device: 132)
         monkeypatch.setattr(dsl, "launcher", launcher)
-        with interpreter.own_plans(op), products.own_plans(), fa.backend("cute"):
+        with interpreter.own_plans(op), mlps.own_plans(), fa.backend("cute"):
             function()
         for assembly in found:
             assert f".target sm_{capability}{'a' * (capability >= 90)}" in assembly
@@ -111,9 +110,7 @@ def test_the_gemm_takes_tensor_parameters(assemble):
     def mlp(t):
         return fa.mlp(t["x"], (t["w"], t["w_up"]), t["w_out"], activation=activation)
 
-    for assembly in assemble(
-        lambda: products.step(mlp, tensors, torch.ones(37, 48)), learnable.mixed
-    ):
+    for assembly in assemble(lambda: mlps.step(mlp, tensors, torch.ones(37, 48)), learnable.mixed):
         assert "wgmma" in assembly
         assert accesses(assembly) == {("load", 2), ("load", 4)}
 
@@ -149,7 +146,7 @@ def test_the_gemm_uses_hoppers_own_instructions(tile, network, dtype, assemble, 
     tensors = network.tensors("cpu", dtype, bias=network.case is GELU)
 
     def run():
-        products.step(network.ours, tensors, torch.ones(37, 48))
+        mlps.step(network.ours, tensors, torch.ones(37, 48))
 
     forward, backward = assemble(run, getattr(fa, network.case.name))
     # But for the bias, all goes through TMA.

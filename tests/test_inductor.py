@@ -7,31 +7,17 @@ import uuid
 
 import pytest
 import torch
-from torch._inductor.utils import run_and_get_code
 from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
 
 import fused_act as fa
+from tests.compilation import compiled_step
+from tests.formulas import FORMULAS
+from tests.gradients import derivatives, step
+from tests.mlps import kept_for_backward
 from tests.oracle import CASES, Case, every_finite_value, random
-from tests.products import kept_for_backward
-from tests.test_define import FORMULAS, derivatives
 
 pytestmark = pytest.mark.usefixtures("no_compiled_graphs")
 ops = torch.ops.fused_act
-
-
-def step(function, inputs):
-    inputs = [x.detach().requires_grad_() for x in inputs]
-    value = function(*inputs)
-    return [value.detach(), *torch.autograd.grad(value, inputs, torch.ones_like(value))]
-
-
-def compiled_step(function, inputs, **options):
-    """Its results, and for each direction the ops of ours and the number of Inductor's kernels."""
-    compiled = torch.compile(function, fullgraph=True, **options)
-    results, modules = run_and_get_code(step, compiled, inputs)
-    calls = [re.findall(r"= torch\.ops\.fused_act\.(\w+)", code) for code in modules]
-    kernels = [len(re.findall(r"= async_compile\.\w+\(", code)) for code in modules]
-    return results, calls, kernels
 
 
 def test_split_and_plain_input_fuse_with_their_neighbours(device):

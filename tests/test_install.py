@@ -11,7 +11,7 @@ import sys
 import pytest
 
 from fused_act.backends import registry
-from tests.conftest import ON_HOPPER, ROOT
+from tests.environment import ON_HOPPER, ROOT
 
 
 def run(*command, cwd):

@@ -10,34 +10,12 @@ import torch
 import fused_act as fa
 from fused_act.backends import tiling
 from fused_act.formula import isolation
-from tests.conftest import KERNEL_BACKENDS, skip_without_memory
-from tests.oracle import OPS, Case, packed, random
+from tests.environment import KERNEL_BACKENDS, skip_without_memory
+from tests.forms import FORMS, SWIGLU, arranged, check_form
+from tests.oracle import OPS, Case, random
 
 interpreter = pytest.importorskip("tests.interpreter", reason="needs Triton")
 launch = pytest.importorskip("fused_act.backends.triton.launch")
-
-SWIGLU = Case("swiglu")
-FORMS = ["split", "chunks", "gate_up", "interleaved"]
-
-
-def arranged(form, gate, up):
-    """The inputs and options of a call in that form."""
-    if form == "split":
-        return [gate, up], {}
-    if form == "chunks":
-        return packed(gate, up, "gate_up").chunk(2, -1), {}
-    return [packed(gate, up, form)], {"layout": form}
-
-
-def check_form(form, gate, up, grad):
-    inputs, options = arranged(form, gate, up)
-    value, *gradients = SWIGLU.run(inputs, grad, **options)
-    if options:
-        both = gradients[0]
-        gradients = (
-            both.unflatten(-1, (-1, 2)).unbind(-1) if form == "interleaved" else both.chunk(2, -1)
-        )
-    SWIGLU.check([gate, up], grad, [value, *gradients])
 
 
 @pytest.fixture

@@ -12,10 +12,10 @@ from torch._subclasses import FakeTensorMode
 
 import fused_act as fa
 from fused_act.backends.problems import LAYOUTS, split
-from tests import products
+from tests import mlps
 from tests.learnable import mixed, prelu, snake, swish, unfused, xielu
+from tests.mlps import step
 from tests.oracle import Exact, assert_accurate, random
-from tests.products import step
 
 
 def positive(shape, device, dtype=torch.float32):
@@ -293,13 +293,13 @@ def gated_mlp(recompute=False, last=True):
         value = unfused(mixed)(*inputs, alpha=t["alpha"], beta=t["beta"], gain=0.5)
         return F.linear(value.to(t["x"].dtype), t["w_out"]) if last else value.to(t["x"].dtype)
 
-    network = products.Network()
+    network = mlps.Network()
     network.ours, network.eager = ours, eager
     return network
 
 
 def mlp_tensors(device, dtype, sizes, shapes, last=True):
-    tensors = products.Network().tensors(device, dtype, sizes, last=last, bias=False)
+    tensors = mlps.Network().tensors(device, dtype, sizes, last=last, bias=False)
     return tensors | dict(zip(("alpha", "beta"), (positive(s, device, dtype) for s in shapes)))
 
 

@@ -15,7 +15,7 @@ from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_conte
 from torch.utils.flop_counter import FlopCounterMode
 
 import fused_act as fa
-from tests.products import Calls
+from tests.mlps import Calls
 
 pytestmark = pytest.mark.dispatch
 aten = torch.ops.aten

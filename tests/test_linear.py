@@ -9,8 +9,7 @@ from torch._subclasses import FakeTensorMode
 from torch.testing._internal.two_tensor import TwoTensor
 
 import fused_act as fa
-from tests.oracle import CASES, Case, packed, random
-from tests.products import (
+from tests.mlps import (
     FORMS,
     GELU,
     SWIGLU,
@@ -18,8 +17,10 @@ from tests.products import (
     Network,
     check_every_element,
     kept_for_backward,
+    shifted,
     step,
 )
+from tests.oracle import CASES, Case, packed, random
 
 each_form = pytest.mark.parametrize("form", FORMS)
 each_depth = pytest.mark.parametrize("last", [False, True], ids=["linear_act", "mlp"])
@@ -69,10 +70,6 @@ def test_ragged_sizes(sizes, form, backend, device):
 def test_empty_sizes_and_any_rank(sizes, last, backend, device):
     network = Network(form="gate_up")
     network.check(network.tensors(device, sizes=sizes, last=last))
-
-
-def shifted(tensor):
-    return torch.empty(tensor.numel() + 1).to(tensor)[1:].view_as(tensor).copy_(tensor)
 
 
 ARRANGEMENTS = {

@@ -7,8 +7,8 @@ from torch.autograd import forward_ad
 import fused_act as fa
 from fused_act import functional
 from fused_act.ops.gemm import eager
+from tests.mlps import GELU, Calls, Network, shifted, step
 from tests.oracle import Case
-from tests.products import GELU, Calls, Network, step
 
 
 @pytest.fixture(autouse=True, params=["python", pytest.param("native", marks=pytest.mark.native)])
@@ -57,10 +57,6 @@ def test_an_mlp_under_autocast(dtype, dispatched, device):
         with Calls():
             torch.testing.assert_close(direct, step(network.ours, tensors, grad), rtol=0, atol=0)
         assert direct["value"].dtype == network.eager(tensors).dtype
-
-
-def shifted(tensor):
-    return torch.cat([tensor.new_zeros(1), tensor.flatten()])[1:].view_as(tensor)
 
 
 @pytest.mark.parametrize("name", ["x", "w_up", "b", "w_out"])

@@ -13,10 +13,10 @@ from torch.utils.flop_counter import FlopCounterMode
 
 import fused_act as fa
 from fused_act.internals import pytorch
-from tests.conftest import ROOT
+from tests.compilation import Recorder
+from tests.environment import ROOT
+from tests.mlps import GELU, SWIGLU, Calls, Network, kept_for_backward
 from tests.oracle import Case, random
-from tests.products import GELU, SWIGLU, Calls, Network, kept_for_backward
-from tests.test_compile import Recorder
 
 ops = torch.ops.fused_act
 NETWORKS = [

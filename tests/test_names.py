@@ -9,8 +9,8 @@ import torch
 
 import fused_act as fa
 from fused_act.ops.names import resolve
+from tests.gradients import derivatives
 from tests.oracle import Exact, assert_accurate, every_finite_value, random
-from tests.test_define import derivatives
 
 ACT2FN = pytest.importorskip("transformers.activations", reason="needs transformers").ACT2FN
 STATELESS = [name for name in ACT2FN if not ACT2FN[name].state_dict()]

@@ -16,10 +16,10 @@ import fused_act as fa
 from fused_act.backends import registry
 from fused_act.ops import plans
 from fused_act.ops.gemm import execution as linear_execution
-from tests import learnable, products
-from tests.conftest import ROOT
+from tests import learnable, mlps
+from tests.environment import ROOT
+from tests.forms import FORMS, check_form
 from tests.oracle import Case, random
-from tests.test_launch import FORMS, check_form
 
 interpreter = pytest.importorskip("tests.interpreter", reason="needs Triton")
 pytestmark = pytest.mark.native
@@ -212,9 +212,9 @@ def test_a_refused_launch_is_repeated_by_python(trips, refusing_driver, device):
 
 def through_the_decode_kernel(network, device):
     tensors = network.tensors(device, sizes=(2, 3, 32, 24))
-    with products.own_plans():
-        results = products.step(network.ours, tensors, torch.ones_like(network.eager(tensors)))
-        with torch.no_grad(), products.Calls():  # through the op, whose plan is kept apart
+    with mlps.own_plans():
+        results = mlps.step(network.ours, tensors, torch.ones_like(network.eager(tensors)))
+        with torch.no_grad(), mlps.Calls():  # through the op, whose plan is kept apart
             results["inference"] = network.ours(tensors)
         (plan,) = linear_execution.BLOCK._plans.values()
     return results, inspect.isbuiltin(plan)
@@ -226,7 +226,7 @@ def through_the_decode_kernel(network, device):
 def test_a_few_tokens_product_has_pythons_bits(
     form, refused, on_triton, request, monkeypatch, device
 ):
-    network = products.Network(form=form)
+    network = mlps.Network(form=form)
     if refused:
         request.getfixturevalue("refusing_driver")
     torch.manual_seed(0)

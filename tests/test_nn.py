@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import fused_act as fa
-from tests.conftest import ROOT
+from tests.environment import ROOT
 from tests.oracle import CASES, random
 
 LAYERS = {

@@ -29,8 +29,8 @@ from tests.blocks import (
     pair,
     ungated,
 )
-from tests.conftest import ROOT
-from tests.products import Calls
+from tests.environment import ROOT
+from tests.mlps import Calls
 
 
 @pytest.fixture

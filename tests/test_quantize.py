@@ -10,9 +10,9 @@ from torch._subclasses import FakeTensorMode
 
 import fused_act as fa
 from fused_act.backends.problems import FP8_DTYPES, LAYOUTS
-from tests.conftest import backend_fixture, skip_without_memory
+from tests.environment import backend_fixture, skip_without_memory
+from tests.mlps import bound
 from tests.oracle import OPS, REAL_ACTIVATIONS, Case, packed, random
-from tests.products import bound
 
 SWIGLU = Case("swiglu")
 each_grouping = pytest.mark.parametrize("group_size", [None, 32, 64, 128])

@@ -8,9 +8,9 @@ import torch.nn.functional as F
 
 import fused_act as fa
 from tests import vocabulary
-from tests.conftest import HAS_GPU
+from tests.environment import HAS_GPU
+from tests.gradients import derivatives
 from tests.oracle import random
-from tests.test_define import derivatives
 from tests.vocabulary import ROWS, formula, lacking, op_of
 
 SPECIAL = [0.0, -0.0, 1.0, -1.0, 0.5, -0.5, 1.5, 2.5, -2.0, 3.0, math.inf, -math.inf, math.nan]

@@ -8,7 +8,7 @@ import torch
 import fused_act as fa
 from fused_act.formula.primitives import PRIMITIVES
 from fused_act.formula.variants import Math
-from tests.conftest import ROOT
+from tests.environment import ROOT
 
 ROWS = {name: row for name, row in PRIMITIVES.items() if not row.internal}
 PAGE = ROOT / "docs" / "functions.md"

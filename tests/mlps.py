@@ -1,6 +1,5 @@
 """MLPs to test with, and the two comparisons that judge the linear ops."""
 
-import contextlib
 import dataclasses
 
 import torch
@@ -12,6 +11,7 @@ from fused_act.backends.problems import split
 from fused_act.ops.encoding import encode
 from fused_act.ops.gemm import eager, execution
 from tests.oracle import Case, assert_accurate, packed, random
+from tests.plans import isolated
 
 FORMS = ["pair", "gate_up", "up_gate", "interleaved"]
 SWIGLU, GELU = Case("swiglu"), Case("gelu")
@@ -44,6 +44,11 @@ _EAGER = {
 
 def bound(case):
     return getattr(fa, case.name).bind(**case.parameters)
+
+
+def shifted(tensor):
+    """A copy that starts one element past an aligned address."""
+    return torch.empty(tensor.numel() + 1).to(tensor)[1:].view_as(tensor).copy_(tensor)
 
 
 @dataclasses.dataclass
@@ -169,20 +174,15 @@ def check_every_element(case, form, sizes, device, dtype=torch.bfloat16, arrange
         assert_accurate(gradient, exact)
 
 
-@contextlib.contextmanager
 def own_plans():
-    """Plans hold their kernels, so those made under a patch must not mix with any others."""
+    """A context with fresh plans for the linear ops."""
 
     def forget():
         eager._plans.clear()
         for executor in execution.EXECUTORS:
             executor._plans.clear()
 
-    forget()
-    try:
-        yield
-    finally:
-        forget()
+    return isolated(forget)
 
 
 def kept_for_backward(function, tensors):
