@@ -10,7 +10,7 @@ from tests.gradients import step
 
 
 class Recorder:
-    """A compiler that keeps the fused_act calls of each forward and backward graph."""
+    """A compiler that records the fused_act calls of each forward and backward graph."""
 
     def __init__(self):
         self.graphs = []

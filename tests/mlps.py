@@ -69,14 +69,14 @@ class Network:
 
     def tensors(self, device, dtype=torch.bfloat16, sizes=(37, 40, 72), *, last=True, bias=True):
         """Pre-activations come out with a spread of about 4, and so reach every limit and tail."""
-        *leading, depth, width = sizes
-        rows = width * self.case.arity // len(self.suffixes)
-        shapes = {"x": ((*leading, depth), 1)}
+        *leading, k, n = sizes
+        rows = n * self.case.arity // len(self.suffixes)
+        shapes = {"x": ((*leading, k), 1)}
         for suffix in self.suffixes:
-            shapes["w" + suffix] = (rows, depth), 4 / max(depth, 1) ** 0.5
+            shapes["w" + suffix] = (rows, k), 4 / max(k, 1) ** 0.5
             shapes |= {"b" + suffix: ((rows,), 1)} if bias else {}
-        shapes |= {"w_out": ((depth + 8, width), 1 / max(width, 1) ** 0.5)} if last else {}
-        shapes |= {"b_out": ((depth + 8,), 1)} if last and bias else {}
+        shapes |= {"w_out": ((k + 8, n), 1 / max(n, 1) ** 0.5)} if last else {}
+        shapes |= {"b_out": ((k + 8,), 1)} if last and bias else {}
         return {
             name: random(shape, device, dtype, scale) for name, (shape, scale) in shapes.items()
         }
@@ -124,11 +124,11 @@ def step(function, tensors, grad, frozen=()):
 
 
 def check_every_element(case, form, sizes, device, dtype=torch.bfloat16, arrange=None, bias=True):
-    """Each fused product, on small multiples of 1/8 whose sums are exact in any order.
+    """Each fused GEMM, on small multiples of 1/8 that accumulate exactly in any order.
 
     So the pre-activations must match to the bit, and the rest meet the elementwise promise.
     """
-    rows, depth, width = sizes
+    m, k, n = sizes
     arrange = arrange or (lambda weight: weight)
 
     def exact_numbers(*shape, bound=8):
@@ -141,18 +141,18 @@ def check_every_element(case, form, sizes, device, dtype=torch.bfloat16, arrange
             packed(*(part.movedim(dim, -1) for part in parts), form).movedim(-1, dim).contiguous()
         ]
 
-    x = exact_numbers(rows, depth, bound=16)
-    weights = [exact_numbers(width, depth, bound=max(1, round(100 / depth**0.5))) for _ in "gu"]
-    biases = [exact_numbers(width) * bias for _ in "gu"]
+    x = exact_numbers(m, k, bound=16)
+    weights = [exact_numbers(n, k, bound=max(1, round(100 / k**0.5))) for _ in "gu"]
+    biases = [exact_numbers(n) * bias for _ in "gu"]
     inputs = [(x.double() @ w.double().T + b).to(dtype) for w, b in zip(weights, biases)]
-    inputs, w_out = inputs[: case.arity], exact_numbers(depth, width)
+    inputs, w_out = inputs[: case.arity], exact_numbers(k, n)
     given = zip(in_form(weights[: case.arity], 0), in_form(biases[: case.arity], 0))
     layer = [x, *(t for w, b in given for t in (arrange(w), b if bias else None))]
     options = encode(getattr(fa, case.name), case.parameters)
     options |= {} if form == "pair" else {"layout": form}
 
-    *kept, value = torch.ops.fused_act._linear_act_for_backward(*layer, **options)
-    torch.testing.assert_close(kept, in_form(inputs, 1), rtol=0, atol=0)
+    *saved, value = torch.ops.fused_act._linear_act_for_backward(*layer, **options)
+    torch.testing.assert_close(saved, in_form(inputs, 1), rtol=0, atol=0)
     exact_value, *exact_gradients = case.exact(
         inputs, (x.double() @ w_out.double()).to(dtype), value
     )
@@ -163,7 +163,7 @@ def check_every_element(case, form, sizes, device, dtype=torch.bfloat16, arrange
     gradients = torch.ops.fused_act._mlp_backward(
         x,
         arrange(w_out),
-        *([value] if saves_output else kept),
+        *([value] if saves_output else saved),
         return_value=not saves_output,
         **options,
     )
@@ -185,19 +185,19 @@ def own_plans():
     return isolated(forget)
 
 
-def kept_for_backward(function, tensors):
-    """The shapes of what a call keeps, other than views of its weights and biases."""
+def saved_for_backward(function, tensors):
+    """The shapes of what a call saves, other than views of its weights and biases."""
     parameters = {t.untyped_storage().data_ptr() for name, t in tensors.items() if name != "x"}
-    kept = {}
+    saved = {}
 
     def record(tensor):
         if tensor.untyped_storage().data_ptr() not in parameters:
-            kept[tensor.untyped_storage().data_ptr()] = tensor
+            saved[tensor.untyped_storage().data_ptr()] = tensor
         return tensor
 
     with torch.autograd.graph.saved_tensors_hooks(record, lambda tensor: tensor):
         function(tensors)
-    return sorted(t.untyped_storage().nbytes() // t.element_size() for t in kept.values())
+    return sorted(t.untyped_storage().nbytes() // t.element_size() for t in saved.values())
 
 
 class Calls(TorchDispatchMode):

@@ -1,4 +1,4 @@
-"""Derivatives of every kind, what is kept for them, and autocast."""
+"""Derivatives of every kind, what is saved for them, and autocast."""
 
 import functools
 import gc
@@ -115,13 +115,13 @@ def test_forward_mode_over_a_backward_that_was_recorded_before(backend, device):
 
 
 @each_op
-def test_what_is_kept_for_backward(case, device):
+def test_what_is_saved_for_backward(case, device):
     inputs = [random(8, device).requires_grad_() for _ in range(case.arity)]
-    kept = []
-    with torch.autograd.graph.saved_tensors_hooks(kept.append, lambda _: None):
+    saved = []
+    with torch.autograd.graph.saved_tensors_hooks(saved.append, lambda _: None):
         output = case(*inputs)
     expected = [output] if case.name in ("relu", "sigmoid", "tanh") else inputs
-    assert [t.data_ptr() for t in kept] == [t.data_ptr() for t in expected]
+    assert [t.data_ptr() for t in saved] == [t.data_ptr() for t in expected]
 
 
 def test_offloading_hooks_really_free_the_input(device):

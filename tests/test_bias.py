@@ -32,9 +32,9 @@ def run(case, tensors, incoming, form="gate_up", frozen=()):
     leaves = {name: t.detach().requires_grad_(name not in frozen) for name, t in tensors.items()}
     options = {"layout": form} if case.gated and form != "split" else {}
     value = case(**leaves, **options)
-    learning = {name: t for name, t in leaves.items() if t.requires_grad}
-    gradients = torch.autograd.grad(value, list(learning.values()), incoming)
-    return {"value": value.detach(), **dict(zip(learning, gradients))}
+    trainable = {name: t for name, t in leaves.items() if t.requires_grad}
+    gradients = torch.autograd.grad(value, list(trainable.values()), incoming)
+    return {"value": value.detach(), **dict(zip(trainable, gradients))}
 
 
 def check(case, tensors, incoming, form="gate_up", frozen=(), results=None):
@@ -44,7 +44,7 @@ def check(case, tensors, incoming, form="gate_up", frozen=(), results=None):
     x = x if bias is None else x + bias
     inputs = split(x, form) if is_packed else [x, up][: case.arity]
     column = 1.0 if scales is None else scales.view(*incoming.shape[:-1], 1)
-    # With scales, no rounded output is kept for a gradient to be taken from.
+    # With scales, no rounded output is saved for a gradient to be taken from.
     output = results["value"] if scales is None else case.exact(inputs, x.new_ones(()), x)[0].value
     value, *slopes = case.exact(inputs, incoming.double() * column, output)
     if is_packed:
@@ -82,14 +82,14 @@ def test_every_op(case, backend, device):
 
 @pytest.mark.dispatch
 @pytest.mark.parametrize("name", ["relu", "tanh"])
-def test_the_output_is_kept_unless_it_is_scaled(name, backend, device):
+def test_the_output_is_saved_unless_it_is_scaled(name, backend, device):
     case, incoming = Case(name), random((5, 24), device)
     for given in (["bias"], ["row_scale"]):
-        tensors, kept = tensors_for(case, (5, 24), device, given=given), []
-        with torch.autograd.graph.saved_tensors_hooks(lambda t: kept.append(t) or t, lambda t: t):
+        tensors, saved = tensors_for(case, (5, 24), device, given=given), []
+        with torch.autograd.graph.saved_tensors_hooks(lambda t: saved.append(t) or t, lambda t: t):
             value = check(case, tensors, incoming)["value"]
         first = value if "bias" in given else tensors["x"]
-        assert [t.data_ptr() for t in kept] == [first.data_ptr(), tensors[given[0]].data_ptr()]
+        assert [t.data_ptr() for t in saved] == [first.data_ptr(), tensors[given[0]].data_ptr()]
 
 
 @pytest.mark.awkward

@@ -124,13 +124,13 @@ def test_a_function_that_cute_lacks_keeps_out_of_the_gemm(backend, monkeypatch):
     x, weight = torch.empty(2, 128, 128, dtype=torch.bfloat16)
     options = {"activation": f"fused_act_user.{vocabulary.op_of('hypot').__name__}"}
     call = operands.layer_call((x, weight, None, weight), options)
-    product = call.product(call.allocate())
+    problem = call.product(call.allocate())
     if backend == "cute":
         with pytest.raises(RuntimeError, match="the CuTe DSL has no hypot"):
-            select.choose_gemm(backend, product)
+            select.choose_gemm(backend, problem)
     else:
-        assert select.choose_gemm(backend, product) is None
-        assert select.choose(backend, product.pointwise).registry_entry
+        assert select.choose_gemm(backend, problem) is None
+        assert select.choose(backend, problem.pointwise).registry_entry
 
 
 GEMMS = [(tile, Network(), torch.bfloat16) for tile in tiles.TILES] + [
@@ -142,7 +142,7 @@ GEMMS = [(tile, Network(), torch.bfloat16) for tile in tiles.TILES] + [
 
 @pytest.mark.parametrize(("tile", "network", "dtype"), GEMMS, ids=range(len(GEMMS)))
 def test_the_gemm_uses_hoppers_own_instructions(tile, network, dtype, assemble, monkeypatch):
-    monkeypatch.setattr(tiles, "choose", lambda product: tile)
+    monkeypatch.setattr(tiles, "choose", lambda problem: tile)
     tensors = network.tensors("cpu", dtype, bias=network.case is GELU)
 
     def run():
@@ -214,14 +214,14 @@ def test_what_auto_chooses(sizes, capability, kernels, monkeypatch):
     monkeypatch.setattr("fused_act.backends.triton.decode_launch.prepare", lambda _: "decode")
     monkeypatch.setattr("fused_act.backends.cute.gemm_launch.prepare", lambda _: "gemm")
     tokens, hidden, width = sizes
-    x, weight, w_out, kept = (  # never touched, so they take no memory
+    x, weight, w_out, saved = (  # never touched, so they take no memory
         torch.empty(shape, dtype=torch.bfloat16)
         for shape in ((tokens, hidden), (width, hidden), (hidden, width), (tokens, width))
     )
     both = (
         operands.layer_call([x, weight, None, weight], {"activation": "swiglu"}),
         operands.backward_call(
-            [x, w_out, kept, kept], {"activation": "swiglu", "return_value": True}
+            [x, w_out, saved, saved], {"activation": "swiglu", "return_value": True}
         ),
     )
     chosen = [select.choose_gemm("auto", c.product(c.allocate())) for c in both]

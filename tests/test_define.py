@@ -201,7 +201,7 @@ def test_a_warned_definition_takes_effect_and_is_not_traced_early():
         assert called, "traced before its first call"
         return x.exp()
 
-    called, options = [], {"name": "resaved", "backward": lambda grad, kept: grad * kept}
+    called, options = [], {"name": "resaved", "backward": lambda grad, saved: grad * saved}
     fa.define(exp, **options)
     with pytest.warns(UserWarning, match="resaved is already defined.*another name="):
         op = fa.define(exp, saves="output", **options)
@@ -209,7 +209,7 @@ def test_a_warned_definition_takes_effect_and_is_not_traced_early():
     assert [t.item() for t in derivatives(op, torch.tensor(0.0), 1)] == [1, 1]
 
 
-def test_a_products_pending_backward_refuses_another_formula():
+def test_a_gemms_pending_backward_refuses_another_formula():
     x, weight = torch.ones(1, requires_grad=True), torch.ones(1, 1)
     value = fa.linear_act(x, weight, activation=fa.define(lambda x: 2 * x, name="pending"))
     fa.define(lambda x: 2 * x, name="pending")
@@ -302,8 +302,10 @@ def test_a_users_text_never_reaches_a_kernel():
     options = {"mode": 'secret"\nimport os', "secret_tensor": torch.ones(())}
     assert fa.define(wordy)(torch.ones(()), **options) == 17
     variant, _ = fa.define(wordy)._signature.formula.select(options)
-    for wanted in (None, (True,) * 3):
-        assert "secret" not in source.math_source(source.Math(variant, wanted), source.Target(90))
+    for output_mask in (None, (True,) * 3):
+        assert "secret" not in source.math_source(
+            source.Math(variant, output_mask), source.Target(90)
+        )
 
 
 @pytest.mark.parametrize(

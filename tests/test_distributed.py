@@ -100,7 +100,7 @@ def test_tensor_parallelism(kind, use_local_output):
     compare_training(model, reference)
 
     model.recompute = False  # CommDebugMode loses track of modules that run in the backward
-    # One sum of the result, and one of x's gradient for each product that takes x.
+    # One sum of the result, and one of x's gradient for each matmul that takes x.
     with collectives() as forward:
         loss = whole(model(randn(4, 6).requires_grad_())).sum()
     with collectives() as backward:

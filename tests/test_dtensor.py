@@ -100,7 +100,7 @@ def test_the_smaller_input_moves():
 @on_ranks(2)
 def test_partial_input_is_reduced_first():
     assert compare(fa.gelu, [randn(4, 6)], [P]).forward == {"all_reduce": 1}
-    assert compare(fa.tanh, [randn(4, 6)], [P]).backward == {}  # it keeps its output
+    assert compare(fa.tanh, [randn(4, 6)], [P]).backward == {}  # it saves its output
     assert compare(fa.geglu, [randn(4, 6), randn(4, 6)], [P, S0]).forward == {"reduce_scatter": 1}
 
 
@@ -302,7 +302,7 @@ def linear_ops(x, gate, up, w_out, b_gate, b_up, b_out, alpha):
 @pytest.mark.parametrize(
     "placements",
     [[S0, R, R, R, R, R, R, R], [R, S0, S0, S1, S0, S0, R, S0], [S1, S1, S1, R, R, R, R, R]],
-    ids=["tokens", "features", "depth"],
+    ids=["tokens", "features", "in_features"],
 )
 @on_ranks(2)
 def test_linear_ops_send_no_more_than_pytorch(placements):
@@ -407,7 +407,7 @@ def test_a_dynamic_graph_notices_shards_that_cut_a_pair():
 
 
 @on_ranks(2)
-def test_compiled_products_and_quantization():
+def test_compiled_matmuls_and_quantization():
     def function(x, w_in, w_out):
         hidden = fa.mlp(x, w_in, w_out, activation="swiglu", layout="interleaved")
         hidden = torch.ops.fused_act.linear_act(hidden, w_in, activation="relu")

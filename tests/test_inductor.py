@@ -13,7 +13,7 @@ import fused_act as fa
 from tests.compilation import compiled_step
 from tests.formulas import FORMULAS
 from tests.gradients import derivatives, step
-from tests.mlps import kept_for_backward
+from tests.mlps import saved_for_backward
 from tests.oracle import CASES, Case, every_finite_value, random
 
 pytestmark = pytest.mark.usefixtures("no_compiled_graphs")
@@ -30,14 +30,14 @@ def test_split_and_plain_input_fuse_with_their_neighbours(device):
     torch.testing.assert_close(results, step(region, inputs), rtol=1e-4, atol=1e-4)
 
 
-KEPT = {
+NOT_INLINED = {
     "packed": (lambda x: ops.swiglu(x), torch.float32, "swiglu"),
     "forced": (lambda x: ops.swiglu(x, x, backend="torch"), torch.float32, "swiglu"),
     "float64": (lambda x: ops.silu(x), torch.float64, "silu"),
 }
 
 
-@pytest.mark.parametrize(("function", "dtype", "name"), KEPT.values(), ids=KEPT)
+@pytest.mark.parametrize(("function", "dtype", "name"), NOT_INLINED.values(), ids=NOT_INLINED)
 @pytest.mark.dispatch
 def test_other_forms_keep_our_kernels(function, dtype, name, device):
     inputs = [random((8, 8), device, dtype)]
@@ -118,16 +118,16 @@ def test_broadcasting_promotion_strides_and_dynamic_shapes(device):
         assert [t.stride() for t in results] == [t.stride() for t in step(fa.swiglu, inputs)]
 
 
-def test_nothing_more_is_kept_for_backward(device):
+def test_nothing_more_is_saved_for_backward(device):
     cases = [Case(name) for name in ("relu", "sigmoid", "gelu", "mish", "logaddexp", "geglu")]
     tensors = {i: random(64, device).requires_grad_() for i in range(2 * len(cases))}
 
-    def products(tensors):
+    def matmuls(tensors):
         values = [c(*[tensors[2 * i], tensors[2 * i + 1]][: c.arity]) for i, c in enumerate(cases)]
         return [value.view(8, 8) @ value.view(8, 8) for value in values]
 
-    # The products keep each value, and the inputs are not counted.
-    assert kept_for_backward(torch.compile(products, fullgraph=True), tensors) == [64] * len(cases)
+    # The matmuls save each value, and the inputs are not counted.
+    assert saved_for_backward(torch.compile(matmuls, fullgraph=True), tensors) == [64] * len(cases)
 
 
 def test_constant_input_and_a_compiler_that_borrows_the_decompositions(device):
@@ -215,7 +215,7 @@ def test_either_order_of_imports_and_a_cache_that_follows_the_formula(python, de
 
 
 def mixed(x, weight):
-    """A handed-over form, a packed one and a product."""
+    """A call that Inductor fuses, a packed one and a GEMM."""
     hidden = ops.linear_act(ops.gelu(x), weight, activation="softcap(cap)", scalars=[9.0])
     return ops.swiglu_oai(hidden, limit=7.0, layout="interleaved")
 

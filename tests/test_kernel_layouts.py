@@ -129,7 +129,7 @@ def test_quantize_with_a_bias_and_row_scales(layout, on_triton, device):
 
 
 def exact_numbers(device, **shapes):
-    """Their sums are exact in any order, so cuBLAS may take the weights that a kernel cannot."""
+    """They accumulate exactly in any order, so cuBLAS may take the weights that a kernel cannot."""
     return {
         k: torch.randint(-8, 9, shape, device=device).bfloat16() / 8 for k, shape in shapes.items()
     }

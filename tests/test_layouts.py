@@ -32,8 +32,8 @@ def scattered(draw, clean):
 
 
 def assert_identical(results, expected):
-    for result, wanted in zip(results, expected, strict=True):
-        torch.testing.assert_close(result, wanted, rtol=0, atol=0)
+    for result, reference in zip(results, expected, strict=True):
+        torch.testing.assert_close(result, reference, rtol=0, atol=0)
 
 
 def check_against_split(case, layout, gate, up, grad, arrange=lambda tensor: tensor):

@@ -317,12 +317,12 @@ def test_inside_the_linear_ops(form, frozen, shapes, backend, device):
 @pytest.mark.parametrize("sizes", [(300, 64, 328), (5, 64, 72)], ids=str)
 @pytest.mark.parametrize("gated", [False, True])
 def test_the_epilogues_give_each_column_its_own_value(gated, sizes, kernel_backend, device):
-    rows, depth, width = sizes
+    m, k, n = sizes
     x, *weights, w_out = (
         torch.randint(-4, 5, shape, device=device).div(8).bfloat16()
-        for shape in [(rows, depth), *[(width, depth)] * (1 + gated), (depth, width)]
+        for shape in [(m, k), *[(n, k)] * (1 + gated), (k, n)]
     )
-    own = {"alpha": positive(2 * width, device)[::2]}
+    own = {"alpha": positive(2 * n, device)[::2]}
     own |= {"beta": positive((), device, torch.float16)} if gated else {}
     op, inputs = (
         mixed if gated else swish,

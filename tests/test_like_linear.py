@@ -152,13 +152,13 @@ def test_a_new_autocast_block_sees_new_weights(twins, device):
     assert_alike(twins, observe, rtol=0.02, atol=5e-3)
 
 
-@pytest.mark.parametrize("wanted", [[0], [1], [2], [-2], [-1], [0, -2]], ids=str)
+@pytest.mark.parametrize("requested", [[0], [1], [2], [-2], [-1], [0, -2]], ids=str)
 @pytest.mark.parametrize("accumulate", [False, True])
-def test_a_backward_computes_only_what_is_asked_for(twins, wanted, accumulate):
+def test_a_backward_computes_only_what_is_asked_for(twins, requested, accumulate):
     counts = []
 
     def observe(module, x):
-        loss, leaves = module(x).square().sum(), [[x, *module.parameters()][i] for i in wanted]
+        loss, leaves = module(x).square().sum(), [[x, *module.parameters()][i] for i in requested]
         with Gemms() as gemms:
             found = (
                 loss.backward(inputs=leaves) if accumulate else torch.autograd.grad(loss, leaves)
@@ -170,19 +170,19 @@ def test_a_backward_computes_only_what_is_asked_for(twins, wanted, accumulate):
     assert counts[1] == counts[0]
 
 
-@pytest.mark.parametrize("frozen", [0, 2], ids=["learning", "last_frozen"])
+@pytest.mark.parametrize("frozen", [0, 2], ids=["trainable", "last_frozen"])
 def test_pipelinings_split_backward(twins, frozen):
     def observe(module, x):
         parameters = list(module.parameters())
-        learning = parameters[: len(parameters) - frozen]
-        for parameter in parameters[len(learning) :]:
+        trainable = parameters[: len(parameters) - frozen]
+        for parameter in parameters[len(trainable) :]:
             parameter.requires_grad_(False)
         loss = module(x).square().sum()  # which alone holds the graph, until it is detached
         with Gemms() as first:
-            found, groups = stage_backward_input([loss], None, [x], iter(learning))
+            found, groups = stage_backward_input([loss], None, [x], iter(trainable))
         with Gemms() as second:
-            stage_backward_weight(iter(learning), groups)
-        return first.count, second.count, found, [parameter.grad for parameter in learning]
+            stage_backward_weight(iter(trainable), groups)
+        return first.count, second.count, found, [parameter.grad for parameter in trainable]
 
     assert assert_alike(twins, observe)[0] in (2, 3)
 
@@ -239,7 +239,7 @@ def test_autocast_where_saved_tensors_hooks_are_off(twins, device):
     assert_alike(twins, observe, rtol=0.02, atol=5e-3)
 
 
-def every_other_product():
+def every_other_matmul():
     seen = {False: 0, True: 0}
 
     def policy(context, op, *args, **kwargs):
@@ -250,9 +250,9 @@ def every_other_product():
 
 
 @pytest.mark.parametrize(
-    "policy", [lambda: [aten.mm.default, aten.addmm.default], every_other_product]
+    "policy", [lambda: [aten.mm.default, aten.addmm.default], every_other_matmul]
 )
-def test_a_selective_checkpoint_saves_our_products(twins, policy):
+def test_a_selective_checkpoint_saves_our_matmuls(twins, policy):
     def observe(module, x):
         contexts = functools.partial(create_selective_checkpoint_contexts, policy())
         with Gemms() as gemms:

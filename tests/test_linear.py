@@ -1,4 +1,4 @@
-"""linear_act and mlp: values, gradients, what they keep, and what they refuse."""
+"""linear_act and mlp: values, gradients, what they save, and what they refuse."""
 
 import pickle
 
@@ -16,16 +16,16 @@ from tests.mlps import (
     Calls,
     Network,
     check_every_element,
-    kept_for_backward,
+    saved_for_backward,
     shifted,
     step,
 )
 from tests.oracle import CASES, Case, packed, random
 
 each_form = pytest.mark.parametrize("form", FORMS)
-each_depth = pytest.mark.parametrize("last", [False, True], ids=["linear_act", "mlp"])
+each_fusion_level = pytest.mark.parametrize("last", [False, True], ids=["linear_act", "mlp"])
 each_kind = pytest.mark.parametrize("case", [SWIGLU, GELU, Case("tanh")], ids=repr)
-each_recompute = pytest.mark.parametrize("recompute", [False, True], ids=["keep", "recompute"])
+each_recompute = pytest.mark.parametrize("recompute", [False, True], ids=["save", "recompute"])
 
 
 @pytest.mark.parametrize("case", CASES, ids=repr)
@@ -39,7 +39,7 @@ def test_every_activation_with_its_parameters(case, backend, device):
 
 
 @each_form
-@each_depth
+@each_fusion_level
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float32], ids=str)
 def test_every_form_and_dtype(form, last, dtype, backend, device):
     network = Network(form=form)
@@ -66,7 +66,7 @@ def test_ragged_sizes(sizes, form, backend, device):
     [(0, 16, 24), (2, 0, 16, 24), (4, 0, 24), (4, 16, 0), (64, 96), (2, 3, 5, 16, 24)],
     ids=str,
 )
-@each_depth
+@each_fusion_level
 def test_empty_sizes_and_any_rank(sizes, last, backend, device):
     network = Network(form="gate_up")
     network.check(network.tensors(device, sizes=sizes, last=last))
@@ -100,7 +100,7 @@ def test_input_and_gradient_with_any_strides(arrangement, backend, device):
     torch.testing.assert_close(results, expected)
 
 
-@each_depth
+@each_fusion_level
 def test_in_place_use_of_the_result_sum_and_a_second_backward(last, backend, device):
     network = Network()
     tensors = network.tensors(device, sizes=(2, 5, 16, 24), last=last)
@@ -182,9 +182,9 @@ def test_a_users_activation_and_its_redefinition(backend, device):
         assert (result - expected).norm() <= 2e-3 * expected.norm()
 
 
-ROWS, DEPTH, WIDTH = 37, 40, 72
-X, HIDDEN = ROWS * DEPTH, ROWS * WIDTH
-KEPT = [
+M, K, N = 37, 40, 72
+X, HIDDEN = M * K, M * N
+SAVED = [
     (Network(), (), [X, HIDDEN, HIDDEN]),
     (Network(form="interleaved"), (), [X, 2 * HIDDEN]),
     (Network(GELU), (), [X, HIDDEN]),
@@ -199,8 +199,8 @@ KEPT = [
 
 
 @pytest.mark.parametrize("compiled", [False, True], ids=["eager", "compiled"])
-@pytest.mark.parametrize(("network", "frozen", "expected"), KEPT, ids=range(len(KEPT)))
-def test_what_is_kept_for_backward(network, frozen, expected, compiled, device):
+@pytest.mark.parametrize(("network", "frozen", "expected"), SAVED, ids=range(len(SAVED)))
+def test_what_is_saved_for_backward(network, frozen, expected, compiled, device):
     torch.compiler.reset()
     function = network.ours
     if compiled:
@@ -208,7 +208,7 @@ def test_what_is_kept_for_backward(network, frozen, expected, compiled, device):
     tensors = network.tensors(device, bias=False)
     network.check(tensors, function, frozen)
     tensors = {name: t.requires_grad_(name not in frozen) for name, t in tensors.items()}
-    assert kept_for_backward(function, tensors) == expected
+    assert saved_for_backward(function, tensors) == expected
 
 
 def test_the_identity_recomputes_too(device):
@@ -217,11 +217,11 @@ def test_the_identity_recomputes_too(device):
     def run(t):
         return fa.mlp(t["x"], t["w"], t["w_out"], activation=None, recompute=True)
 
-    assert sum(kept_for_backward(run, tensors)) == X
+    assert sum(saved_for_backward(run, tensors)) == X
 
 
 @pytest.mark.parametrize(
-    ("frozen", "products", "fused"),
+    ("frozen", "matmuls", "fused"),
     [
         ((), 6, ["_linear_act_for_backward", "_mlp_backward"]),
         (("x",), 4, ["_linear_act_for_backward", "_mlp_backward"]),
@@ -232,17 +232,17 @@ def test_the_identity_recomputes_too(device):
     ],
     ids=str,
 )
-def test_frozen_tensors_cost_no_product(frozen, products, fused, device):
+def test_frozen_tensors_cost_no_matmul(frozen, matmuls, fused, device):
     network = Network()
     tensors = network.tensors(device, bias=False)
     network.check(tensors, frozen=frozen)
     with Calls() as calls:
-        step(network.ours, tensors, torch.ones(ROWS, DEPTH + 8, device=device), frozen)
-    assert sum("mm" in name for name in calls.names) == products
+        step(network.ours, tensors, torch.ones(M, K + 8, device=device), frozen)
+    assert sum("mm" in name for name in calls.names) == matmuls
     assert [name for name in calls.names if "linear_act" in name or "mlp" in name] == fused
 
 
-@each_depth
+@each_fusion_level
 @pytest.mark.parametrize("case", [SWIGLU, Case("softplus")], ids=repr)
 @pytest.mark.parametrize("narrow", [(), ("w", "w_up", "w_out"), ("x",)], ids=str)
 def test_autocast_gives_the_unfused_dtypes(case, last, narrow, device):
@@ -256,7 +256,7 @@ def test_autocast_gives_the_unfused_dtypes(case, last, narrow, device):
 def test_a_backward_under_autocast_keeps_the_forwards_dtype(device):
     network = Network()
     tensors = network.tensors(device, torch.float32)
-    expected = step(network.ours, tensors, torch.ones(ROWS, DEPTH + 8, device=device))
+    expected = step(network.ours, tensors, torch.ones(M, K + 8, device=device))
     total = network.ours(tensors | {"x": tensors["x"].requires_grad_()}).sum()
     with torch.autocast(device.type, torch.bfloat16):
         total.backward()

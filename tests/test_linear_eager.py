@@ -1,4 +1,4 @@
-"""Eager calls of the linear functions skip the dispatcher, and nobody can tell."""
+"""Eager calls of the linear functions skip the dispatcher, with no observable difference."""
 
 import pytest
 import torch

@@ -22,7 +22,7 @@ each_kind = pytest.mark.parametrize(("case", "form"), KINDS, ids=str)
 @pytest.fixture
 def force(monkeypatch):
     with own_plans():
-        yield lambda rules, tile: monkeypatch.setattr(rules, "choose", lambda product: tile)
+        yield lambda rules, tile: monkeypatch.setattr(rules, "choose", lambda problem: tile)
 
 
 def kernels_of(function):
@@ -77,17 +77,15 @@ def test_a_large_mlp_is_right_and_repeats_bit_for_bit(cute_runs, device):
 @pytest.mark.hopper
 def test_outputs_of_more_than_two_billion_elements(cute_runs, device):
     skip_without_memory(35)
-    rows, width = 65537, 32768
-    x, w, w_out = (
-        Network(form="gate_up").tensors(device, sizes=(rows, 64, width), bias=False).values()
-    )
-    ends = [0, rows // 2, rows - 2, rows - 1]
+    m, n = 65537, 32768
+    x, w, w_out = Network(form="gate_up").tensors(device, sizes=(m, 64, n), bias=False).values()
+    ends = [0, m // 2, m - 2, m - 1]
 
     def run(x):
         options = {"activation": "swiglu", "backend": "cute"}
-        kept, value = torch.ops.fused_act._linear_act_for_backward(x, w, **options)
+        saved, value = torch.ops.fused_act._linear_act_for_backward(x, w, **options)
         backward = torch.ops.fused_act._mlp_backward
-        return kept, value, *backward(x, w_out[:64], kept, return_value=True, **options)
+        return saved, value, *backward(x, w_out[:64], saved, return_value=True, **options)
 
     torch.testing.assert_close([t[ends] for t in run(x)], run(x[ends]), rtol=0, atol=0)
     torch.cuda.empty_cache()
@@ -95,7 +93,7 @@ def test_outputs_of_more_than_two_billion_elements(cute_runs, device):
 
 @pytest.mark.hopper
 @pytest.mark.parametrize(
-    ("tokens", "dtype", "width", "expected"),
+    ("tokens", "dtype", "n", "expected"),
     [
         (4, torch.bfloat16, 8192, "fused_act_swiglu_forward_decode"),
         (4096, torch.bfloat16, 8192, "fused_act_swiglu_forward_gemm"),
@@ -107,10 +105,10 @@ def test_outputs_of_more_than_two_billion_elements(cute_runs, device):
 )
 @pytest.mark.parametrize("form", ["pair", "interleaved"])
 def test_one_named_kernel_and_no_memory_but_the_value(
-    tokens, dtype, width, expected, form, cute_runs, device
+    tokens, dtype, n, expected, form, cute_runs, device
 ):
     network = Network(form=form)
-    tensors = network.tensors(device, dtype, (tokens, 1024, width), last=False)
+    tensors = network.tensors(device, dtype, (tokens, 1024, n), last=False)
     kernels = kernels_of(lambda: network.ours(tensors))
     if expected is None:
         assert kernels[-1] == "fused_act_swiglu_forward"
@@ -134,8 +132,8 @@ def test_both_directions_of_an_mlp_are_fused(cute_runs, device):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize(("recompute", "kept"), [(False, 2), (True, 0)])
-def test_nothing_else_outlives_the_forward(recompute, kept, kernel_backend, device):
+@pytest.mark.parametrize(("recompute", "saved"), [(False, 2), (True, 0)])
+def test_nothing_else_outlives_the_forward(recompute, saved, kernel_backend, device):
     def in_use():
         return torch.cuda.memory_stats()["requested_bytes.all.current"]
 
@@ -146,7 +144,7 @@ def test_nothing_else_outlives_the_forward(recompute, kept, kernel_backend, devi
     gc.collect()
     before = in_use()
     result = network.ours(tensors)
-    assert in_use() - before == result.nbytes + kept * 1024 * 512 * 2
+    assert in_use() - before == result.nbytes + saved * 1024 * 512 * 2
 
 
 @pytest.mark.gpu

@@ -15,7 +15,7 @@ import fused_act as fa
 from fused_act.internals import pytorch
 from tests.compilation import Recorder
 from tests.environment import ROOT
-from tests.mlps import GELU, SWIGLU, Calls, Network, kept_for_backward
+from tests.mlps import GELU, SWIGLU, Calls, Network, saved_for_backward
 from tests.oracle import Case, random
 
 ops = torch.ops.fused_act
@@ -26,7 +26,7 @@ NETWORKS = [
     Network(Case("tanh")),
 ]
 each_network = pytest.mark.parametrize("network", NETWORKS, ids=lambda n: repr(n.case))
-each_depth = pytest.mark.parametrize("last", [False, True], ids=["linear_act", "mlp"])
+each_fusion_level = pytest.mark.parametrize("last", [False, True], ids=["linear_act", "mlp"])
 
 pytestmark = pytest.mark.usefixtures("no_compiled_graphs")
 
@@ -53,10 +53,10 @@ def test_schemas_last():
 def test_opcheck(device):
     x, w, b, w_up, b_up, w_out, b_out = Network().tensors(device, sizes=(3, 2, 16, 24)).values()
     x, options = x.transpose(0, 1), {"activation": "swiglu(limit)", "scalars": [3.0]}
-    kept = ops._linear_act_for_backward(x, w, b, w_up, b_up, **options)[:2]
+    saved = ops._linear_act_for_backward(x, w, b, w_up, b_up, **options)[:2]
     calls = [
         (ops._linear_act_for_backward, (x, w, b), options),
-        (ops._mlp_backward, (x, w_out[:16], *kept), options | {"return_value": True}),
+        (ops._mlp_backward, (x, w_out[:16], *saved), options | {"return_value": True}),
         (ops.mlp, (x, w, w_out, b, b_out, w_up, b_up), options),
         (ops.linear_act, (x.clone().requires_grad_(), w, b, w_up, b_up), options),
         (ops.mlp, (x.clone().requires_grad_(), w, w_out, b, b_out, w_up, b_up), options),
@@ -66,8 +66,8 @@ def test_opcheck(device):
 
 
 @each_network
-@each_depth
-@pytest.mark.parametrize("frozen", [(), ("w", "w_up", "w_out")], ids=["learning", "frozen"])
+@each_fusion_level
+@pytest.mark.parametrize("frozen", [(), ("w", "w_up", "w_out")], ids=["trainable", "frozen"])
 def test_derivatives_of_both_orders_and_modes(network, last, frozen, device):
     tensors = network.tensors(device, torch.float64, sizes=(2, 3, 2), last=last)
     inputs = [t.div(2).requires_grad_(name not in frozen) for name, t in tensors.items()]
@@ -124,19 +124,19 @@ def test_checkpointing(reentrant, device):
     torch.testing.assert_close(checkpointed, gradients(layer), rtol=0, atol=0)
 
 
-def test_a_checkpoint_does_not_repeat_the_last_product(device):
+def test_a_checkpoint_does_not_repeat_the_last_matmul(device):
     layer, x = fa.nn.GatedMLP(16, 24, device=device), torch.ones(5, 16, device=device)
 
-    def products(function):
+    def matmuls(function):
         with Calls() as calls:
             function(x).sum().backward()
         return calls.names.count("mm"), calls.names.count("_linear_act_for_backward")
 
-    assert products(layer) == (4, 1)
-    assert products(lambda x: checkpoint(layer, x, use_reentrant=False)) == (4, 2)
+    assert matmuls(layer) == (4, 1)
+    assert matmuls(lambda x: checkpoint(layer, x, use_reentrant=False)) == (4, 2)
 
 
-def test_selective_checkpointing_can_keep_the_fused_product(device):
+def test_selective_checkpointing_can_save_the_fused_gemm(device):
     network, saved = Network(), [ops._linear_act_for_backward.default]
     policy = functools.partial(create_selective_checkpoint_contexts, saved)
     block = functools.partial(checkpoint, network.ours, use_reentrant=False, context_fn=policy)
@@ -146,7 +146,7 @@ def test_selective_checkpointing_can_keep_the_fused_product(device):
 
 
 @each_network
-@each_depth
+@each_fusion_level
 @pytest.mark.parametrize("where", ["device", "meta"])
 def test_flops_are_those_of_the_unfused_layers(network, last, where, device):
     tensors = network.tensors(
@@ -179,7 +179,7 @@ def test_flops_are_counted_if_the_counter_is_imported_first(python):
 
 
 @each_network
-@each_depth
+@each_fusion_level
 def test_one_dynamic_graph(network, last, device):
     recorder = Recorder()
     compiled = recorder.compile(network.ours, dynamic=True)
@@ -194,7 +194,7 @@ def test_inductor(recompute, device):
     network = Network(recompute=recompute)
     compiled, tensors = torch.compile(network.ours, fullgraph=True), network.tensors(device)
     network.check(tensors, compiled)
-    sizes = kept_for_backward(compiled, {k: t.requires_grad_() for k, t in tensors.items()})
+    sizes = saved_for_backward(compiled, {k: t.requires_grad_() for k, t in tensors.items()})
     assert sizes == [37 * 40] + [37 * 72] * (0 if recompute else 2)
 
 

@@ -223,9 +223,7 @@ def through_the_decode_kernel(network, device):
 @pytest.mark.awkward
 @pytest.mark.parametrize("refused", [False, True])
 @pytest.mark.parametrize("form", ["pair", "up_gate", "interleaved"])
-def test_a_few_tokens_product_has_pythons_bits(
-    form, refused, on_triton, request, monkeypatch, device
-):
+def test_a_decode_matmul_has_pythons_bits(form, refused, on_triton, request, monkeypatch, device):
     network = mlps.Network(form=form)
     if refused:
         request.getfixturevalue("refusing_driver")

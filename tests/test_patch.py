@@ -125,8 +125,8 @@ def test_the_report_is_a_short_table():
         fa.patch({})
 
 
-def test_recompute_keeps_only_the_input(x):
-    kept = []
+def test_recompute_saves_only_the_input(x):
+    saved = []
     for recompute in (False, True):
         _, patched, _ = pair(lambda: Block(llama), x, recompute=recompute)
         shapes = []
@@ -134,8 +134,8 @@ def test_recompute_keeps_only_the_input(x):
             lambda t, shapes=shapes: shapes.append(t.shape) or t, lambda t: t
         ):
             copy.deepcopy(patched)(x)
-        kept.append(shapes.count((2, 5, WIDTH)))
-    assert kept == [2, 0]
+        saved.append(shapes.count((2, 5, WIDTH)))
+    assert saved == [2, 0]
 
 
 def test_the_meta_device_and_any_ambient_mode(x):
@@ -199,7 +199,7 @@ def test_autocast_gives_the_stock_dtype_and_less_error(device):
     assert errors[0] < 1.05 * errors[1]
 
 
-def test_a_stretch_in_float32_is_fused_only_if_it_casts_back(device):
+def test_an_elementwise_subgraph_in_float32_is_fused_only_if_it_casts_back(device):
     x = torch.randn(4, HIDDEN, device=device, dtype=torch.bfloat16)
     stock, patched, report = pair(lambda: Block(in_float32), x)
     assert f"swiglu, {BOTH}" in str(report)

@@ -234,12 +234,12 @@ def test_a_block_that_runs_in_both_modes_inside_one_checkpoint(x):
 
 
 def test_a_hook_sees_what_an_in_place_activation_writes(x):
-    kept = []
+    seen = []
     stock, patched, _ = twins(Awkward(lambda m, x: m.c(F.relu(m.a(x), inplace=True))).to(x))
     for module in (stock, patched):
-        module.a.register_forward_hook(lambda _, x, y: kept.append(y))
+        module.a.register_forward_hook(lambda _, x, y: seen.append(y))
         module(x)
-    torch.testing.assert_close(*kept)
+    torch.testing.assert_close(*seen)
 
 
 @pytest.mark.parametrize(

@@ -41,13 +41,13 @@ def check_rounding(q, scaled):
 def check(result, value, group_size=None, dtype=torch.float8_e4m3fn, power_of_two=False):
     (q, scale), size = result, group_size or value.shape[-1]
     amax = value.unflatten(-1, (-1, size)).abs().amax(-1)
-    wanted = amax.clamp(min=1e-10) / torch.finfo(dtype).max
+    expected = amax.clamp(min=1e-10) / torch.finfo(dtype).max
     assert (q.dtype, q.shape, scale.dtype) == (dtype, value.shape, torch.float32)
     if power_of_two:
         assert (torch.frexp(scale).mantissa == 0.5).all()
-        assert ((scale > wanted * (1 - 1e-5)) & (scale < 2 * wanted * (1 + 1e-5))).all()
+        assert ((scale > expected * (1 - 1e-5)) & (scale < 2 * expected * (1 + 1e-5))).all()
     else:
-        torch.testing.assert_close(scale.double(), wanted, rtol=1e-5, atol=0)
+        torch.testing.assert_close(scale.double(), expected, rtol=1e-5, atol=0)
     check_rounding(q, value / scale.double().repeat_interleave(size, -1))
 
 
@@ -304,13 +304,13 @@ def test_the_recipes_for_scaled_mm(rows, group_size, device):
     w, w_scale = fa.act_quant(weight, activation=None, **options)
     if group_size:
         kind = F.ScalingType.BlockWise1x128
-        product = F.scaled_mm(q, w.T, scale, kind, w_scale, kind)
+        output = F.scaled_mm(q, w.T, scale, kind, w_scale, kind)
     else:
         kind = F.ScalingType.RowWise
-        product = F.scaled_mm(q, w.T, scale, kind, w_scale.T, kind)
+        output = F.scaled_mm(q, w.T, scale, kind, w_scale.T, kind)
 
     def error(expected):
-        return ((product[:rows] - expected).norm(dim=-1) / expected.norm(dim=-1)).max()
+        return ((output[:rows] - expected).norm(dim=-1) / expected.norm(dim=-1)).max()
 
     assert error(dequantized(q, scale)[:rows] @ dequantized(w, w_scale).T) < 0.005
     assert error((fa.swiglu(gate, up) @ weight.T).double()) < 0.07
