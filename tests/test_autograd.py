@@ -1,4 +1,4 @@
-"""Derivatives of every kind, what is kept for them, and autocast."""
+"""Derivatives of every kind, what is saved for them, and autocast."""
 
 import functools
 import gc
@@ -7,26 +7,18 @@ import weakref
 import pytest
 import torch
 import torch.nn.functional as F
-from torch.autograd import forward_ad, gradcheck, gradgradcheck
+from torch.autograd import forward_ad
 from torch.func import grad, hessian, jacfwd, jacrev, jvp, vmap
 from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
 
 import fused_act as fa
+from tests.gradients import check_numerically, doubles
+from tests.mlps import Calls
 from tests.oracle import CASES, OPS, Case, assert_accurate, packed, random
-from tests.products import Calls
 
 pytestmark = pytest.mark.dispatch
 SWIGLU = Case("swiglu")
 each_op = pytest.mark.parametrize("case", OPS, ids=repr)
-
-
-def doubles(device, *shapes):
-    return [random(shape, device, torch.float64, scale=2.0).requires_grad_() for shape in shapes]
-
-
-def check_numerically(function, inputs):
-    assert gradcheck(function, inputs, check_forward_ad=True, check_batched_grad=True)
-    assert gradgradcheck(function, inputs, check_fwd_over_rev=True)
 
 
 @pytest.mark.parametrize("case", CASES, ids=repr)
@@ -123,13 +115,13 @@ def test_forward_mode_over_a_backward_that_was_recorded_before(backend, device):
 
 
 @each_op
-def test_what_is_kept_for_backward(case, device):
+def test_what_is_saved_for_backward(case, device):
     inputs = [random(8, device).requires_grad_() for _ in range(case.arity)]
-    kept = []
-    with torch.autograd.graph.saved_tensors_hooks(kept.append, lambda _: None):
+    saved = []
+    with torch.autograd.graph.saved_tensors_hooks(saved.append, lambda _: None):
         output = case(*inputs)
     expected = [output] if case.name in ("relu", "sigmoid", "tanh") else inputs
-    assert [t.data_ptr() for t in kept] == [t.data_ptr() for t in expected]
+    assert [t.data_ptr() for t in saved] == [t.data_ptr() for t in expected]
 
 
 def test_offloading_hooks_really_free_the_input(device):

@@ -11,11 +11,10 @@ import fused_act as fa
 from fused_act.backends import devices, select
 from fused_act.backends.cute import tiles
 from fused_act.ops.gemm import operands
-from tests import learnable, products, vocabulary
-from tests.assembly import accesses, by_operand
+from tests import learnable, mlps, vocabulary
+from tests.assembly import LOAD, STORE, VECTORS_ONLY, accesses, by_operand
+from tests.mlps import GELU, SWIGLU, Network
 from tests.oracle import OPS, Case
-from tests.products import GELU, SWIGLU, Network
-from tests.test_assembly import LOAD, STORE, VECTORS_ONLY
 
 dsl = pytest.importorskip("fused_act.backends.cute.dsl", reason="needs the CuTe DSL")
 interpreter = pytest.importorskip("tests.interpreter", reason="needs Triton")
@@ -42,7 +41,7 @@ def assemble(monkeypatch, tmp_path):
         monkeypatch.setattr(devices, "capability_of", lambda device: capability)
         monkeypatch.setattr(devices, "processors_of", lambda device: 132)
         monkeypatch.setattr(dsl, "launcher", launcher)
-        with interpreter.own_plans(op), products.own_plans(), fa.backend("cute"):
+        with interpreter.own_plans(op), mlps.own_plans(), fa.backend("cute"):
             function()
         for assembly in found:
             assert f".target sm_{capability}{'a' * (capability >= 90)}" in assembly
@@ -111,9 +110,7 @@ def test_the_gemm_takes_tensor_parameters(assemble):
     def mlp(t):
         return fa.mlp(t["x"], (t["w"], t["w_up"]), t["w_out"], activation=activation)
 
-    for assembly in assemble(
-        lambda: products.step(mlp, tensors, torch.ones(37, 48)), learnable.mixed
-    ):
+    for assembly in assemble(lambda: mlps.step(mlp, tensors, torch.ones(37, 48)), learnable.mixed):
         assert "wgmma" in assembly
         assert accesses(assembly) == {("load", 2), ("load", 4)}
 
@@ -127,13 +124,13 @@ def test_a_function_that_cute_lacks_keeps_out_of_the_gemm(backend, monkeypatch):
     x, weight = torch.empty(2, 128, 128, dtype=torch.bfloat16)
     options = {"activation": f"fused_act_user.{vocabulary.op_of('hypot').__name__}"}
     call = operands.layer_call((x, weight, None, weight), options)
-    product = call.product(call.allocate())
+    problem = call.product(call.allocate())
     if backend == "cute":
         with pytest.raises(RuntimeError, match="the CuTe DSL has no hypot"):
-            select.choose_gemm(backend, product)
+            select.choose_gemm(backend, problem)
     else:
-        assert select.choose_gemm(backend, product) is None
-        assert select.choose(backend, product.pointwise).registry_entry
+        assert select.choose_gemm(backend, problem) is None
+        assert select.choose(backend, problem.pointwise).registry_entry
 
 
 GEMMS = [(tile, Network(), torch.bfloat16) for tile in tiles.TILES] + [
@@ -145,11 +142,11 @@ GEMMS = [(tile, Network(), torch.bfloat16) for tile in tiles.TILES] + [
 
 @pytest.mark.parametrize(("tile", "network", "dtype"), GEMMS, ids=range(len(GEMMS)))
 def test_the_gemm_uses_hoppers_own_instructions(tile, network, dtype, assemble, monkeypatch):
-    monkeypatch.setattr(tiles, "choose", lambda product: tile)
+    monkeypatch.setattr(tiles, "choose", lambda problem: tile)
     tensors = network.tensors("cpu", dtype, bias=network.case is GELU)
 
     def run():
-        products.step(network.ours, tensors, torch.ones(37, 48))
+        mlps.step(network.ours, tensors, torch.ones(37, 48))
 
     forward, backward = assemble(run, getattr(fa, network.case.name))
     # But for the bias, all goes through TMA.
@@ -217,14 +214,14 @@ def test_what_auto_chooses(sizes, capability, kernels, monkeypatch):
     monkeypatch.setattr("fused_act.backends.triton.decode_launch.prepare", lambda _: "decode")
     monkeypatch.setattr("fused_act.backends.cute.gemm_launch.prepare", lambda _: "gemm")
     tokens, hidden, width = sizes
-    x, weight, w_out, kept = (  # never touched, so they take no memory
+    x, weight, w_out, saved = (  # never touched, so they take no memory
         torch.empty(shape, dtype=torch.bfloat16)
         for shape in ((tokens, hidden), (width, hidden), (hidden, width), (tokens, width))
     )
     both = (
         operands.layer_call([x, weight, None, weight], {"activation": "swiglu"}),
         operands.backward_call(
-            [x, w_out, kept, kept], {"activation": "swiglu", "return_value": True}
+            [x, w_out, saved, saved], {"activation": "swiglu", "return_value": True}
         ),
     )
     chosen = [select.choose_gemm("auto", c.product(c.allocate())) for c in both]
