@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 from fused_act import activations as _activations
 from fused_act import integrations as _integrations  # noqa: F401
 from fused_act import nn as nn
-from fused_act.activations import *
+from fused_act.activations import *  # noqa: F403
 from fused_act.backends.select import backend as backend
 from fused_act.functional import act_quant as act_quant
 from fused_act.functional import linear_act as linear_act

@@ -113,12 +113,15 @@ def _run(
     bound, layout = resolve_with_layout(name, activation, layout, packed, stacklevel=3)
     check_is_tensor(name, "x", x)
     weights, biases = _weights_and_biases(name, w_in, b_in, layout)
-    operands = MlpOperands(x, weights[0], w_out, biases[0], b_out, *weights[1:], *biases[1:])
+    operands = MlpOperands(
+        x, weights[0], biases[0], *weights[1:], *biases[1:], w_out=w_out, b_out=b_out
+    )
     if bound is None and operands.w_up is not None:
         raise ValueError(f"{name}: a (gate, up) pair needs a gated activation, not None.")
     if as_in_forward(pytorch.linear_is_watched()) or bound is None:
         return run_unfused(operands, bound, layout, recompute)
-    return run_fused(operands, bound, layout, recompute)
+    result: Tensor = run_fused(operands, bound, layout, recompute)
+    return result
 
 
 def _weights_and_biases(
@@ -157,5 +160,3 @@ def _one_or_two(name: str, label: str, value: Any) -> list[Any]:
             f"{name}: {label} must be a tensor or a (gate, up) pair, not {len(value)}."
         )
     return list(value)
-
-

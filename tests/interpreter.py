@@ -21,8 +21,6 @@ from triton.runtime.jit import JITFunction
 from fused_act.backends import devices, select
 from fused_act.backends.triton import decode, driver
 from fused_act.formula.primitives import PRIMITIVES
-from fused_act.ops import quantize
-from tests.plans import isolated
 
 _ELEMENTS = {"fp16": tl.float16, "bf16": tl.bfloat16, "fp32": tl.float32, "fp64": tl.float64}
 _FLOAT8 = {"fp8e4nv": torch.float8_e4m3fn, "fp8e5": torch.float8_e5m2}
@@ -222,16 +220,6 @@ def pretend_gpu(monkeypatch, target, launcher):
     monkeypatch.setattr(driver, "target_of", lambda device: target)
     monkeypatch.setattr(driver, "launcher", launcher)
     monkeypatch.setattr(driver, "raw_kernel", _raw_kernel)
-
-
-def own_plans(op):
-    """A context with fresh plans for this op and for act_quant."""
-
-    def forget():
-        op._registration.replace(op._signature)
-        quantize._plans.clear()
-
-    return isolated(forget)
 
 
 def install(monkeypatch):

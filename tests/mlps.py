@@ -9,9 +9,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 import fused_act as fa
 from fused_act.backends.problems import split
 from fused_act.ops.encoding import encode
-from fused_act.ops.gemm import eager, execution
 from tests.oracle import Case, assert_accurate, packed, random
-from tests.plans import isolated
 
 FORMS = ["pair", "gate_up", "up_gate", "interleaved"]
 SWIGLU, GELU = Case("swiglu"), Case("gelu")
@@ -172,17 +170,6 @@ def check_every_element(case, form, sizes, device, dtype=torch.bfloat16, arrange
     gradients = split(gradients[0], form) if len(gradients) < case.arity else gradients
     for gradient, exact in zip(gradients, exact_gradients, strict=True):
         assert_accurate(gradient, exact)
-
-
-def own_plans():
-    """A context with fresh plans for the linear ops."""
-
-    def forget():
-        eager._plans.clear()
-        for executor in execution.EXECUTORS:
-            executor._plans.clear()
-
-    return isolated(forget)
 
 
 def saved_for_backward(function, tensors):

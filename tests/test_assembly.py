@@ -8,8 +8,9 @@ import torch
 import fused_act as fa
 from tests import learnable, vocabulary
 from tests.assembly import LOAD, STORE, VECTORS_ONLY, accesses, by_operand
-from tests.mlps import GELU, Network, own_plans
+from tests.mlps import GELU, Network
 from tests.oracle import OPS, Case
+from tests.plans import own_plans
 
 interpreter = pytest.importorskip("tests.interpreter", reason="needs Triton")
 driver, GPUTarget = interpreter.driver, interpreter.GPUTarget
@@ -50,7 +51,7 @@ def assemble(compiled):
     def run(op, target, *shapes, dtype=torch.bfloat16, **options):
         kernels = compiled(target)
         inputs = [torch.empty(shape, dtype=dtype, requires_grad=True) for shape in shapes]
-        with interpreter.own_plans(op):
+        with own_plans(op):
             value = op(*inputs, backend="triton", **options)
             torch.autograd.grad(value, inputs, torch.empty_like(value))
         kernels = [k for k in kernels if not k.name.endswith("_totals")]
@@ -144,7 +145,7 @@ def test_each_row_compiles_for_amd(name, compiled):
     """With the fast forms asked for: an instruction of NVIDIA's would leave the kernel empty."""
     kernels, op, x = compiled(TARGETS["gfx942"]), vocabulary.op_of(name), torch.empty(512)
     row = vocabulary.ROWS[name]
-    with interpreter.own_plans(op):
+    with own_plans(op):
         op(x, x, precision="fast", backend="triton")
     a, b, value = operands(kernels[0])
     assert (a, value) == (LOAD, STORE)
@@ -199,7 +200,7 @@ def test_fp8_is_rounded_by_the_hardware_or_the_reference(width, options, target,
     kernels, on_amd = compiled(target), target.backend == "hip"
     dtype = torch.float8_e4m3fnuz if on_amd else torch.float8_e4m3fn
     x = torch.empty(1 if target.arch == 80 else 512, width, dtype=torch.bfloat16)
-    with interpreter.own_plans(fa.swiglu), fa.backend("triton"):
+    with own_plans(fa.swiglu), fa.backend("triton"):
         fa.act_quant(x, x, activation="swiglu", dtype=dtype, **options)
     assert [k.name for k in kernels] == ["fused_act_swiglu_forward_fp8"] * (target.arch != 80)
     for kernel in kernels:
@@ -217,7 +218,7 @@ def test_fp8_is_rounded_by_the_hardware_or_the_reference(width, options, target,
 def test_fp8_of_broadcast_input_repeats_no_converted_pair(width, options, target, compiled):
     """ptxas 12.8 and 12.9 fill half of such a word from an unrelated register."""
     kernels, x = compiled(TARGETS[target]), torch.empty(3, 1).expand(3, 2 * width)
-    with interpreter.own_plans(fa.swiglu), fa.backend("triton"):
+    with own_plans(fa.swiglu), fa.backend("triton"):
         fa.act_quant(x, activation="swiglu", **options)
     words = re.findall(r"mov\.b32\s+%r\d+, \{(%rs\d+), (%rs\d+)\}", text(kernels[0]))
     sources = dict(re.findall(r"e4m3x2\.f32\s+(%rs\d+), (.*?);", text(kernels[0])))

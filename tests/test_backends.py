@@ -236,7 +236,7 @@ def test_plans_are_bounded(monkeypatch):
     for size in range(1, 10):
         x = random(size, "cpu")
         Case("quick_gelu").check([x], x)
-    assert len(fa.quick_gelu._registration._forward._plans) <= 4
+    assert len(fa.quick_gelu._registration._plans) <= 4
 
 
 FIRST_CALL = """

@@ -86,7 +86,7 @@ def test_the_output_is_saved_unless_it_is_scaled(name, backend, device):
     case, incoming = Case(name), random((5, 24), device)
     for given in (["bias"], ["row_scale"]):
         tensors, saved = tensors_for(case, (5, 24), device, given=given), []
-        with torch.autograd.graph.saved_tensors_hooks(lambda t: saved.append(t) or t, lambda t: t):
+        with torch.autograd.graph.saved_tensors_hooks(lambda t: saved.append(t) or t, lambda t: t):  # noqa: B023
             value = check(case, tensors, incoming)["value"]
         first = value if "bias" in given else tensors["x"]
         assert [t.data_ptr() for t in saved] == [first.data_ptr(), tensors[given[0]].data_ptr()]

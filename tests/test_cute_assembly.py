@@ -10,11 +10,14 @@ import torch
 import fused_act as fa
 from fused_act.backends import devices, select
 from fused_act.backends.cute import tiles
-from fused_act.ops.gemm import operands
+from fused_act.ops.gemm.gemm_ops import MLP_BACKWARD
+from fused_act.ops.gemm.linear_ops import LINEAR_ACT
+from fused_act.ops.gemm.operands import MlpOperands
 from tests import learnable, mlps, vocabulary
 from tests.assembly import LOAD, STORE, VECTORS_ONLY, accesses, by_operand
 from tests.mlps import GELU, SWIGLU, Network
 from tests.oracle import OPS, Case
+from tests.plans import own_plans
 
 dsl = pytest.importorskip("fused_act.backends.cute.dsl", reason="needs the CuTe DSL")
 interpreter = pytest.importorskip("tests.interpreter", reason="needs Triton")
@@ -41,7 +44,7 @@ def assemble(monkeypatch, tmp_path):
         monkeypatch.setattr(devices, "capability_of", lambda device: capability)
         monkeypatch.setattr(devices, "processors_of", lambda device: 132)
         monkeypatch.setattr(dsl, "launcher", launcher)
-        with interpreter.own_plans(op), mlps.own_plans(), fa.backend("cute"):
+        with own_plans(op), fa.backend("cute"):
             function()
         for assembly in found:
             assert f".target sm_{capability}{'a' * (capability >= 90)}" in assembly
@@ -123,8 +126,8 @@ def test_a_function_that_cute_lacks_keeps_out_of_the_gemm(backend, monkeypatch):
     monkeypatch.setattr(tiles, "microseconds", lambda problem: 0)
     x, weight = torch.empty(2, 128, 128, dtype=torch.bfloat16)
     options = {"activation": f"fused_act_user.{vocabulary.op_of('hypot').__name__}"}
-    call = operands.layer_call((x, weight, None, weight), options)
-    problem = call.product(call.allocate())
+    call = LINEAR_ACT.describe(MlpOperands(x, weight, w_up=weight), options)
+    problem = call.gemm_problem(call.allocate())
     if backend == "cute":
         with pytest.raises(RuntimeError, match="the CuTe DSL has no hypot"):
             select.choose_gemm(backend, problem)
@@ -219,10 +222,10 @@ def test_what_auto_chooses(sizes, capability, kernels, monkeypatch):
         for shape in ((tokens, hidden), (width, hidden), (hidden, width), (tokens, width))
     )
     both = (
-        operands.layer_call([x, weight, None, weight], {"activation": "swiglu"}),
-        operands.backward_call(
+        LINEAR_ACT.describe(MlpOperands(x, weight, w_up=weight), {"activation": "swiglu"}),
+        MLP_BACKWARD.describe(
             [x, w_out, saved, saved], {"activation": "swiglu", "return_value": True}
         ),
     )
-    chosen = [select.choose_gemm("auto", c.product(c.allocate())) for c in both]
+    chosen = [select.choose_gemm("auto", c.gemm_problem(c.allocate())) for c in both]
     assert [each and each.prepare() for each in chosen] == kernels

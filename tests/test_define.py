@@ -93,7 +93,7 @@ def test_a_built_in_name_leaves_the_built_in_alone(device):
 def test_defining_again_takes_effect(backend, device):
     x = torch.ones(2, device=device)
     for factor in (2, 3):
-        op = fa.define(lambda x: x * factor, name="again")
+        op = fa.define(lambda x: x * factor, name="again")  # noqa: B023
         assert [t.tolist() for t in derivatives(op, x, 1)] == [[factor] * 2] * 2
 
 

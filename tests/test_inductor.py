@@ -157,7 +157,7 @@ def test_selective_checkpointing_and_torch_func_inside_a_graph(device):
 
     def function(x):
         slopes = torch.func.vmap(torch.func.grad(lambda row: ops.silu(row).sum()))(x.detach())
-        block = lambda x: ops.tanh(ops.swiglu(x, slopes))
+        block = lambda x: ops.tanh(ops.swiglu(x, slopes))  # noqa: E731
         return checkpoint(block, x, use_reentrant=False, context_fn=policy)
 
     x = random((4, 8), device, torch.float32, scale=1.0)
@@ -170,7 +170,7 @@ def test_defining_again_takes_effect(device):
     x = torch.ones(2, device=device)
     compiled = torch.compile(lambda x: torch.ops.fused_act_user.recompiled(x), fullgraph=True)
     for factor in (2, 3):
-        fa.define(lambda x: x * factor, name="recompiled")
+        fa.define(lambda x: x * factor, name="recompiled")  # noqa: B023
         assert [t.tolist() for t in step(compiled, [x])] == [[factor] * 2] * 2
 
 

@@ -8,7 +8,6 @@ import torch
 
 import fused_act as fa
 from fused_act.ops.encoding import encode
-from fused_act.ops.family import call
 from tests import learnable
 from tests.oracle import random
 
@@ -142,8 +141,8 @@ def check_forward(form, rows, layout, part, device):
 
     def run(x, weight, bias, alpha, up_weight=None, up_bias=None):
         options = encode(learnable.mixed, {"alpha": alpha, **packing(form)})
-        return call(
-            "_linear_act_for_backward", x, weight, bias, up_weight, up_bias, None, **options
+        return torch.ops.fused_act._linear_act_for_backward_learnable(
+            x, weight, bias, up_weight, up_bias, None, **options
         )
 
     check(

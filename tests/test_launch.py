@@ -13,6 +13,7 @@ from fused_act.formula import isolation
 from tests.environment import KERNEL_BACKENDS, skip_without_memory
 from tests.forms import FORMS, SWIGLU, arranged, check_form
 from tests.oracle import OPS, Case, random
+from tests.plans import own_plans
 
 interpreter = pytest.importorskip("tests.interpreter", reason="needs Triton")
 launch = pytest.importorskip("fused_act.backends.triton.launch")
@@ -20,7 +21,7 @@ launch = pytest.importorskip("fused_act.backends.triton.launch")
 
 @pytest.fixture
 def fresh_plans():
-    with interpreter.own_plans(fa.swiglu):
+    with own_plans(fa.swiglu):
         yield
 
 

@@ -173,7 +173,7 @@ def test_a_users_activation_and_its_redefinition(backend, device):
     for power in (2, 3):
 
         def powered(gate, up, *, gain=1.0, label="", flip=False):
-            return gain * len(label) * (-1 if flip else 1) * torch.tanh(gate) ** power * up
+            return gain * len(label) * (-1 if flip else 1) * torch.tanh(gate) ** power * up  # noqa: B023
 
         activation = fa.define(powered).bind(gain=0.5, label="a'b\")", flip=True)
         weights = tensors["w"], tensors["w_up"]

@@ -5,8 +5,8 @@ import torch
 from torch.autograd import forward_ad
 
 import fused_act as fa
-from fused_act import functional
-from fused_act.ops.gemm import eager
+from fused_act.ops.family import AnyActivationOp
+from fused_act.ops.gemm import dispatch
 from tests.mlps import GELU, Calls, Network, shifted, step
 from tests.oracle import Case
 
@@ -14,16 +14,19 @@ from tests.oracle import Case
 @pytest.fixture(autouse=True, params=["python", pytest.param("native", marks=pytest.mark.native)])
 def _each_fingerprint(request, monkeypatch):
     if request.param == "python":
-        monkeypatch.setattr(eager, "fingerprint", eager.fingerprint_in_python)
+        monkeypatch.setattr(dispatch, "fingerprint", dispatch.fingerprint_in_python)
 
 
 @pytest.fixture
 def dispatched(monkeypatch):
     """The ops that the functions call. A dispatch mode would itself make them do so."""
-    names, call = [], functional.call
-    monkeypatch.setattr(
-        functional, "call", lambda name, *a, **o: names.append(name) or call(name, *a, **o)
-    )
+    names, call = [], AnyActivationOp.__call__
+
+    def counted(op, *arguments, **options):
+        names.extend({op.name} & {"linear_act", "mlp"})
+        return call(op, *arguments, **options)
+
+    monkeypatch.setattr(AnyActivationOp, "__call__", counted)
     return names
 
 

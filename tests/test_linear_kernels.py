@@ -8,8 +8,9 @@ import torch
 import fused_act as fa
 from fused_act.backends.cute import tiles
 from tests.environment import skip_without_memory
-from tests.mlps import FORMS, GELU, SWIGLU, Network, check_every_element, own_plans, step
+from tests.mlps import FORMS, GELU, SWIGLU, Network, check_every_element, step
 from tests.oracle import Case
+from tests.plans import own_plans
 
 decode_launch = pytest.importorskip(
     "fused_act.backends.triton.decode_launch", reason="needs Triton"

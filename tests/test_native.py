@@ -15,11 +15,13 @@ from hypothesis import strategies as st
 import fused_act as fa
 from fused_act.backends import registry
 from fused_act.ops import plans
-from fused_act.ops.gemm import execution as linear_execution
+from fused_act.ops.gemm.linear_ops import LINEAR_ACT
+from fused_act.ops.pointwise.registration import PointwiseBackward, PointwiseForward
 from tests import learnable, mlps
 from tests.environment import ROOT
 from tests.forms import FORMS, check_form
 from tests.oracle import Case, random
+from tests.plans import own_plans
 
 interpreter = pytest.importorskip("tests.interpreter", reason="needs Triton")
 pytestmark = pytest.mark.native
@@ -35,9 +37,10 @@ def trips(on_triton, monkeypatch):
     def counted(name, method):
         return lambda *arguments: counts.update([name]) or method(*arguments)
 
-    for name in ("describe", "run"):
-        monkeypatch.setattr(plans.Executor, name, counted(name, vars(plans.Executor)[name]))
-    with interpreter.own_plans(fa.swiglu):
+    for kind in (PointwiseForward, PointwiseBackward):
+        for name in ("describe", "run"):
+            monkeypatch.setattr(kind, name, counted(name, getattr(kind, name)))
+    with own_plans(fa.swiglu):
         yield counts
 
 
@@ -83,7 +86,7 @@ def test_row_counts_share_entries(form, width, trips, device):
 @pytest.mark.parametrize("shape", [(), (1, 1, 1), (24,), (6, 1), (1, 6, 1)], ids=str)
 def test_batch_sizes_share_an_entry_with_a_tensor_parameter(shape, trips, device):
     alpha = random(shape, device, torch.float32, 1.0)
-    with interpreter.own_plans(learnable.swish):
+    with own_plans(learnable.swish):
         for batch in (9, 11, 13):
             x = random((batch, 6, 24), device, torch.float32)
             torch.testing.assert_close(learnable.swish(x, alpha=alpha), x * (alpha * x).sigmoid())
@@ -122,10 +125,10 @@ def test_an_entry_gives_what_python_gives_for_any_call_that_finds_it(data, trips
             for memory, (strides, offset) in zip(storage, layouts[: 1 if packed else 2])
         ]
         before = trips["run"]
-        value = ops.op(*inputs, **options)
-        results = [value, *ops.backward_op(value, *inputs, **options)]
+        (value,) = ops.dispatch(inputs, options)
+        results = [value, *ops.backward.dispatch([value, *inputs], options)]
         assert trips["run"] == before
-        expected = ops._forward.run(inputs, options) + ops._backward.run([value, *inputs], options)
+        expected = ops.run(inputs, options) + ops.backward.run([value, *inputs], options)
         torch.testing.assert_close(results, expected, rtol=0, atol=0, check_stride=True)
 
 
@@ -212,11 +215,13 @@ def test_a_refused_launch_is_repeated_by_python(trips, refusing_driver, device):
 
 def through_the_decode_kernel(network, device):
     tensors = network.tensors(device, sizes=(2, 3, 32, 24))
-    with mlps.own_plans():
+    with own_plans():
         results = mlps.step(network.ours, tensors, torch.ones_like(network.eager(tensors)))
         with torch.no_grad(), mlps.Calls():  # through the op, whose plan is kept apart
-            results["inference"] = network.ours(tensors)
-        (plan,) = linear_execution.BLOCK._plans.values()
+            results["inference"] = network.ours(
+                {k: t for k, t in tensors.items() if "out" not in k}
+            )
+        *_, plan = LINEAR_ACT._plans.values()
     return results, inspect.isbuiltin(plan)
 
 
@@ -248,9 +253,9 @@ def test_threads_may_call_while_the_table_is_emptied(triton_runs, monkeypatch, d
             results = value, *torch.autograd.grad(value, x, x)
             assert all(t.shape == x.shape and (t.is_cpu or t.equal(2 * x)) for t in results)
             if rows % 64 == 0:
-                op._registration.replace(op._signature)
+                op._registration.redefine(op._signature)
 
-    with interpreter.own_plans(op), concurrent.futures.ThreadPoolExecutor(8) as pool:
+    with own_plans(op), concurrent.futures.ThreadPoolExecutor(8) as pool:
         list(pool.map(work, range(8)))
 
 

@@ -184,7 +184,7 @@ def test_a_closure_and_a_partial_that_change(x):
 @pytest.mark.parametrize("first", ["patch", "parametrize"])
 @pytest.mark.parametrize("where", ["alpha", "a.weight", "act.weight"])
 def test_parametrizations_can_be_removed(first, where, x):
-    body = lambda m, x: mlp(m, x) * m.alpha
+    body = lambda m, x: mlp(m, x) * m.alpha  # noqa: E731
     stock = Awkward(body, act=nn.PReLU()).to(x)
     patched, (path, _, name) = copy.deepcopy(stock), where.rpartition(".")
     if first == "patch":

@@ -201,7 +201,7 @@ def test_no_elements(options, shape, backend, device):
 def test_a_users_activation_and_its_next_definition(backend, device):
     x = random((3, 32), device)
     for factor in (2, 3):
-        op = fa.define(lambda x: factor * x * x, name="quantized")
+        op = fa.define(lambda x: factor * x * x, name="quantized")  # noqa: B023
         check(fa.act_quant(x, activation=op), factor * x.double() ** 2)
 
 

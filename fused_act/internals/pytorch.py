@@ -1,6 +1,7 @@
 """Every private API of torch that the ops use, each with the reason for it."""
 
 import inspect
+import operator
 import os
 import sys
 import weakref
@@ -8,9 +9,9 @@ from collections.abc import Callable, Sequence
 from typing import Any, ClassVar, TypeVar
 
 import torch
+import torch.nn.functional as F
 from torch._functorch.utils import enable_single_level_autograd_function
 from torch.autograd import forward_ad
-import torch.nn.functional as F
 from torch.compiler import is_dynamo_compiling
 from torch.nn import Linear
 from torch.utils import checkpoint
@@ -124,7 +125,9 @@ def ops_are_watched() -> bool:
 
 def has_function_mode() -> bool:
     """Whether a TorchFunctionMode is on, other than torch's own for default devices and tracing."""
-    for position in range(torch._C._len_torch_function_stack()):
+    if not (count := torch._C._len_torch_function_stack()):
+        return False
+    for position in range(count):
         if not type(torch._C._get_function_stack_at(position)).__module__.startswith("torch."):
             return True
     return False
@@ -190,20 +193,37 @@ def has_global_hooks() -> bool:
     )
 
 
-def children(module: Any, names: Sequence[str]) -> list[Any]:
-    """As getattr gives them, which for an nn.Module costs as much as fusion saves on one token."""
-    table = {} if is_dynamo_compiling() else module._modules
-    return [table[name] if name in table else getattr(module, name) for name in names]
+# nn.Module's getattr costs a one-token call all that fusion saves it. So outside Dynamo, these two
+# read its dictionaries.
 
 
-def weight_and_bias(layer: Any) -> tuple[Any, Any]:
-    """As getattr gives them, but sooner."""
-    state = layer.__dict__
-    if not (is_dynamo_compiling() or "weight" in state or "bias" in state):
-        own = state["_parameters"]
-        if "weight" in own and "bias" in own:
-            return own["weight"], own["bias"]
-    return layer.weight, layer.bias
+def children(module: Any, names: Sequence[str]) -> Any:
+    """Two or more children of the module."""
+    if not is_dynamo_compiling():
+        try:
+            return operator.itemgetter(*names)(module._modules)
+        except KeyError:
+            pass
+    return [getattr(module, name) for name in names]
+
+
+def plain_linear_tensors(layers: Sequence[Any]) -> list[Any]:
+    """Each layer's weight and bias, up to the first layer whose call does more than F.linear."""
+    found: list[Any] = []
+    traced = is_dynamo_compiling()
+    as_at_import = not traced and Linear.__call__ is _CALL and Linear.forward is _FORWARD
+    if not as_at_import and not (_is_torchs(Linear.__call__) and _is_torchs(Linear.forward)):
+        return found
+    if F.linear is not aten_linear or has_global_hooks() or has_function_mode():
+        return found
+    for layer in layers:
+        if type(layer) is not Linear or not is_untouched(layer):
+            break
+        state = layer.__dict__
+        own: Any = () if traced or "weight" in state or "bias" in state else state["_parameters"]
+        is_usual = "weight" in own and "bias" in own
+        found += (own["weight"], own["bias"]) if is_usual else (layer.weight, layer.bias)
+    return found
 
 
 def _is_torchs(function: Any) -> bool:
@@ -213,7 +233,7 @@ def _is_torchs(function: Any) -> bool:
 
 
 _TORCH_SOURCES = os.path.dirname(torch.__file__) + os.sep
-_STOCK_CALL, _STOCK_FORWARD = (f if _is_torchs(f) else None for f in (Linear.__call__, Linear.forward))
+_CALL, _FORWARD = (f if _is_torchs(f) else None for f in (Linear.__call__, Linear.forward))
 
 
 def linear_is_watched() -> bool:
@@ -224,15 +244,6 @@ def linear_is_watched() -> bool:
 def modules_are_watched() -> bool:
     """Whether a global hook, a mode or an override must still see the calls in a forward."""
     return has_global_hooks() or has_function_mode() or not _is_torchs(torch.nn.Module.__call__)
-
-
-def linear_layers_are_watched() -> bool:
-    """Whether a call of any nn.Linear does more than F.linear's own work."""
-    if F.linear is not aten_linear or has_global_hooks() or has_function_mode():
-        return True
-    if not is_dynamo_compiling() and Linear.__call__ is _STOCK_CALL and Linear.forward is _STOCK_FORWARD:
-        return False
-    return not (_is_torchs(Linear.__call__) and _is_torchs(Linear.forward))
 
 
 def is_exporting() -> bool:

@@ -4,11 +4,25 @@ import torch
 from torch import Tensor, nn
 
 from fused_act.internals import pytorch
-from fused_act.nn.fusion import ALONE, BOTH, FIRST, fusion_level, layer_by_layer, with_gemms
+from fused_act.nn.fusion import (
+    ALONE,
+    BOTH,
+    FIRST,
+    has_regular_weights,
+    layer_by_layer,
+    level_of_call,
+)
 from fused_act.ops.checkpoints import as_in_forward, recomputed
 from fused_act.ops.checks import check_is_tensor
 from fused_act.ops.definition import Bound
+from fused_act.ops.gemm.dispatch import run_fused, run_unfused
+from fused_act.ops.gemm.operands import MlpOperands
 from fused_act.ops.names import Activation, resolve
+
+
+def _accepts(operands: MlpOperands) -> bool:
+    check_is_tensor("mlp", "x", operands.x)
+    return has_regular_weights(operands)
 
 
 class _MLPLayer(nn.Module):
@@ -34,17 +48,23 @@ class _MLPLayer(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         activation, recompute = self.activation, self.recompute
-        *firsts, last = pytorch.children(self, self._projections)
-        is_layer = isinstance(activation, nn.Module)
-        hooked = is_layer and not pytorch.is_untouched(activation)
-        level = as_in_forward(ALONE if hooked else fusion_level(firsts, last).level, self)
+        layers = pytorch.children(self, self._projections)
+        level, operands = level_of_call(layers, x, self)
+        if isinstance(activation, nn.Module) and as_in_forward(
+            not pytorch.is_untouched(activation), activation
+        ):
+            level = ALONE  # a hook on the activation must still fire
         if level == BOTH or (level == FIRST and not recompute):
-            check_is_tensor("mlp", "x", x)
-            return with_gemms(x, firsts, last, level, resolve(activation), "gate_up", recompute)
+            if (bound := resolve(activation)) is None:
+                value = run_unfused(operands, None, "gate_up", recompute)
+            else:
+                value = run_fused(operands, bound, "gate_up", recompute, _accepts)
+            if value is not None:
+                return value if level == BOTH else layers[-1](value)
         function = activation if isinstance(activation, nn.Module) else resolve(activation)
 
         def unfused(x: Tensor) -> Tensor:
-            return layer_by_layer([x], firsts, last, function)
+            return layer_by_layer([x], layers, function)
 
         return recomputed(unfused, x) if recompute else unfused(x)
 

@@ -136,4 +136,6 @@ class DecodedActivation(NamedTuple):
                 False,
                 False,
             ]
-        return list(self.op._registration.backward.overloads[0](grad, *kept, **self.options, **extras))
+        return list(
+            self.op._registration.backward.overloads[0](grad, *kept, **self.options, **extras)
+        )

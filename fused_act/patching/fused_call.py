@@ -1,4 +1,4 @@
-"""One call for a stretch and its projections. It picks its depth as it runs."""
+"""The call that replaces an elementwise subgraph and its projections, at any fusion level."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -8,18 +8,20 @@ import torch
 from torch import Tensor, nn
 
 from fused_act.backends.problems import Tensors
-from fused_act.functional import is_wrapper
-from fused_act.integrations.dtensor.rules import any_dtensor
-from fused_act.internals.pytorch import is_untouched
-from fused_act.nn.fusion import ALONE, BOTH, depth_of, eager_mlp, one_by_one, with_products
-from fused_act.ops.checkpoints import as_in_forward
+from fused_act.internals.pytorch import children, is_untouched
+from fused_act.nn.fusion import (
+    ALONE,
+    BOTH,
+    has_regular_weights,
+    layer_by_layer,
+    level_of_call,
+)
+from fused_act.ops.checks import FLOAT_DTYPES, ORDINARY, any_dtensor, is_wrapper
 from fused_act.ops.definition import Bound
-from fused_act.ops.pointwise.calls import FLOAT_DTYPES
+from fused_act.ops.gemm.dispatch import run_fused
+from fused_act.ops.gemm.operands import MlpOperands
 from fused_act.patching.guards import Path, fetch
 from fused_act.patching.recognition import Match, tensor_keywords
-
-# What ``eager_mlp`` takes after the module and its input.
-Shortcut = tuple[tuple[str, ...], Bound, str, bool]
 
 
 @dataclass(frozen=True, eq=False)
@@ -32,9 +34,9 @@ class Fusion:
     up_comes_first: bool
     last: Path | None
     recompute: bool
-    steps: int  # of the stretch
-    in_place: bool  # is one of those steps
-    # The stretch itself, for operands on which the op would differ from it.
+    steps: int  # of the subgraph
+    in_place: bool  # whether one of those steps is
+    # The subgraph itself, for operands on which the op would differ from it.
     as_written: Callable[..., Any]
     # The types of device on which autocast changes the dtype that it gives.
     recast_on: tuple[str, ...]
@@ -43,51 +45,58 @@ class Fusion:
     def built_in(self) -> bool:
         return self.match.op._signature.formula.built_in
 
-    def layers(self, module: nn.Module) -> tuple[list[Any], Any]:
-        return [fetch(module, path) for path in self.firsts], self.last and fetch(module, self.last)
+    def layers(self, module: nn.Module) -> list[Any]:
+        return [path and fetch(module, path) for path in (*self.firsts, self.last)]
 
     @property
     def options(self) -> dict[str, Any]:
         return self.match.options | ({"layout": self.layout} if self.layout else {})
 
-    def shortcut(self) -> Shortcut | None:
-        """None unless it is an MLP of the module's own children."""
-        op, paths = self.match.op, [*self.firsts, self.last or ()]
-        if op._signature.learnable or not self.firsts or any(len(path) != 1 for path in paths):
-            return None
-        names, bound = tuple(name for (name,) in paths), Bound(op, self.options)
-        return names, bound, self.layout or "gate_up", self.recompute
+    @property
+    def names(self) -> tuple[str, ...] | None:
+        """The projections' names, if it is an MLP of the module's own children."""
+        paths = [*self.firsts, self.last or ()]
+        is_flat = self.firsts and all(len(path) == 1 for path in paths)
+        return tuple(name for (name,) in paths) if is_flat else None
+
+    def accepts(self, operands: MlpOperands) -> bool:
+        x, weight = operands.x, operands.w_in
+        return (
+            is_dense_float(x)
+            and has_regular_weights(operands)
+            and self._fits(x, weight.shape[0], ())
+        )
 
     def function(self, arity: int) -> Any:
-        """Of the module, that many inputs, and the tensor parameters."""
+        """The function takes the module, that many inputs, and the activation's tensors."""
         op, options, layout = self.match.op, self.options, self.layout or "gate_up"
-        fixed, shortcut = None if op._signature.learnable else Bound(op, options), self.shortcut()
+        fixed = None if op._signature.learnable else Bound(op, options)
+        names = self.names
+        restricted = not fixed or self.layout or (self.last is None and self.recast_on)
 
-        def fused(module: nn.Module, *operands: Tensor) -> Tensor:
+        def fused(module: nn.Module, *operands: Tensor) -> Any:
             x, tensors = operands[0], operands[arity:]
-            if shortcut and (value := eager_mlp(module, x, *shortcut)) is not None:
-                return value
-
-            def bound() -> Bound:
-                return fixed or Bound(op, {**options, **tensor_keywords(tensors)})
+            bound = fixed or Bound(op, {**options, **tensor_keywords(tensors)})
+            layers = children(module, names) if names else self.layers(module)
+            level, found = level_of_call(layers, x, module, self)
+            if level != ALONE and (not restricted or self._gemm_takes(found, tensors, level)):
+                recompute = self.recompute and level == BOTH
+                if (value := run_fused(found, bound, layout, recompute, self.accepts)) is not None:
+                    return value if level == BOTH or not self.last else layers[-1](value)
 
             def activation(*inputs: Any) -> Any:
-                if self._op_takes(inputs, tensors) and not self.writes_for_a_hook(firsts):
-                    return bound()(*inputs)
+                if self._op_takes(inputs, tensors) and not self.writes_for_a_hook(layers):
+                    return bound(*inputs)
                 return self.as_written(*inputs, *tensors)
 
-            firsts, last = self.layers(module)
-            depth = as_in_forward(depth_of(firsts, last), module, self)
-            if depth != ALONE and self._products_take(x, firsts[0].weight, tensors, depth):
-                return with_products(x, firsts, last, depth, bound(), layout, self.recompute)
-            return one_by_one(operands[:arity], firsts, last, activation, self.up_comes_first)
+            return layer_by_layer(operands[:arity], layers, activation, self.up_comes_first)
 
         return fused
 
-    def writes_for_a_hook(self, firsts: list[Any]) -> bool:
+    def writes_for_a_hook(self, layers: Sequence[Any]) -> bool:
         """A hook that keeps a projection's result sees what an in-place step writes to it."""
         return self.in_place and any(
-            isinstance(x, nn.Module) and not is_untouched(x) for x in firsts
+            isinstance(x, nn.Module) and not is_untouched(x) for x in layers[:-1]
         )
 
     def _op_takes(self, inputs: Sequence[Any], tensors: Tensors) -> bool:
@@ -97,11 +106,12 @@ class Fusion:
                 return False
         return self._fits(x, x.shape[-1], tensors) and _keep_dtype(x, tensors)
 
-    def _products_take(self, x: Any, weight: Tensor, tensors: Tensors, depth: int) -> bool:
-        if not is_dense_float(x) or not self._fits(x, weight.shape[0], tensors):
+    def _gemm_takes(self, operands: MlpOperands, tensors: Tensors, level: int) -> bool:
+        x = operands.x
+        if not is_dense_float(x) or not self._fits(x, operands.w_in.shape[0], tensors):
             return False
         # Under autocast, the last projection hides the dtype to which tensors promote the value.
-        return _keep_dtype(x, tensors) or (depth == BOTH and _autocast_is_on(x, ("cpu", "cuda")))
+        return _keep_dtype(x, tensors) or (level == BOTH and _autocast_is_on(x, ("cpu", "cuda")))
 
     def _fits(self, x: Tensor, width: int, tensors: Tensors) -> bool:
         if self.layout and (width % 2 or (self.width is not None and width != self.width)):
@@ -122,7 +132,7 @@ def is_dense_float(x: Any) -> bool:
         and x.layout == torch.strided
         and not x.is_nested
         and x.ndim > 0
-        and (not is_wrapper(x) or any_dtensor([x]))
+        and (type(x) in ORDINARY or not is_wrapper(x) or any_dtensor([x]))
     )
 
 

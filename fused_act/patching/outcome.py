@@ -1,20 +1,19 @@
 """What a patched module will run as it stands now, in the words of the report."""
 
 import inspect
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from torch import nn
 
-from fused_act.functional import is_wrapper
-from fused_act.integrations.dtensor.rules import any_dtensor
-from fused_act.internals.pytorch import has_global_hooks, is_untouched
-from fused_act.nn.fusion import ALONE, BOTH, FIRST, depth_of, linears_are_watched
+from fused_act.internals.pytorch import has_global_hooks, is_untouched, plain_linear_tensors
+from fused_act.nn.fusion import ALONE, BOTH, FIRST, fusion_level, has_regular_weights
+from fused_act.ops.checks import any_dtensor, is_wrapper
 from fused_act.patching import survey
 from fused_act.patching.fused_call import Fusion
 from fused_act.patching.plan import Plan
 from fused_act.patching.refusal import LeftAlone
 
-_DEPTHS = ("alone", "with the first projection", "with both projections")
+_LEVELS = ("alone", "with the first projection", "with both projections")
 
 
 class Outcome(NamedTuple):
@@ -39,7 +38,7 @@ def outcome_of(module: nn.Module, plan: Plan) -> Outcome:
     )
     text = now + f"; in {'evaluation' if module.training else 'training'}, {other}" * (other != now)
     recomputes = plan.recompute and any(
-        depth_of(*fusion.layers(module)) == BOTH for fusion in plan.programs[True].fusions
+        fusion_level(fusion.layers(module))[0] == BOTH for fusion in plan.programs[True].fusions
     )
     if plan.method != "forward":
         text += f", in {plan.method}"
@@ -51,44 +50,33 @@ def outcome_of(module: nn.Module, plan: Plan) -> Outcome:
 
 
 def _describe(module: nn.Module, fusions: list[Fusion]) -> str:
-    texts = []
-    for fusion in fusions:
-        firsts, last = fusion.layers(module)
-        if fusion.writes_for_a_hook(firsts):
-            continue
-        depth = depth_of(firsts, last)
-        note = _why_not_deeper(module, fusion, depth)
-        if wrapped := _wrapped_weight(module, fusion, depth):
-            depth, note = ALONE, wrapped
-        texts.append(f"{fusion.match.label}, {_DEPTHS[depth]}" + f" ({note})" * bool(note))
+    texts = [
+        f"{fusion.match.label}, {_describe_level(module, fusion)}"
+        for fusion in fusions
+        if not fusion.writes_for_a_hook(fusion.layers(module))
+    ]
     if not texts:
         raise LeftAlone("its activation writes to a hooked layer's result: pass inplace=False")
     return "; ".join(texts)
 
 
-def _named_layers(module: nn.Module, fusion: Fusion) -> list[tuple[str, Any]]:
-    firsts, last = fusion.layers(module)
-    pairs = zip((*fusion.firsts, fusion.last), (*firsts, last))
-    return [(".".join(path), layer) for path, layer in pairs if path]
-
-
-def _wrapped_weight(module: nn.Module, fusion: Fusion, depth: int) -> str | None:
-    """The linear functions give such a weight to F.linear. FSDP's is whole again in a forward."""
-    count = {ALONE: 0, FIRST: len(fusion.firsts), BOTH: None}[depth]
-    for name, layer in _named_layers(module, fusion)[:count]:
+def _describe_level(module: nn.Module, fusion: Fusion) -> str:
+    layers = fusion.layers(module)
+    level, operands = fusion_level(layers)
+    named = [(".".join(path), x) for path, x in zip((*fusion.firsts, fusion.last), layers) if path]
+    if level != ALONE and not has_regular_weights(operands):
+        return f"{_LEVELS[ALONE]} (a weight is sparse, or a projection broadcasts)"
+    # A call gives a wrapped weight to F.linear. FSDP's is a plain tensor again in a forward.
+    for name, layer in named[: {ALONE: 0, FIRST: len(fusion.firsts), BOTH: None}[level]]:
         if is_wrapper(layer.weight) and not any_dtensor([layer.weight]):
-            return f"{name}'s weight is a {type(layer.weight).__name__}"
-    return None
+            return f"{_LEVELS[ALONE]} ({name}'s weight is a {type(layer.weight).__name__})"
+    obstacles = [_obstacle(*pair) for pair in named if not plain_linear_tensors([pair[1]])]
+    return _LEVELS[level] + (f" ({obstacles[0]})" if fusion.firsts and obstacles else "")
 
 
-def _why_not_deeper(module: nn.Module, fusion: Fusion, depth: int) -> str | None:
-    if depth == BOTH or not fusion.firsts:
-        return None
-    if linears_are_watched():
-        return "nn.Linear.forward or F.linear is overridden"
-    for name, layer in _named_layers(module, fusion):
-        if type(layer) is not nn.Linear:
-            return f"{name} is a {type(layer).__module__}.{type(layer).__name__}"
-        if not is_untouched(layer):
-            return f"{name} has a hook"
-    return None
+def _obstacle(name: str, layer: nn.Module) -> str:
+    if type(layer) is not nn.Linear:
+        return f"{name} is a {type(layer).__module__}.{type(layer).__name__}"
+    if not is_untouched(layer):
+        return f"{name} has a hook"
+    return "nn.Linear.forward or F.linear is overridden"

@@ -10,10 +10,17 @@ from torch.compiler import is_dynamo_compiling
 from torch.fx import Graph
 
 from fused_act.backends import aten, select
-from fused_act.internals.pytorch import is_exporting
-from fused_act.nn.fusion import ALONE, depth_of, eager_mlp, modules_are_watched
+from fused_act.internals.pytorch import (
+    children,
+    is_exporting,
+    modules_are_watched,
+    saved_tensors_are_hooked,
+)
+from fused_act.nn.fusion import ALONE, BOTH, fusion_level
+from fused_act.ops.definition import Bound
+from fused_act.ops.gemm.dispatch import run_fused
 from fused_act.patching import capture
-from fused_act.patching.fused_call import Fusion, Shortcut
+from fused_act.patching.fused_call import Fusion
 from fused_act.patching.guards import Guards, all_hold, same
 from fused_act.patching.rewrite import fuse
 from fused_act.patching.verify import check
@@ -25,7 +32,7 @@ class Program(NamedTuple):
     """For training, or for evaluation."""
 
     run: Callable[..., Any]  # for dense floating-point inputs
-    shortcut: Shortcut | None  # if the whole forward has become one fusion, as most do
+    is_one_call: bool  # whether the whole forward has become one fusion, as most do
     fusions: list[Fusion]
     guards: Guards
 
@@ -48,19 +55,15 @@ class Plan:
                 self.programs.append(self.programs[0]._replace(guards=guards))
                 continue
             fusions = fuse(module, graph, method != "forward", recompute)
-            shortcut = fusions[0].shortcut() if _is_one_call(graph) else None
             run = aten.function_of(graph)
             check(original, run, module, len(self.arguments), bool(training))
-            self.programs.append(Program(run, shortcut, fusions, guards))
+            self.programs.append(Program(run, _is_one_call(graph), fusions, guards))
         fusions = [fusion for program in self.programs for fusion in program.fusions]
-        self._shortcuts = [
-            shortcut and (shortcut, guards.bindings_hold, guards.without_projections(shortcut[0]))
-            for _, shortcut, _, guards in self.programs
-        ]
+        self._whole_mlps = list(map(_whole_mlp, self.programs))
         self._exportable = all(fusion.built_in for fusion in fusions)
         # Alone, SwiGLU and its like save only one launch.
         self._may_lose = all(fusion.steps <= 2 for fusion in fusions)
-        self._has_products = _has_products(module, fusions)
+        self._has_gemms = _has_gemms(module, fusions)
 
     def serves(self, module: nn.Module, traces: list[capture.Trace]) -> bool:
         return all(
@@ -68,33 +71,41 @@ class Plan:
             and same(guards.on_module, program.guards.on_module)
             and program.guards.bindings_hold()
             for (graph, guards), spelling, program in zip(traces, self.spellings, self.programs)
-        ) and self._has_products == _has_products(module, self.programs[0].fusions)
+        ) and self._has_gemms == _has_gemms(module, self.programs[0].fusions)
 
-    def shortcut(self, module: nn.Module, inputs: tuple[Any, ...]) -> Tensor | None:
-        """For the commonest eager call. One token's gain is small, so no test is repeated."""
-        found = self._shortcuts[1 if module.training else 0]
-        if found is None or (self._may_lose and self._loses(inputs[0])):
+    def run_whole_mlp(self, module: nn.Module, x: Any) -> Any:
+        """Runs a forward that is one MLP at fusion level BOTH, and else returns None.
+
+        That level implies most of what ``program`` tests, and one token's gain is too small to
+        pay for testing it twice.
+        """
+        whole = self._whole_mlps[1 if module.training else 0]
+        # A checkpoint must record each choice, as ``program`` and the fusion do.
+        if whole is None or saved_tensors_are_hooked() or self._declines(x):
             return None
-        (names, bound, layout, recompute), bindings_hold, guards = found
+        names, bindings_hold, guards, arguments = whole
         if bindings_hold() and all_hold(guards, module):
-            return eager_mlp(module, inputs[0], names, bound, layout, recompute)
+            level, operands = fusion_level(children(module, names), x)
+            if level == BOTH:
+                return run_fused(operands, *arguments)
         return None
 
     def program(self, module: nn.Module, inputs: tuple[Any, ...]) -> Program | None:
         """None if this call needs the module's own forward."""
-        if not is_dynamo_compiling() and self._may_lose and any(map(self._loses, inputs)):
-            return None
-        # Another process would not have an op that was made here.
-        if (not self._exportable and is_exporting()) or modules_are_watched():
+        if any(map(self._declines, inputs)) or modules_are_watched():
             return None
         program = self.programs[1 if module.training else 0]
         return program if program.guards.hold(module) else None
 
-    def _loses(self, x: Any) -> bool:
-        """A few tokens of eager inference are bound by the host, where our call costs a launch."""
+    def _declines(self, x: Any) -> bool:
+        if not self._exportable and is_exporting():  # another process would lack an op made here
+            return True
+        # A few tokens of eager inference are bound by the host, where our call costs a launch.
+        if is_dynamo_compiling() or not self._may_lose:
+            return False
         if torch.is_grad_enabled() or type(x) is not Tensor or not x.is_cuda:
             return False
-        if self._has_products and select.fuses_gemms(x.dtype, x.device):
+        if self._has_gemms and select.fuses_gemms(x.dtype, x.device):
             self._may_lose = False  # since even asking takes a tenth of what is saved
             return False
         return x.numel() <= _FEW_ELEMENTS and not torch.cuda.is_current_stream_capturing()
@@ -122,8 +133,17 @@ def plan_for(module: nn.Module, original: Any, method: str, recompute: bool) -> 
     return plan
 
 
-def _has_products(module: nn.Module, fusions: list[Fusion]) -> bool:
-    return any(depth_of(*fusion.layers(module)) != ALONE for fusion in fusions)
+def _whole_mlp(program: Program) -> Any:
+    fusion, guards = program.fusions[0], program.guards
+    if not program.is_one_call or not fusion.names or fusion.match.op._signature.learnable:
+        return None
+    bound = Bound(fusion.match.op, fusion.options)
+    arguments = bound, fusion.layout or "gate_up", fusion.recompute, fusion.accepts
+    return fusion.names, guards.bindings_hold, guards.without_projections(fusion.names), arguments
+
+
+def _has_gemms(module: nn.Module, fusions: list[Fusion]) -> bool:
+    return any(fusion_level(fusion.layers(module))[0] != ALONE for fusion in fusions)
 
 
 def _is_one_call(graph: Graph) -> bool:

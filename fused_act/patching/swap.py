@@ -33,8 +33,8 @@ def _subclass(base: Any, method: str) -> type[nn.Module]:
             and len(args) + len(kwargs) == len(plan.arguments)
         ):
             inputs = (*args, *map(kwargs.get, plan.arguments[len(args) :])) if kwargs else args
-            if not is_dynamo_compiling() and (value := plan.shortcut(self, inputs)) is not None:
-                return value
+            if not is_dynamo_compiling() and (y := plan.run_whole_mlp(self, inputs[0])) is not None:
+                return y
             program = as_in_forward(plan.program(self, inputs), self)
             if program is not None and all(map(is_dense_float, inputs)):
                 return program.run(self, *inputs)

@@ -59,5 +59,3 @@ _library.impl(to_gpu, devices.moved, "CompositeExplicitAutograd")
 torch.library.register_fake(
     to_gpu, lambda scalar, device: torch.empty_like(scalar, device=device), lib=_library
 )
-
-

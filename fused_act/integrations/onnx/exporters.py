@@ -70,4 +70,6 @@ def _register(op: LibraryOp[Any], overload: pytorch.OpOverload) -> None:
             return _plain(op, arguments, options)
 
     op.library.impl(overload, trace, "Tracer", with_keyset=True)
-    torch.library.register_torch_dispatch(overload, FunctionalTensorMode, functionalize, lib=op.library)
+    torch.library.register_torch_dispatch(
+        overload, FunctionalTensorMode, functionalize, lib=op.library
+    )

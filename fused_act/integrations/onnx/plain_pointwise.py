@@ -1,5 +1,7 @@
 """An elementwise op as plain PyTorch code, in which no size is fixed."""
 
+import contextlib
+from collections.abc import Iterator
 
 import torch
 from torch import Tensor
@@ -7,12 +9,10 @@ from torch import Tensor
 from fused_act.backends.problems import PointwiseProblem, Tensors, pack
 from fused_act.formula.listing import constant
 from fused_act.formula.primitives import primitive_name
-import contextlib
-from collections.abc import Iterator
 from fused_act.integrations.onnx.spellings import SPELLINGS
 from fused_act.ops.plans import Arguments, Options
-from fused_act.ops.pointwise.registration import PointwiseOp
 from fused_act.ops.pointwise.calls import sum_like
+from fused_act.ops.pointwise.registration import PointwiseOp
 
 
 @contextlib.contextmanager

@@ -67,7 +67,7 @@ def recorder(
 
 
 def _forward(setup: _Setup, project: Plan, learnable: Tensors, operands: Any) -> list[Tensor]:
-    x, w_in, w_out, b_in, b_out, w_up, b_up, _ = operands
+    x, w_in, b_in, w_up, b_up, w_out, b_out, _ = operands
     if x.ndim > 2 and not x.is_contiguous():  # F.linear would save a copy too
         x = _rows(x).view(x.shape)
         operands = operands._replace(x=x)
@@ -92,7 +92,7 @@ def _forward(setup: _Setup, project: Plan, learnable: Tensors, operands: Any) ->
     to_recompute = None
     if setup.recompute:
         b_in, b_up = (b if b is None else b[...] for b in (b_in, b_up))
-        to_recompute = MlpOperands(saved_x, w_in, b_in=b_in, w_up=w_up, b_up=b_up)
+        to_recompute = MlpOperands(saved_x, w_in, b_in, w_up, b_up)
     w_out = w_out if w_out is None else w_out[...]
     # A checkpoint stops recomputing once all is saved, which a Function does only when it returns.
     # In a node of its own, the last matmul is skipped then, as eager's is.

@@ -5,7 +5,7 @@ of a model's MLPs, the host's caches lose our code, so a call costs by the amoun
 touches. The dispatcher's way into Python alone costs what fusion saves.
 """
 
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
 from typing import Any
 
 import torch
@@ -39,14 +39,19 @@ def fingerprint_in_python(tensors: tuple[Any, ...]) -> Hashable:
         for t in tensors:
             if t is None:
                 facts.append(None)
-            elif type(t) in ORDINARY and (address := t.data_ptr()) and not t.is_neg():
+            elif (
+                type(t) in ORDINARY
+                and (t.is_cuda or t.is_cpu)
+                and (address := t.data_ptr())
+                and not t.is_neg()
+            ):
                 layout = t.shape, t.stride(), not address % 16
                 facts += layout, t.dtype, t.device, records and t.requires_grad
             else:
                 return None
     except RuntimeError:  # a sparse tensor has no address, and a nested one no shape
         return None
-    return tuple(facts) if tensors[0].is_cuda or tensors[0].is_cpu else None
+    return tuple(facts)
 
 
 _registry = registry.load().module
@@ -54,33 +59,48 @@ fingerprint = _registry.fingerprint if _registry else fingerprint_in_python
 
 
 @pytorch.hidden_from_dynamo
-def run_fused(operands: MlpOperands, bound: Bound, layout: str, recompute: bool = False) -> Tensor:
-    """Runs ``mlp``, or ``linear_act`` if there is no w_out."""
-    signature = bound._op._signature
-    if not is_dynamo_compiling() and not signature.learnable:
-        if (facts := fingerprint(operands)) is not None:
-            # The repr tells 0.0 from −0.0. A new definition has a new signature.
-            own = repr(bound._options) if bound._options else ""
-            key = facts, signature, own, layout, recompute, ambient_backend()
-            plan = _plans.get(key) or _plans.add(key, _plan(operands, bound, layout, recompute))
+def run_fused(
+    operands: MlpOperands,
+    bound: Bound,
+    layout: str,
+    recompute: bool,
+    accepts: Callable[[MlpOperands], bool] | None = None,
+) -> Any:
+    """Runs ``mlp``, or ``linear_act`` if there is no w_out.
+
+    It returns None for operands that ``accepts`` refuses. Those that have a plan have passed the
+    op's own checks, and so a repeated call is spared that test.
+    """
+    signature, key = bound._op._signature, None
+    eager = not is_dynamo_compiling() and not signature.learnable
+    if eager and (facts := fingerprint(operands)) is not None:
+        # The repr tells 0.0 from −0.0. A new definition has a new signature.
+        own = repr(bound._options) if bound._options else ""
+        key = facts, signature, own, layout, recompute, ambient_backend()
+        if plan := _plans.get(key):
             return plan(operands)[0]
-        if _only_autocast_watches(operands):
-            cast = MlpOperands(*autocast.cast_for_matmul(operands, operands.x.device.type))
-            with pytorch.without_autocast():
-                return run_fused(cast, bound, layout, recompute)
+    elif eager and _only_autocast_watches(operands):
+        cast = MlpOperands(*autocast.cast_for_matmul(operands, operands.x.device.type))
+        with pytorch.without_autocast():
+            return run_fused(cast, bound, layout, recompute, accepts)
+    if accepts is not None and not accepts(operands):
+        return None
+    if key is not None:
+        return _plans.add(key, _plan(operands, bound, layout, recompute))(operands)[0]
     if any(map(is_wrapper, operands)):
         return run_unfused(operands, bound, layout, recompute)
     options = keywords(bound, layout)
     if operands.w_out is None:
-        return LINEAR_ACT(operands, **options)  # type: ignore[no-any-return]
-    return MLP(operands, **options, recompute=recompute)  # type: ignore[no-any-return]
+        return LINEAR_ACT(operands, **options)
+    return MLP(operands, **options, recompute=recompute)
 
 
 def run_unfused(
     operands: MlpOperands, bound: Bound | None, layout: str, recompute: bool = False
 ) -> Tensor:
     """Calls F.linear itself, for a tensor subclass, an override or a mode that must see it."""
-    packed = {"layout": layout} if bound and bound._op._signature.default_layout else {}
+    gated = bound and bound._op._signature.default_layout
+    packed: dict[str, Any] = {"layout": layout} if gated else {}
 
     def unfused(x: Tensor) -> Tensor:
         inputs = [F.linear(x, *pair) for pair in operands.projections]

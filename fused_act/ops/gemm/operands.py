@@ -34,11 +34,11 @@ class MlpOperands(NamedTuple):
 
     x: Tensor  # (..., K)
     w_in: Tensor  # (N, K), or (2N, K) if gate and up are packed
-    w_out: Tensor | None = None  # (outputs, N)
     b_in: Tensor | None = None
-    b_out: Tensor | None = None
     w_up: Tensor | None = None  # (N, K), if w_in is the gate's alone
     b_up: Tensor | None = None
+    w_out: Tensor | None = None  # (outputs, N)
+    b_out: Tensor | None = None
     # It is never read. It stops torch.compile from moving a recomputation into the forward.
     after: Tensor | None = None
 

@@ -5,10 +5,10 @@ from typing import Any, NamedTuple
 
 import torch
 
-from fused_act.ops.checks import check_float, given, on_two_devices
-from fused_act.ops.plans import Arguments, Options
 from fused_act.backends.problems import PointwiseProblem, Role, Tensors, split
 from fused_act.formula.variants import Math, Variant
+from fused_act.ops.checks import check_float, given, on_two_devices
+from fused_act.ops.plans import Arguments, Options
 from fused_act.ops.pointwise.signature import SHARED_TENSORS, Signature
 
 
@@ -188,5 +188,3 @@ def _common_device(name: str, x: torch.Tensor, up: torch.Tensor) -> torch.device
 def _is_bound_to_device(tensor: torch.Tensor) -> bool:
     """As in PyTorch, a 0-d CPU tensor goes with any device."""
     return bool(tensor.ndim) or tensor.device.type != "cpu"
-
-
