@@ -26,7 +26,7 @@ def fusion_level(layers: Sequence[Any], x: Any = None) -> tuple[int, Any]:
     """
     tensors = plain_linear_tensors(layers)
     unfused = len(layers) - len(tensors) // 2
-    if unfused > 1 or not tensors:
+    if unfused > 1 or len(layers) == 1:
         return ALONE, None
     return FIRST if unfused else BOTH, _operands(x, tensors, len(layers) == 3)
 
