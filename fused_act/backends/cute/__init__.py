@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from functools import partial
 from typing import Any
 
-from fused_act.backends.cute import tiles
+from fused_act.backends.cute.gemm import tiles
 from fused_act.backends.problems import Candidate, GemmProblem, PointwiseProblem, Problem
 
 
@@ -13,7 +13,7 @@ def candidates(problem: Problem) -> Iterator[Candidate]:
     if isinstance(problem, PointwiseProblem):
         yield Candidate(partial(_prepare, "elementwise", problem))
     elif isinstance(problem, GemmProblem) and tiles.fits(problem):
-        yield Candidate(partial(_prepare, "gemm_launch", problem), tiles.microseconds(problem))
+        yield Candidate(partial(_prepare, "gemm.gemm_launch", problem), tiles.microseconds(problem))
 
 
 def _prepare(module: str, problem: Problem) -> Any:

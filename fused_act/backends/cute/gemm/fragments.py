@@ -7,12 +7,16 @@ from the upper 8 rows, then one from the lower.
 from typing import Any
 
 import cutlass
+import torch
 from cutlass import Float32, Int32, cute
 
 from fused_act.backends.cute.arithmetic import Lanes, rounded
-from fused_act.backends.cute.tma import Box
+from fused_act.backends.cute.dsl import DTYPES
+from fused_act.backends.cute.gemm.tma import Box
 
 ROWS = 16
+WARPS = 4  # of a warpgroup
+MMA_M = WARPS * ROWS
 
 Words = list[Any]
 
@@ -26,15 +30,15 @@ def items(registers: Any) -> list[Any]:
     return [registers[i] for i in range(cute.size(registers.shape))]
 
 
-def packed(lanes: Lanes, dtype: Any) -> Words:
-    return items(cute.recast_tensor(rounded(lanes, dtype), Int32))
+def packed(lanes: Lanes, dtype: torch.dtype) -> Words:
+    return items(cute.recast_tensor(rounded(lanes, DTYPES[dtype]), Int32))
 
 
-def unpacked(words: Words, dtype: Any) -> Lanes:
+def unpacked(words: Words, dtype: torch.dtype) -> Lanes:
     registers = cute.make_rmem_tensor(len(words), Int32)
     for i, word in enumerate(words):
         registers[i] = word
-    return items(cute.recast_tensor(registers, dtype).load().to(Float32))
+    return items(cute.recast_tensor(registers, DTYPES[dtype]).load().to(Float32))
 
 
 def by_column(vector: Any, first: Any, columns: int) -> Lanes:
@@ -48,7 +52,7 @@ def by_column(vector: Any, first: Any, columns: int) -> Lanes:
 
 
 def read(box: Box, address: Any, parts: int) -> list[Words]:
-    """A box in shared memory. It has two parts if gate and up alternate in it."""
+    """Reads a box from shared memory. It has two parts if gate and up alternate in it."""
     if parts == 1:
         return [[word for row in _half_rows(box, address) for word in _ptx(_LOAD_MATRIX, 4, row)]]
     pairs = [_transposed(*_ptx(_LOAD_PAIR, 2, at)) for at in _pair_addresses(box, address)]

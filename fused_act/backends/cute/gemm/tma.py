@@ -1,10 +1,13 @@
-"""Tiles in swizzled shared memory, and the copy engine (TMA) that moves them."""
+"""Tiles in swizzled shared memory, and the TMA copies that move them."""
 
 from typing import Any, NamedTuple
 
 import cutlass
+import torch
 from cutlass import Int16, cute
 from cutlass.cute.nvgpu import cpasync, warpgroup
+
+from fused_act.backends.cute.dsl import DTYPES
 
 ELEMENT_BYTES = 2
 BARRIER_BYTES = 8
@@ -15,7 +18,7 @@ ALIGNMENT = 1024
 class Box(NamedTuple):
     """The tile of a matrix that one copy moves."""
 
-    dtype: Any
+    dtype: torch.dtype
     rows: int
     columns: int
     transposed: bool = False  # dense along its rows, not its columns
@@ -29,7 +32,7 @@ class Box(NamedTuple):
         """``count`` boxes that follow each other in shared memory, as one tensor of more rows."""
         layout = self._layout(count)
         pointer = cute.make_ptr(
-            self.dtype, address, cutlass.AddressSpace.smem, assumed_align=ALIGNMENT
+            DTYPES[self.dtype], address, cutlass.AddressSpace.smem, assumed_align=ALIGNMENT
         )
         return cute.make_tensor(cute.recast_ptr(pointer, layout.inner), layout.outer)
 
@@ -37,8 +40,8 @@ class Box(NamedTuple):
         """Where a byte of a row-major box lies: its row permutes the row's 16-byte pieces."""
         return offset ^ ((offset >> 3) & (self._swizzle_bytes - 16))
 
-    def describe(self, matrix: Any, *, store: bool = False) -> tuple[Any, Any]:
-        """On the host: a tensor map. Past the matrix's edge, loads give zeros and stores vanish."""
+    def tensor_map(self, matrix: Any, *, store: bool = False) -> tuple[Any, Any]:
+        """Runs on the host. Past the matrix's edge, loads give zeros and stores vanish."""
         if store:
             operation = cpasync.CopyBulkTensorTileS2GOp()
         elif self.cluster > 1:
@@ -76,12 +79,13 @@ class Box(NamedTuple):
 
     def _layout(self, count: int) -> Any:
         name = f"{'MN' if self.transposed else 'K'}_SW{self._swizzle_bytes}"
-        atom = warpgroup.make_smem_layout_atom(warpgroup.SmemLayoutAtomKind[name], self.dtype)
+        atom = warpgroup.make_smem_layout_atom(warpgroup.SmemLayoutAtomKind[name], DTYPES[self.dtype])
         order = (1, 0) if self.transposed else (0, 1)
         return cute.tile_to_shape(atom, (count * self.rows, self.columns), order)
 
 
-def barrier_at(address: Any) -> Any:
+def barrier_at(first: Any, index: Any) -> Any:
+    address = first + index * BARRIER_BYTES
     return cute.make_ptr(cutlass.Int64, address, cutlass.AddressSpace.smem, assumed_align=8)
 
 
@@ -89,3 +93,14 @@ def expect(barrier: Any, size: int) -> None:
     """The barrier's phase ends when that many bytes have landed."""
     with cute.arch.elect_one():
         cute.arch.mbarrier_arrive_and_expect_tx(barrier, size)
+
+
+def wait_for_stores() -> None:
+    """Waits until TMA has read their source in shared memory."""
+    cute.arch.cp_async_bulk_wait_group(0, read=True)
+
+
+def fence() -> None:
+    """Orders this warp's reads and writes of shared memory before the copies that follow."""
+    cute.arch.fence_view_async_shared()
+    cute.arch.sync_warp()

@@ -1,0 +1,1 @@
+"""The Hopper GEMM. ``kernel`` says how its parts work together."""

@@ -1,0 +1,178 @@
+"""The GEMM's kernel: persistent and warp-specialised, with two consumers in ping-pong.
+
+A block has three warpgroups, and the scheduler gives it its tiles. One warp of the last warpgroup,
+the producer, runs the loader. The other two take turns at the mainloop, each with a whole tile of
+its own, so that one runs its epilogue while the other has the tensor cores.
+"""
+
+from dataclasses import dataclass
+from typing import Any
+
+import cutlass
+from cutlass import Int32, cute
+
+from fused_act.backends.cute import dsl
+from fused_act.backends.cute.gemm import loader, tma
+from fused_act.backends.cute.gemm.arguments import GemmShape, NamedArguments
+from fused_act.backends.cute.gemm.epilogue import Epilogue, WarpTile
+from fused_act.backends.cute.gemm.fragments import WARPS
+from fused_act.backends.cute.gemm.mainloop import Mainloop
+from fused_act.backends.cute.gemm.pipeline import KernelSegment, Pipeline
+from fused_act.backends.cute.gemm.scheduler import TileScheduler
+from fused_act.backends.cute.gemm.tiles import TILE_K, GemmTile
+
+_CONSUMERS = 2
+_CONSUMER_WARPS = _CONSUMERS * WARPS
+_CONSUMER_REGISTERS, _PRODUCER_REGISTERS = 240, 24
+_SHARED_BYTES = 227 * 1024
+_BARRIERS_BYTES = 1024
+
+
+@dataclass(frozen=True)
+class GemmKernel:
+    """``epilogue(Σ a @ b.T)`` over the segments, with gate's and up's accumulators side by side."""
+
+    tile: GemmTile
+    segments: tuple[KernelSegment, ...]
+    epilogue: Epilogue
+    address_names: tuple[str, ...]
+    integer_names: tuple[str, ...]
+
+    @property
+    def stage_bytes(self) -> int:
+        return (self.tile.m + self.tile.n) * TILE_K * tma.ELEMENT_BYTES
+
+    @property
+    def _other_bytes(self) -> int:
+        return _CONSUMER_WARPS * self.epilogue.staging_bytes + _BARRIERS_BYTES
+
+    @property
+    def stages(self) -> int:
+        return (_SHARED_BYTES - self._other_bytes) // self.stage_bytes
+
+    def launch(self, addresses: Any, integers: Any, scalars: Any, stream: Any) -> None:
+        named = dict(zip(self.integer_names, integers))
+        arguments = NamedArguments(dict(zip(self.address_names, addresses)), named)
+        m, n = Int32(named["m"]), Int32(named["n"])
+        ks = tuple(Int32(named[f"k{i}"]) for i in range(len(self.segments)))
+        maps = [loader.bind(segment, arguments, m, n, k) for segment, k in zip(self.segments, ks)]
+        tensors = self.epilogue.bind(arguments, m, n)
+        dsl.name_in_profiles(GemmKernel._kernel, f"{self.epilogue.arithmetic.math.name}_gemm")
+        self._kernel(maps, tensors, GemmShape(m, n, ks), scalars).launch(
+            grid=[Int32(named["blocks"])],
+            block=[32 * (_CONSUMER_WARPS + WARPS)],
+            cluster=[self.tile.cluster, 1, 1],
+            smem=self.stages * self.stage_bytes + self._other_bytes,
+            min_blocks_per_mp=1,
+            use_pdl=True,
+            stream=stream,
+        )
+
+    @cute.kernel
+    def _kernel(self, maps: Any, tensors: Any, shape: Any, scalars: Any) -> None:
+        _ThreadBlock(self, maps, tensors, shape, scalars).run()
+
+
+class _ThreadBlock:
+    """The device's code."""
+
+    def __init__(self, gemm: GemmKernel, maps: Any, tensors: Any, shape: Any, scalars: Any) -> None:
+        self._epilogue, self._tensors, self._scalars = gemm.epilogue, tensors, scalars
+        self._warp = cute.arch.make_warp_uniform(cute.arch.warp_idx())
+        self._consumer = self._warp // WARPS
+        self._shape, self._scheduler = shape, TileScheduler(gemm.tile, gemm.epilogue.tile_n, shape)
+
+        # Shared memory holds the stages, each consumer warp's staging area, and the barriers. Its
+        # address is made opaque, or the mainloop would read a special register in every step.
+        start = cute.arch.get_dyn_smem(cutlass.Int8, tma.ALIGNMENT).toint()
+        start = cute.arch.make_warp_uniform(start)
+        self._staging = start + gemm.stages * gemm.stage_bytes
+        barriers = self._staging + _CONSUMER_WARPS * gemm.epilogue.staging_bytes
+
+        self._pipeline = Pipeline(gemm.stages, gemm.stage_bytes, gemm.tile.cluster, start, barriers)
+        self._loader = loader.TmaLoader(self._pipeline, gemm.segments, maps, shape)
+        self._mainloop = Mainloop(self._pipeline, gemm.segments)
+
+    @cute.jit
+    def run(self) -> None:
+        if cute.arch.thread_idx()[0] == 0:
+            self._initialise_barriers()
+        cute.arch.mbarrier_init_fence()
+        cute.arch.cluster_arrive_relaxed()
+        cute.arch.sync_threads()
+        cute.arch.cluster_wait()
+        # All the above may overlap the end of the stream's previous kernel.
+        cute.arch.griddepcontrol_wait()
+
+        if self._warp < _CONSUMER_WARPS:
+            cute.arch.setmaxregister_increase(_CONSUMER_REGISTERS)
+            self._consume()
+        else:
+            cute.arch.setmaxregister_decrease(_PRODUCER_REGISTERS)
+            if self._warp == _CONSUMER_WARPS:
+                self._produce()
+
+    def _epilogue_barriers(self, warp: Any) -> Any:
+        """Their address. They follow the pipeline's, of which each stage has two."""
+        index = 2 * self._pipeline.stages + warp * self._epilogue.load_slots
+        return self._pipeline.barriers + index * tma.BARRIER_BYTES
+
+    def _initialise_barriers(self) -> None:
+        self._pipeline.initialise()
+        for slot in range(_CONSUMER_WARPS * self._epilogue.load_slots):
+            cute.arch.mbarrier_init(tma.barrier_at(self._epilogue_barriers(0), 0) + slot, 1)
+
+    @cute.jit
+    def _produce(self) -> None:
+        tiles = self._scheduler
+        stage, phase = Int32(0), Int32(1)  # so that the first pass finds every stage empty
+        for number in cutlass.range(tiles.first, tiles.end, tiles.stride, unroll=1):
+            index = self._scheduler.locate(number)
+            stage, phase = self._loader.load_tile(index, tiles.steps, stage, phase)
+        # The block must outlive its neighbour's last signals to it.
+        self._pipeline.wait_until_empty(stage, phase)
+
+    @cute.jit
+    def _consume(self) -> None:
+        tiles, steps = self._scheduler, sum(self._scheduler.steps)
+        first = tiles.first + self._consumer * tiles.stride
+        position = self._consumer * steps  # in the ring, where each skips the other's stages
+        finished = Int32(0)
+        for number in cutlass.range(first, tiles.end, _CONSUMERS * tiles.stride, unroll=1):
+            position %= 2 * self._pipeline.stages
+            self._work_on_tile(number, position, finished)
+            position, finished = position + _CONSUMERS * steps, finished + 1
+        tma.wait_for_stores()
+
+    def _work_on_tile(self, number: Any, position: Any, finished: Any) -> None:
+        index = self._scheduler.locate(number)
+        tile = WarpTile(
+            self._epilogue,
+            self._tensors,
+            self._epilogue.hold(self._tensors.parameters),
+            self._scalars,
+            self._shape.n,
+            self._staging + self._warp * self._epilogue.staging_bytes,
+            self._epilogue_barriers(self._warp),
+            self._warp % WARPS,
+            index,
+            finished,
+        )
+        tile.start_loads()
+        accumulators = self._mainloop.make_accumulators()
+        self._multiply_in_turn(accumulators, number, position)
+        tile.finish(accumulators)
+
+    @cute.jit
+    def _multiply_in_turn(self, accumulators: Any, number: Any, position: Any) -> None:
+        stage, phase = position % self._pipeline.stages, position // self._pipeline.stages
+        if number > self._scheduler.first:
+            cute.arch.barrier(**_turn_of(self._consumer))
+        stage = self._mainloop.multiply(accumulators, self._scheduler.steps, stage, phase)
+        if number + self._scheduler.stride < self._scheduler.end:
+            cute.arch.barrier_arrive(**_turn_of(1 - self._consumer))
+        self._mainloop.finish(stage)
+
+
+def _turn_of(consumer: Any) -> dict[str, Any]:
+    return {"barrier_id": 1 + consumer, "number_of_threads": 32 * _CONSUMER_WARPS}

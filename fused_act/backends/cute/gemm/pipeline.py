@@ -1,0 +1,71 @@
+"""The ring of stages in shared memory, which the loader fills and the mainloop drains."""
+
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import cutlass
+from cutlass import Int32, cute
+
+from fused_act.backends.cute.gemm import tma
+from fused_act.backends.cute.gemm.arguments import KernelOperand
+from fused_act.backends.cute.gemm.fragments import WARPS
+from fused_act.backends.cute.gemm.tiles import TILE_K, GemmTile
+
+
+class KernelSegment(NamedTuple):
+    """For one step of it, a stage holds a box of A and then a box of each B."""
+
+    a: KernelOperand  # (M, K)
+    b: tuple[KernelOperand, ...]  # each (N, K): one, or the gate's and the up's
+    tile: GemmTile
+
+    @property
+    def a_box(self) -> tma.Box:
+        return tma.Box(self.a.dtype, self.tile.m, TILE_K)
+
+    @property
+    def b_box(self) -> tma.Box:
+        b, n = self.b[0], self.tile.n // len(self.b)
+        return tma.Box(b.dtype, n, TILE_K, b.transposed, self.tile.cluster)
+
+
+@dataclass
+class Pipeline:
+    """Each side keeps a stage and a phase. The phase flips whenever the stage wraps around."""
+
+    stages: int
+    stage_bytes: int
+    cluster: int
+    start: Any  # addresses in shared memory
+    barriers: Any
+
+    def initialise(self) -> None:
+        for stage in range(self.stages):
+            cute.arch.mbarrier_init(self.full(stage), 1)
+            cute.arch.mbarrier_init(self.empty(stage), WARPS * self.cluster)
+
+    def address(self, stage: Any) -> Any:
+        return self.start + stage * self.stage_bytes
+
+    def full(self, stage: Any) -> Any:
+        return tma.barrier_at(self.barriers, stage)
+
+    def empty(self, stage: Any) -> Any:
+        return tma.barrier_at(self.barriers, self.stages + stage)
+
+    def advance(self, stage: Any, phase: Any) -> tuple[Any, Any]:
+        wraps = stage == self.stages - 1
+        return Int32(cutlass.select_(wraps, Int32(0), stage + 1)), phase ^ Int32(wraps)
+
+    @cute.jit
+    def release(self, stage: Any) -> None:
+        """Every block of the cluster writes to this stage, so each is told."""
+        lane = cute.arch.lane_idx()
+        if lane < self.cluster:
+            cute.arch.mbarrier_arrive(self.empty(stage), lane)
+
+    @cute.jit
+    def wait_until_empty(self, stage: Any, phase: Any) -> None:
+        for _ in cutlass.range(self.stages, unroll=1):
+            cute.arch.mbarrier_wait(self.empty(stage), phase)
+            stage, phase = self.advance(stage, phase)

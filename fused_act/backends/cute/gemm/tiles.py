@@ -1,0 +1,71 @@
+"""Which problems the GEMM takes, and with what tile. These are fixed rules, and need no DSL."""
+
+from typing import NamedTuple
+
+from fused_act.backends.problems import VECTOR, GemmProblem, Segment
+from fused_act.backends.tiling import ceil_div
+
+TILE_K = 64  # one step of the K loop, and one 128-byte swizzle
+
+
+class GemmTile(NamedTuple):
+    m: int
+    n: int  # gate and up each have half of it in a gated forward
+    cluster: int  # blocks that are neighbours along M, and share their loads of B
+
+
+# Microseconds for one step of a block, fitted to an H200.
+_STEP_TIMES = {
+    GemmTile(128, 192, 2): 0.52,
+    GemmTile(128, 128, 2): 0.36,
+    GemmTile(128, 128, 1): 0.40,
+}
+TILES = tuple(_STEP_TIMES)
+
+
+def fits(problem: GemmProblem) -> bool:
+    """TMA needs rows of whole 16-byte vectors, and 32-bit coordinates."""
+    m, n = problem.pointwise.shape
+    return (
+        problem.on_hopper
+        and all(operand.dtype.itemsize == 2 for operand in problem.saved + problem.outputs)
+        and not n % VECTOR
+        and max(m, n, problem.k) < 2**30
+        and all(_segment_fits(segment, n) for segment in problem.segments)
+    )
+
+
+def _segment_fits(segment: Segment, n: int) -> bool:
+    return (
+        segment.a.dtype.itemsize == 2
+        and all(b.dtype == segment.a.dtype for b in segment.b)
+        and segment.k > 0
+        and not segment.k % VECTOR
+        and (segment.b_is_dense_along(0, n) or segment.b_is_dense_along(1, n))
+    )
+
+
+def blocks_needed(problem: GemmProblem, tile: GemmTile) -> int:
+    m, n = problem.pointwise.shape
+    m_tiles = ceil_div(m, tile.m * tile.cluster) * tile.cluster
+    return m_tiles * ceil_div(n * problem.accumulators, tile.n)
+
+
+def choose(problem: GemmProblem) -> GemmTile:
+    return min(TILES, key=lambda tile: _microseconds_with(tile, problem))
+
+
+def microseconds(problem: GemmProblem) -> float:
+    """cuBLAS, whose tiles are finer, wins where ours are too few to fill the GPU evenly."""
+    return _microseconds_with(choose(problem), problem)
+
+
+def _microseconds_with(tile: GemmTile, problem: GemmProblem) -> float:
+    m = problem.pointwise.shape[0]
+    waves = ceil_div(blocks_needed(problem, tile), problem.processors)
+    steps = sum(ceil_div(segment.k, TILE_K) for segment in problem.segments)
+    loop = max(waves * steps * _STEP_TIMES[tile], problem.weight_bytes / 3.9e6)
+    # TMA is slow to fill the rows past M with zeros.
+    loop *= 1 + -m % tile.m / (m + -m % tile.m)
+    # Besides the launch, the last epilogue has nothing to hide behind.
+    return 1.08 * loop + 7.5 if problem.is_backward else loop + 3.4
