@@ -9,7 +9,7 @@ import torch
 
 import fused_act as fa
 from fused_act.backends import devices, select
-from fused_act.backends.cute import tiles
+from fused_act.backends.cute.gemm import tiles
 from fused_act.ops.gemm import operands
 from tests import learnable, products, vocabulary
 from tests.assembly import accesses, by_operand
@@ -156,7 +156,7 @@ def test_the_gemm_uses_hoppers_own_instructions(tile, network, dtype, assemble, 
     assert accesses(forward) == ({("load", 2)} if "b" in tensors else set())
     assert not accesses(backward)
     for assembly in (forward, backward):
-        assert set(re.findall(r"wgmma\.mma_async\S*?m64n(\d+)k16", assembly)) == {str(tile.columns)}
+        assert set(re.findall(r"wgmma\.mma_async\S*?m64n(\d+)k16", assembly)) == {str(tile.n)}
         assert "setmaxnreg" in assembly
         # The DSL must elect one thread for each load, or it would be counted 32 times.
         before_loads = re.split(r"cp\.async\.bulk\.tensor\.2d\.shared", assembly)[:-1]
@@ -214,8 +214,8 @@ def test_what_auto_chooses(sizes, capability, kernels, monkeypatch):
     monkeypatch.setattr(select, "why_unavailable", lambda name, device: None)
     monkeypatch.setattr(devices, "capability_of", lambda device: capability)
     monkeypatch.setattr(devices, "processors_of", lambda device: 132)
-    monkeypatch.setattr("fused_act.backends.triton.decode_launch.prepare", lambda _: "decode")
-    monkeypatch.setattr("fused_act.backends.cute.gemm_launch.prepare", lambda _: "gemm")
+    monkeypatch.setattr("fused_act.backends.triton.decode.prepare", lambda _: "decode")
+    monkeypatch.setattr("fused_act.backends.cute.gemm.kernel.prepare", lambda _: "gemm")
     tokens, hidden, width = sizes
     x, weight, w_out, kept = (  # never touched, so they take no memory
         torch.empty(shape, dtype=torch.bfloat16)

@@ -14,7 +14,7 @@ from tests.conftest import KERNEL_BACKENDS, skip_without_memory
 from tests.oracle import OPS, Case, packed, random
 
 interpreter = pytest.importorskip("tests.interpreter", reason="needs Triton")
-launch = pytest.importorskip("fused_act.backends.triton.launch")
+pointwise = pytest.importorskip("fused_act.backends.triton.pointwise")
 
 SWIGLU = Case("swiglu")
 FORMS = ["split", "chunks", "gate_up", "interleaved"]
@@ -65,13 +65,13 @@ def test_row_tiles_spill_into_the_third_grid_dimension(
 @pytest.fixture
 def kernels(on_triton, monkeypatch):
     """Those that calls ask for, through Python or the registry."""
-    asked, specialize = set(), launch.specialize
+    asked, specialize = set(), pointwise.specialize
 
     def record(*call):
         asked.add(kernel := specialize(*call))
         return kernel
 
-    monkeypatch.setattr(launch, "specialize", record)
+    monkeypatch.setattr(pointwise, "specialize", record)
     return asked
 
 

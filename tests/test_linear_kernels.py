@@ -6,14 +6,12 @@ import pytest
 import torch
 
 import fused_act as fa
-from fused_act.backends.cute import tiles
+from fused_act.backends.cute.gemm import tiles
 from tests.conftest import skip_without_memory
 from tests.oracle import Case
 from tests.products import FORMS, GELU, SWIGLU, Network, check_every_element, own_plans, step
 
-decode_launch = pytest.importorskip(
-    "fused_act.backends.triton.decode_launch", reason="needs Triton"
-)
+decode = pytest.importorskip("fused_act.backends.triton.decode", reason="needs Triton")
 
 KINDS = [(SWIGLU, form) for form in FORMS] + [(GELU, "pair"), (Case("relu"), "pair")]
 each_kind = pytest.mark.parametrize(("case", "form"), KINDS, ids=str)
@@ -35,9 +33,9 @@ def kernels_of(function):
 
 @pytest.mark.awkward
 @each_kind
-@pytest.mark.parametrize("tile", decode_launch.TILES, ids=str)
+@pytest.mark.parametrize("tile", decode.TILES, ids=str)
 def test_every_decode_tile(case, form, tile, on_triton, force, device):
-    force(decode_launch, tile)
+    force(decode, tile)
     for tokens, dtype in ((1, torch.bfloat16), (33, torch.float16)):
         check_every_element(case, form, (tokens, 200, 75), device, dtype, bias=tokens > 1)
 

@@ -159,11 +159,11 @@ def test_higher_derivatives_of_what_pytorch_does_not_differentiate(name):
 
 
 def test_lgamma_is_fused_going_forward_only(on_triton, device, monkeypatch):
-    from fused_act.backends.triton import launch
+    from fused_act.backends.triton import pointwise
 
-    prepared, real = [], launch.prepare
+    prepared, real = [], pointwise.prepare
     monkeypatch.setattr(
-        launch, "prepare", lambda problem: prepared.append(problem.math.name) or real(problem)
+        pointwise, "prepare", lambda problem: prepared.append(problem.math.name) or real(problem)
     )
     op, x = fa.define(lambda x: torch.lgamma(x), name="log_gamma"), torch.rand(9, device=device) + 2
     torch.testing.assert_close(derivatives(op, x, 1)[1], torch.digamma(x))

@@ -1,4 +1,4 @@
-"""From shapes and strides to an elementwise kernel's views, tile and grid. A rule, not tuning."""
+"""From shapes and strides to a pointwise kernel's views, tile and grid, by fixed rules."""
 
 import math
 from collections.abc import Iterable, Sequence

@@ -13,7 +13,7 @@ def candidates(problem: Problem) -> Iterator[Candidate]:
     if isinstance(problem, PointwiseProblem):
         yield Candidate(partial(_prepare, "elementwise", problem))
     elif isinstance(problem, GemmProblem) and tiles.fits(problem):
-        yield Candidate(partial(_prepare, "gemm.gemm_launch", problem), tiles.microseconds(problem))
+        yield Candidate(partial(_prepare, "gemm.kernel", problem), tiles.microseconds(problem))
 
 
 def _prepare(module: str, problem: Problem) -> Any:

@@ -1,4 +1,4 @@
-"""Compiles a kernel without a GPU, keeps it on disk, and launches it through TVM FFI."""
+"""Compiles a kernel without a GPU, caches it on disk, and launches it through TVM FFI."""
 
 import functools
 import tempfile
@@ -28,7 +28,7 @@ DTYPES = {
 _SYMBOL = "fused_act_launch"
 
 
-class Kernel(Hashable, Protocol):
+class DslKernel(Hashable, Protocol):
     """A frozen dataclass of all that is compiled in. Its repr is its key on disk."""
 
     def launch(self, addresses: Any, integers: Any, scalars: Any, stream: Any) -> None:
@@ -53,7 +53,7 @@ def name_in_profiles(function: Any, name: str) -> None:
     function.set_name_prefix(name, remove_cutlass_symbol=True, keep_mangled_name=False)
 
 
-def compile_kernel(kernel: Kernel, counts: Counts, capability: int, options: str = "") -> Any:
+def compile_kernel(kernel: DslKernel, counts: Counts, capability: int, options: str = "") -> Any:
     @cute.jit
     def launch(addresses: Any, integers: Any, scalars: Any, stream: Any) -> None:
         kernel.launch(addresses, integers, scalars, stream)
@@ -73,7 +73,7 @@ def compile_kernel(kernel: Kernel, counts: Counts, capability: int, options: str
 
 
 @functools.cache
-def _loaded_kernel(kernel: Kernel, counts: Counts, capability: int) -> Any:
+def _loaded_kernel(kernel: DslKernel, counts: Counts, capability: int) -> Any:
     with tempfile.TemporaryDirectory() as directory:
         path = Path(directory, "kernel.o")
 
@@ -88,7 +88,7 @@ def _loaded_kernel(kernel: Kernel, counts: Counts, capability: int) -> Any:
 
 
 def launcher(
-    kernel: Kernel,
+    kernel: DslKernel,
     address_count: int,
     integers: Sequence[int],
     scalars: Sequence[float],

@@ -6,19 +6,12 @@ it has one value a row. Addresses are always 64-bit, which costs a few instructi
 and none for an element.
 """
 
-from collections.abc import Callable
-from typing import Any
-
 import triton
 import triton.language as tl
 
 # Triton reads an annotation as a type in the kernel and has none for a tuple. Nor has it (*a, b).
 # mypy: disable-error-code="no-untyped-def, assignment"
-
-
-def named_after_math(suffix: str = "") -> Callable[[Any], str]:
-    """A kernel's name in profiles."""
-    return lambda specialization: specialization.constants["MATH"].__name__ + suffix
+# ruff: noqa: RUF005
 
 
 @triton.jit
@@ -49,10 +42,9 @@ def within_width(tile, COLUMNS: tl.constexpr):
 
 
 @triton.jit
-def load(
-    tensors, views, tile, ROWS: tl.constexpr, COLUMNS: tl.constexpr, INTERLEAVED: tl.constexpr
-):
+def load(tensors, views, tile, COLUMNS: tl.constexpr, INTERLEAVED: tl.constexpr):
     """A float32 tile for each start of each view."""
+    ROWS: tl.constexpr = tile[1].shape[0]
     loaded = ()
     for i in tl.static_range(len(views)):
         starts, strides = views[i]
@@ -73,15 +65,7 @@ def load(
 
 
 @triton.jit
-def store(
-    tensors,
-    views,
-    tile,
-    results,
-    ROWS: tl.constexpr,
-    COLUMNS: tl.constexpr,
-    INTERLEAVED: tl.constexpr,
-):
+def store(tensors, views, tile, results, COLUMNS: tl.constexpr, INTERLEAVED: tl.constexpr):
     """Rounds a result for each start of each view, and stores it."""
     for i in tl.static_range(len(views)):
         starts, strides = views[i]
@@ -89,7 +73,7 @@ def store(
             pointers, mask = _address(tensors[i], strides, tile, COLUMNS, 2)
             gate = results[0].to(tensors[i].dtype.element_ty)
             pairs = tl.join(gate, results[1].to(gate.dtype))
-            tl.store(pointers, tl.reshape(pairs, (ROWS, 2 * COLUMNS)), mask)
+            tl.store(pointers, tl.reshape(pairs, (pairs.shape[0], 2 * COLUMNS)), mask)
         else:
             for part in tl.static_range(len(starts)):
                 pointers, mask = _address(tensors[i] + starts[part], strides, tile, COLUMNS, 1)

@@ -1,50 +1,76 @@
-"""A few tokens through both projections and the activation, in one launch.
+"""A few tokens through a GEMM and its activation, in one launch.
 
 The time is that of reading the weights once. A program streams a tile of their rows, in which
-gate's and up's alternate, through the whole depth.
+gate's and up's alternate, through all of K. Fixed rules choose the tile.
 """
+
+import math
+from typing import NamedTuple
 
 import triton
 import triton.language as tl
 from triton.language.extra.cuda import gdc_wait
 
-from fused_act.backends.triton.access import named_after_math
+from fused_act.backends.problems import VECTOR, GemmLaunch, GemmProblem
+from fused_act.backends.tiling import ceil_div, next_power_of_two
+from fused_act.backends.triton import driver, launch
+from fused_act.backends.triton.driver import POINTER_TYPES, Constant, Dynamic
 
-# Triton reads an annotation as a type in the kernel and has none for a tuple. Nor has it (*a, b).
 # mypy: disable-error-code="no-untyped-def, assignment"
+# ruff: noqa: RUF005
+
+_MAX_TOKENS = 64
+_THREADS = 128
 
 
-@triton.jit(repr=named_after_math("_decode"))
+class DecodeTile(NamedTuple):
+    n: int  # rows of the weights, gate's and up's together
+    k: int
+    stages: int
+
+
+# By how many tiles of 64 rows fall to each multiprocessor: the deepest pipeline with which all
+# programs are resident together, since a second wave is too thin to use the memory's bandwidth.
+_TILE_BY_SHARE = {
+    1: DecodeTile(64, 128, 5),
+    2: DecodeTile(64, 64, 5),
+    3: DecodeTile(64, 64, 4),
+    4: DecodeTile(64, 64, 3),
+    5: DecodeTile(128, 64, 3),
+    6: DecodeTile(128, 64, 3),
+}
+_MANY_WAVES, _LEAST_MEMORY = _TILE_BY_SHARE[1], _TILE_BY_SHARE[4]
+TILES = tuple(dict.fromkeys(_TILE_BY_SHARE.values()))
+
+
+@triton.jit(repr=launch.named_after_math("_decode"))
 def decode(
     inputs,
     outputs,
     input_strides,
     output_strides,
     scalars,
-    tokens,
-    width,
-    depth,
+    m,
+    n,
+    k,
     MATH: tl.constexpr,
     PARTS: tl.constexpr,
     BIASES: tl.constexpr,
-    TOKENS: tl.constexpr,
-    ROWS: tl.constexpr,
-    DEPTH: tl.constexpr,
+    TILE_M: tl.constexpr,
+    TILE_N: tl.constexpr,
+    TILE_K: tl.constexpr,
     OVERLAPPED: tl.constexpr,
 ):
     """The inputs are x, PARTS weights, the biases and the activation's tensor parameters.
 
-    The outputs are any sums, then the value.
+    x is (m, k) and each weight (n, k). The outputs are any pre-activations, then the value.
     """
-    COLUMNS: tl.constexpr = ROWS // PARTS
+    COLUMNS: tl.constexpr = TILE_N // PARTS
     first_column = tl.program_id(0).to(tl.int64) * COLUMNS
-    token, step, row = (
-        tl.arange(0, TOKENS)[:, None],
-        tl.arange(0, DEPTH)[None, :],
-        tl.arange(0, ROWS),
-    )
+    token, row = tl.arange(0, TILE_M)[:, None], tl.arange(0, TILE_N)
+    step = tl.arange(0, TILE_K)[None, :]
     # Past the last column it reads that one again, which needs no mask.
-    source = tl.minimum(first_column + row // PARTS, width - 1)
+    source = tl.minimum(first_column + row // PARTS, n - 1)
     weights = inputs[1] + source * input_strides[1]
     if PARTS == 2:
         weights = tl.where(row % 2 == 0, weights, inputs[2] + source * input_strides[2])
@@ -56,21 +82,21 @@ def decode(
     if OVERLAPPED:  # with the end of the stream's previous kernel, up to here
         gdc_wait()
     # Hopper's fast instruction needs 64 rows on its left: with fewer tokens, the weights go there.
-    SWAPPED: tl.constexpr = TOKENS < 64
-    sums = tl.full((ROWS, TOKENS) if SWAPPED else (TOKENS, ROWS), 0, tl.float32)
-    for start in range(0, depth, DEPTH):
-        inside = step < depth - start
-        x_tile = tl.load(x + start, (token < tokens) & inside, 0.0)
+    SWAPPED: tl.constexpr = TILE_M < 64
+    acc = tl.full((TILE_N, TILE_M) if SWAPPED else (TILE_M, TILE_N), 0, tl.float32)
+    for start in range(0, k, TILE_K):
+        inside = step < k - start
+        x_tile = tl.load(x + start, (token < m) & inside, 0.0)
         w_tile = tl.load(weights + start, inside, 0.0)
-        sums = tl.dot(w_tile, x_tile.T, sums) if SWAPPED else tl.dot(x_tile, w_tile.T, sums)
+        acc = tl.dot(w_tile, x_tile.T, acc) if SWAPPED else tl.dot(x_tile, w_tile.T, acc)
     if SWAPPED:
-        sums = sums.T
-    parts = tl.split(tl.reshape(sums, (TOKENS, COLUMNS, 2))) if PARTS == 2 else (sums,)
+        acc = acc.T
+    parts = tl.split(tl.reshape(acc, (TILE_M, COLUMNS, 2))) if PARTS == 2 else (acc,)
 
     column = first_column + tl.arange(0, COLUMNS)[None, :]
     vectors = ()
     for i in tl.static_range(1 + PARTS, len(inputs)):
-        vector = tl.load(inputs[i] + column * input_strides[i], column < width)
+        vector = tl.load(inputs[i] + column * input_strides[i], column < n)
         vectors = vectors + (vector.to(tl.float32),)
     operands = ()
     for i in tl.static_range(PARTS):
@@ -81,4 +107,70 @@ def decode(
         results = operands + results
     for i in tl.static_range(len(outputs)):
         pointers = outputs[i] + token * output_strides[i][0] + column * output_strides[i][1]
-        tl.store(pointers, results[i].to(x.dtype.element_ty), (token < tokens) & (column < width))
+        tl.store(pointers, results[i].to(x.dtype.element_ty), (token < m) & (column < n))
+
+
+def fits(problem: GemmProblem) -> bool:
+    return (
+        not problem.is_backward
+        and len(problem.segments) == 1
+        and problem.pointwise.dtype.itemsize == 2
+        and problem.pointwise.shape[0] <= _MAX_TOKENS
+        and not problem.k % VECTOR
+        and 0 < problem.k < 2**30
+        and problem.segments[0].b_is_dense_along(1, problem.pointwise.shape[1])
+    )
+
+
+def microseconds(problem: GemmProblem) -> float:
+    """A program walks all of K. With few programs cuBLAS, which splits K, ends sooner.
+
+    The estimate is a tenth low, since cuBLAS is seldom at its best with so few tokens.
+    """
+    return (1 + problem.k * (2.5e-3 if problem.pointwise.shape[0] <= 32 else 3.4e-3)) / 1.1
+
+
+def _programs(problem: GemmProblem, tile_n: int) -> int:
+    return ceil_div(problem.pointwise.shape[1] * problem.accumulators, tile_n)
+
+
+def choose(problem: GemmProblem) -> DecodeTile:
+    if not problem.on_hopper:
+        return _LEAST_MEMORY
+    return _TILE_BY_SHARE.get(ceil_div(_programs(problem, 64), problem.processors), _MANY_WAVES)
+
+
+def prepare(problem: GemmProblem) -> GemmLaunch:
+    pointwise, tile = problem.pointwise, choose(problem)
+    (m, n), (segment,) = pointwise.shape, problem.segments
+    capability = driver.capability_of(pointwise.device)
+    pointer = POINTER_TYPES[pointwise.dtype]
+    vectors = (*problem.biases, *problem.parameters)
+    sources = (*segment.b, *vectors)
+
+    def size(value: int, kind: str = "i64") -> Dynamic:
+        return Dynamic(kind, math.gcd(VECTOR, value), value)
+
+    arguments = (
+        (
+            *[Dynamic(pointer, 16)] * (1 + problem.accumulators),
+            *(Dynamic(POINTER_TYPES[vector.dtype], 1) for vector in vectors),
+        ),
+        tuple(Dynamic(pointer, 16 if part.aligned else 1) for part in problem.outputs),
+        (size(problem.k), *(size(part.strides[0]) for part in sources)),
+        tuple((size(part.strides[0]), Constant(part.strides[1])) for part in problem.outputs),
+        tuple(Dynamic("fp32", 1, scalar) for scalar in pointwise.scalars),
+        Dynamic("i32", 1, m),
+        size(n),
+        size(problem.k, "i32"),
+        Constant(launch.function_of(pointwise)),
+        Constant(problem.accumulators),
+        Constant(len(problem.biases)),
+        Constant(max(16, next_power_of_two(m))),
+        *map(Constant, (tile.n, tile.k, capability >= 90)),
+    )
+    build = driver.Build(decode, _THREADS, tile.stages, overlapped=capability >= 90)
+    programs = _programs(problem, tile.n)
+    launcher = driver.launcher(arguments, build, (programs, 1, 1), pointwise.device)
+    raw = driver.raw_kernel(arguments, build, pointwise.device)
+    return GemmLaunch(launcher, (segment.a, *sources), problem.outputs, raw, programs)

@@ -50,7 +50,7 @@ class Constant:
 
 
 @dataclass(frozen=True)
-class Runtime:
+class Dynamic:
     """A kernel argument that is passed at launch. Two are equal if they compile alike."""
 
     type: str
@@ -123,8 +123,8 @@ def leaves(argument: Any, path: tuple[int, ...] = ()) -> Iterator[tuple[tuple[in
 
 
 def compile_kernel(arguments: tuple[Any, ...], build: Build, target: GPUTarget) -> Any:
-    """``arguments`` are nested tuples of Constant and Runtime. This needs no GPU."""
-    types = _map(lambda leaf: leaf.type if isinstance(leaf, Runtime) else "constexpr", arguments)
+    """``arguments`` are nested tuples of Constant and Dynamic. This needs no GPU."""
+    types = _map(lambda leaf: leaf.type if isinstance(leaf, Dynamic) else "constexpr", arguments)
     constants, hints = {}, {}
     for path, leaf in leaves(arguments):
         if isinstance(leaf, Constant):
@@ -141,7 +141,7 @@ def compile_kernel(arguments: tuple[Any, ...], build: Build, target: GPUTarget) 
 
 
 def _loaded_kernel(arguments: tuple[Any, ...], build: Build, device: torch.device) -> Any:
-    """Kept for good, since Triton unloads a kernel that is freed. Threads that race get one."""
+    """Cached for good, since Triton unloads a kernel that is freed. Threads that race get one."""
 
     def load() -> Any:
         kernel = compile_kernel(arguments, build, target_of(device))
@@ -158,7 +158,7 @@ def words(arguments: tuple[Any, ...]) -> list[int]:
     declared = [
         int.from_bytes(ctypes.c_float(leaf.value), "little") if leaf.type == "fp32" else leaf.value
         for _, leaf in leaves(arguments[2:])
-        if isinstance(leaf, Runtime)
+        if isinstance(leaf, Dynamic)
     ]
     return [*declared, *HIDDEN_WORDS]
 

@@ -3,19 +3,32 @@
 import triton
 import triton.language as tl
 
-from fused_act.backends.triton.access import (
-    load,
-    locate,
-    named_after_math,
-    row_program,
-    store,
-    within_width,
+from fused_act.backends import tiling
+from fused_act.backends.problems import (
+    MIN_AMAX,
+    Launcher,
+    QuantizeProblem,
+    Role,
+    Runner,
+    Tensors,
+    runner_for,
 )
+from fused_act.backends.triton import driver, launch
+from fused_act.backends.triton.access import load, locate, row_program, store, within_width
+from fused_act.backends.triton.driver import Constant, Dynamic
 
 # mypy: disable-error-code="no-untyped-def, assignment, misc"
+# ruff: noqa: RUF005
+
+# Two vectors a thread: with one, finding the tile and its scales makes narrow rows 6% slower.
+_GROUPS_TILE = tiling.Bucket(2048, 128)
+# A thread holds a vector of each chunk in registers while its row's maximum is found.
+_MAX_CHUNKS = 8
+_MAX_COLUMNS = 4096
+_WARP_COLUMNS = 256
 
 
-@triton.jit(repr=named_after_math("_fp8"))
+@triton.jit(repr=launch.named_after_math("_fp8"))
 def quantize(
     inputs,  # the math's, then any static scale
     outputs,  # q and the scales
@@ -47,8 +60,8 @@ def quantize(
     for chunk in tl.static_range(CHUNKS):
         tile = locate(row_tile, tl.program_id(0) + chunk, row_sizes, width, ROWS, COLUMNS)
         tiles = tiles + (tile,)
-        operands = operands + (load(inputs, input_views, tile, ROWS, COLUMNS, INTERLEAVED),)
-    # As in the elementwise kernel, this keeps every load above the math: wide rows take 40% less.
+        operands = operands + (load(inputs, input_views, tile, COLUMNS, INTERLEAVED),)
+    # As in the pointwise kernel, this keeps every load above the math: wide rows take 40% less.
     tl.debug_barrier()
     if tl.program_id(0) >= tl.num_programs(0):
         return
@@ -61,7 +74,7 @@ def quantize(
         tl.store(outputs[1], static, (row_tile == 0) & (tl.program_id(0) == 0))
         scaled = values[0] * _distinct_pairs(1.0 / static, one, COLUMNS)
         clamped = tl.clamp(scaled, -LARGEST, LARGEST, tl.PropagateNan.ALL)
-        store(outputs, output_views, tiles[0], (clamped,), ROWS, COLUMNS, False)
+        store(outputs, output_views, tiles[0], (clamped,), COLUMNS, False)
     else:
         amax = _magnitude(tl.full((ROWS, COLUMNS), MIN_AMAX, tl.float32))
         for chunk in tl.static_range(CHUNKS):
@@ -69,7 +82,7 @@ def quantize(
         if CHUNKS == 0:
             for column_tile in range(tl.cdiv(width, COLUMNS)):
                 part = locate(row_tile, column_tile, row_sizes, width, ROWS, COLUMNS)
-                loaded = load(inputs, input_views, part, ROWS, COLUMNS, INTERLEAVED)
+                loaded = load(inputs, input_views, part, COLUMNS, INTERLEAVED)
                 amax = _include(amax, MATH(loaded, scalars)[0], part, True)
 
         scales = _scales(amax, GROUP, LARGEST, POWER_OF_TWO)
@@ -78,13 +91,13 @@ def quantize(
         inverse = _distinct_pairs(inverse, one, COLUMNS)
         for chunk in tl.static_range(CHUNKS):
             scaled = (values[chunk] * inverse,)
-            store(outputs, output_views, tiles[chunk], scaled, ROWS, COLUMNS, False)
+            store(outputs, output_views, tiles[chunk], scaled, COLUMNS, False)
         if CHUNKS == 0:
             for column_tile in range(tl.cdiv(width, COLUMNS)):
                 part = locate(row_tile, column_tile, row_sizes, width, ROWS, COLUMNS)
-                loaded = load(inputs, input_views, part, ROWS, COLUMNS, INTERLEAVED)
+                loaded = load(inputs, input_views, part, COLUMNS, INTERLEAVED)
                 again = (MATH(loaded, scalars)[0] * inverse,)
-                store(outputs, output_views, part, again, ROWS, COLUMNS, False)
+                store(outputs, output_views, part, again, COLUMNS, False)
 
         _, row_mask, first_column, columns = locate(
             row_tile, tl.program_id(0), row_sizes, width, ROWS, COLUMNS
@@ -130,3 +143,40 @@ def _scales(amax, GROUP: tl.constexpr, LARGEST: tl.constexpr, POWER_OF_TWO: tl.c
         rounded = (scales.to(tl.int32, bitcast=True) + 0x007FFFFF) & 0x7F800000
         scales = tl.where(scales == scales, rounded.to(tl.float32, bitcast=True), scales)
     return scales
+
+
+def _whole_rows(width: int) -> tuple[tiling.Bucket, int, int]:
+    """Returns the tile, its columns and the chunks. A narrow row takes a warp, and no barrier."""
+    needed = max(min(width, _WARP_COLUMNS), tiling.ceil_div(width, _MAX_CHUNKS))
+    columns = min(tiling.next_power_of_two(needed), _MAX_COLUMNS)
+    threads, chunks = max(128, columns // tiling.VECTOR), tiling.ceil_div(width, columns)
+    size = tiling.Bucket(threads * tiling.VECTOR, threads)
+    return size, columns, chunks if chunks <= _MAX_CHUNKS else 0
+
+
+def prepare(fp8: QuantizeProblem) -> Runner:
+    problem, width = fp8.pointwise, fp8.pointwise.shape[-1]
+    by_row = not fp8.group_size and not fp8.static
+    if by_row:
+        size, columns, chunks = _whole_rows(width)
+    else:
+        size, chunks = _GROUPS_TILE, 1
+        columns = max(tiling.tile_columns(width, size.elements), fp8.group_size or 1)
+    padding = (fp8.rows, fp8.padded_rows) if fp8.padded_rows > fp8.rows else ()
+    constants = chunks, fp8.group_size or columns, fp8.largest, MIN_AMAX, fp8.power_of_two
+
+    def launcher(_: object, inputs: Tensors, outputs: Tensors, aligned: bool) -> Launcher:
+        operands, (q, scales) = inputs[: len(problem.input_roles)], outputs
+        tiles = tiling.tile_rows(problem, operands, [q], [Role()], size, columns)
+        arguments = (
+            *launch.shared_arguments(problem, tiles, inputs, outputs, aligned),
+            () if fp8.static else tuple(map(launch.offset, scales.view(fp8.rows, -1).stride())),
+            tuple(Dynamic("i64", 1, row) for row in padding),
+            Dynamic("fp32", 1, 1.0),
+            *map(Constant, constants),
+        )
+        grid = (1, *tiles.grid[1:]) if by_row else tiles.grid
+        build = driver.Build(quantize, tiles.threads)
+        return driver.launcher(arguments, build, grid, problem.device)
+
+    return runner_for(problem, launcher)

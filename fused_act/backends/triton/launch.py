@@ -1,40 +1,25 @@
-"""Binds a problem to a compiled kernel, so that a call costs little more than the launch itself."""
+"""What the kernels' launches share: pointers, views, sizes, the math and a name."""
 
 import math
+from collections.abc import Callable
 from typing import Any
 
-from fused_act.backends.problems import Launcher, PointwiseProblem, Runner, Tensors, runner_for
-from fused_act.backends.tiling import COMPILED_IN, Tiling, View, tile
+from fused_act.backends.problems import PointwiseProblem, Tensors
+from fused_act.backends.tiling import COMPILED_IN, Tiling, View
 from fused_act.backends.triton import driver
-from fused_act.backends.triton.driver import POINTER_TYPES, Constant, Runtime
-from fused_act.backends.triton.kernel import elementwise
+from fused_act.backends.triton.driver import POINTER_TYPES, Constant, Dynamic
 from fused_act.backends.triton.source import math_function
 
 
-def prepare(problem: PointwiseProblem) -> Runner:
-    return runner_for(problem, _launcher)
-
-
-def _launcher(
-    problem: PointwiseProblem, inputs: Tensors, outputs: Tensors, aligned: bool
-) -> Launcher:
-    tiling = tile(problem, inputs, outputs)
-    arguments, build = specialize(problem, tiling, inputs, outputs, aligned)
-    return driver.launcher(arguments, build, tiling.grid, problem.device)
-
-
-def specialize(
-    problem: PointwiseProblem, tiling: Tiling, inputs: Tensors, outputs: Tensors, aligned: bool
-) -> tuple[tuple[Any, ...], driver.Build]:
-    ragged = aligned and not tiling.row_sizes and tiling.width % tiling.divisor != 0
-    arguments = (*shared_arguments(problem, tiling, inputs, outputs, aligned), Constant(ragged))
-    return arguments, driver.Build(elementwise, tiling.threads)
+def named_after_math(suffix: str = "") -> Callable[[Any], str]:
+    """A kernel's name in profiles."""
+    return lambda specialization: specialization.constants["MATH"].__name__ + suffix
 
 
 def shared_arguments(
     problem: PointwiseProblem, tiling: Tiling, inputs: Tensors, outputs: Tensors, aligned: bool
 ) -> tuple[Any, ...]:
-    """The first arguments of every kernel that works on tiles. Last tensors may lack a view.
+    """The first arguments of every kernel that works on tiles. The last tensors need no view.
 
     Sizes and strides stay run-time values with a known divisor, so new shapes reuse kernels.
     """
@@ -49,9 +34,9 @@ def shared_arguments(
         pointers(outputs, aligned),
         views[:count],
         views[count:],
-        tuple(Runtime("fp32", 1, scalar) for scalar in problem.scalars),
-        tuple(Runtime("i64", rows_divisor, size) for size in tiling.row_sizes),
-        Runtime("i64", width_divisor, tiling.width),
+        tuple(Dynamic("fp32", 1, scalar) for scalar in problem.scalars),
+        tuple(Dynamic("i64", rows_divisor, size) for size in tiling.row_sizes),
+        Dynamic("i64", width_divisor, tiling.width),
         *map(Constant, (function_of(problem), tiling.rows, tiling.columns, tiling.interleaved)),
     )
 
@@ -60,8 +45,8 @@ def function_of(problem: PointwiseProblem) -> Any:
     return math_function(problem.math, problem.target(driver.capability_of(problem.device)))
 
 
-def pointers(tensors: Tensors, aligned: bool) -> tuple[Runtime, ...]:
-    return tuple(Runtime(POINTER_TYPES[tensor.dtype], 16 if aligned else 1) for tensor in tensors)
+def pointers(tensors: Tensors, aligned: bool) -> tuple[Dynamic, ...]:
+    return tuple(Dynamic(POINTER_TYPES[tensor.dtype], 16 if aligned else 1) for tensor in tensors)
 
 
 def view_argument(view: View, divisor: int) -> tuple[Any, ...]:
@@ -70,5 +55,5 @@ def view_argument(view: View, divisor: int) -> tuple[Any, ...]:
     return tuple(tuple(offset(value, divisor) for value in part) for part in view)
 
 
-def offset(value: int, divisor: int = 1) -> Constant | Runtime:
-    return Constant(value) if value <= COMPILED_IN else Runtime("i64", divisor, value)
+def offset(value: int, divisor: int = 1) -> Constant | Dynamic:
+    return Constant(value) if value <= COMPILED_IN else Dynamic("i64", divisor, value)

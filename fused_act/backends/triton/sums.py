@@ -1,25 +1,51 @@
 """The backward kernel's form that also sums the gradients of tensors that elements share.
 
 Each program writes its own partial sums, so no bit depends on the order in which programs run.
+Nor do strides have any part in the order of a sum.
 """
 
+import dataclasses
+import math
+from collections.abc import Sequence
+from typing import Any, TypeVar
+
+import torch
 import triton
 import triton.language as tl
 
+from fused_act.backends import devices, tiling
+from fused_act.backends.problems import (
+    Launcher,
+    PointwiseProblem,
+    Role,
+    Runner,
+    Tensors,
+    runner_for,
+)
+from fused_act.backends.triton import driver, launch, totals
 from fused_act.backends.triton.access import (
     load,
     locate,
-    named_after_math,
     row_address,
     row_program,
     store,
     within_width,
 )
+from fused_act.backends.triton.driver import Constant, Dynamic
 
 # mypy: disable-error-code="no-untyped-def, assignment, misc"
+# ruff: noqa: RUF005
+
+_Item = TypeVar("_Item")
+
+# To sum down columns, all programs are resident, three for each warp scheduler. More write more
+# partial sums, and a count that the schedulers do not share evenly costs up to 8%.
+_PROGRAMS_PER_PROCESSOR = 12
+# Otherwise, many short programs balance the load better. Each pays once for its set-up.
+_SHORT_STEPS = 8
 
 
-@triton.jit(repr=named_after_math("_sums"))
+@triton.jit(repr=launch.named_after_math("_sums"))
 def with_sums(
     inputs,
     outputs,  # those of full size, the partial sums along rows, and those down columns
@@ -47,9 +73,7 @@ def with_sums(
     held = ()
     for i in tl.static_range(len(steady)):
         if steady[i]:
-            held = held + (
-                load((inputs[i],), (input_views[i],), first, ROWS, COLUMNS, INTERLEAVED),
-            )
+            held = held + (load((inputs[i],), (input_views[i],), first, COLUMNS, INTERLEAVED),)
         else:
             held = held + ((),)
     column_sums = ()
@@ -67,12 +91,10 @@ def with_sums(
             if steady[j]:
                 operands = operands + held[j]
             else:
-                loaded = load((inputs[j],), (input_views[j],), tile, ROWS, COLUMNS, INTERLEAVED)
+                loaded = load((inputs[j],), (input_views[j],), tile, COLUMNS, INTERLEAVED)
                 operands = operands + loaded
         results = MATH(operands, scalars)
-        store(
-            outputs, output_views[:stored], tile, _take(results, whole), ROWS, COLUMNS, INTERLEAVED
-        )
+        store(outputs, output_views[:stored], tile, _take(results, whole), COLUMNS, INTERLEAVED)
         column_sums = _accumulate(column_sums, _take(results, down), tile[1])
         for k in tl.static_range(len(along)):
             # A mask that the compiler cannot see through, or some strides would get fused adds.
@@ -85,7 +107,7 @@ def with_sums(
 
     own = locate(program, column_tile, ((program + 1) * ROWS,), width, ROWS, COLUMNS)
     partials = outputs[len(output_views) :]
-    store(partials, column_sum_views, own, column_sums, ROWS, COLUMNS, INTERLEAVED)
+    store(partials, column_sum_views, own, column_sums, COLUMNS, INTERLEAVED)
 
 
 @triton.jit
@@ -106,7 +128,7 @@ def _accumulate(sums, terms, row_mask):
 
 @triton.jit
 def _sum_in_pairs(values):
-    """Of each row. tl.sum's order depends on how a tile was loaded, and so on strides."""
+    """Sums each row. tl.sum's order depends on how a tile was loaded, and so on strides."""
     # Far columns first, since a thread that has several vectors has them 256 columns apart.
     for _ in tl.static_range(2):
         if values.shape[1] > 256:
@@ -115,3 +137,127 @@ def _sum_in_pairs(values):
         if values.shape[1] > 1:
             values = tl.sum(tl.reshape(values, (values.shape[0], values.shape[1] // 2, 2)), 2)
     return values
+
+
+def _grouped(
+    items: Sequence[_Item], roles: Sequence[Role]
+) -> tuple[list[_Item], list[_Item], list[_Item]]:
+    """Sorts the items by role: stored whole, summed along each row, or summed down each column."""
+    groups: tuple[list[_Item], list[_Item], list[_Item]] = [], [], []
+    for item, role in zip(items, roles, strict=True):
+        groups[0 if not role.one_per else 2 if role.one_per == "column" else 1].append(item)
+    return groups
+
+
+def _sums_down_columns(problem: PointwiseProblem) -> bool:
+    return any(role.one_per == "column" for role in problem.output_roles)
+
+
+def _tile(problem: PointwiseProblem) -> tuple[tiling.Bucket, int]:
+    """Returns the tile and its columns. A program is one warp, and never waits for another."""
+    threads = driver.target_of(problem.device).warp_size
+    least = threads * tiling.VECTOR
+    # A second vector for each thread halves the cost of finding and summing a row.
+    columns = tiling.tile_columns(
+        problem.shape[-1], least if _sums_down_columns(problem) else 2 * least
+    )
+    return tiling.Bucket(max(least, columns), threads), columns
+
+
+def _grid(problem: PointwiseProblem, rows: int, columns: int) -> tuple[int, int, int]:
+    column_tiles = tiling.ceil_div(problem.shape[-1], columns)
+    row_tiles = tiling.ceil_div(math.prod(problem.shape[:-1]), rows)
+    resident = _PROGRAMS_PER_PROCESSOR * devices.processors_of(problem.device)
+    height = min(row_tiles, max(1, resident // column_tiles))
+    if not _sums_down_columns(problem):
+        height = max(height, tiling.ceil_div(row_tiles, _SHORT_STEPS))
+    return tiling.grid(column_tiles, height)
+
+
+def prepare(problem: PointwiseProblem) -> Runner:
+    """Joins an image's height and width into one row, if no tensor tells them apart."""
+    roles, rank = problem.input_roles, len(problem.shape)
+    joined = min(rank - 2, *(-1 - role.channel if role.channel else rank for role in roles))
+    if joined < 2 or any(role.packed or role.one_per in ("row", "column") for role in roles):
+        return _prepare(problem)
+    shifted = [
+        role._replace(channel=role.channel + joined - 1) if role.channel else role
+        for role in problem.parameter_roles
+    ]
+    shape = torch.Size((*problem.shape[:-joined], math.prod(problem.shape[-joined:])))
+    run_joined = _prepare(dataclasses.replace(problem, shape=shape, parameter_roles=tuple(shifted)))
+
+    def join(tensors: Tensors, roles: Sequence[Role]) -> list[torch.Tensor]:
+        """Views, or copies where the strides allow none."""
+        pairs = zip(tensors, roles)
+        return [t if role.one_per else t.expand(problem.shape).reshape(shape) for t, role in pairs]
+
+    def run(inputs: Tensors, outputs: Tensors) -> None:
+        targets = join(outputs, problem.output_roles)
+        run_joined(join(inputs, roles), targets)
+        for output, target in zip(outputs, targets):
+            if target.data_ptr() != output.data_ptr():
+                output.copy_(target.view(problem.shape))
+
+    return run
+
+
+def _prepare(problem: PointwiseProblem) -> Runner:
+    (size, columns), roles = _tile(problem), problem.output_roles
+    column_tiles, *programs = _grid(problem, size.elements // columns, columns)
+    _, along, down = _grouped(roles, roles)
+    rows, height = math.prod(problem.shape[:-1]), math.prod(programs) * size.elements // columns
+    sizes = {"row": rows, "tensor": 1}
+    widths = [sizes.get(role.one_per or "") or problem.shape[role.channel] for role in along]
+    shapes = [(column_tiles * rows // width, width) for width in widths]
+    shapes += [(height, problem.shape[-1] * (1 + role.packed)) for role in down]
+    run_kernel = runner_for(problem, _launcher)
+    add_up = totals.prepare(problem, shapes)
+
+    def run(inputs: Tensors, outputs: Tensors) -> None:
+        whole, along, down = _grouped(outputs, roles)
+        partials = totals.allocate(shapes, problem.device)
+        run_kernel(inputs, whole + partials)
+        add_up(partials, along + down)
+
+    return run
+
+
+def _by_row(problem: PointwiseProblem, partial: torch.Tensor, role: Role) -> torch.Tensor:
+    """Where each row of the first column tile puts its sum: in its channel's column, if any."""
+    sizes = list(problem.shape[:-1])
+    if role.one_per != "channel":
+        return partial.view(-1, *sizes)[0]
+    sizes.append(sizes.pop(role.channel + 1))
+    return partial.view(-1, *sizes).movedim(-1, role.channel + 1)[0]
+
+
+def _column_sum_view(
+    problem: PointwiseProblem, partial: torch.Tensor, role: Role
+) -> tuple[Any, ...]:
+    parts = problem.parts(partial, role)
+    view = tiling.View(tuple(int(part.storage_offset()) for part in parts), parts[0].stride())
+    return launch.view_argument(view, math.gcd(tiling.VECTOR, problem.shape[-1]))
+
+
+def _launcher(
+    problem: PointwiseProblem, inputs: Tensors, outputs: Tensors, aligned: bool
+) -> Launcher:
+    size, columns = _tile(problem)
+    whole, along, down = _grouped(problem.output_roles, problem.output_roles)
+    stored, partials = outputs[: len(whole)], iter(outputs[len(whole) :])
+    by_row = [_by_row(problem, next(partials), role) for role in along]
+    roles = whole + [Role(one_per="row")] * len(along)
+    # A sum along a row is the same in a tile of any height, which one down the columns is not.
+    tiles = tiling.tile_rows(problem, inputs, [*stored, *by_row], roles, size, columns, bool(down))
+    results = [role for role in problem.output_roles for _ in range(1 + role.packed)]
+    arguments = (
+        *launch.shared_arguments(problem, tiles, inputs, outputs, aligned),
+        tuple(_column_sum_view(problem, *pair) for pair in zip(partials, down)),
+        Dynamic("i64", 1, math.prod(tiles.row_sizes)),
+        Dynamic("i32", 1, -1),
+        tuple(Constant(role.one_per in ("column", "tensor")) for role in problem.input_roles),
+        *(tuple(map(Constant, group)) for group in _grouped(range(len(results)), results)),
+    )
+    build = driver.Build(with_sums, tiles.threads)
+    return driver.launcher(arguments, build, _grid(problem, tiles.rows, columns), problem.device)

@@ -1,6 +1,5 @@
 """Adds up the partial sums of a backward kernel, in an order that only their shapes decide."""
 
-import functools
 from collections.abc import Sequence
 
 import torch
@@ -10,34 +9,33 @@ import triton.language as tl
 from fused_act.backends.problems import Launcher, PointwiseProblem, Runner, Tensors, runner_for
 from fused_act.backends.tiling import Bucket, ceil_div, next_power_of_two
 from fused_act.backends.triton import driver, launch
-from fused_act.backends.triton.access import named_after_math
-from fused_act.backends.triton.driver import Constant, Runtime
+from fused_act.backends.triton.driver import Constant, Dynamic
 
 # mypy: disable-error-code="no-untyped-def"
 
 Shapes = Sequence[tuple[int, int]]
 
 _TILE = Bucket(4096, 256)
-# A program's tiles. A taller matrix is added up in segments, whose sums take another launch.
+# A program's tiles. A taller matrix is added up in slabs, whose sums take another launch.
 _STEPS = 4
 
 
-@triton.jit(repr=named_after_math("_totals"))
+@triton.jit(repr=launch.named_after_math("_totals"))
 def _add_up(partials, totals, shapes, MATH: tl.constexpr, tiles, STEPS: tl.constexpr):
-    """Sums each segment of each matrix over its rows. One launch for all, since it is short."""
+    """Sums each slab of each matrix over its rows. One launch for all, since it is short."""
     for i in tl.static_range(len(partials)):
         height, width = shapes[i]
         if tl.program_id(1) == i:
-            _add_up_segment(partials[i], totals[i], height, width, tiles[i][0], tiles[i][1], STEPS)
+            _add_up_slab(partials[i], totals[i], height, width, tiles[i][0], tiles[i][1], STEPS)
 
 
 @triton.jit
-def _add_up_segment(
+def _add_up_slab(
     partial, total, height, width, ROWS: tl.constexpr, COLUMNS: tl.constexpr, STEPS: tl.constexpr
 ):
     column_tiles = tl.cdiv(width, COLUMNS).to(tl.int32)
-    segment = (tl.program_id(0) // column_tiles).to(tl.int64)
-    start = segment * (STEPS * ROWS)
+    slab = (tl.program_id(0) // column_tiles).to(tl.int64)
+    start = slab * (STEPS * ROWS)
     if start < height:
         column = (tl.program_id(0) % column_tiles).to(tl.int64) * COLUMNS + tl.arange(0, COLUMNS)
         sums = tl.zeros((ROWS, COLUMNS), tl.float32)
@@ -45,7 +43,7 @@ def _add_up_segment(
             row = start + step * ROWS + tl.arange(0, ROWS)[:, None]
             inside = (row < height) & (column < width)
             sums += tl.load(partial + row * width + column, inside, 0.0)
-        tl.store(total + segment * width + column, tl.sum(sums, 0), column < width)
+        tl.store(total + slab * width + column, tl.sum(sums, 0), column < width)
 
 
 def _tile(height: int, width: int) -> tuple[int, int]:
@@ -60,40 +58,30 @@ def allocate(shapes: Shapes, device: torch.device) -> list[torch.Tensor]:
 
 def prepare(problem: PointwiseProblem, shapes: Shapes) -> Runner:
     """The runner takes a matrix of each shape, and writes the sums of its columns."""
-    shorter = [(ceil_div(shape[0], _STEPS * _tile(*shape)[0]), shape[1]) for shape in shapes]
-    add_segments = runner_for(problem, functools.partial(_launcher, shapes, shorter))
+    tiles = [_tile(*shape) for shape in shapes]
+    shorter = [(ceil_div(h, _STEPS * rows), w) for (h, w), (rows, _) in zip(shapes, tiles)]
+
+    def launcher(_: object, partials: Tensors, totals: Tensors, aligned: bool) -> Launcher:
+        arguments = (
+            launch.pointers(partials, aligned),
+            launch.pointers(totals, aligned),
+            tuple((Dynamic("i64", 1, h), Dynamic("i64", 1 if w % 4 else 4, w)) for h, w in shapes),
+            Constant(launch.function_of(problem)),
+            tuple(tuple(map(Constant, tile)) for tile in tiles),
+            Constant(_STEPS),
+        )
+        programs = max(n * ceil_div(width, tile[1]) for (n, width), tile in zip(shorter, tiles))
+        build = driver.Build(_add_up, _TILE.threads)
+        return driver.launcher(arguments, build, (programs, len(shapes), 1), problem.device)
+
+    add_slabs = runner_for(problem, launcher)
     if all(height == 1 for height, _ in shorter):
-        return add_segments
+        return add_slabs
     add_rest = prepare(problem, shorter)
 
     def run(partials: Tensors, totals: Tensors) -> None:
         sums = allocate(shorter, problem.device)
-        add_segments(partials, sums)
+        add_slabs(partials, sums)
         add_rest(sums, totals)
 
     return run
-
-
-def _launcher(
-    shapes: Shapes,
-    shorter: Shapes,
-    problem: PointwiseProblem,
-    partials: Tensors,
-    totals: Tensors,
-    aligned: bool,
-) -> Launcher:
-    tiles = [_tile(*shape) for shape in shapes]
-    arguments = (
-        launch.pointers(partials, aligned),
-        launch.pointers(totals, aligned),
-        tuple(
-            (Runtime("i64", 1, height), Runtime("i64", 1 if width % 4 else 4, width))
-            for height, width in shapes
-        ),
-        Constant(launch.function_of(problem)),
-        tuple(tuple(map(Constant, tile)) for tile in tiles),
-        Constant(_STEPS),
-    )
-    programs = max(n * ceil_div(width, tile[1]) for (n, width), tile in zip(shorter, tiles))
-    build = driver.Build(_add_up, _TILE.threads)
-    return driver.launcher(arguments, build, (programs, len(shapes), 1), problem.device)

@@ -81,11 +81,6 @@ class Epilogue:
             [arguments.vector(bias, n) for bias in self.biases],
         )
 
-    def hold(self, vectors: Any) -> list[Any]:
-        """Each parameter's vector, or a scalar's value, which arrives during the mainloop."""
-        pairs = zip(vectors, self.parameters)
-        return [vector[0].to(Float32) if operand.scalar else vector for vector, operand in pairs]
-
 
 @dataclass
 class WarpTile:
@@ -93,7 +88,6 @@ class WarpTile:
 
     epilogue: Epilogue
     tensors: EpilogueTensors
-    parameters: list[Any]
     scalars: Any
     n: Any
     staging: Any  # addresses in shared memory
@@ -102,12 +96,18 @@ class WarpTile:
     index: tuple[Any, Any]  # of the tile
     earlier_tiles: Any  # of this warp. They decide the phases of its barriers.
 
+    def start(self) -> None:
+        """Asks for each scalar parameter and the first chunks, which arrive during the mainloop."""
+        pairs = zip(self.tensors.parameters, self.epilogue.parameters)
+        self._held = [vector[0].to(Float32) if p.scalar else vector for vector, p in pairs]
+        if self.epilogue.loads:
+            self._request_first_chunks()
+
     @cute.jit
-    def start_loads(self) -> None:
-        if cutlass.const_expr(self.epilogue.loads):
-            # Unrolled, this makes ptxas give up uniform registers in the mainloop.
-            for chunk in cutlass.range(_LOAD_SLOTS, unroll=1):
-                self._request(chunk)
+    def _request_first_chunks(self) -> None:
+        # Unrolled, this makes ptxas give up uniform registers in the mainloop.
+        for chunk in cutlass.range(_LOAD_SLOTS, unroll=1):
+            self._request(chunk)
 
     @cute.jit
     def finish(self, accumulators: Any) -> None:
@@ -164,7 +164,7 @@ class WarpTile:
             [held] * (2 * _CHUNK_WORDS)
             if operand.scalar
             else fragments.by_column(held, first, _CHUNK_COLUMNS)
-            for held, operand in zip(self.parameters, self.epilogue.parameters)
+            for held, operand in zip(self._held, self.epilogue.parameters)
         ]
 
     def _box_index(self, chunk: Any) -> tuple[Any, Any]:

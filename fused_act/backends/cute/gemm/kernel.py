@@ -12,14 +12,14 @@ import cutlass
 from cutlass import Int32, cute
 
 from fused_act.backends.cute import dsl
-from fused_act.backends.cute.gemm import loader, tma
-from fused_act.backends.cute.gemm.arguments import GemmShape, NamedArguments
+from fused_act.backends.cute.gemm import loader, tiles, tma
+from fused_act.backends.cute.gemm.arguments import GemmShape, KernelOperand, NamedArguments
 from fused_act.backends.cute.gemm.epilogue import Epilogue, WarpTile
 from fused_act.backends.cute.gemm.fragments import WARPS
 from fused_act.backends.cute.gemm.mainloop import Mainloop
 from fused_act.backends.cute.gemm.pipeline import KernelSegment, Pipeline
-from fused_act.backends.cute.gemm.scheduler import TileScheduler
-from fused_act.backends.cute.gemm.tiles import TILE_K, GemmTile
+from fused_act.backends.cute.gemm.scheduler import TileScheduler, steps_of
+from fused_act.backends.problems import GemmLaunch, GemmProblem, Operand, Segment
 
 _CONSUMERS = 2
 _CONSUMER_WARPS = _CONSUMERS * WARPS
@@ -32,7 +32,7 @@ _BARRIERS_BYTES = 1024
 class GemmKernel:
     """``epilogue(Σ a @ b.T)`` over the segments, with gate's and up's accumulators side by side."""
 
-    tile: GemmTile
+    tile: tiles.GemmTile
     segments: tuple[KernelSegment, ...]
     epilogue: Epilogue
     address_names: tuple[str, ...]
@@ -40,7 +40,7 @@ class GemmKernel:
 
     @property
     def stage_bytes(self) -> int:
-        return (self.tile.m + self.tile.n) * TILE_K * tma.ELEMENT_BYTES
+        return (self.tile.m + self.tile.n) * tiles.TILE_K * tma.ELEMENT_BYTES
 
     @property
     def _other_bytes(self) -> int:
@@ -80,7 +80,7 @@ class _ThreadBlock:
         self._epilogue, self._tensors, self._scalars = gemm.epilogue, tensors, scalars
         self._warp = cute.arch.make_warp_uniform(cute.arch.warp_idx())
         self._consumer = self._warp // WARPS
-        self._shape, self._scheduler = shape, TileScheduler(gemm.tile, gemm.epilogue.tile_n, shape)
+        self._n, self._steps = shape.n, steps_of(shape)
 
         # Shared memory holds the stages, each consumer warp's staging area, and the barriers. Its
         # address is made opaque, or the mainloop would read a special register in every step.
@@ -90,6 +90,7 @@ class _ThreadBlock:
         barriers = self._staging + _CONSUMER_WARPS * gemm.epilogue.staging_bytes
 
         self._pipeline = Pipeline(gemm.stages, gemm.stage_bytes, gemm.tile.cluster, start, barriers)
+        self._scheduler = TileScheduler(gemm.tile, gemm.epilogue.tile_n, shape)
         self._loader = loader.TmaLoader(self._pipeline, gemm.segments, maps, shape)
         self._mainloop = Mainloop(self._pipeline, gemm.segments)
 
@@ -120,25 +121,27 @@ class _ThreadBlock:
     def _initialise_barriers(self) -> None:
         self._pipeline.initialise()
         for slot in range(_CONSUMER_WARPS * self._epilogue.load_slots):
-            cute.arch.mbarrier_init(tma.barrier_at(self._epilogue_barriers(0), 0) + slot, 1)
+            cute.arch.mbarrier_init(tma.barrier_at(self._epilogue_barriers(0), slot), 1)
 
     @cute.jit
     def _produce(self) -> None:
-        tiles = self._scheduler
+        scheduler = self._scheduler
         stage, phase = Int32(0), Int32(1)  # so that the first pass finds every stage empty
-        for number in cutlass.range(tiles.first, tiles.end, tiles.stride, unroll=1):
+        for number in cutlass.range(scheduler.first, scheduler.end, scheduler.stride, unroll=1):
             index = self._scheduler.locate(number)
-            stage, phase = self._loader.load_tile(index, tiles.steps, stage, phase)
+            stage, phase = self._loader.load_tile(index, self._steps, stage, phase)
         # The block must outlive its neighbour's last signals to it.
-        self._pipeline.wait_until_empty(stage, phase)
+        for _ in cutlass.range(self._pipeline.stages, unroll=1):
+            cute.arch.mbarrier_wait(self._pipeline.empty(stage), phase)
+            stage, phase = self._pipeline.advance(stage, phase)
 
     @cute.jit
     def _consume(self) -> None:
-        tiles, steps = self._scheduler, sum(self._scheduler.steps)
-        first = tiles.first + self._consumer * tiles.stride
+        scheduler, steps = self._scheduler, sum(self._steps)
+        first = scheduler.first + self._consumer * scheduler.stride
         position = self._consumer * steps  # in the ring, where each skips the other's stages
         finished = Int32(0)
-        for number in cutlass.range(first, tiles.end, _CONSUMERS * tiles.stride, unroll=1):
+        for number in cutlass.range(first, scheduler.end, _CONSUMERS * scheduler.stride, unroll=1):
             position %= 2 * self._pipeline.stages
             self._work_on_tile(number, position, finished)
             position, finished = position + _CONSUMERS * steps, finished + 1
@@ -149,16 +152,15 @@ class _ThreadBlock:
         tile = WarpTile(
             self._epilogue,
             self._tensors,
-            self._epilogue.hold(self._tensors.parameters),
             self._scalars,
-            self._shape.n,
+            self._n,
             self._staging + self._warp * self._epilogue.staging_bytes,
             self._epilogue_barriers(self._warp),
             self._warp % WARPS,
             index,
             finished,
         )
-        tile.start_loads()
+        tile.start()
         accumulators = self._mainloop.make_accumulators()
         self._multiply_in_turn(accumulators, number, position)
         tile.finish(accumulators)
@@ -168,7 +170,7 @@ class _ThreadBlock:
         stage, phase = position % self._pipeline.stages, position // self._pipeline.stages
         if number > self._scheduler.first:
             cute.arch.barrier(**_turn_of(self._consumer))
-        stage = self._mainloop.multiply(accumulators, self._scheduler.steps, stage, phase)
+        stage = self._mainloop.multiply(accumulators, self._steps, stage, phase)
         if number + self._scheduler.stride < self._scheduler.end:
             cute.arch.barrier_arrive(**_turn_of(1 - self._consumer))
         self._mainloop.finish(stage)
@@ -176,3 +178,45 @@ class _ThreadBlock:
 
 def _turn_of(consumer: Any) -> dict[str, Any]:
     return {"barrier_id": 1 + consumer, "number_of_threads": 32 * _CONSUMER_WARPS}
+
+
+def prepare(problem: GemmProblem) -> GemmLaunch:
+    pointwise, tile = problem.pointwise, tiles.choose(problem)
+    m, n = pointwise.shape
+    resident = problem.processors // tile.cluster * tile.cluster
+    integers = {"blocks": min(tiles.blocks_needed(problem, tile), resident), "m": m, "n": n}
+    operands: dict[str, Operand] = {}
+
+    def declare(role: str, operand: Operand, **layout: Any) -> KernelOperand:
+        # The name is not the problem's own, so that all ops share their kernels.
+        name = f"{role}_{len(operands)}"
+        operands[name], integers[name] = operand, max(operand.strides)
+        return KernelOperand(name, operand.dtype, **layout)
+
+    def declare_segment(i: int, segment: Segment) -> KernelSegment:
+        integers[f"k{i}"] = segment.k
+        a, transposed = declare("a", segment.a), not segment.b_is_dense_along(1, n)
+        b = tuple(declare("b", each, transposed=transposed) for each in segment.b)
+        return KernelSegment(a, b, tile)
+
+    def declare_matrices(role: str, halves: tuple[Operand, ...]) -> tuple[KernelOperand, ...]:
+        """An interleaved gate and up move together, from the gate's address."""
+        whole = [half for half in halves if half.strides[1] == 1 or not half.offset]
+        return tuple(declare(role, matrix, parts=matrix.strides[1]) for matrix in whole)
+
+    segments = tuple(declare_segment(*pair) for pair in enumerate(problem.segments))
+    epilogue = Epilogue(
+        dsl.arithmetic_of(pointwise),
+        pointwise.dtype,
+        tile.m,
+        tile.n // problem.accumulators,
+        loads=declare_matrices("saved", problem.saved),
+        stores=declare_matrices("output", problem.outputs),
+        parameters=tuple(declare("param", p, scalar=not p.strides[0]) for p in problem.parameters),
+        biases=tuple(declare("bias", bias) for bias in problem.biases),
+        stores_preactivations=problem.stores_preactivations,
+    )
+    kernel = GemmKernel(tile, segments, epilogue, tuple(operands), tuple(integers))
+    values = list(integers.values())
+    launcher = dsl.launcher(kernel, len(operands), values, pointwise.scalars, pointwise.device)
+    return GemmLaunch(launcher, tuple(operands.values()))

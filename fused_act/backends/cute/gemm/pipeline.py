@@ -63,9 +63,3 @@ class Pipeline:
         lane = cute.arch.lane_idx()
         if lane < self.cluster:
             cute.arch.mbarrier_arrive(self.empty(stage), lane)
-
-    @cute.jit
-    def wait_until_empty(self, stage: Any, phase: Any) -> None:
-        for _ in cutlass.range(self.stages, unroll=1):
-            cute.arch.mbarrier_wait(self.empty(stage), phase)
-            stage, phase = self.advance(stage, phase)

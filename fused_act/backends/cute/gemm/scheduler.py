@@ -17,7 +17,6 @@ class TileScheduler:
 
     def __init__(self, tile: GemmTile, tile_n: int, shape: GemmShape) -> None:
         self._tile = tile
-        self.steps = [Int32(_ceil_div(k, TILE_K)) for k in shape.k]  # of each segment
         self._m_tiles = _ceil_div(shape.m, tile.m * tile.cluster)
         self._n_tiles = _ceil_div(shape.n, tile_n)
         self.end = Int32(self._m_tiles * self._n_tiles)
@@ -33,6 +32,11 @@ class TileScheduler:
         within = number - first_m * self._n_tiles
         m = Int32(first_m + within % height) * cluster + cute.arch.block_idx_in_cluster()
         return cute.arch.make_warp_uniform(m), cute.arch.make_warp_uniform(Int32(within // height))
+
+
+def steps_of(shape: GemmShape) -> list[Any]:
+    """How many steps of the K loop each segment takes."""
+    return [Int32(_ceil_div(k, TILE_K)) for k in shape.k]
 
 
 def _ceil_div(dividend: Any, divisor: int) -> Any:

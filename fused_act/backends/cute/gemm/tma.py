@@ -79,7 +79,9 @@ class Box(NamedTuple):
 
     def _layout(self, count: int) -> Any:
         name = f"{'MN' if self.transposed else 'K'}_SW{self._swizzle_bytes}"
-        atom = warpgroup.make_smem_layout_atom(warpgroup.SmemLayoutAtomKind[name], DTYPES[self.dtype])
+        atom = warpgroup.make_smem_layout_atom(
+            warpgroup.SmemLayoutAtomKind[name], DTYPES[self.dtype]
+        )
         order = (1, 0) if self.transposed else (0, 1)
         return cute.tile_to_shape(atom, (count * self.rows, self.columns), order)
 

@@ -1,0 +1,183 @@
+"""The Hopper GEMM with several (A, B) segments in its K loop, which no op asks for by itself."""
+
+import re
+import subprocess
+from typing import NamedTuple
+
+import pytest
+import torch
+
+import fused_act as fa
+from fused_act.backends import cute, devices
+from fused_act.backends.cute.gemm import tiles
+from fused_act.backends.problems import GemmProblem, Operand, PointwiseProblem, Segment
+from fused_act.formula.variants import Math
+from tests.oracle import Case
+
+BF16, FP16 = torch.bfloat16, torch.float16
+
+
+class Kind(NamedTuple):
+    """All that a kernel is compiled for, besides its tile."""
+
+    case: Case
+    backward: bool
+    segments: tuple[tuple[str, torch.dtype], ...]  # B's dense dimension, and the dtype
+
+
+# These two activations and their derivatives are exact in float32, so every result has one answer.
+KINDS = {
+    "gated-forward": Kind(Case("reglu"), False, (("K", BF16), ("N", BF16), ("K", BF16))),
+    "plain-forward": Kind(Case("relu_sq"), False, (("N", BF16), ("K", FP16))),
+    "gated-backward": Kind(Case("reglu"), True, (("N", BF16), ("K", BF16))),
+    "plain-backward": Kind(Case("relu_sq"), True, (("N", BF16), ("N", BF16), ("K", BF16))),
+}
+each_kind = pytest.mark.parametrize("kind", KINDS.values(), ids=KINDS)
+each_tile = pytest.mark.parametrize("tile", tiles.TILES, ids=str)
+
+
+class ExactGemm:
+    """A problem and its tensors: small multiples of 1/8, whose sums are exact in any order."""
+
+    def __init__(self, kind, m, n, ks, device, bias=False):
+        self.kind, self.device, self.tensors = kind, device, {}
+        arity = kind.case.arity
+        count = 1 if kind.backward else arity
+        segments = tuple(
+            Segment(
+                self._operand(self._numbers(m, k, dtype=dtype)),
+                tuple(self._operand(self._b(n, k, dense, dtype)) for _ in range(count)),
+                k,
+            )
+            for (dense, dtype), k in zip(kind.segments, ks)
+        )
+        biases = [self._numbers(n, dtype=torch.float32) for _ in range(count * bias)]
+        saved = [self._numbers(m, n) for _ in range(arity * kind.backward)]
+        outputs = [
+            torch.full((m, n), torch.nan, dtype=BF16, device=device) for _ in range(arity + 1)
+        ]
+        variant, scalars = getattr(fa, kind.case.name)._signature.formula.select({})
+        math = Math(variant, (True,) * (arity + 1) if kind.backward else None)
+        self.problem = GemmProblem(
+            PointwiseProblem(math, scalars, None, "accurate", torch.Size((m, n)), BF16, device),
+            segments,
+            biases=tuple(map(self._operand, biases)),
+            saved=tuple(map(self._operand, saved)),
+            parameters=(),
+            outputs=tuple(map(self._operand, outputs)),
+        )
+
+    def _numbers(self, *shape, dtype=BF16):
+        return torch.randint(-8, 9, shape, device=self.device).div(8).to(dtype)
+
+    def _b(self, n, k, dense, dtype):
+        """An (n, k) corner of a larger matrix, so that a read past its edge would show."""
+        if dense == "K":
+            return self._numbers(n + 8, k + 8, dtype=dtype)[:n, :k]
+        return self._numbers(k + 8, n + 16, dtype=dtype)[:k, :n].T
+
+    def _operand(self, tensor):
+        name = str(len(self.tensors))
+        self.tensors[name] = tensor
+        return Operand(name, 0, tensor.stride(), True, tensor.dtype)
+
+    def _doubles(self, *operands):
+        return [self.tensors[operand.name].double() for operand in operands]
+
+    def run(self):
+        (candidate,) = cute.candidates(self.problem)
+        launch = candidate.prepare()
+        sources, targets = (
+            tuple(self.tensors[operand.name].data_ptr() for operand in operands)
+            for operands in (launch.sources, launch.targets)
+        )
+        launch.launcher(sources, targets)
+        return [self.tensors[operand.name] for operand in self.problem.outputs]
+
+    def expected(self):
+        """In float64, with the accumulators and the results each rounded once."""
+        problem, case = self.problem, self.kind.case
+        totals = self._doubles(*problem.biases) or [0] * problem.accumulators
+        for segment in problem.segments:
+            a, *b = self._doubles(segment.a, *segment.b)
+            totals = [total + a @ each.T for total, each in zip(totals, b)]
+        rounded = [total.to(BF16) for total in totals]
+        inputs = self._doubles(*problem.saved) or rounded
+        value, *gradients = (each.value.to(BF16) for each in case.exact(inputs, rounded[0], None))
+        return [*(gradients if self.kind.backward else rounded), value]
+
+
+@pytest.fixture
+def as_on_hopper(monkeypatch):
+    monkeypatch.setattr(devices, "capability_of", lambda device: 90)
+    monkeypatch.setattr(devices, "processors_of", lambda device: 132)
+
+
+def problem_with(ks, kind=KINDS["gated-forward"]):
+    return ExactGemm(kind, 1024, 1024, ks, torch.device("meta")).problem
+
+
+def test_the_estimate_counts_each_segments_steps(as_on_hopper):
+    def microseconds(*ks):
+        (candidate,) = cute.candidates(problem_with(ks))
+        return candidate.microseconds
+
+    assert microseconds(1024) < microseconds(1024, 8) == microseconds(1088)
+    assert microseconds(1000, 8, 8) == microseconds(1152)
+
+
+@pytest.mark.parametrize("ks", [(64, 0), (64, 4), (60, 4), (64, 64, 12)], ids=str)
+def test_every_segment_must_suit_tma(ks, as_on_hopper):
+    assert not list(cute.candidates(problem_with(ks)))
+
+
+def test_a_segment_must_have_16_bits(as_on_hopper):
+    kind = Kind(Case("reglu"), False, (("K", BF16), ("K", torch.float32)))
+    assert not list(cute.candidates(problem_with((64, 64), kind)))
+
+
+@each_kind
+@each_tile
+def test_segments_neither_spill_nor_serialise(kind, tile, as_on_hopper, monkeypatch, tmp_path):
+    dsl = pytest.importorskip("fused_act.backends.cute.dsl", reason="needs the CuTe DSL")
+    tools = pytest.importorskip("triton", reason="needs Triton's disassembler").knobs.nvidia
+
+    def launcher(kernel, addresses, integers, scalars, device):
+        counts = dsl.Counts(addresses, len(integers), len(scalars) + 1)
+        dsl.compile_kernel(kernel, counts, 90, f"--keep-cubin --dump-dir {tmp_path}")
+
+    monkeypatch.setattr(dsl, "launcher", launcher)
+    monkeypatch.setattr(tiles, "choose", lambda problem: tile)
+    (candidate,) = cute.candidates(problem_with((200, 16, 72), kind))
+    candidate.prepare()
+    (cubin,) = tmp_path.glob("*.cubin")
+    sass = subprocess.check_output([tools.nvdisasm.path, "-c", cubin], text=True)
+
+    assert not re.search(r"\b(LDL|STL)\b", sass)
+    # Where ptxas warns that it serialises wgmma, it waits after each. We wait once in each
+    # segment's loop, and once after the last.
+    assert sass.count("WARPGROUP.DEPBAR") == len(kind.segments) + 1
+    # A step is 4 slices of K for each half of the tile's rows. The first step is outside the loops.
+    steps = [kind.segments[0], *kind.segments]
+    found = [
+        ("N" if "tnspB" in line else "K", BF16 if "BF16" in line else FP16)
+        for line in re.findall(rf"HGMMA\.64x{tile.n}x16.*", sass)
+    ]
+    assert found == [step for step in steps for _ in range(8)]
+
+
+@pytest.mark.hopper
+@pytest.mark.awkward
+@each_kind
+@each_tile
+def test_every_element_of_several_segments(kind, tile, cute_runs, monkeypatch, device):
+    monkeypatch.setattr(tiles, "choose", lambda problem: tile)
+    for m, n, ks in (
+        (1, 8, (8, 8, 8)),  # one step each
+        (300, 392, (200, 16, 72)),  # a ragged K, and then a thin one
+        (700, 520, (16, 1032, 64)),  # the first segment's loop is empty
+        (5003, 2056, (584, 8, 520)),  # more tiles than blocks, each with more steps than stages
+        (4100, 3080, (64, 64, 8)),  # and each with fewer
+    ):
+        gemm = ExactGemm(kind, m, n, ks, device, bias=not kind.backward)
+        torch.testing.assert_close(gemm.run(), gemm.expected(), rtol=0, atol=0)
