@@ -1,4 +1,4 @@
-"""The Hopper GEMM with several (A, B) segments in its K loop, which no op asks for by itself."""
+"""The Hopper GEMM with several (A, B) segments in its K loop, given to it as a GemmProblem."""
 
 import re
 import subprocess

@@ -57,7 +57,7 @@ class Epilogue:
 
     @property
     def staging_bytes(self) -> int:
-        """A warp's: one chunk on its way out, then those on their way in."""
+        """A warp stages one chunk on its way out, and then those on their way in."""
         return _CHUNK_BYTES * (_parts(self.stores) + self.load_slots * _parts(self.loads))
 
     @property
@@ -130,7 +130,7 @@ class WarpTile:
                 own.store(own.load() + value)
 
     def _in_chunk_order(self, accumulators: Any) -> Any:
-        """Words by (position, part, chunk). Gate and up lie side by side in the tile."""
+        """Returns words by (position, part, chunk). Gate and up lie side by side in the tile."""
         chunks, in_row = self.epilogue.chunks, self.epilogue.chunks_in_row
         words = fragments.packed(fragments.items(accumulators), self.epilogue.dtype)
         parts = len(words) // (chunks * _CHUNK_WORDS)

@@ -114,7 +114,7 @@ class _ThreadBlock:
                 self._produce()
 
     def _epilogue_barriers(self, warp: Any) -> Any:
-        """Their address. They follow the pipeline's, of which each stage has two."""
+        """The address of a warp's barriers. They follow the pipeline's, which has two a stage."""
         index = 2 * self._pipeline.stages + warp * self._epilogue.load_slots
         return self._pipeline.barriers + index * tma.BARRIER_BYTES
 
@@ -188,7 +188,7 @@ def prepare(problem: GemmProblem) -> GemmLaunch:
     operands: dict[str, Operand] = {}
 
     def declare(role: str, operand: Operand, **layout: Any) -> KernelOperand:
-        # The name is not the problem's own, so that all ops share their kernels.
+        # It is named after its role, so that ops with other names for it share the kernel.
         name = f"{role}_{len(operands)}"
         operands[name], integers[name] = operand, max(operand.strides)
         return KernelOperand(name, operand.dtype, **layout)

@@ -28,6 +28,7 @@ def fits(problem: GemmProblem) -> bool:
     m, n = problem.pointwise.shape
     return (
         problem.on_hopper
+        and problem.pointwise.dtype.itemsize == 2
         and all(operand.dtype.itemsize == 2 for operand in problem.saved + problem.outputs)
         and not n % VECTOR
         and max(m, n, problem.k) < 2**30
