@@ -16,7 +16,7 @@ from tests.oracle import OPS, Case, random
 from tests.plans import own_plans
 
 interpreter = pytest.importorskip("tests.interpreter", reason="needs Triton")
-launch = pytest.importorskip("fused_act.backends.triton.launch")
+pointwise = pytest.importorskip("fused_act.backends.triton.pointwise")
 
 
 @pytest.fixture
@@ -44,13 +44,13 @@ def test_row_tiles_spill_into_the_third_grid_dimension(
 @pytest.fixture
 def kernels(on_triton, monkeypatch):
     """Those that calls ask for, through Python or the registry."""
-    asked, specialize = set(), launch.specialize
+    asked, specialize = set(), pointwise.specialize
 
     def record(*call):
         asked.add(kernel := specialize(*call))
         return kernel
 
-    monkeypatch.setattr(launch, "specialize", record)
+    monkeypatch.setattr(pointwise, "specialize", record)
     return asked
 
 
