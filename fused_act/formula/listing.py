@@ -1,11 +1,12 @@
-"""A traced graph as plain data, which can be stored and hashed, and its way back to torch.fx."""
+"""A traced graph as plain data, which can be stored and hashed, and its conversion to torch.fx."""
 
 import itertools
 import math
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 from typing import Any, NamedTuple
 
 import torch
+from torch.fx import Graph, Node
 
 from fused_act.formula.primitives import PRIMITIVES
 
@@ -22,7 +23,7 @@ class Listing(NamedTuple):
 
 
 def in_range(value: float, dtype: torch.dtype) -> float:
-    """Too large a number is infinite, as in a kernel. torch would raise."""
+    """A number too large for the dtype becomes infinite, as in a kernel. torch would raise."""
     return value * math.inf if abs(value) > torch.finfo(dtype).max else value
 
 
@@ -30,20 +31,20 @@ def constant(value: float, like: torch.Tensor) -> torch.Tensor:
     return torch.full((), in_range(value, like.dtype), dtype=like.dtype, device=like.device)
 
 
-def ancestors(*roots: Any) -> set[torch.fx.Node]:
-    found: set[torch.fx.Node] = set()
-    pending = list(roots)
+def ancestors(*roots: Any, within: Container[Node] | None = None) -> set[Node]:
+    """The roots and the nodes that they depend on. The search stops at any not ``within``."""
+    found, pending = set(), list(roots)
     while pending:
         node = pending.pop()
-        if node not in found:
+        if node not in found and (within is None or node in within):
             found.add(node)
             pending += node.all_input_nodes
     return found
 
 
-def to_graph(listing: Listing, output_mask: Sequence[bool] | None = None) -> torch.fx.Graph:
-    """A graph of torch functions that computes the output_mask results, in any floating-point dtype."""
-    graph = torch.fx.Graph()
+def to_graph(listing: Listing, output_mask: Sequence[bool] | None = None) -> Graph:
+    """A graph of torch functions, for any float dtype, with the results set in ``output_mask``."""
+    graph = Graph()
     values = [graph.placeholder(f"argument_{i}") for i in range(listing.arguments)]
     for name, *operands in listing.steps:
         if name == "constant":

@@ -1,20 +1,43 @@
 """``fa.patch``: finds the blocks of a live model that can be fused, swaps them, and undoes it."""
 
+import collections
+import re
 import warnings
 
 from torch import nn
 
+from fused_act.matching import LeftAlone
 from fused_act.patching import survey, swap
 from fused_act.patching.outcome import outcome_of
-from fused_act.patching.refusal import LeftAlone
-from fused_act.patching.report import Report
+
+
+class Report:
+    """``patched`` lists the names of the fused modules; ``skipped`` maps others' to the reason."""
+
+    def __init__(self) -> None:
+        self.patched: list[str] = []
+        self.skipped: dict[str, str] = {}
+        self._fusions: dict[str, str] = {}
+
+    def __repr__(self) -> str:
+        """A table with one row for each kind of module, however many layers have one."""
+        outcomes = self._fusions | {name: f"skipped: {why}" for name, why in self.skipped.items()}
+        groups = collections.defaultdict(list)
+        for name, outcome in outcomes.items():
+            groups[re.sub(r"\b\d+\b", "*", name), outcome].append(name or "(the model)")
+        rows = [("modules", "count", "fused")] + [
+            (pattern if len(names) > 1 else names[0], str(len(names)), outcome)
+            for (pattern, outcome), names in groups.items()
+        ]
+        width = max(len(row[0]) for row in rows)
+        return "\n".join(f"{names:{width}}  {count:>5}  {what}" for names, count, what in rows)
 
 
 def patch(model: nn.Module, *, recompute: bool = False) -> Report:
     """Fuses the activations of a model's MLPs, in place, without changing what it computes.
 
     A block is recognised by its dataflow and checked numerically. Whatever cannot be shown equal is
-    left alone. With ``recompute``, an MLP's backward keeps only its input.
+    left alone. With ``recompute``, an MLP saves only its input for backward.
     """
     _check_is_module("patch", model)
     report, recomputes = Report(), False
@@ -29,7 +52,8 @@ def patch(model: nn.Module, *, recompute: bool = False) -> Report:
                 elif survey.has_mlp_of_children(module):
                     report.skipped[name] = f"give its MLP a module of its own, since {reason}"
             else:
-                report._add(name, outcome.text)
+                report.patched.append(name)
+                report._fusions[name] = outcome.text
                 recomputes |= outcome.recomputes
         elif survey.has_mlp_of_parameters(module):
             report.skipped[name] = "it does its own products, without nn.Linear: call fa.mlp there"

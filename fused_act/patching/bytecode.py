@@ -8,8 +8,8 @@ from typing import Any
 
 import torch
 
-from fused_act.patching.operations import is_operation
-from fused_act.patching.refusal import LeftAlone
+from fused_act.matching import LeftAlone
+from fused_act.patching.rules import is_operation
 
 _REFUSED = {
     "MATCH_": "has a match statement",

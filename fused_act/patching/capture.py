@@ -16,11 +16,12 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.fx import Graph, Node
 
-from fused_act.patching import bytecode, guards, operations
+from fused_act.matching import LeftAlone, first_line
+from fused_act.matching.nodes import METADATA, is_elementwise, spelling
+from fused_act.patching import bytecode, guards, rules
 from fused_act.patching.guards import ATOMS, SEQUENCES, Guards, Path, fetch
-from fused_act.patching.operations import call_child, is_elementwise, is_projection, path_of
-from fused_act.patching.refusal import LeftAlone, first_line
 from fused_act.patching.sandbox import Sandbox, refuse, refuse_call
+from fused_act.patching.survey import is_projection, is_torch_layer
 
 _ARITHMETIC = (
     "add",
@@ -53,6 +54,16 @@ def required_arguments(function: Any) -> tuple[str, ...]:
     return tuple(p.name for p in positional if p.default is p.empty)
 
 
+def call_child(module: nn.Module, path: Path, /, *args: Any, **kwargs: Any) -> Any:
+    return fetch(module, path)(*args, **kwargs)
+
+
+def path_of(node: Node) -> Path:
+    """The path of the tensor that the node fetches, or of the child that it calls."""
+    path: Path = node.args[1]  # type: ignore[assignment]
+    return path
+
+
 class _Value:
     """A tensor, or what is computed from one. Unlike torch.fx's Proxy, it answers no question."""
 
@@ -64,7 +75,7 @@ class _Value:
 
     def __getattribute__(self, name: str) -> Any:
         tracer = _unwrap(self)[0]
-        if name in (*operations.METADATA, "T", "mT"):
+        if name in (*METADATA, "T", "mT"):
             return tracer.record(getattr, (self, name), {})
         if name.startswith("_") or not callable(getattr(Tensor, name, None)):
             raise AttributeError(f"it reads a tensor's {name}")
@@ -156,7 +167,7 @@ class _Tracer:
         return self.record(function, args, kwargs)
 
     def _admit(self, name: str) -> None:
-        if operations.is_random(name) and not operations.is_dropout(name):
+        if rules.is_random(name) and not rules.is_dropout(name):
             refuse(f"calls {name}, which can draw random numbers")
         # These call one another, and an override of any of them must still run.
         for space in (torch, F, Tensor):
@@ -209,25 +220,11 @@ def _require_tensors_from_children(module: nn.Module, graph: Graph, required: Gu
         child, path = fetch(module, path_of(node)), path_of(node)
         indices = (user.args[1] for user in node.users if user.target is operator.getitem)
         if any(type(index) in (int, str) for index in indices) or not (
-            is_projection(child) or operations.is_torch_layer(child)
+            is_projection(child) or is_torch_layer(child)
         ):
             refuse(f"tests for None, which {'.'.join(path)} might return")
         if not is_projection(child):
             required.require(path[:-1], guards.has_object, path[-1], type(child))
-
-
-def spelling(graph: Graph) -> tuple[tuple[Any, ...], ...]:
-    """Equal for two graphs that compute the same, in any process."""
-    numbers = {node: number for number, node in enumerate(graph.nodes)}
-    return tuple(
-        (
-            node.op,
-            getattr(node.target, "__module__", None),
-            getattr(node.target, "__name__", node.target),
-            repr(torch.fx.map_arg((node.args, node.kwargs), lambda n: {"": numbers[n]})),
-        )
-        for node in graph.nodes
-    )
 
 
 def is_activation(child: nn.Module) -> bool:

@@ -11,12 +11,12 @@ from fused_act.backends.problems import Tensors
 from fused_act.functional import is_wrapper
 from fused_act.integrations.dtensor.rules import any_dtensor
 from fused_act.internals.pytorch import is_untouched
+from fused_act.matching.recognition import Match, tensor_keywords
 from fused_act.nn.fusion import ALONE, BOTH, depth_of, eager_mlp, one_by_one, with_products
 from fused_act.ops.checkpoints import as_in_forward
 from fused_act.ops.definition import Bound
 from fused_act.ops.pointwise.calls import FLOAT_DTYPES
 from fused_act.patching.guards import Path, fetch
-from fused_act.patching.recognition import Match, tensor_keywords
 
 # What ``eager_mlp`` takes after the module and its input.
 Shortcut = tuple[tuple[str, ...], Bound, str, bool]

@@ -8,11 +8,11 @@ from torch import nn
 from fused_act.functional import is_wrapper
 from fused_act.integrations.dtensor.rules import any_dtensor
 from fused_act.internals.pytorch import has_global_hooks, is_untouched
+from fused_act.matching import LeftAlone
 from fused_act.nn.fusion import ALONE, BOTH, FIRST, depth_of, linears_are_watched
 from fused_act.patching import survey
 from fused_act.patching.fused_call import Fusion
 from fused_act.patching.plan import Plan
-from fused_act.patching.refusal import LeftAlone
 
 _DEPTHS = ("alone", "with the first projection", "with both projections")
 

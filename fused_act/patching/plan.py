@@ -11,6 +11,7 @@ from torch.fx import Graph
 
 from fused_act.backends import aten, select
 from fused_act.internals.pytorch import is_exporting
+from fused_act.matching import nodes
 from fused_act.nn.fusion import ALONE, depth_of, eager_mlp, modules_are_watched
 from fused_act.patching import capture
 from fused_act.patching.fused_call import Fusion, Shortcut
@@ -41,7 +42,7 @@ class Plan:
     ) -> None:
         self.original, self.method, self.recompute = original, method, recompute
         self.arguments = capture.required_arguments(original)
-        self.spellings = [capture.spelling(trace.graph) for trace in traces]
+        self.spellings = [nodes.spelling(trace.graph) for trace in traces]
         self.programs: list[Program] = []
         for training, (graph, guards) in enumerate(traces):
             if training and self.spellings[0] == self.spellings[1]:
@@ -64,7 +65,7 @@ class Plan:
 
     def serves(self, module: nn.Module, traces: list[capture.Trace]) -> bool:
         return all(
-            capture.spelling(graph) == spelling
+            nodes.spelling(graph) == spelling
             and same(guards.on_module, program.guards.on_module)
             and program.guards.bindings_hold()
             for (graph, guards), spelling, program in zip(traces, self.spellings, self.programs)

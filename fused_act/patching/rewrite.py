@@ -1,35 +1,35 @@
-"""Puts a fusion in the place of each stretch of a graph, and of the projections around it."""
+"""Replaces each elementwise subgraph, and the projections around it, with one fused call."""
 
 from torch import nn
 from torch.fx import Graph, Node
 
 from fused_act.backends import aten
 from fused_act.internals import pytorch
+from fused_act.matching import LeftAlone
+from fused_act.matching.nodes import is_in_place, name_of
+from fused_act.matching.packing import packing_of
+from fused_act.matching.recognition import recognise
 from fused_act.ops import autocast
 from fused_act.patching.fused_call import Fusion
-from fused_act.patching.operations import is_in_place, name_of
-from fused_act.patching.packing import packing_of
-from fused_act.patching.recognition import recognise
-from fused_act.patching.refusal import LeftAlone
-from fused_act.patching.stretches import FUSED, Dataflow, Subgraph
+from fused_act.patching.subgraphs import FUSED, Dataflow, Subgraph
 
 
 def fuse(module: nn.Module, graph: Graph, packed_input: bool, recompute: bool) -> list[Fusion]:
     """Rewrites the graph in place."""
     fusions = []
-    # One at a time, since a rewrite takes projections away from the others.
-    while stretch := (flow := Dataflow(module, graph, packed_input)).last_stretch():
-        fusions.append(_replace(graph, flow, stretch, recompute))
+    # The analysis is repeated, since each rewrite takes projections away from the other subgraphs.
+    while subgraph := (flow := Dataflow(module, graph, packed_input)).last_subgraph():
+        fusions.append(_replace(graph, flow, subgraph, recompute))
     if not fusions:
-        raise LeftAlone(flow.why_no_stretch())
+        raise LeftAlone(flow.why_no_subgraph())
     return fusions
 
 
-def _replace(graph: Graph, flow: Dataflow, stretch: Subgraph, recompute: bool) -> Fusion:
-    match = recognise(stretch)
-    inputs, order = stretch.inputs[:: -1 if match.swapped else 1], list(graph.nodes)
-    replaced = set(stretch.steps)
-    replaced |= {n for n in stretch.dtypes if n.target is getattr and replaced.issuperset(n.users)}
+def _replace(graph: Graph, flow: Dataflow, subgraph: Subgraph, recompute: bool) -> Fusion:
+    match = recognise(subgraph.formula(), len(subgraph.inputs))
+    inputs, order = subgraph.inputs[:: -1 if match.swapped else 1], list(graph.nodes)
+    replaced = set(subgraph.steps)
+    replaced |= {n for n in subgraph.dtypes if n.target is getattr and replaced.issuperset(n.users)}
 
     def only_used_here(nodes: set[Node]) -> bool:
         return all(user in replaced or user in nodes for node in nodes for user in node.users)
@@ -47,9 +47,9 @@ def _replace(graph: Graph, flow: Dataflow, stretch: Subgraph, recompute: bool) -
         replaced |= packing.steps
     else:
         packing = None
-    as_written = stretch.as_written(inputs, packing.steps if packing else ())
+    as_written = subgraph.as_written(inputs, packing.steps if packing else ())
 
-    end = stretch.steps[-1]
+    end = subgraph.steps[-1]
     user = next(iter(end.users), end)
     last = flow.projection(user) if len(end.users) == 1 and adjoining(end, user, []) else None
 
@@ -61,7 +61,7 @@ def _replace(graph: Graph, flow: Dataflow, stretch: Subgraph, recompute: bool) -
         and only_used_here(set(inputs))
         and adjoining(min(inputs), end, inputs)
         # Under autocast, only a last projection hides the dtype to which tensors promote the value.
-        and (last or not stretch.tensors)
+        and (last or not subgraph.tensors)
     ):
         replaced.update(inputs)
         inputs = inputs[0].all_input_nodes[-1:]
@@ -79,13 +79,13 @@ def _replace(graph: Graph, flow: Dataflow, stretch: Subgraph, recompute: bool) -
         up_comes_first,
         last,
         recompute,
-        len(stretch.steps),
-        any(map(is_in_place, stretch.steps)),
+        len(subgraph.steps),
+        any(map(is_in_place, subgraph.steps)),
         aten.function_of(as_written),
-        _recast_on(stretch),
+        _recast_on(subgraph),
     )
     with graph.inserting_after(end):
-        arguments = order[0], *inputs, *stretch.tensors
+        arguments = order[0], *inputs, *subgraph.tensors
         call = graph.call_function(fusion.function(len(inputs)), arguments)
     call.meta[FUSED] = True
     end.replace_all_uses_with(call)
@@ -95,13 +95,15 @@ def _replace(graph: Graph, flow: Dataflow, stretch: Subgraph, recompute: bool) -
     return fusion
 
 
-def _recast_on(stretch: Subgraph) -> tuple[str, ...]:
+def _recast_on(subgraph: Subgraph) -> tuple[str, ...]:
+    """The device types on which autocast changes the dtype of one of the steps."""
+
     def aten_name(node: Node) -> str:
         if name_of(node) == "truediv" and not isinstance(node.args[0], Node):
             return "reciprocal"
         return "pow" if name_of(node) == "square" else name_of(node)
 
-    names = set(map(aten_name, stretch.steps))
+    names = set(map(aten_name, subgraph.steps))
     return tuple(
         device_type
         for device_type, key in autocast.KEYS.items()

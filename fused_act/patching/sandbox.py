@@ -15,10 +15,10 @@ from typing import Any, NoReturn, Protocol
 
 from torch import Tensor, nn
 
+from fused_act.matching import LeftAlone
 from fused_act.ops.definition import Bound, Op
-from fused_act.patching import bytecode, guards, operations
+from fused_act.patching import bytecode, guards, rules, survey
 from fused_act.patching.guards import ABSENT, ATOMS, SEQUENCES, Guards, Path, same, snapshot
-from fused_act.patching.refusal import LeftAlone
 
 _CALLABLES = (type, types.FunctionType, types.BuiltinFunctionType, functools.partial)
 _FEATURES = ("in_features", "out_features", "nx", "nf")
@@ -79,7 +79,7 @@ class Sandbox:
     def lend(self, value: Any) -> Any:
         """For a value that is guarded already, as data or by its identity."""
         kind = type(value)
-        if kind in ATOMS or _is_plain_member(value) or operations.is_pure(value):
+        if kind in ATOMS or _is_plain_member(value) or rules.is_pure(value):
             return value
         if kind.__module__ == "numpy" and isinstance(value, float):
             return float(value)
@@ -89,7 +89,7 @@ class Sandbox:
             return lent
         if isinstance(value, (Tensor, nn.Module)):
             refuse("uses a tensor or a module that is not its own attribute: register it")
-        if operations.is_operation(value):  # one stand-in for each, so that `is` holds
+        if rules.is_operation(value):  # one stand-in for each, so that `is` holds
             return self._operations.setdefault(id(value), _StandIn(self, value, None))
         replacement = _BUILTINS.get(id(value))
         return functools.partial(replacement, self) if replacement else _StandIn(self, value, None)
@@ -133,7 +133,7 @@ class Sandbox:
         if isinstance(value, nn.Module):
             if not isinstance(target, nn.Module) or target._modules.get(name) is not value:
                 refuse(f"uses {name}, a module that is not its own child: register it")
-            is_projection = operations.is_projection(value)
+            is_projection = survey.is_projection(value)
             require(guards.has_projection if is_projection else guards.has_child, name)
             return _StandIn(self, value, (*path, name))
         # Guards are tested before the call.
@@ -175,7 +175,7 @@ class Sandbox:
         _, target, path = _unwrap(callee)
         if isinstance(target, nn.Module) and path:
             return self._call_child(callee, target, path, args, kwargs)
-        if operations.is_operation(target):
+        if rules.is_operation(target):
             return self.runtime.operate(target, args, kwargs)
         if type(target) is functools.partial:
             function, first, keywords = self.lend((target.func, target.args, target.keywords))
@@ -184,7 +184,7 @@ class Sandbox:
             return self._call_function(target, args, kwargs)
         if isinstance(target, (Op, Bound)):
             refuse("calls an op of fused_act already: fa.mlp would fuse the projections too")
-        if operations.is_activation_class(target) and all(
+        if rules.is_activation_class(target) and all(
             type(argument) in ATOMS for argument in (*args, *kwargs.values())
         ):
             layer, forward = target(*args, **kwargs), self.guards.bind(target, "forward")
@@ -197,7 +197,7 @@ class Sandbox:
         if self.runtime.inlines(child):
             self.guards.require(path[:-1], guards.has_plain_child, path[-1], type(child))
             return self.lend(self.guards.bind(type(child), "forward"))(callee, *args, **kwargs)
-        if not operations.is_torch_layer(child):
+        if not survey.is_torch_layer(child):
             self._called.append(path)
         return self.runtime.child(path, child, args, kwargs)
 
@@ -280,7 +280,7 @@ class _StandIn:
     def __eq__(self, other: object) -> bool:
         """As in ``self.activation == F.silu``."""
         sides = (_unwrap(side)[1] for side in (self, other) if type(side) is _StandIn)
-        if not any(map(operations.is_operation, sides)):
+        if not any(map(rules.is_operation, sides)):
             _StandIn._identifies(self)
         return self is other
 

@@ -6,13 +6,30 @@ from collections.abc import Iterator
 from torch import nn
 
 from fused_act.nn.mlps import MLP, GatedMLP
-from fused_act.patching.operations import features_of, is_projection, is_torch_layer
 
 # transformers' stacked experts call this between their two grouped products.
 _EXPERTS_METHOD = "_apply_gate"
 _GROUPED = ("grouped_mm", "batched_mm", "auto")
 _CONVOLUTIONS = (nn.Conv1d, nn.Conv2d, nn.Conv3d)
 _CONTAINERS = (nn.ModuleList, nn.ModuleDict)
+
+
+def features_of(module: nn.Module) -> tuple[int, int] | None:
+    """In and out, of nn.Linear, of its LoRA and quantised kin, and of GPT-2's Conv1D."""
+    for names in (("in_features", "out_features"), ("nx", "nf")):
+        inputs, outputs = (getattr(module, name, None) for name in names)
+        if isinstance(inputs, int) and isinstance(outputs, int):
+            return inputs, outputs
+    return None
+
+
+def is_projection(module: nn.Module) -> bool:
+    return features_of(module) is not None
+
+
+def is_torch_layer(module: nn.Module) -> bool:
+    """One of torch.nn's without children, which keeps no state in Python."""
+    return type(module).__module__.startswith("torch.nn.") and not module._modules
 
 
 def _projections(module: nn.Module) -> Iterator[nn.Module]:

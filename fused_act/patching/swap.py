@@ -13,10 +13,10 @@ from torch import nn
 from torch.compiler import is_dynamo_compiling
 from torch.nn.utils.parametrize import is_parametrized
 
+from fused_act.matching import LeftAlone, first_line
 from fused_act.ops.checkpoints import as_in_forward
 from fused_act.patching.fused_call import is_dense_float
 from fused_act.patching.plan import Plan, plan_for
-from fused_act.patching.refusal import LeftAlone, first_line
 
 # Pickles hold this attribute, and refer to ``new_module``.
 _PLAN = "_fused_act_plan"

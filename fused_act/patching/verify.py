@@ -7,11 +7,12 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from fused_act.matching import LeftAlone, first_line
 from fused_act.patching.capture import is_activation
 from fused_act.patching.guards import Path
-from fused_act.patching.operations import features_of, is_dropout
-from fused_act.patching.refusal import LeftAlone, first_line
+from fused_act.patching.rules import is_dropout
 from fused_act.patching.sandbox import Sandbox
+from fused_act.patching.survey import features_of
 
 _LARGEST_TENSOR = 2**20
 

@@ -1,4 +1,4 @@
-"""Shows from their spelling that two views are the gate and the up of a packed tensor."""
+"""Recognises two views of a tensor as its gate and up halves, from how the graph takes them."""
 
 import enum
 import operator
@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 from torch.fx import Node
 
 from fused_act.formula.listing import ancestors
-from fused_act.patching.operations import name_of
+from fused_act.matching.nodes import name_of
 
 
 class _Size(enum.Enum):
@@ -27,15 +27,15 @@ _LAYOUTS = {
 
 class Packing(NamedTuple):
     layout: str
-    width: int | None  # the only one for which it holds, or None for any even one
-    steps: set[Node]  # which take the tensor apart
+    width: int | None  # the only width for which the layout holds, or None for any even width
+    steps: set[Node]  # the nodes that split the tensor
 
 
 def packing_of(packed: Node, gate: Node, up: Node) -> Packing | None:
-    parts = _columns(gate, packed), _columns(up, packed)
-    if parts[0] is None or parts[1] is None:
+    gate_part, up_part = _columns(gate, packed), _columns(up, packed)
+    if gate_part is None or up_part is None:
         return None
-    columns, width = (parts[0], parts[1]), None
+    columns, width = (gate_part, up_part), None
     half = max(start if type(start) is int and step == 1 else 0 for start, _, step in columns)
     if half:
         width, sizes = 2 * half, {half: _Size.HALF, 2 * half: None}
@@ -46,7 +46,7 @@ def packing_of(packed: Node, gate: Node, up: Node) -> Packing | None:
 
 
 def _columns(part: Node, packed: Node) -> _Columns | None:
-    """None unless it is a range of the last dimension, with all of every other."""
+    """None unless ``part`` slices the last dimension of ``packed`` and no other."""
     if part.target is operator.getitem and part.args[0] is packed:
         subscript: Any = part.args[1]
         match subscript:
@@ -88,7 +88,7 @@ def _size(value: Any, packed: Node) -> Any:
 
 
 def _is_width(node: Any, packed: Node) -> bool:
-    """``packed.size(-1)``, ``packed.size()[-1]`` or ``packed.shape[-1]``."""
+    """Whether it is ``packed.size(-1)``, ``packed.size()[-1]`` or ``packed.shape[-1]``."""
     if not isinstance(node, Node):
         return False
     if node.target is operator.getitem and isinstance(shape := node.args[0], Node):

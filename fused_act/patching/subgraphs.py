@@ -1,4 +1,4 @@
-"""Finds the elementwise stretches that follow a graph's projections."""
+"""Finds the elementwise subgraphs that follow a graph's projections."""
 
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass
@@ -7,31 +7,27 @@ from typing import Any
 from torch import nn
 from torch.fx import Graph, Node
 
+from fused_act.formula.listing import ancestors
+from fused_act.matching import nodes
+from fused_act.matching.nodes import CASTS, CASTS_BACK, is_elementwise, name_of
 from fused_act.ops.layer import Layer
-from fused_act.patching import operations
+from fused_act.patching import survey
+from fused_act.patching.capture import call_child, path_of
 from fused_act.patching.guards import Path, fetch
-from fused_act.patching.operations import (
-    CASTS,
-    CASTS_BACK,
-    call_child,
-    is_elementwise,
-    name_of,
-    path_of,
-)
 
-FUSED = "fused"  # in a node's meta, for the calls that replace stretches
+FUSED = "fused"  # This key of a node's meta marks a call that has replaced a subgraph.
 
 
 @dataclass
 class Subgraph:
-    steps: list[Node]  # the last gives its value
+    steps: list[Node]  # in order; the last gives the result
     inputs: list[Node]  # one or two
     tensors: list[Node]  # parameters, and what is computed from them alone
-    # What gives a cast its dtype, and the input that has the same one.
+    # Maps each node that gives a cast its dtype to the input that has the same dtype.
     dtypes: Mapping[Node, Node]
 
     def formula(self) -> Graph:
-        """As an op computes it, which widens and rounds by itself, and writes to no input."""
+        """The graph without casts or in-place flags, since an op widens and rounds by itself."""
         graph, copies = _with_placeholders([*self.inputs, *self.tensors])
         for node in self.steps:
             if name_of(node) in CASTS:
@@ -43,7 +39,7 @@ class Subgraph:
         return graph
 
     def as_written(self, inputs: list[Node], before: Collection[Node]) -> Graph:
-        """From those inputs and its tensors, through the steps ``before`` it."""
+        """The unchanged graph, from ``inputs`` and its tensors, with the steps ``before`` it."""
         graph, copies = _with_placeholders([*inputs, *self.tensors])
         for node in sorted(before):
             copies[node] = graph.node_copy(node, copies.__getitem__)
@@ -68,7 +64,9 @@ class Dataflow:
 
     def __init__(self, module: nn.Module, graph: Graph, packed_input: bool) -> None:
         self._module, self._nodes = module, list(graph.nodes)
-        self.sources: dict[Node, Node] = {}  # a projection's result or a view of it, to that
+        self.sources: dict[
+            Node, Node
+        ] = {}  # from a projection's result, or its view, to the result
         self._tensors: set[Node] = set()
         self._members: set[Node] = set()
         for position, node in enumerate(self._nodes):
@@ -85,7 +83,7 @@ class Dataflow:
                 self._tensors.add(node)
         elif not isinstance(first, Node) and not is_elementwise(node):
             return
-        elif name_of(node) in operations.SPLITTING and first in self.sources:
+        elif name_of(node) in nodes.SPLITTING and first in self.sources:
             self.sources[node] = self.sources[first]
         elif node.op == "call_method" and node.target in CASTS:
             known = all(self._dtype_source(like) for like in node.args[1:])
@@ -93,7 +91,7 @@ class Dataflow:
                 self._members.add(node)
         elif not is_elementwise(node):
             return
-        elif operations.is_in_place(node):
+        elif nodes.is_in_place(node):
             if first in values and operands == {first} and self._is_private(first):
                 self._members.add(node)
         elif operands <= self._tensors:
@@ -102,7 +100,7 @@ class Dataflow:
             self._members.add(node)
 
     def _is_parameter(self, path: Path) -> bool:
-        """A scalar or a vector, which nothing in the forward can write to."""
+        """Whether it is a float scalar or vector that nothing in the forward can write to."""
         tensor = fetch(self._module, path)
         for node in self._nodes:
             if node.target is call_child and path[: len(path_of(node))] == path_of(node):
@@ -113,8 +111,8 @@ class Dataflow:
         return bool(tensor.is_floating_point() and tensor.ndim <= 1)
 
     def _is_private(self, node: Node) -> bool:
-        """Nothing else could see a write to it."""
-        is_new = node in self._members and not operations.may_return_operand(node)
+        """Whether a write to the node's value would be seen by nothing else."""
+        is_new = node in self._members and not nodes.may_return_operand(node)
         return len(node.users) == 1 and (is_new or self.projection(node) is not None)
 
     def _possible_writer(self, node: Node, but: Collection[Node] = ()) -> Node | None:
@@ -122,10 +120,10 @@ class Dataflow:
         for user in node.users:
             if user in but or FUSED in user.meta or self.projection(user):
                 continue
-            if name_of(user) in operations.SPLITTING or operations.may_return_operand(user):
+            if name_of(user) in nodes.SPLITTING or nodes.may_return_operand(user):
                 if writer := self._possible_writer(user, but):
                     return writer
-            elif not operations.only_reads(user):
+            elif not nodes.only_reads(user):
                 return user
         return None
 
@@ -135,23 +133,23 @@ class Dataflow:
         return self.sources.get(like) if isinstance(like, Node) else None
 
     def projection(self, node: Node) -> Path | None:
-        """The child's name, if the node is a plain call of one."""
+        """The child's path, if the node is a plain call of one."""
         if node.target is not call_child or len(node.args) != 3 or node.kwargs:
             return None
-        is_projection = operations.is_projection(fetch(self._module, path_of(node)))
+        is_projection = survey.is_projection(fetch(self._module, path_of(node)))
         return path_of(node) if is_projection and isinstance(node.args[2], Node) else None
 
     def is_inert(self, node: Node) -> bool:
         return node in self._tensors or node.target in (fetch, getattr)
 
-    def last_stretch(self) -> Subgraph | None:
-        """The longest that has one result, at most two inputs, and their dtype."""
+    def last_subgraph(self) -> Subgraph | None:
+        """The last subgraph that has at most two inputs, and one result in their dtype."""
         ends = (node for node in reversed(self._nodes) if node in self._members)
-        return next(filter(None, map(self._stretch_to, ends)), None)
+        return next(filter(None, map(self._subgraph_to, ends)), None)
 
-    def why_no_stretch(self) -> str:
+    def why_no_subgraph(self) -> str:
         names = {name_of(node) for node in self._nodes if is_elementwise(node)}
-        has_activation = not operations.LINEAR.issuperset(names)
+        has_activation = not nodes.LINEAR.issuperset(names)
         if has_activation and any(name_of(node) == "float" for node in self._members):
             return "no activation in float32 is fused unless it is cast to the projection's dtype"
         for source in self.sources.values():
@@ -161,19 +159,19 @@ class Dataflow:
             name = name_of(user) if child is None else ".".join(path_of(user))
             if isinstance(child, Layer):
                 return f"{name} is an op of fused_act: fa.nn's MLPs fuse the projections too"
-            if operations.is_activation_name(name_of(user)):
+            if nodes.is_activation_name(name_of(user)):
                 return f"{name} is not fused: write it out of place, with chunk if it is gated"
             if has_activation:
                 return (
                     f"a projection's result goes to {name}, which is not known only to read it: "
                     "give it, or its chunks, straight to the activation"
                 )
-            if child is not None and not operations.is_torch_layer(child):
+            if child is not None and not survey.is_torch_layer(child):
                 return f"{name} is not a known activation: write it with PyTorch's own functions"
         return "no activation follows its projections"
 
-    def _stretch_to(self, end: Node) -> Subgraph | None:
-        own = _reached(end, self._members)
+    def _subgraph_to(self, end: Node) -> Subgraph | None:
+        own = ancestors(end, within=self._members)
         steps, names = sorted(own), [name_of(node) for node in sorted(own)]
         operands = dict.fromkeys(
             x
@@ -194,16 +192,7 @@ class Dataflow:
             and len(inputs) <= 2
             and len(dtypes) == len(sources)
             and ("float" not in names or names[-1] in CASTS_BACK)
-            and not operations.LINEAR.union(CASTS).issuperset(names)
+            and not nodes.LINEAR.union(CASTS).issuperset(names)
             and not any(self._possible_writer(source, but=own) for source in by_source)
         )
         return Subgraph(steps, inputs, tensors, dtypes) if fits else None
-
-
-def _reached(end: Node, allowed: set[Node]) -> set[Node]:
-    found, pending = set(), [end]
-    while pending:
-        if (node := pending.pop()) in allowed and node not in found:
-            found.add(node)
-            pending += node.all_input_nodes
-    return found

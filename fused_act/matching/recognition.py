@@ -1,4 +1,4 @@
-"""Which op a stretch is: a built-in that is the same function, or else a new one."""
+"""Finds the built-in op that is the same function as an elementwise graph, or defines a new op."""
 
 import inspect
 import itertools
@@ -12,15 +12,11 @@ from torch.fx import Graph
 
 from fused_act.backends import aten
 from fused_act.formula import cache, tracing
+from fused_act.matching import LeftAlone, algebra, first_line
+from fused_act.matching.nodes import name_of, spelling
 from fused_act.ops.definition import Op, define
 from fused_act.ops.names import built_in_ops
-from fused_act.patching import algebra
-from fused_act.patching.capture import spelling
-from fused_act.patching.operations import name_of
-from fused_act.patching.refusal import LeftAlone, first_line
-from fused_act.patching.stretches import Subgraph
 
-_Function = Callable[..., Tensor]
 _NON_FINITE = (math.inf, -math.inf, math.nan, 0.5)
 
 
@@ -28,42 +24,52 @@ class Match(NamedTuple):
     op: Op
     options: dict[str, Any]
     label: str
-    swapped: bool = False  # the stretch's first input is the op's second
+    swapped: bool = False  # the graph's first input is the op's second
+
+    def apply(self, *operands: Tensor) -> Tensor:
+        """Calls the op with the graph's arguments."""
+        arity, order = self.op._signature.formula.arity, -1 if self.swapped else 1
+        keywords = self.options | tensor_keywords(operands[arity:])
+        return self.op(*operands[:arity][::order], **keywords)
 
 
 _matches: dict[tuple[Any, ...], Match] = {}
 
 
-def recognise(stretch: Subgraph) -> Match:
-    graph, arity = stretch.formula(), len(stretch.inputs)
+def recognise(graph: Graph, arity: int) -> Match:
+    """The graph takes ``arity`` inputs, then any tensor parameters, and returns a 1-tuple.
+
+    It has no casts and writes to no input. Raises ``LeftAlone`` if no op can compute it.
+    """
     key = (arity, *spelling(graph))
     if key not in _matches:
-        _matches[key] = _match(graph, arity, len(stretch.tensors), cache.digest(key)[:12])
+        _matches[key] = _match(graph, arity, cache.digest(key)[:12])
     return _matches[key]
 
 
-def _match(graph: Graph, arity: int, tensors: int, digest: str) -> Match:
+def _match(graph: Graph, arity: int, digest: str) -> Match:
+    tensors = len(graph.find_nodes(op="placeholder")) - arity
     run, numbers = aten.function_of(graph), _numbers(graph)
     probes, non_finite = _probes(arity, tensors, numbers), _grid(_NON_FINITE, arity, tensors)
     _check_is_differentiable(run, probes)
     expected = _with_gradients(lambda *operands: run(*operands)[0], probes)
 
-    def agrees(function: _Function) -> bool:
-        """A second line of defence, which also compares the derivatives."""
+    def agrees(match: Match) -> bool:
+        """Checks the match numerically, which also compares the derivatives."""
         # 1 + tanh and 1 + erf have only this absolute accuracy in their tails.
         floor = 1e-13 * math.prod(probe.abs().clamp(min=1) for probe in probes[:arity])
         return all(
             ((a - b).abs() <= 1e-8 * b.abs() + floor)[b.isfinite()].all()
-            for a, b in zip(_with_gradients(function, probes), expected)
-        ) and torch.equal(function(*non_finite).isfinite(), run(*non_finite)[0].isfinite())
+            for a, b in zip(_with_gradients(match.apply, probes), expected)
+        ) and torch.equal(match.apply(*non_finite).isfinite(), run(*non_finite)[0].isfinite())
 
     for match in () if tensors else _equal_built_ins(graph, arity, numbers):
-        if agrees(_applied(match)):
+        if agrees(match):
             return match
     names = ", ".join(dict.fromkeys(name_of(n) for n in graph.nodes if n.op.startswith("call")))
     match = Match(_defined(run, arity, tensors, f"patched_{digest}"), {}, f"an op of {names}")
     try:
-        if agrees(_applied(match)):
+        if agrees(match):
             return match
     except RuntimeError as error:
         raise LeftAlone(f"its activation cannot be fused ({first_line(error)})") from None
@@ -72,12 +78,6 @@ def _match(graph: Graph, arity: int, tensors: int, digest: str) -> Match:
 
 def tensor_keywords(tensors: Sequence[Any]) -> dict[str, Any]:
     return {f"tensor_{i}": tensor for i, tensor in enumerate(tensors)}
-
-
-def _applied(match: Match) -> _Function:
-    arity, order = match.op._signature.formula.arity, -1 if match.swapped else 1
-    op: _Function = match.op
-    return lambda *x: op(*x[:arity][::order], **match.options, **tensor_keywords(x[arity:]))
 
 
 def _check_is_differentiable(run: Callable[..., Any], probes: list[Tensor]) -> None:
@@ -94,14 +94,14 @@ def _check_is_differentiable(run: Callable[..., Any], probes: list[Tensor]) -> N
 
 
 def _numbers(graph: Graph) -> list[float]:
-    """The sizes of its constants, among which are any limit and any alpha."""
+    """The magnitudes of the graph's constants, which are the candidates for a limit or an alpha."""
     arguments = (x for node in graph.nodes for x in (*node.args, *node.kwargs.values()))
     sizes = {abs(float(x)) for x in arguments if type(x) in (int, float)}
     return sorted(size for size in sizes if 0 < size < math.inf)
 
 
 def _probes(arity: int, tensors: int, numbers: list[float]) -> list[Tensor]:
-    """Every pair of ordinary, huge and tiny inputs, and of those on each side of each constant."""
+    """A grid of ordinary, huge and tiny inputs, with a point on each side of each constant."""
     sizes = [10 ** (exponent / 3 + 0.01) for exponent in range(-9, 10)] + [1e-9, 1e5, 1e9, 1e15]
     sizes += [number * factor for number in numbers for factor in (0.99, 1.01)]
     return _grid([0, *sizes, *(-size for size in sizes)], arity, tensors)
@@ -112,14 +112,14 @@ def _grid(values: Sequence[float], arity: int, tensors: int) -> list[Tensor]:
     return [*inputs, *(torch.tensor(0.3 + 0.4 * i, dtype=torch.float64) for i in range(tensors))]
 
 
-def _with_gradients(function: _Function, probes: list[Tensor]) -> list[Tensor]:
+def _with_gradients(function: Callable[..., Tensor], probes: list[Tensor]) -> list[Tensor]:
     inputs, tensors = (
         [p.clone().requires_grad_() for p in probes if bool(p.ndim) == dims]
         for dims in (True, False)
     )
     value = function(*inputs, *tensors)
     results = [value.detach(), *tracing.gradients(value, inputs, torch.ones_like(value))]
-    if tensors:  # whose gradients are sums, in which huge terms would drown the others
+    if tensors:  # Their gradients are sums, in which huge terms would drown the others.
         ordinary = torch.stack(inputs).abs().amax(0) < 30
         results += tracing.gradients(value, tensors, ordinary.double())
     return results
@@ -159,5 +159,5 @@ def _defined(run: Callable[..., Any], arity: int, tensors: int, name: str) -> Op
     declared += [declare(name, declare.KEYWORD_ONLY) for name in names]
     formula.__signature__ = inspect.Signature(declared)  # type: ignore[attr-defined]
     formula.__annotations__ = dict.fromkeys(names, Tensor)
-    formula.__module__ = "patched"  # which makes it a user's op
+    formula.__module__ = "patched"  # This makes it a user's op, and not a built-in.
     return define(formula, name=name)

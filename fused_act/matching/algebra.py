@@ -1,4 +1,4 @@
-"""Shows a stretch equal to a built-in on every input, which no choice of probes could.
+"""Proves that a graph equals a built-in op on every input, which no set of test inputs could.
 
 Both become polynomials in their inputs and in a few functions, such as σ, of other polynomials.
 """
@@ -12,20 +12,20 @@ from typing import Any
 
 from torch.fx import Graph, map_arg
 
-from fused_act.patching.operations import name_of
+from fused_act.matching.nodes import name_of
 
 _MAX_TERMS = 64
 
 
 class Polynomial:
     def __init__(self, terms: Mapping[tuple[str, ...], float]) -> None:
-        """Each term's sorted factors, and its coefficient."""
+        """``terms`` maps each term's sorted factors to its coefficient."""
         self.terms = {factors: number for factors, number in terms.items() if number}
         if len(self.terms) > _MAX_TERMS:
             raise OverflowError
 
     def __repr__(self) -> str:
-        """To eight digits, since models write √(2/π) out."""
+        """Coefficients have eight digits, since models write √(2/π) as a rounded literal."""
         return " + ".join(f"{n:.7e}{''.join(factors)}" for factors, n in sorted(self.terms.items()))
 
     def __add__(self, other: Any) -> "Polynomial":
@@ -135,8 +135,8 @@ _FUNCTIONS: dict[str, Callable[..., Any]] = {
     "leaky_relu": lambda x, negative_slope=0.01: _factor("leaky_relu", x, negative_slope),
     **{name: functools.partial(_factor, name) for name in ("erf", "sqrt")},
 }
-# As textbooks write them, where the ops' own formulas are written for accuracy. One that is missing
-# here has the name of a function above, or is never matched, and then an op is made for it.
+# These are the textbook forms, whereas the ops' own formulas are written for accuracy. A built-in
+# that is in neither table is never matched, and a new op is defined in its place.
 _BUILT_INS: dict[str, Callable[..., Any]] = {
     "relu_sq": lambda x: _relu(x) * _relu(x),
     "quick_gelu": lambda x: x * _sigmoid(1.702 * x),
@@ -153,7 +153,7 @@ _BUILT_INS: dict[str, Callable[..., Any]] = {
 
 
 def form_of_graph(graph: Graph, inputs: Sequence[Polynomial]) -> str | None:
-    """None if it has a function or an argument that is not known here."""
+    """The graph's normal form, or None if it has a function or an argument not known here."""
     values: dict[Any, Any] = dict(zip(graph.find_nodes(op="placeholder"), inputs))
     *steps, output = graph.nodes
     try:
