@@ -4,6 +4,7 @@ from collections.abc import Callable
 
 import torch
 
+from fused_act.internals import pytorch
 from fused_act.internals.optional import Integration
 
 _RAW_QUERIES = Integration("torch's raw CUDA streams", "each launch takes longer")
@@ -17,7 +18,7 @@ def indexed(device: torch.device) -> torch.device:
 
 
 def moved(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
-    """For a tensor on that device, or a single number on the CPU.
+    """The tensor is on that device already, or is a single number on the CPU.
 
     The number travels as a kernel's argument, as in PyTorch's own ops. A copy would wait for the
     GPU, and so could not be captured in a CUDA graph.
@@ -36,13 +37,11 @@ def capability_of(device: torch.device) -> int:
 
 
 def launch_queries() -> tuple[Callable[[], int], Callable[[int], int]]:
-    """For the current device's index, and a device's current stream.
+    """Functions that give the current device's index, and a device's current stream.
 
-    torch.cuda's own functions for these cost more than the launch. A build for the CPU has neither.
+    torch.cuda's public functions for these cost more than the launch.
     """
-    raw = _RAW_QUERIES.attempt(
-        lambda: (torch._C._cuda_getDevice, torch._C._cuda_getCurrentRawStream)
-    )
+    raw = _RAW_QUERIES.attempt(pytorch.raw_cuda_queries)
     return raw or (torch.cuda.current_device, lambda i: torch.cuda.current_stream(i).cuda_stream)
 
 

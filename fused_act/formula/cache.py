@@ -1,4 +1,4 @@
-"""Traced built-ins and CuTe kernels on disk: each spares a new process seconds of work."""
+"""Stores traced built-ins and CuTe kernels on disk, which saves a new process seconds of work."""
 
 import contextlib
 import functools
@@ -60,7 +60,7 @@ def write(path: Path, content: bytes) -> None:
 
 def load_or_make(key: object, make: Callable[[], bytes]) -> bytes:
     path = directory() / f"{digest(source_digest(), key)}.gz"
-    # gzip is here for its checksum: a damaged file is made again, never believed.
+    # gzip is here for its checksum: a damaged file is detected and made again.
     with contextlib.suppress(OSError, EOFError, zlib.error):
         if content := gzip.decompress(path.read_bytes()):
             return content

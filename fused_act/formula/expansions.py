@@ -55,14 +55,6 @@ def fast_div(x: Any, divisor: Any) -> Any:
     return x * torch.reciprocal(divisor)
 
 
-def exact_reciprocal(x: Any) -> Any:
-    return div_rn(1.0, x)
-
-
-def full_range_reciprocal(x: Any) -> Any:
-    return div(1.0, x)
-
-
 def remainder(x: Any, divisor: Any) -> Any:
     rest = torch.fmod(x, divisor)
     wrong_sign = torch.logical_and(rest != 0, torch.logical_xor(rest < 0, divisor < 0))
@@ -115,7 +107,7 @@ def within_one_turn(periodic: Callable[[Any], Any]) -> Callable[[Any], Any]:
 
     def reduced(x: Any) -> Any:
         turns = torch.round(x * (1 / math.tau))
-        # The first part of 2π is so short that its product is exact.
+        # The first part of 2π is so short that multiplying by it is exact.
         return periodic(x - turns * 6.28125 - turns * (math.tau - 6.28125))
 
     return reduced

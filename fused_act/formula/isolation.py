@@ -23,7 +23,7 @@ _queues: dict[int, _Requests] = {}
 def _requests(process: int) -> _Requests:
     """One thread for each process, since tracing patches torch.fx's globals and must take turns.
 
-    It never ends, as an executor's would: without a GPU, torch 2.11 keeps a global pointer into
+    Unlike an executor's, it never ends: without a GPU, torch 2.11 keeps a global pointer into
     the first thread that made a fake tensor.
     """
     # setdefault is atomic. With functools.cache, two first callers would each start a thread.

@@ -1,5 +1,6 @@
 """Rewrites a graph of primitives into those that a GPU back end spells directly."""
 
+import functools
 from collections.abc import Callable, Collection
 from typing import Any, NamedTuple
 
@@ -12,10 +13,7 @@ from fused_act.formula.listing import ancestors, constant
 from fused_act.formula.primitives import PRIMITIVES, Primitive, primitive_name
 
 _Expansion = Callable[..., Any]
-_EXACT: dict[str, _Expansion] = {
-    "div": expansions.div_rn,
-    "reciprocal": expansions.exact_reciprocal,
-}
+_EXACT = {"div": expansions.div_rn, "reciprocal": functools.partial(expansions.div_rn, 1.0)}
 
 
 class Target(NamedTuple):
@@ -60,10 +58,10 @@ def lower(graph: Graph, target: Target, parameters: Collection[Node] = ()) -> No
 def _divisions(graph: Graph, parameters: Collection[Node]) -> dict[Node, _Expansion]:
     """A GPU's usual division is 2 ulps off. Some must be exact, and some can be cheaper.
 
-    Its reciprocal takes a subnormal number for zero, which suits only the expansions' own.
+    The hardware's reciprocal flushes subnormal inputs, which is safe only inside the expansions.
     """
     steps = steps_of(graph)
-    # Or floor(x / step) could be one too low where the step divides x.
+    # Otherwise floor(x / step) could be one too low where the step divides x.
     exact = ancestors(*(node for node, row in steps.items() if row.stepped))
     varying = set(graph.find_nodes(op="placeholder")).difference(parameters)
     divisions: dict[Node, _Expansion] = {}
@@ -76,7 +74,7 @@ def _divisions(graph: Graph, parameters: Collection[Node]) -> dict[Node, _Expans
         elif name == "div" and node in varying and node.args[1] not in varying:
             divisions[node] = _by_parameter
         elif name == "reciprocal" and node in varying and _may_be_subnormal(node.args[0]):
-            divisions[node] = expansions.full_range_reciprocal
+            divisions[node] = functools.partial(expansions.div, 1.0)
     return divisions
 
 
@@ -87,7 +85,7 @@ def _may_be_subnormal(node: Any) -> bool:
 
 
 def _by_parameter(x: Any, divisor: Any) -> Any:
-    """The inverse is taken once for many elements, as PyTorch takes a number's."""
+    """Multiplies by an inverse that many elements share, as PyTorch does for a number."""
     if divisor.node.target is constant and divisor.node.args[0]:
         return x * (1 / divisor.node.args[0])
     return x * expansions.div(1.0, divisor)

@@ -1,4 +1,4 @@
-"""A dry run of a formula, which names what is not elementwise in its author's own terms.
+"""A dry run of a formula, which reports what is not elementwise by the call its author wrote.
 
 It takes microseconds for each operation, where tracing takes milliseconds.
 """
@@ -7,9 +7,9 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NoReturn
 
 import torch
-from torch.utils._python_dispatch import TorchDispatchMode
 
 from fused_act.formula.substitutes import Substitutes
+from fused_act.internals.pytorch import TorchDispatchMode
 
 MAX_NODES = 2000
 
@@ -39,7 +39,7 @@ class Mistake(Exception):
 
 
 class _NoShape(tuple[int, ...]):
-    """It may be handed on, as to torch.zeros, but not read."""
+    """A shape that may be passed on, for instance to torch.zeros, but not read."""
 
     def _refuse(self, *_: Any) -> NoReturn:
         raise Mistake(f"it reads a tensor's shape, {_SHAPE}")
@@ -123,7 +123,7 @@ def rehearse(
     examples: Sequence[torch.Tensor],
     decompositions: Mapping[Any, Any],
 ) -> None:
-    # A derivative is several times its function, whose own size has been checked.
+    # A derivative is several times as large as its function, whose own size has been checked.
     limit = MAX_NODES * (50 if examples[0].requires_grad else 1)
     with Substitutes(), _Calls() as calls, _Operations(calls, decompositions, limit):
         results = function(*examples)

@@ -1,8 +1,8 @@
 """Sine and cosine for Triton's kernels. Only their generated math imports this.
 
-libdevice's branch for each element, in case its angle is huge, which keeps a thread's elements from
-overlapping. These branch once for a tile, and then take 14 instructions. Their error is
-3e-7 of the value up to an angle of 4096, and an absolute 4e-7 beyond.
+libdevice's versions branch for each element, in case its angle is huge, which keeps a thread's
+elements from overlapping. These branch once for a tile, and then take 14 instructions. Their error
+is 3e-7 of the value up to an angle of 4096, and an absolute 4e-7 beyond.
 """
 
 import triton
@@ -44,7 +44,7 @@ def _made_small(x):
 
 @triton.jit
 def _within_one_turn(x):
-    """Payne and Hanek's way: only 64 bits of 1 / 2π, which the exponent picks, matter."""
+    """Payne-Hanek reduction: only 64 bits of 1 / 2π, which the exponent picks, matter."""
     bits = x.to(tl.uint32, bitcast=True)
     mantissa, first_bit = (bits & 0x7FFFFF) | 0x800000, ((bits >> 23) & 0xFF) - 118
     high, low = _window(first_bit, 0), _window(first_bit, 1)

@@ -7,14 +7,14 @@ from typing import Any, NamedTuple
 import torch
 from torch.fx import Node, Proxy
 
-from fused_act.formula import derivatives, expansions
+from fused_act.formula import expansions, substitutes
 
 
 class Fast(NamedTuple):
     """What precision="fast" uses instead, on NVIDIA GPUs."""
 
     expansion: Callable[..., Proxy]
-    capability: int = 70  # the least
+    capability: int = 70  # the lowest that supports it
     only_16_bit: bool = False  # its error would show in a float32 result
 
 
@@ -26,20 +26,20 @@ class Primitive:
     cute: Callable[..., Any] | None = None
     # An instruction that Triton and Inductor use instead on NVIDIA GPUs.
     ptx: str | None = None
-    # Its name among Inductor's operations, if that is another.
+    # Its name among Inductor's operations, if that differs.
     inductor: str | None = None
     # The function of `cute.arch` that computes two results at once, on GPUs that can.
     paired: str | None = None
     # The same function in terms of other primitives, shared by every back end.
     expansion: Callable[..., Proxy] | None = None
-    # The first that suits the GPU and the dtype is taken.
+    # Forms for precision="fast". The first that suits the GPU and the dtype is used.
     fast: tuple[Fast, ...] = ()
     # What runs it through ATen, if not the function of that name in torch.
     aten: Callable[..., torch.Tensor] | None = None
     # A letter for each operand and for the result: "f" is a float, "b" a boolean.
     takes: str = "f"
     gives: str = "f"
-    # It jumps, so an operand's last bit matters.
+    # It is discontinuous, so an operand's last bit matters.
     stepped: bool = False
     # A formula cannot call it: only expansions or derivatives do.
     internal: bool = False
@@ -134,10 +134,10 @@ PRIMITIVES = {
     "erfcx": _library("erfcx", None, aten=torch.special.erfcx),
     "erfinv": _library("erfinv", None),
     "lgamma": _library("lgamma", None),
-    "bessel_j0": _library("j0", None, aten=derivatives.bessel_j0),
-    "bessel_j1": _library("j1", None, aten=derivatives.bessel_j1),
-    "bessel_y0": _library("y0", None, aten=derivatives.bessel_y0),
-    "bessel_y1": _library("y1", None, aten=derivatives.bessel_y1),
+    "bessel_j0": _library("j0", None, aten=substitutes.bessel_j0),
+    "bessel_j1": _library("j1", None, aten=substitutes.bessel_j1),
+    "bessel_y0": _library("y0", None, aten=substitutes.bessel_y0),
+    "bessel_y1": _library("y1", None, aten=substitutes.bessel_y1),
     "i0": _library("cyl_bessel_i0", None),
     "i1": _library("cyl_bessel_i1", None, aten=torch.special.i1),
     "floor": _library("floor", "floor", stepped=True),
@@ -150,7 +150,7 @@ PRIMITIVES = {
     "fmod": _library("fmod", None, "ff", stepped=True),
     "remainder": Primitive(expansion=expansions.remainder, takes="ff", stepped=True),
     "copysign": _library("copysign", "copysign", "ff"),
-    "nextafter": _library("nextafter", None, "ff", aten=derivatives.nextafter),
+    "nextafter": _library("nextafter", None, "ff", aten=substitutes.nextafter),
     "maximum": _extremum("tl.maximum", "max"),
     "minimum": _extremum("tl.minimum", "min"),
     "clamp": Primitive(takes="fff", decomposed=True),
@@ -186,5 +186,5 @@ PRIMITIVES = {
 
 
 def primitive_name(node: Node) -> str:
-    """Of a node of ATen's or of ours. Those of torch.special go by their names within it."""
+    """The name of an ATen op or a primitive, without an overload or the prefix ``special_``."""
     return getattr(node.target, "__name__", "").partition(".")[0].removeprefix("special_")

@@ -1,4 +1,4 @@
-"""Stand-ins, while a formula is traced, for the PyTorch functions that a trace would get wrong."""
+"""Replaces the PyTorch functions that a trace would get wrong, while a formula is traced."""
 
 import functools
 from collections.abc import Callable
@@ -6,15 +6,66 @@ from typing import Any
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor
+from torch import Tensor, special
 
-from fused_act.formula import derivatives
+from fused_act.internals import pytorch
+
+_Function = Callable[..., Tensor]
+
+
+def _with_slope(function: _Function, slope: Callable[[Tensor], Tensor]) -> _Function:
+    """Adds a derivative that PyTorch lacks. A Bessel function's would be zero without any error.
+
+    ``slope`` is the derivative by the first operand, and that by the other is zero.
+    """
+
+    class Differentiable(torch.autograd.Function):
+        generate_vmap_rule = True
+
+        @staticmethod
+        def forward(x: Tensor, other: Tensor | None) -> Tensor:
+            return function(x) if other is None else function(x, other)
+
+        @staticmethod
+        def setup_context(ctx: Any, inputs: Any, output: Tensor) -> None:
+            ctx.save_for_backward(inputs[0])
+            ctx.save_for_forward(inputs[0])
+
+        @staticmethod
+        def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
+            return grad * slope(*ctx.saved_tensors), None
+
+        @staticmethod
+        def jvp(ctx: Any, tangent: Tensor, _other: Any) -> Tensor:
+            return tangent * slope(*ctx.saved_tensors)
+
+    def differentiable(input: Tensor, other: Tensor | None = None) -> Tensor:
+        operands = (input, None) if other is None else torch.broadcast_tensors(input, other)
+        with pytorch.with_transforms():
+            result: Tensor = Differentiable.apply(*operands)
+        return result
+
+    differentiable.__name__ = differentiable.__qualname__ = function.__name__
+    return differentiable
+
+
+def _j1_slope(x: Tensor) -> Tensor:
+    tiny = x.abs() < 1e-18
+    return bessel_j0(x) - torch.where(tiny, 0.5, bessel_j1(x) / torch.where(tiny, 1.0, x))
+
+
+bessel_j0: _Function = _with_slope(special.bessel_j0, lambda x: -bessel_j1(x))
+bessel_j1: _Function = _with_slope(special.bessel_j1, _j1_slope)
+bessel_y0: _Function = _with_slope(special.bessel_y0, lambda x: -bessel_y1(x))
+bessel_y1: _Function = _with_slope(special.bessel_y1, lambda x: bessel_y0(x) - bessel_y1(x) / x)
+nextafter = _with_slope(torch.nextafter, torch.ones_like)
+
 
 # The arguments have PyTorch's names, since callers use them as keywords.
 
 
 def _ldexp(input: Tensor, other: Tensor) -> Tensor:
-    # In two steps, since 2ⁿ may be out of range where the product is not.
+    # In two steps, since 2ⁿ may be out of range where the result is not.
     first = other.detach().float().clamp(-126, 126)
     return input * torch.exp2(first) * torch.exp2(other - first)
 
@@ -57,22 +108,22 @@ def _clamp(input: Tensor, min: Any = None, max: Any = None) -> Tensor:
     return torch.clamp(input, *(b if b is None else torch.as_tensor(b) for b in (min, max)))
 
 
-_ALWAYS: dict[str, Callable[..., Tensor]] = {
-    "special_bessel_j0": derivatives.bessel_j0,
-    "special_bessel_j1": derivatives.bessel_j1,
-    "special_bessel_y0": derivatives.bessel_y0,
-    "special_bessel_y1": derivatives.bessel_y1,
-    "special_modified_bessel_i0": torch.special.i0,
-    "special_modified_bessel_i1": torch.special.i1,
-    "nextafter": derivatives.nextafter,
+_ALWAYS: dict[str, _Function] = {
+    "special_bessel_j0": bessel_j0,
+    "special_bessel_j1": bessel_j1,
+    "special_bessel_y0": bessel_y0,
+    "special_bessel_y1": bessel_y1,
+    "special_modified_bessel_i0": special.i0,
+    "special_modified_bessel_i1": special.i1,
+    "nextafter": nextafter,
     "ldexp": _ldexp,
     **dict.fromkeys(
         ("floor_divide", "__floordiv__"), functools.partial(torch.div, rounding_mode="floor")
     ),
     "rrelu": _rrelu,
 }
-# PyTorch's take numbers after this many tensors, but a traced float parameter is a tensor too.
-_WITH_PARAMETERS: dict[str, tuple[int, Callable[..., Tensor]]] = {
+# PyTorch's functions take only numbers after this many tensors, but a traced float is a tensor.
+_WITH_PARAMETERS: dict[str, tuple[int, _Function]] = {
     "leaky_relu": (1, _leaky_relu),
     "elu": (1, _elu),
     "celu": (1, lambda input, alpha: _elu(input, alpha, 1 / alpha)),

@@ -1,4 +1,4 @@
-"""Traces a function of tensors, autograd included, down to the primitives."""
+"""Traces a function of tensors, which may call autograd, down to the primitives."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -10,6 +10,7 @@ from fused_act.formula.listing import Listing
 from fused_act.formula.mistakes import Mistake, rehearse
 from fused_act.formula.substitutes import Substitutes
 from fused_act.formula.translation import translate
+from fused_act.internals import pytorch
 
 _Tensors = Sequence[torch.Tensor]
 
@@ -49,7 +50,7 @@ def slope_first(function: Callable[..., torch.Tensor]) -> Callable[..., _Tensors
 def trace(
     name: str, function: Callable[..., _Tensors], arguments: int, *, differentiable: int
 ) -> Listing:
-    """Traces ``function`` over that many float32 tensors, of which the first need gradients."""
+    """Traces it on ``arguments`` float32 scalars. The first ``differentiable`` require grad."""
 
     def examples(leaves: int) -> _Tensors:
         return [
@@ -84,16 +85,12 @@ def trace(
 
 
 def _decompositions() -> dict[Any, Callable[..., Any]]:
-    from torch._decomp import core_aten_decompositions, get_decompositions
-
     aten = torch.ops.aten
-    table: dict[Any, Callable[..., Any]] = dict(core_aten_decompositions())
     extra = [aten.clamp, aten.elu, aten.gelu, aten.hardtanh, aten.leaky_relu, aten.relu]
-    table |= get_decompositions(extra)
+    table = pytorch.decompositions(extra)
     for shrink in (aten.softshrink_backward, aten.hardshrink_backward):
         table[shrink.default] = lambda grad, x, lambd: torch.where(x.abs() <= lambd, 0.0, grad)
     # `translate` has its own rule for each of these.
-    own = aten.detach, aten.sigmoid_backward, aten.ones_like, aten.zeros_like, aten._prelu_kernel
-    for packet in own:
-        table.pop(packet.default, None)
+    for name in ("detach", "sigmoid_backward", "ones_like", "zeros_like", "_prelu_kernel"):
+        table.pop(getattr(aten, name).default, None)
     return table

@@ -1,4 +1,4 @@
-"""Translates a traced ATen graph into primitives, and refuses what has none."""
+"""Translates a traced ATen graph into primitives, and refuses an op that has no primitive."""
 
 from typing import Any
 
@@ -134,7 +134,7 @@ class _Translator:
         return self._step("mul", self._power(base, exponent - 1), base)
 
     def _literal(self, node: Node) -> float:
-        """A tensor that the function made from a number. Any other could change after tracing."""
+        """The value of a tensor made from a number. Any other tensor could change after tracing."""
         tensor = getattr(self._module, str(node.target))
         if tensor.ndim or not all(
             primitive_name(user).startswith("lift_fresh") for user in node.users

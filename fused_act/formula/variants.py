@@ -32,7 +32,7 @@ class Formula:
         return _is_built_in(self.function)
 
     def needs_output(self, *, scaled: bool) -> bool:
-        """Whether the backward gets the output for the input. A scale of 0 would erase it."""
+        """Whether the output is saved instead of the input. A row scale of 0 would erase it."""
         return self.saves_output and not scaled
 
     def select(self, options: Mapping[str, Any]) -> tuple["Variant", tuple[float, ...]]:
@@ -77,8 +77,8 @@ class Math:
 
     Its operands are the inputs, the tensor parameters, a bias for each input if it is ``biased``,
     and the row's scale if it is ``scaled``. Forward (``output_mask`` is None) maps ``(*operands,
-    *scalars)`` to ``(value,)``. Backward maps ``(*operands, grad, *scalars)`` to the ``output_mask``
-    ones of ``(*gradients, value)``.
+    *scalars)`` to ``(value,)``. Backward maps ``(*operands, grad, *scalars)`` to those of
+    ``(*gradients, value)`` that are set in ``output_mask``.
     """
 
     variant: Variant
@@ -106,7 +106,7 @@ class Math:
         return graph
 
     def lacking(self, backend: str) -> str | None:
-        """A function in it that the back end, "triton" or "cute", cannot spell."""
+        """The name of a primitive in it that the back end, "triton" or "cute", lacks."""
         return _lacking(self, backend)
 
 
@@ -161,7 +161,7 @@ def _gradients(
     value: torch.Tensor,
     parameters: Mapping[str, Any],
 ) -> _Tensors:
-    """Of the inputs, and then each element's share of the tensor parameters'."""
+    """The inputs' gradients, and then each element's share of the tensor parameters' gradients."""
     formula, arity = variant.formula, variant.formula.arity
     tensors = [parameters[name] for name in variant.tensor_names]
     if formula.backward is None:

@@ -1,21 +1,25 @@
-"""Every private API of torch that the ops use, each with the reason for it."""
+"""Every private API of torch that we use, except Inductor's, each with the reason for it."""
 
+import contextlib
 import inspect
 import sys
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, ClassVar, TypeVar
 
 import torch
+from torch import nn
 from torch._functorch.utils import enable_single_level_autograd_function
 from torch.autograd import forward_ad
-from torch.utils import checkpoint
+from torch.utils import _python_dispatch, checkpoint
 
+from fused_act.internals import cpython, huggingface
 from fused_act.internals.optional import Integration
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 KeySet = torch._C.DispatchKeySet
 OpOverload = torch._ops.OpOverload
+TorchDispatchMode = _python_dispatch.TorchDispatchMode
 
 # What autograd kernels in C++ consult and set, for which Python has no public name.
 allow_single_level_function = enable_single_level_autograd_function
@@ -28,6 +32,10 @@ without_autocast = torch._C._DisableAutocast
 saved_tensors_can_be_hooked = torch._C._autograd._saved_tensors_hooks_is_enabled  # type: ignore[attr-defined]
 # What F.linear is unless something overrides it. An op's kernels run below any override.
 aten_linear = torch._C._nn.linear
+# Our lowerings are registered once something else has imported this module.
+INDUCTOR_LOWERING = "torch._inductor.lowering"
+# The dictionaries in which an nn.Module stores its children and its tensors.
+CHILD_TABLE, TENSOR_TABLES = "_modules", ("_parameters", "_buffers")
 
 _BELOW_AUTOGRAD = torch._C._after_autograd_keyset
 _PLAIN_KEYS = (torch.DispatchKey.CPU, torch.DispatchKey.CUDA)
@@ -53,7 +61,7 @@ class SingleLevelFunction(torch.autograd.function._SingleLevelFunction):
 
 
 def gradients_needed(ctx: Any) -> list[bool]:
-    """``ctx.needs_input_grad``, less those that this backward pass has no use for."""
+    """``ctx.needs_input_grad``, without the gradients that this backward pass does not use."""
     if torch.compiler.is_dynamo_compiling():  # compiled autograd, which drops dead code itself
         return list(ctx.needs_input_grad)
     nodes = (node for node, _ in ctx.next_functions if node is not None)
@@ -127,7 +135,7 @@ def has_function_mode() -> bool:
 
 
 def saved_tensors_are_hooked() -> bool:
-    """As they are inside a checkpoint."""
+    """Whether saved-tensor hooks are on, as they are inside a checkpoint."""
     return torch._C._autograd._top_saved_tensors_default_hooks(False) is not None
 
 
@@ -136,9 +144,8 @@ def current_checkpoint() -> tuple[object, object | None] | None:
     hooks = torch._C._autograd._top_saved_tensors_default_hooks(False)
     if hooks is None or getattr(hooks[0], "__module__", None) != checkpoint.__name__:
         return None
-    # Only its hooks hold it: the forward's directly, and the recomputation's weakly.
-    for cell in inspect.unwrap(hooks[0]).__closure__ or ():
-        held = cell.cell_contents
+    # Only the checkpoint's hooks refer to it: the forward's directly, the recomputation's weakly.
+    for held in cpython.closure_of(inspect.unwrap(hooks[0])).values():
         region = held() if isinstance(held, weakref.ref) else held
         if type(region).__name__ == "_CheckpointFrame":
             return region, None if region is held else hooks[0]
@@ -244,6 +251,48 @@ def is_aten_binding(function: Any) -> bool:
     return any(getattr(space, name, None) is function for space in spaces)
 
 
+def decompositions(extra: Sequence[Any]) -> dict[Any, Callable[..., Any]]:
+    """Those of core ATen, and those of the ``extra`` ops. The import is slow, so it waits."""
+    from torch._decomp import core_aten_decompositions, get_decompositions
+
+    return {**core_aten_decompositions(), **get_decompositions(extra)}
+
+
+def with_transforms() -> contextlib.AbstractContextManager[Any]:
+    """torch.func is switched off inside an op's kernel, but an autograd.Function needs it."""
+    key = torch.DispatchKey.FuncTorchDynamicLayerFrontMode
+    return torch._C._SetExcludeDispatchKeyGuard(key, False)
+
+
+def raw_cuda_queries() -> tuple[Callable[[], int], Callable[[int], int]]:
+    """See ``devices.launch_queries``. A build for the CPU has neither."""
+    return torch._C._cuda_getDevice, torch._C._cuda_getCurrentRawStream
+
+
+@contextlib.contextmanager
+def untraced() -> Iterator[None]:
+    """For checks. Under torch.jit.trace a size is a tensor, and comparing it warns."""
+    if (state := torch._C._get_tracing_state()) is None:
+        yield  # Setting the state below autograd fails an assertion.
+        return
+    torch._C._set_tracing_state(None)  # type: ignore[attr-defined]
+    try:
+        yield
+    finally:
+        torch._C._set_tracing_state(state)  # type: ignore[attr-defined]
+
+
+def tracer_kernel(op: OpOverload) -> Any:
+    """The kernel that records the op under torch.jit.trace. That key has no public name."""
+    return torch.library.get_kernel(op, torch._C._dispatch_key_parse("Tracer"))
+
+
+def functionalization_mode() -> Any:
+    from torch._subclasses.functional_tensor import FunctionalTensorMode
+
+    return FunctionalTensorMode
+
+
 def hidden_from_dynamo(function: _Function) -> _Function:
     """As torch.compiler.disable, without its cost on each call and its import of Dynamo.
 
@@ -255,7 +304,7 @@ def hidden_from_dynamo(function: _Function) -> _Function:
 def _skipped(function: _Function) -> _Function:
     frames = torch._C._dynamo.eval_frame
     skip = frames._FrameAction.SKIP
-    frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(skip, skip))
+    frames.set_code_exec_strategy(cpython.code_of(function), frames._FrameExecStrategy(skip, skip))
     return function
 
 
@@ -277,7 +326,7 @@ def _add_cache_key(config: Any, entry: dict[str, str]) -> None:
 
 
 def _dynamo_translator() -> Any:
-    """None unless Dynamo is tracing."""
+    """Dynamo's current bytecode interpreter, or None if it is not tracing."""
     module = sys.modules.get("torch._dynamo.symbolic_convert")
     translator = getattr(getattr(module, "tls", None), "current_tx", None)
     # It is still set while AOTAutograd traces, when the guards are already final.
@@ -299,10 +348,56 @@ def _install_guard(function: Callable[[], str | int]) -> None:
 
 
 def notice_compiled_forward_mode() -> None:
-    """A graph of Dynamo's enters a dual level unseen by ``forward_mode_active``.
+    """A compiled graph can enter a dual level that ``forward_mode_active`` does not see.
 
     Once there is such a graph, ``has_tangent`` must ask the tensors themselves.
     """
     global _compiled_forward_mode
     if forward_mode_active() and (GUARDS.attempt(_dynamo_translator) or not GUARDS.active):
         _compiled_forward_mode = True
+
+
+def children_of(module: nn.Module) -> dict[str, Any]:
+    """Unlike ``named_children``, this has the entries that are None or repeat a module."""
+    return module._modules
+
+
+# These are guards of patched modules. They run on every call, so they read the tables directly.
+
+
+def has_tensor(owner: Any, name: str) -> bool:
+    if not isinstance(owner, nn.Module):
+        return isinstance(getattr(owner, name, None), torch.Tensor)
+    for table in (owner._parameters, owner._buffers):
+        if name in table:
+            return table[name] is not None
+    return isinstance(owner.__dict__.get(name), torch.Tensor)
+
+
+def has_child(owner: nn.Module, name: str) -> bool:
+    return owner._modules.get(name) is not None
+
+
+def has_children(owner: nn.Module, names: tuple[str, ...]) -> bool:
+    return tuple(owner._modules) == names
+
+
+def has_nonempty_child(owner: nn.Module, name: str) -> bool:
+    """Whether that child has a parameter, a buffer or a child of its own."""
+    child = owner._modules.get(name)
+    return (
+        child is not None and len(child._parameters) + len(child._modules) + len(child._buffers) > 0
+    )
+
+
+def has_plain_child(owner: nn.Module, name: str, kind: type) -> bool:
+    """Whether a call of that child runs that class's forward and nothing else."""
+    child = owner._modules.get(name)
+    return type(child) is kind and (is_untouched(child) or _is_only_moved(child))
+
+
+def _is_only_moved(child: Any) -> bool:
+    """accelerate's hook on a module without tensors moves its input to where it already is."""
+    moves = huggingface.has_device_hook(child)
+    stateless = not (child._parameters or child._buffers)
+    return moves and stateless and is_untouched(child, but_for_forward=True)

@@ -1,13 +1,12 @@
-"""A module's forward as a graph, with its children as leaves and its activations spelled out.
+"""Traces a module's forward to a graph, with its children as leaves and its activations inlined.
 
-The graph's first argument is the module. It looks children and tensors up by name at each call, so
-it finds the wrappers that replace them.
+The graph's first argument is the module. The graph looks children and tensors up by name at each
+call, so it finds any wrapper that has replaced one.
 """
 
 import functools
 import inspect
 import operator
-import sys
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple, NoReturn
 
@@ -16,25 +15,17 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.fx import Graph, Node
 
+from fused_act.internals import cpython, pytorch
 from fused_act.matching import LeftAlone, first_line
 from fused_act.matching.nodes import METADATA, is_elementwise, spelling
-from fused_act.patching import bytecode, guards, rules
+from fused_act.patching import guards, rules
 from fused_act.patching.guards import ATOMS, SEQUENCES, Guards, Path, fetch
-from fused_act.patching.sandbox import Sandbox, refuse, refuse_call
+from fused_act.patching.rules import refuse, refuse_call
+from fused_act.patching.sandbox import Opaque, Sandbox, unwrap
 from fused_act.patching.survey import is_projection, is_torch_layer
 
 _ARITHMETIC = (
-    "add",
-    "sub",
-    "mul",
-    "truediv",
-    "floordiv",
-    "mod",
-    "pow",
-    "matmul",
-    "and",
-    "or",
-    "xor",
+    *("add", "sub", "mul", "truediv", "floordiv", "mod", "pow", "matmul", "and", "or", "xor"),
 )
 _OTHER_OPERATORS = (
     *("eq", "ne", "lt", "le", "gt", "ge", "neg", "pos", "abs", "invert", "getitem", "setitem"),
@@ -48,7 +39,7 @@ class Trace(NamedTuple):
 
 
 def required_arguments(function: Any) -> tuple[str, ...]:
-    """Of a method. Only a call with just these takes the graph."""
+    """A method's required arguments after ``self``. A call with any other skips the graph."""
     declared = list(inspect.signature(function).parameters.values())[1:]
     positional = (p for p in declared if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD))
     return tuple(p.name for p in positional if p.default is p.empty)
@@ -64,17 +55,13 @@ def path_of(node: Node) -> Path:
     return path
 
 
-class _Value:
-    """A tensor, or what is computed from one. Unlike torch.fx's Proxy, it answers no question."""
+class _TensorProxy(Opaque[tuple["_Tracer", Node]]):
+    """A tensor, or a value computed from one. Unlike torch.fx's Proxy, it refuses every test."""
 
-    __slots__ = ("_of",)
     __array_ufunc__ = None
 
-    def __init__(self, tracer: "_Tracer", node: Node) -> None:
-        object.__setattr__(self, "_of", (tracer, node))
-
     def __getattribute__(self, name: str) -> Any:
-        tracer = _unwrap(self)[0]
+        tracer = unwrap(self)[0]
         if name in (*METADATA, "T", "mT"):
             return tracer.record(getattr, (self, name), {})
         if name.startswith("_") or not callable(getattr(Tensor, name, None)):
@@ -84,26 +71,19 @@ class _Value:
     def __setattr__(self, name: str, value: Any) -> NoReturn:
         refuse(f"sets a tensor's {name}")
 
-    def __iter__(self) -> Iterator["_Value"]:
-        if (count := bytecode.unpacked_count(sys._getframe(1))) is None:
+    def __iter__(self) -> Iterator["_TensorProxy"]:
+        if (count := cpython.unpacked_count()) is None:
             _decides()
-        return iter(
-            [_unwrap(self)[0].record(operator.getitem, (self, i), {}) for i in range(count)]
-        )
-
-
-def _unwrap(value: _Value) -> tuple["_Tracer", Node]:
-    found: tuple[_Tracer, Node] = object.__getattribute__(value, "_of")
-    return found
+        return iter([unwrap(self)[0].record(operator.getitem, (self, i), {}) for i in range(count)])
 
 
 def _decides(*_: Any) -> NoReturn:
     refuse("branches or loops on tensors or their shapes")
 
 
-def _operator(name: str, reflected: bool = False) -> Callable[..., _Value]:
-    def record(self: _Value, *others: Any) -> _Value:
-        tracer, operands = _unwrap(self)[0], (*others, self) if reflected else (self, *others)
+def _operator(name: str, reflected: bool = False) -> Callable[..., _TensorProxy]:
+    def record(self: _TensorProxy, *others: Any) -> _TensorProxy:
+        tracer, operands = unwrap(self)[0], (*others, self) if reflected else (self, *others)
         tracer.sandbox.guards.bind(Tensor, f"__{'r' * reflected}{name}__")
         return tracer.record(getattr(operator, f"__{name}__"), operands, {})
 
@@ -111,27 +91,29 @@ def _operator(name: str, reflected: bool = False) -> Callable[..., _Value]:
 
 
 for _name in _ARITHMETIC:
-    setattr(_Value, f"__r{_name}__", _operator(_name, reflected=True))
+    setattr(_TensorProxy, f"__r{_name}__", _operator(_name, reflected=True))
 for _name in (*_ARITHMETIC, *(f"i{name}" for name in _ARITHMETIC), *_OTHER_OPERATORS):
-    setattr(_Value, f"__{_name}__", _operator(_name))
+    setattr(_TensorProxy, f"__{_name}__", _operator(_name))
 for _name in _CONVERSIONS:
-    setattr(_Value, f"__{_name}__", _decides)
+    setattr(_TensorProxy, f"__{_name}__", _decides)
 
 
 class _Tracer:
-    """The sandbox's runtime, which records."""
+    """The sandbox's evaluator that records a graph."""
+
+    tensor_type: type = _TensorProxy
 
     def __init__(self, training: bool) -> None:
         self.graph, self.sandbox = Graph(), Sandbox(self, training)
         self._root = self.placeholder()
 
-    def placeholder(self) -> _Value:
-        return _Value(self, self.graph.placeholder(f"input_{len(self.graph.nodes)}"))
+    def placeholder(self) -> _TensorProxy:
+        return _TensorProxy((self, self.graph.placeholder(f"input_{len(self.graph.nodes)}")))
 
     def argument(self, value: Any) -> Any:
         kind = type(value)
-        if kind is _Value:
-            return _unwrap(value)[1]
+        if kind is _TensorProxy:
+            return unwrap(value)[1]
         if kind in SEQUENCES:
             return (list if kind is list else tuple)(map(self.argument, value))
         if kind is slice:
@@ -142,18 +124,20 @@ class _Tracer:
             return float(value)
         refuse("passes on an object that is neither a tensor nor a number")
 
-    def record(self, target: Any, args: Any, kwargs: Any) -> _Value:
+    def record(self, target: Any, args: Any, kwargs: Any) -> _TensorProxy:
         if not all(key.isidentifier() for key in kwargs):  # they are written into the graph's code
             refuse("passes a keyword that is not a name")
         kind = "call_method" if isinstance(target, str) else "call_function"
         keywords = {key: self.argument(value) for key, value in kwargs.items()}
-        return _Value(self, self.graph.create_node(kind, target, self.argument(args), keywords))
+        return _TensorProxy(
+            (self, self.graph.create_node(kind, target, self.argument(args), keywords))
+        )
 
-    def method(self, name: str, /, *args: Any, **kwargs: Any) -> _Value:
+    def method(self, name: str, /, *args: Any, **kwargs: Any) -> _TensorProxy:
         self._admit(name)
         return self.record(name, args, kwargs)
 
-    def operate(self, function: Any, args: Any, kwargs: Any) -> _Value:
+    def operate(self, function: Any, args: Any, kwargs: Any) -> _TensorProxy:
         if not _holds_value((*args, *kwargs.values())):
             refuse_call(function, "makes a tensor that is not its own: register it as a buffer")
         self._admit(function.__name__)
@@ -174,23 +158,20 @@ class _Tracer:
             if hasattr(space, name):
                 self.sandbox.guards.bind(space, name)
 
-    def tensor(self, path: Path, real: Tensor) -> _Value:
+    def tensor(self, path: Path, real: Tensor) -> _TensorProxy:
         return self.record(fetch, (self._root, path), {})
 
-    def child(self, path: Path, real: nn.Module, args: Any, kwargs: Any) -> _Value:
+    def child(self, path: Path, real: nn.Module, args: Any, kwargs: Any) -> _TensorProxy:
         return self.record(call_child, (self._root, path, *args), kwargs)
 
     def inlines(self, child: nn.Module) -> bool:
         return is_activation(child)
 
-    def is_traced(self, value: Any) -> bool:
-        return type(value) is _Value
-
 
 def _holds_value(argument: Any) -> bool:
     if type(argument) in SEQUENCES:
         return any(map(_holds_value, argument))
-    return type(argument) is _Value
+    return type(argument) is _TensorProxy
 
 
 def trace(module: nn.Module, function: Any, training: bool) -> Trace:
@@ -199,7 +180,7 @@ def trace(module: nn.Module, function: Any, training: bool) -> Trace:
     try:
         inputs = [tracer.placeholder() for _ in required_arguments(function)]
         result = sandbox.run(function, module, *inputs)
-        if type(result) not in (_Value, tuple):
+        if type(result) not in (_TensorProxy, tuple):
             refuse(f"returns a {type(result).__name__}")
         graph.output(tracer.argument(result))
     except LeftAlone:
@@ -215,7 +196,7 @@ def trace(module: nn.Module, function: Any, training: bool) -> Trace:
 
 
 def _require_tensors_from_children(module: nn.Module, graph: Graph, required: Guards) -> None:
-    """A traced value is never None, as a child's result or a part of it may be."""
+    """A proxy is never None, but a child's real result, or a part of it, may be."""
     for node in graph.find_nodes(op="call_function", target=call_child):
         child, path = fetch(module, path_of(node)), path_of(node)
         indices = (user.args[1] for user in node.users if user.target is operator.getitem)
@@ -228,8 +209,9 @@ def _require_tensors_from_children(module: nn.Module, graph: Graph, required: Gu
 
 
 def is_activation(child: nn.Module) -> bool:
-    """Whether it is the same elementwise function in training and out of it."""
-    if child._modules or is_projection(child) or type(child).__call__ is not nn.Module.__call__:
+    """Whether it is the same elementwise function in training and in evaluation."""
+    is_leaf = not pytorch.children_of(child) and not is_projection(child)
+    if not is_leaf or type(child).__call__ is not nn.Module.__call__:
         return False
     try:
         graphs = [trace(child, type(child).forward, mode).graph for mode in (False, True)]

@@ -1,7 +1,7 @@
-"""All that a trace relied on, and the test of it that each call makes.
+"""The facts that a trace relied on, and the test of them that each call makes.
 
-Guards on the module go by paths, so that equal modules share them, and Dynamo can trace them.
-Bindings are the globals, class attributes and closure cells that the forward's code read.
+Guards on the module refer to its parts by path, so equal modules share them and Dynamo can trace
+them. Bindings are the globals, class attributes and closure cells that the forward's code read.
 """
 
 import enum
@@ -13,10 +13,10 @@ from collections.abc import Callable, Collection
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 from torch.compiler import is_dynamo_compiling
 
-from fused_act.internals import pytorch
+from fused_act.internals import cpython, pytorch
 
 Path = tuple[str, ...]
 Guard = tuple[Path, Callable[..., bool], tuple[Any, ...]]
@@ -38,20 +38,20 @@ def fetch(module: Any, path: Path) -> Any:
     return module
 
 
-def snapshot(value: Any) -> Any:
-    """A copy of its containers, around the same objects."""
+def copy_data(value: Any) -> Any:
+    """Copies nested containers, but not the objects in them."""
     kind = type(value)
     if kind is dict:
-        return {key: snapshot(item) for key, item in value.items()}
+        return {key: copy_data(item) for key, item in value.items()}
     if kind is functools.partial:
-        return kind(value.func, *snapshot(value.args), **snapshot(value.keywords))
+        return kind(value.func, *copy_data(value.args), **copy_data(value.keywords))
     if kind in SEQUENCES:
-        return kind(map(snapshot, value))
+        return kind(map(copy_data, value))
     return set(value) if kind is set else value
 
 
 def same(value: Any, expected: Any) -> bool:
-    """Equal for data, and identical for objects."""
+    """Compares data by value, and other objects by identity."""
     kind = type(expected)
     if type(value) is not kind:
         return False
@@ -71,7 +71,8 @@ def same(value: Any, expected: Any) -> bool:
     return value is expected
 
 
-# The tests. None of them runs a property or a parametrization, which may change state.
+# The tests, with those of nn.Module's tables in internals.pytorch. None of them runs a property or
+# a parametrization, which may change state.
 
 
 def has_value(owner: Any, name: str, expected: Any) -> bool:
@@ -79,70 +80,30 @@ def has_value(owner: Any, name: str, expected: Any) -> bool:
 
 
 def parts_of(function: types.FunctionType) -> tuple[Any, ...]:
-    """What ``has_function`` takes."""
+    """The facts that ``has_function`` takes after the name."""
     defaults = [*(function.__defaults__ or ())], function.__kwdefaults__ or {}
-    return function.__code__, *snapshot((*defaults, _contents(function)))
-
-
-def _contents(function: Any) -> list[Any]:
-    return [cell.cell_contents for cell in function.__closure__ or ()]
+    return cpython.code_of(function), *copy_data(
+        (*defaults, [*cpython.closure_of(function).values()])
+    )
 
 
 def has_function(
     owner: Any, name: str, code: Any, defaults: list[Any], keywords: Any, cells: list[Any]
 ) -> bool:
-    """For one that each instance makes for itself. Dynamo can only index its parts."""
+    """For a function that each instance makes for itself. Dynamo can only index its defaults."""
     function: Any = getattr(owner, name, None)
     return (
-        getattr(function, "__code__", None) is code
+        cpython.code_of(function) is code
         and not isinstance(function, types.MethodType)
         and all(same(function.__defaults__[i], value) for i, value in enumerate(defaults))
         and all(same(function.__kwdefaults__[key], value) for key, value in keywords.items())
         # Once Dynamo has read a cell this way, it cannot call the function. See ``_unseen_hold``.
-        and (is_dynamo_compiling() or same(_contents(function), cells))
+        and (is_dynamo_compiling() or same([*cpython.closure_of(function).values()], cells))
     )
 
 
 def has_object(owner: Any, name: str, kind: type) -> bool:
     return type(getattr(owner, name, None)) is kind
-
-
-def has_tensor(owner: Any, name: str) -> bool:
-    if not isinstance(owner, nn.Module):
-        return isinstance(getattr(owner, name, None), Tensor)
-    for table in (owner._parameters, owner._buffers):
-        if name in table:
-            return table[name] is not None
-    return isinstance(owner.__dict__.get(name), Tensor)
-
-
-def has_child(owner: nn.Module, name: str) -> bool:
-    return owner._modules.get(name) is not None
-
-
-def has_children(owner: nn.Module, names: tuple[str, ...]) -> bool:
-    return tuple(owner._modules) == names
-
-
-def has_projection(owner: nn.Module, name: str) -> bool:
-    """A wrapper will do. A layer without weights might return its input, or write to it."""
-    child = owner._modules.get(name)
-    return (
-        child is not None and len(child._parameters) + len(child._modules) + len(child._buffers) > 0
-    )
-
-
-def has_plain_child(owner: nn.Module, name: str, kind: type) -> bool:
-    """A call of it runs that class's forward and nothing else, so it may be skipped."""
-    child = owner._modules.get(name)
-    return type(child) is kind and (pytorch.is_untouched(child) or _is_only_moved(child))
-
-
-def _is_only_moved(child: Any) -> bool:
-    """accelerate's hook on a module without tensors moves its input to where it already is."""
-    moves = type(getattr(child, "_hf_hook", None)).__name__ == "AlignDevicesHook"
-    stateless = not (child._parameters or child._buffers)
-    return moves and stateless and pytorch.is_untouched(child, but_for_forward=True)
 
 
 def inherits(owner: Any, name: str, expected: Any) -> bool:
@@ -175,7 +136,7 @@ class Guards:
         # An owner's own guard comes before those on its attributes.
         self.on_module: list[Guard] = []
         self._bindings: list[tuple[Any, str, Any]] = []
-        self.modules = weakref.WeakSet[nn.Module]()  # which share them
+        self.modules = weakref.WeakSet[nn.Module]()  # the modules that share these guards
         self._name = str(id(self))
         _by_name[self._name] = self
 
@@ -184,8 +145,8 @@ class Guards:
         guard = path, test, facts
         if any(same(guard, other) for other in self.on_module):
             return
-        weaker = path, has_child, facts[:1]
-        if test is has_plain_child and weaker in self.on_module:
+        weaker = path, pytorch.has_child, facts[:1]
+        if test is pytorch.has_plain_child and weaker in self.on_module:
             self.on_module[self.on_module.index(weaker)] = guard
         else:
             self.on_module.append(guard)
@@ -194,14 +155,14 @@ class Guards:
         """Returns the attribute of an object outside the module, which must stay as it is."""
         value = getattr(owner, name, ABSENT)
         if not any(other is owner and key == name for other, key, _ in self._bindings):
-            self._bindings.append((owner, name, snapshot(value)))
+            self._bindings.append((owner, name, copy_data(value)))
         return value
 
     def without_projections(self, names: Collection[str]) -> list[Guard]:
-        """For a caller that tests those children itself, and only if no guard looks into them."""
+        """Drops the guards on children that the caller tests itself, unless one looks inside."""
         if any(path[:1] and path[0] in names for path, _, _ in self.on_module):
             return self.on_module
-        covered = [((), has_projection, (name,)) for name in names]
+        covered = [((), pytorch.has_nonempty_child, (name,)) for name in names]
         return [guard for guard in self.on_module if not any(same(guard, x) for x in covered)]
 
     def hold(self, module: nn.Module) -> bool:
@@ -216,7 +177,7 @@ class Guards:
         return True
 
     def _unseen_hold(self) -> bool:
-        """All that Dynamo does not trace: the bindings, and every module's own closures."""
+        """Tests what Dynamo does not trace: the bindings, and every module's own closures."""
         closures = [
             (p, facts) for p, test, facts in self.on_module if test is has_function and facts[-1]
         ]

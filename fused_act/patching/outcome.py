@@ -7,10 +7,10 @@ from torch import nn
 
 from fused_act.functional import is_wrapper
 from fused_act.integrations.dtensor.rules import any_dtensor
+from fused_act.internals import huggingface
 from fused_act.internals.pytorch import has_global_hooks, is_untouched
 from fused_act.matching import LeftAlone
 from fused_act.nn.fusion import ALONE, BOTH, FIRST, depth_of, linears_are_watched
-from fused_act.patching import survey
 from fused_act.patching.fused_call import Fusion
 from fused_act.patching.plan import Plan
 
@@ -25,7 +25,7 @@ class Outcome(NamedTuple):
 def outcome_of(module: nn.Module, plan: Plan) -> Outcome:
     """Raises ``LeftAlone`` if no op of ours would run."""
     program = plan.programs[module.training]
-    if reason := survey.why_not_called(module, plan.method):
+    if plan.method != "forward" and (reason := huggingface.why_gate_is_not_called(module)):
         raise LeftAlone(reason)
     if has_global_hooks():
         raise LeftAlone("a global module hook must see its children: it is fused once that is gone")

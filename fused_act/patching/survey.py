@@ -1,21 +1,18 @@
-"""Which modules may hold an MLP. All that is known of transformers' experts is here."""
+"""Tells what kind of layer a module is, and whether it may hold an MLP."""
 
-import inspect
 from collections.abc import Iterator
 
 from torch import nn
 
+from fused_act.internals import huggingface, pytorch
 from fused_act.nn.mlps import MLP, GatedMLP
 
-# transformers' stacked experts call this between their two grouped products.
-_EXPERTS_METHOD = "_apply_gate"
-_GROUPED = ("grouped_mm", "batched_mm", "auto")
 _CONVOLUTIONS = (nn.Conv1d, nn.Conv2d, nn.Conv3d)
 _CONTAINERS = (nn.ModuleList, nn.ModuleDict)
 
 
 def features_of(module: nn.Module) -> tuple[int, int] | None:
-    """In and out, of nn.Linear, of its LoRA and quantised kin, and of GPT-2's Conv1D."""
+    """The in and out features of nn.Linear, its LoRA and quantised forms, and GPT-2's Conv1D."""
     for names in (("in_features", "out_features"), ("nx", "nf")):
         inputs, outputs = (getattr(module, name, None) for name in names)
         if isinstance(inputs, int) and isinstance(outputs, int):
@@ -28,8 +25,8 @@ def is_projection(module: nn.Module) -> bool:
 
 
 def is_torch_layer(module: nn.Module) -> bool:
-    """One of torch.nn's without children, which keeps no state in Python."""
-    return type(module).__module__.startswith("torch.nn.") and not module._modules
+    """Whether it is a layer of torch.nn without children, which changes no Python state."""
+    return type(module).__module__.startswith("torch.nn.") and not pytorch.children_of(module)
 
 
 def _projections(module: nn.Module) -> Iterator[nn.Module]:
@@ -41,15 +38,15 @@ def _projections(module: nn.Module) -> Iterator[nn.Module]:
 
 
 def method_of(module: nn.Module) -> str | None:
-    """The one that may hold an activation between projections."""
-    if hasattr(type(module), _EXPERTS_METHOD):
-        return _EXPERTS_METHOD
+    """The name of the method that may hold an activation between projections."""
+    if hasattr(type(module), huggingface.EXPERTS_GATE):
+        return huggingface.EXPERTS_GATE
     fusable = next(_projections(module), None) is not None
     return "forward" if fusable and not isinstance(module, (MLP, GatedMLP, *_CONTAINERS)) else None
 
 
 def is_block(module: nn.Module) -> bool:
-    """Unlike a LoRA layer, which is made of projections too, or a model with blocks of its own."""
+    """False for a LoRA layer, which has projections too, and for a model with blocks inside."""
     inner = (child for child in module.modules() if child is not module)
     return not is_projection(module) and not any(
         method_of(child) and not is_projection(child) for child in inner
@@ -57,7 +54,7 @@ def is_block(module: nn.Module) -> bool:
 
 
 def has_mlp_of_children(module: nn.Module) -> bool:
-    """One projection widens its input, and another takes that or its half."""
+    """Whether one projection widens its input, and another takes that width or half of it."""
     shapes = [pair for pair in map(features_of, _projections(module)) if pair]
     return not is_projection(module) and any(
         wide in (inner, 2 * inner) and (narrow == outer or narrow < inner)
@@ -67,7 +64,7 @@ def has_mlp_of_children(module: nn.Module) -> bool:
 
 
 def has_mlp_of_parameters(module: nn.Module) -> bool:
-    """As experts have that do their own products: two matrices or stacks with a size in common."""
+    """Whether two of its matrices or stacks share a size, as in experts without nn.Linear."""
     if is_projection(module) or is_torch_layer(module):
         return False
     weights = [p.shape[-2:] for p in module.parameters(recurse=False) if p.ndim in (2, 3)]
@@ -85,21 +82,5 @@ def has_mlp_of_convolutions(module: nn.Module) -> bool:
 
 
 def is_attention(module: nn.Module) -> bool:
-    """By its name, which only words the report of a module that is left alone anyway."""
+    """Guesses from the class's name. This only affects the reason that the report gives."""
     return type(module).__name__.endswith(("Attention", "Attn"))
-
-
-def why_not_called(module: nn.Module, method: str) -> str | None:
-    """None if a call of the module runs that method."""
-    if method != _EXPERTS_METHOD:
-        return None
-    if not getattr(module, "has_gate", True):
-        return "its experts have no gate, and only a gate is fused in stacked experts"
-    name = getattr(getattr(module, "config", None), "_experts_implementation", None) or "eager"
-    own_forward = inspect.unwrap(type(module).forward)
-    if name in _GROUPED or (name == "eager" and method in own_forward.__code__.co_names):
-        return None
-    return (
-        f"its {name!r} implementation does not call {method}: "
-        "use model.set_experts_implementation('grouped_mm')"
-    )

@@ -1,4 +1,4 @@
-"""Gives one module a subclass of its class, whose forward takes the plan's where that holds.
+"""Gives a module a subclass of its class, whose forward runs the plan while its guards hold.
 
 Unlike a new module or an attribute called forward, this keeps hooks, wrappers and replicas working.
 """
@@ -13,6 +13,7 @@ from torch import nn
 from torch.compiler import is_dynamo_compiling
 from torch.nn.utils.parametrize import is_parametrized
 
+from fused_act.internals import cpython, huggingface
 from fused_act.matching import LeftAlone, first_line
 from fused_act.ops.checkpoints import as_in_forward
 from fused_act.patching.fused_call import is_dense_float
@@ -41,8 +42,7 @@ def _subclass(base: Any, method: str) -> type[nn.Module]:
         return inherited(self, *args, **kwargs)
 
     # Dynamo allows each code object only a few graphs, and a model may have many kinds of block.
-    function: Any = dispatch
-    function.__code__ = function.__code__.replace(co_name=f"{base.__name__}.{method}")
+    cpython.rename_code(dispatch, f"{base.__name__}.{method}")
 
     def reduce(self: nn.Module, protocol: Any) -> tuple[Any, ...]:
         return new_module, (base, method), self.__getstate__()
@@ -68,12 +68,12 @@ def install(module: nn.Module, method: str, recompute: bool) -> Plan:
     vars(module).pop(_PLAN, None)
     if isinstance(module, (torch.fx.GraphModule, torch.jit.ScriptModule)):
         raise LeftAlone("it is a graph already")
-    if is_parametrized(module):  # whose removal expects its own class to be the module's
+    if is_parametrized(module):  # Removing one expects the module to have the class that it made.
         raise LeftAlone("it has a parametrization of its own: remove that first")
     original = getattr(getattr(kind, "_unpatched", kind), method)
     own = vars(module).get(method)
     if method == "forward":
-        own = vars(module).get("_old_forward", own)
+        own = vars(module).get(huggingface.HOOKED_FORWARD, own)
     if own is not None and getattr(own, "__func__", None) is not getattr(kind, method):
         raise LeftAlone(f"something else has replaced its {method}")
     if kind.__reduce__ is not object.__reduce__ or (
@@ -95,7 +95,7 @@ def install(module: nn.Module, method: str, recompute: bool) -> Plan:
 
 
 def remove(module: nn.Module) -> None:
-    """Under a later subclass, such as FSDP's, ours stays and passes every call on."""
+    """Under a later subclass, such as FSDP's, ours stays and calls the original method."""
     vars(module).pop(_PLAN, None)
     if base := vars(type(module)).get("_unpatched"):
         _become(module, base)
@@ -103,6 +103,6 @@ def remove(module: nn.Module) -> None:
 
 def _become(module: nn.Module, kind: type[nn.Module]) -> None:
     previous, module.__class__ = type(module).forward, kind
-    for name in ("forward", "_old_forward"):  # under which accelerate keeps a hooked module's
+    for name in ("forward", huggingface.HOOKED_FORWARD):
         if getattr(vars(module).get(name), "__func__", None) is previous:
             vars(module)[name] = kind.forward.__get__(module)

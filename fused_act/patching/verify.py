@@ -1,4 +1,4 @@
-"""Runs a rewritten forward beside the module's own, as a second line of defence."""
+"""Checks a rewritten forward numerically against the module's own, in case the analysis erred."""
 
 import zlib
 from collections.abc import Callable, Sequence
@@ -18,18 +18,16 @@ _LARGEST_TENSOR = 2**20
 
 
 def _probe(shape: Sequence[int], path: Path, spread: float) -> Tensor:
-    """Always the same for one name. With a spread of 8 its sizes reach 1500."""
+    """Random values that depend only on the path. With a spread of 8 they reach ±1500."""
     generator = torch.Generator().manual_seed(zlib.crc32(repr(path).encode()))
-    return (
-        torch.rand(shape, generator=generator, dtype=torch.float64)
-        .sub_(0.5)
-        .mul_(2 * spread)
-        .sinh_()
-    )
+    uniform = torch.rand(shape, generator=generator, dtype=torch.float64)
+    return uniform.sub_(0.5).mul_(2 * spread).sinh_()
 
 
 class _Probes:
-    """The sandbox's runtime, whose tensors and children's results are made up."""
+    """The sandbox's evaluator that uses random values for tensors and for children's results."""
+
+    tensor_type: type = Tensor
 
     def __init__(self) -> None:
         self.seen: list[tuple[Path, Tensor]] = []
@@ -54,9 +52,6 @@ class _Probes:
     def inlines(self, child: nn.Module) -> bool:
         return is_activation(child)
 
-    def is_traced(self, value: Any) -> bool:
-        return isinstance(value, Tensor)
-
 
 class _FixedDropout(torch.overrides.TorchFunctionMode):
     """The global generator belongs to the user, and other threads may be drawing from it."""
@@ -72,7 +67,7 @@ class _FixedDropout(torch.overrides.TorchFunctionMode):
 def _observed(
     run: Callable[..., Any], shapes: Sequence[tuple[int, ...]], training: bool
 ) -> list[Any]:
-    """What it returns, leaves in its inputs and gives to each child."""
+    """The forward's result, its inputs afterwards, and the input of each child that it calls."""
     inputs, probes = [_probe(shape, (str(i),), 8) for i, shape in enumerate(shapes)], _Probes()
     with _FixedDropout(), torch.no_grad():
         result = run(Sandbox(probes, training), inputs)
@@ -90,14 +85,14 @@ def check(
         return sandbox.run(original, module, *inputs)
 
     def as_fused(sandbox: Sandbox, inputs: list[Tensor]) -> Any:
-        return rewritten(sandbox.stand_in(module), *inputs)
+        return rewritten(sandbox.proxy(module, ()), *inputs)
 
     failure = ""
     for widths in _input_widths(module, arguments):
         shapes = [(5, 2, width) for width in widths]
         try:
             expected = _observed(as_written, shapes, training)
-        except Exception as error:  # as in tracing
+        except Exception as error:  # A forward can raise anything on such input.
             failure = first_line(error)
             continue
         try:
