@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from fused_act.backends.problems import Tensors
 from fused_act.internals.pytorch import children, is_untouched
+from fused_act.matching.recognition import Match, tensor_keywords
 from fused_act.nn.fusion import (
     ALONE,
     BOTH,
@@ -21,7 +22,6 @@ from fused_act.ops.definition import Bound
 from fused_act.ops.gemm.dispatch import run_fused
 from fused_act.ops.gemm.operands import MlpOperands
 from fused_act.patching.guards import Path, fetch
-from fused_act.patching.recognition import Match, tensor_keywords
 
 
 @dataclass(frozen=True, eq=False)

@@ -6,12 +6,12 @@ from typing import NamedTuple
 from torch import nn
 
 from fused_act.internals.pytorch import has_global_hooks, is_untouched, plain_linear_tensors
+from fused_act.matching import LeftAlone
 from fused_act.nn.fusion import ALONE, BOTH, FIRST, fusion_level, has_regular_weights
 from fused_act.ops.checks import any_dtensor, is_wrapper
-from fused_act.patching import survey
+from fused_act.internals import huggingface
 from fused_act.patching.fused_call import Fusion
 from fused_act.patching.plan import Plan
-from fused_act.patching.refusal import LeftAlone
 
 _LEVELS = ("alone", "with the first projection", "with both projections")
 
@@ -24,7 +24,7 @@ class Outcome(NamedTuple):
 def outcome_of(module: nn.Module, plan: Plan) -> Outcome:
     """Raises ``LeftAlone`` if no op of ours would run."""
     program = plan.programs[module.training]
-    if reason := survey.why_not_called(module, plan.method):
+    if plan.method != "forward" and (reason := huggingface.why_gate_is_not_called(module)):
         raise LeftAlone(reason)
     if has_global_hooks():
         raise LeftAlone("a global module hook must see its children: it is fused once that is gone")

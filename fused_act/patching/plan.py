@@ -16,6 +16,7 @@ from fused_act.internals.pytorch import (
     modules_are_watched,
     saved_tensors_are_hooked,
 )
+from fused_act.matching import nodes
 from fused_act.nn.fusion import ALONE, BOTH, fusion_level
 from fused_act.ops.definition import Bound
 from fused_act.ops.gemm.dispatch import run_fused
@@ -48,7 +49,7 @@ class Plan:
     ) -> None:
         self.original, self.method, self.recompute = original, method, recompute
         self.arguments = capture.required_arguments(original)
-        self.spellings = [capture.spelling(trace.graph) for trace in traces]
+        self.spellings = [nodes.spelling(trace.graph) for trace in traces]
         self.programs: list[Program] = []
         for training, (graph, guards) in enumerate(traces):
             if training and self.spellings[0] == self.spellings[1]:
@@ -67,7 +68,7 @@ class Plan:
 
     def serves(self, module: nn.Module, traces: list[capture.Trace]) -> bool:
         return all(
-            capture.spelling(graph) == spelling
+            nodes.spelling(graph) == spelling
             and same(guards.on_module, program.guards.on_module)
             and program.guards.bindings_hold()
             for (graph, guards), spelling, program in zip(traces, self.spellings, self.programs)
