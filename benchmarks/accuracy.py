@@ -2,8 +2,15 @@
 
 import torch
 
+from benchmarks.closed_forms import (
+    CASES,
+    REAL_ACTIVATIONS,
+    Case,
+    every_finite_value,
+    fast_errors,
+    ulps,
+)
 from benchmarks.workloads import Function
-from tests.oracle import CASES, REAL_ACTIVATIONS, Case, every_finite_value, fast_errors, ulps
 
 
 def _worst_ulps(
