@@ -24,13 +24,7 @@ lint: $(VENV)/.installed-dev
 	$(BIN)/mypy
 
 bench: $(VENV)/.installed-bench
-	$(BIN)/python -m fused_act build
 	$(BIN)/python -m benchmarks
-	$(BIN)/python -m benchmarks.linear
-	$(BIN)/python -m benchmarks.overhead
-	$(BIN)/python -m benchmarks.serving
-	$(BIN)/python -m benchmarks.defined
-	$(BIN)/python -m benchmarks.model
 
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)

@@ -1,56 +1,68 @@
-"""``python -m benchmarks``: measures the elementwise ops, and writes their tables and plot."""
+"""Measures fused_act on this GPU. Each part rewrites its own section of measurements.md."""
 
-import functools
+import argparse
+import importlib
+import importlib.metadata
+import subprocess
+import sys
+from pathlib import Path
 
-import torch
-from tqdm import tqdm
-
-from benchmarks import accuracy, command, report, timing
-from benchmarks.workloads import SHAPES, Workload, all_workloads
-
-_SWIGLU = Workload("swiglu", SHAPES[0])
-
-
-def _time_kernels(workloads: list[Workload]) -> report.Results:
-    kernels: report.Results = {}
-    for workload in tqdm(workloads, "timing"):
-        times = timing.time_kernels(workload, workload.contenders())
-        kernels.setdefault(report.shape_name(workload.shape), {})[workload.label] = times
-        torch.cuda.empty_cache()
-
-    real = accuracy.real_activations()
-
-    def tiled(shape: tuple[int, int], position: int) -> torch.Tensor:
-        source, count = real[position].flatten(), shape[0] * shape[1]
-        return source.repeat(count // len(source) + 1)[:count].view(shape)
-
-    times = timing.time_kernels(_SWIGLU, _SWIGLU.contenders(), tiled)
-    kernels.setdefault(report.shape_name(_SWIGLU.shape), {})["swiglu (real data)"] = times
-    return kernels
+from benchmarks.page import DOCS, PARTS, write_section
 
 
-def _measure(workloads: list[Workload]) -> report.Results:
-    with timing.capturable_stream():
-        kernels = _time_kernels(workloads)
-    return {
-        "machine": command.machine("liger-kernel"),
-        "kernels": kernels,
-        "real": accuracy.on_real_activations(_SWIGLU.contenders()),
-        "accuracy": accuracy.over_every_value(),
-    }
+def parse(arguments: list[str]) -> argparse.Namespace:
+    listing = [f"  {name:<13}{part.summary}" for name, part in PARTS.items()]
+    parser = argparse.ArgumentParser(
+        prog="python -m benchmarks",
+        description=__doc__,
+        epilog="\n".join(["parts:", *listing]),
+        formatter_class=argparse.RawDescriptionHelpFormatter,
+    )
+    add = parser.add_argument
+    add("parts", nargs="*", metavar="part", help="default: all of them")
+    add("--output", type=Path, default=DOCS, metavar="DIR", help="update a copy of the page in DIR")
+    add("--jobs", type=int, default=0, help="compiling processes, 4 GiB of GPU memory each")
+    add("--turns", type=int, default=15, help="mlp: timings of each contender (default: 15)")
+    add("--only", action="append", default=[], help="mlp, elementwise: rows that contain this text")
+    options = parser.parse_args(arguments)
+    options.parts = options.parts or list(PARTS)
+    if unknown := [name for name in options.parts if name not in PARTS]:
+        parser.error(f"no such part: {', '.join(unknown)} (choose from {', '.join(PARTS)})")
+    if options.turns < 1 or options.jobs < 0:
+        parser.error("--turns and --jobs must be positive")
+    if options.only and options.output.resolve() == DOCS:
+        parser.error("--only would drop rows from the docs, so it needs --output")
+    return options
+
+
+def run(name: str, options: argparse.Namespace) -> None:
+    """Measures one part in this process, which must be a new one."""
+    import torch
+
+    if not torch.cuda.is_available():
+        sys.exit("The benchmarks need a GPU. `python -m fused_act` runs anywhere.")
+    # A missing package or a bad folder fails here, before anything is measured.
+    packages = ("torch", "triton", *PARTS[name].packages)
+    versions = [f"{package} {importlib.metadata.version(package)}" for package in packages]
+    options.output.mkdir(parents=True, exist_ok=True)
+    if PARTS[name].times_the_host:
+        subprocess.run([sys.executable, "-m", "fused_act", "build"], check=True)
+    blocks = importlib.import_module(f"benchmarks.bench_{name}").section(options)
+    print(*blocks, sep="\n\n")
+    machine = ", ".join([torch.cuda.get_device_name(), *versions])
+    print(f"Wrote {write_section(options.output, name, machine, blocks)}")
 
 
 def main() -> None:
-    parser = command.parser("python -m benchmarks", __doc__)
-    parser.add_argument("ops", nargs="*", help="time only these ops")
-    arguments = parser.parse_args()
-    workloads = [w for w in all_workloads() if w.op in (arguments.ops or [w.op])]
-    if unknown := set(arguments.ops) - {workload.op for workload in workloads}:
-        parser.error(f"no such op: {', '.join(sorted(unknown))}")
-    compilations = [functools.partial(timing.precompile, workload) for workload in workloads]
-    results = command.run(arguments, compilations, lambda: _measure(workloads))
-    report.write(results, arguments.output)
-    print(f"Wrote measurements.md and measurements.svg to {arguments.output}")
+    options = parse(sys.argv[1:])
+    if len(options.parts) == 1:
+        run(options.parts[0], options)
+        return
+    # Each part gets a new process, so that none inherits another's imports, caches or memory.
+    flags = [f"--{name}={getattr(options, name)}" for name in ("output", "jobs", "turns")]
+    command = [sys.executable, "-m", "benchmarks", *flags, *(f"--only={t}" for t in options.only)]
+    if failed := [name for name in options.parts if subprocess.run([*command, name]).returncode]:
+        sys.exit(f"These parts failed, and their sections are unchanged: {', '.join(failed)}")
 
 
 if __name__ == "__main__":

@@ -1,60 +1,83 @@
-"""Times kernels inside CUDA graphs, and whole calls on the host."""
+"""Runs a part's cases, and times steps on the GPU or on the host. Times are in microseconds."""
 
-import functools
+import contextlib
 import math
+import multiprocessing
+import os
 import random
 import statistics
+import sys
 import time
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from concurrent.futures import ProcessPoolExecutor
+from typing import Any, TypeVar
 
 import torch
-from torch import Tensor
+import torch._functorch.config
+import torch._inductor.config
 
-from benchmarks.workloads import Function, Workload
+# A backward is timed many times over, so it must leave its saved tensors alone.
+torch._functorch.config.donated_buffer = False
+# Inductor must pick its launch settings on a quiet GPU, not reuse those from precompiling.
+torch._inductor.config.autotune_local_cache = False
+torch._inductor.config.compile_threads = 1
 
-# Buffers rotate until a pass over them is several times any L2 cache.
-_ROTATION_BYTES = 400e6
 _MIN_LAUNCHES = 4
-TURNS = 9
+_START = time.perf_counter()
 
 Step = Callable[[], Any]
-Fill = Callable[[tuple[int, ...], int], Tensor]
+Timer = Callable[[], float]
+Times = dict[Any, float]
+T = TypeVar("T")
 
 
-def random_fill(shape: tuple[int, ...], position: int) -> Tensor:
-    return torch.randn(shape, dtype=torch.bfloat16, device="cuda")
+def _log(message: str) -> None:
+    print(f"[{time.perf_counter() - _START:4.0f} s] {message}", file=sys.stderr, flush=True)
 
 
-def precompile(
-    workload: Workload, functions: Sequence[Function] = (), fill: Fill = random_fill
-) -> None:
-    """Fills the compilers' caches on disk, by default for our op and torch.compile."""
+def select(cases: Iterable[T], only: Sequence[str]) -> list[T]:
+    """The cases whose names contain any of the texts in `only`, or all if it is empty."""
+    chosen = [c for c in cases if any(text.lower() in str(c).lower() for text in only or [""])]
+    return chosen or sys.exit(f"No row contains {' or '.join(only)}.")
+
+
+def _run_and_free(step: Step) -> None:
+    # The processes share one GPU. What does not fit is compiled later, by the measuring process.
+    with contextlib.suppress(torch.OutOfMemoryError):
+        step()
     torch.cuda.empty_cache()
-    inputs = [fill(shape, position) for position, shape in enumerate(workload.input_shapes)]
-    for function in functions or (workload.ours(), workload.compiled()):
-        _, backward = _steps(function, inputs, random_fill(workload.shape, -1))
-        backward()
 
 
-def medians(timers: dict[Any, Callable[[], float]], turns: int) -> dict[Any, float]:
-    """In shuffled turns, because a card under its power cap runs faster after a slow case."""
+def precompile(steps: Sequence[Step], jobs: int) -> None:
+    """Fills the compilers' caches on disk from many processes, which end before any timing."""
+    jobs = jobs or max(1, min(os.cpu_count() or 1, torch.cuda.mem_get_info()[0] >> 32))
+    _log(f"compiling {len(steps)} cases in up to {jobs} processes")
+    with ProcessPoolExecutor(jobs, multiprocessing.get_context("spawn")) as pool:
+        list(pool.map(_run_and_free, steps))
+    _log("compiled")
+
+
+def each(measure: Callable[[T], Any], cases: Iterable[T]) -> dict[T, Any]:
+    """Each case's result, logged as it comes so that an interrupted run is not lost."""
+    results = {}
+    with torch.cuda.stream(torch.cuda.Stream()):  # the default stream cannot be captured
+        for case in cases:
+            results[case] = measure(case)
+            _log(f"{case}: {results[case]}")
+            torch.cuda.empty_cache()
+    return results
+
+
+def medians(timers: Mapping[Any, Timer], turns: int) -> Times:
+    """The turns are shuffled, because a card under its power cap runs faster after a slow case."""
     times: dict[Any, list[float]] = {name: [] for name in timers}
-    order = list(timers)
     for _ in range(turns):
-        random.shuffle(order)
-        for name in order:
+        for name in random.sample(list(timers), len(timers)):
             times[name].append(timers[name]())
     return {name: statistics.median(values) for name, values in times.items()}
 
 
-def capturable_stream() -> torch.cuda.StreamContext:
-    """The default stream cannot be captured."""
-    return torch.cuda.stream(torch.cuda.Stream())
-
-
-def graph_timer(steps: Sequence[Step]) -> Callable[[], float]:
-    """Microseconds of GPU time for one step, on a capturable stream."""
+def _graph_timer(steps: Sequence[Step]) -> Timer:
     steps[0]()
     repeats = math.ceil(_MIN_LAUNCHES / len(steps))
     graph = torch.cuda.CUDAGraph()
@@ -73,44 +96,20 @@ def graph_timer(steps: Sequence[Step]) -> Callable[[], float]:
         end.synchronize()
         return 1e3 * start.elapsed_time(end) / (repeats * len(steps))
 
-    timer.buffers = steps  # a graph does not keep its inputs alive
     return timer
 
 
-def _steps(function: Function, inputs: Sequence[Tensor], grad: Tensor) -> tuple[Step, Step]:
-    """A training step's forward and backward, each of which can be repeated alone."""
-    # Each has its own copies, because Liger's backward overwrites its inputs.
-    first, second = ([x.clone().requires_grad_() for x in inputs] for _ in range(2))
-    output = function(*second)
-    return (
-        lambda: function(*first),
-        lambda: torch.autograd.grad(output, second, grad, retain_graph=True),
-    )
+def gpu_times(rotation: Sequence[Mapping[Any, Step]], turns: int) -> Times:
+    """Each step's time in a CUDA graph. It must be called under `each`.
+
+    `rotation` has the same steps once for each set of buffers, and a graph passes over all sets.
+    It also holds the inputs alive, which a graph does not.
+    """
+    timers = {name: _graph_timer([steps[name] for steps in rotation]) for name in rotation[0]}
+    return medians(timers, turns)
 
 
-def time_kernels(
-    workload: Workload, contenders: dict[str, Function], fill: Fill = random_fill
-) -> dict[str, dict[str, float]]:
-    """Microseconds for each direction and contender, and for the bandwidth limit."""
-    moved, shape = workload.tensors_moved, workload.shape
-    sets = math.ceil(_ROTATION_BYTES / (2 * math.prod(shape) * moved["forward"]))
-    inputs = [[fill(s, i) for i, s in enumerate(workload.input_shapes)] for _ in range(sets)]
-    grads = [fill(shape, -1) for _ in range(sets)]
-
-    additions = [functools.partial(torch.add, grad, fill(shape, 0)) for grad in grads]
-    timers = {"add": graph_timer(additions)}
-    for name, function in contenders.items():
-        forward, backward = zip(*(_steps(function, *pair) for pair in zip(inputs, grads)))
-        timers["forward", name], timers["backward", name] = map(graph_timer, (forward, backward))
-    times = medians(timers, TURNS)
-    return {
-        direction: {name: times[direction, name] for name in contenders}
-        | {"limit": times["add"] * count / 3}
-        for direction, count in moved.items()
-    }
-
-
-def host_timer(step: Step, calls: int = 100) -> Callable[[], float]:
+def host_timer(step: Step, calls: int) -> Timer:
     def timer() -> float:
         torch.cuda.synchronize()
         start = time.perf_counter()
@@ -123,18 +122,6 @@ def host_timer(step: Step, calls: int = 100) -> Callable[[], float]:
     return timer
 
 
-def time_calls(
-    contenders: dict[str, Function], shape: tuple[int, int]
-) -> dict[str, dict[str, float]]:
-    """Microseconds of wall time for a two-input call that is too small to occupy the GPU."""
-    gate, up, grad = (random_fill(shape, i) for i in range(3))
-
-    def training_step(function: Function) -> Step:
-        leaves = [x.clone().requires_grad_() for x in (gate, up)]
-        return lambda: torch.autograd.grad(function(*leaves), leaves, grad)
-
-    with torch.no_grad():
-        steps = {name: functools.partial(f, gate, up) for name, f in contenders.items()}
-        forward = medians({name: host_timer(step) for name, step in steps.items()}, 41)
-    both = medians({name: host_timer(training_step(f)) for name, f in contenders.items()}, 15)
-    return {"forward, no grad": forward, "forward + backward": both}
+def host_times(steps: Mapping[Any, Step], turns: int) -> Times:
+    """Each step's wall time, for steps that are too small to occupy the GPU."""
+    return medians({name: host_timer(step, 100) for name, step in steps.items()}, turns)

@@ -1,31 +1,34 @@
-"""What is measured, and each contender's way to compute it."""
+"""The elementwise workloads that several parts measure, and each contender's way to run them."""
 
 import functools
-from collections.abc import Callable
+import math
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import torch
-import torch._functorch.config
-import torch._inductor.config
 import torch.nn.functional as F
 from torch import Tensor
 
 import fused_act as fa
-from fused_act.backends.job import LAYOUTS, split
+from benchmarks.page import Rows, shape_name
+from benchmarks.timing import Step, Times, each, gpu_times
 
 Function = Callable[..., Tensor]
 
-# A backward is timed many times over, so it must leave its saved tensors alone.
-torch._functorch.config.donated_buffer = False
-# Inductor must pick its launch settings on a quiet GPU, not keep those from precompiling.
-torch._inductor.config.autotune_local_cache = False
-torch._inductor.config.compile_threads = 1
-
 # Llama 3 8B's and Llama 2 7B's widths, and a narrow one as in a mixture of experts.
 SHAPES = ((8192, 14336), (8192, 11008), (65536, 768))
-ODD_SHAPE = (8191, 11007)
-DECODE_SHAPE = (16, 14336)
+LAYOUTS = (None, "gate_up", "up_gate", "interleaved")
+
+
+def randn(*shape: int) -> Tensor:
+    return torch.randn(shape, dtype=torch.bfloat16, device="cuda")
+
+
+def training_step(function: Function, tensors: Sequence[Tensor], grad: Tensor) -> Step:
+    """A forward and a backward, with a gradient for every tensor."""
+    leaves = [tensor.detach().requires_grad_() for tensor in tensors]
+    return lambda: torch.autograd.grad(function(*leaves), leaves, grad)
 
 
 def _swiglu(gate: Tensor, up: Tensor, limit: float | None = None) -> Tensor:
@@ -70,6 +73,9 @@ class Workload:
     layout: str | None = None  # None unless the input is packed
     parameters: tuple[tuple[str, Any], ...] = ()
 
+    def __str__(self) -> str:
+        return f"{self.label}, {shape_name(self.shape)}"
+
     @property
     def label(self) -> str:
         notes = [f"{key}={value}" for key, value in self.parameters]
@@ -87,9 +93,18 @@ class Workload:
         return [self.shape] * self.inputs
 
     @property
-    def tensors_moved(self) -> dict[str, int]:
+    def tensors_moved(self) -> dict[str, float]:
         """The least that each direction must read and write, in tensors of the output's size."""
         return {"forward": self.inputs + 1, "backward": 2 * self.inputs + 1}
+
+    @property
+    def buffer_sets(self) -> int:
+        """Buffers rotate until a pass over them is several times any L2 cache."""
+        return math.ceil(400e6 / (2 * math.prod(self.shape) * self.tensors_moved["forward"]))
+
+    def fill(self, shape: tuple[int, ...], position: int) -> Tensor:
+        """The input at this position, or the incoming gradient at position -1."""
+        return randn(*shape)
 
     def ours(self) -> Function:
         layout = {"layout": self.layout} if self.layout else {}
@@ -103,40 +118,71 @@ class Workload:
 
         return unfused
 
-    def compiled(self) -> Function:
+    def contenders(self) -> dict[str, Function]:
         torch.compiler.reset()  # every workload shares `unfused`, and would hit its recompile limit
-        return torch.compile(self.eager(), fullgraph=True, dynamic=False)
+        compiled = torch.compile(self.eager(), fullgraph=True, dynamic=False)
+        return {"fused_act": self.ours(), "torch.compile": compiled}
 
-    def liger(self) -> Function | None:
+    def with_eager_and_liger(self) -> dict[str, Function]:
         from liger_kernel.ops import geglu, relu_squared, swiglu
 
-        functions = {
+        liger = {
             "swiglu": swiglu.LigerSiLUMulFunction,
             "swiglu (gate_up)": swiglu.LigerFusedGateUpSiLUMulFunction,
             "geglu": geglu.LigerGELUMulFunction,
             "relu_sq": relu_squared.LigerReLUSquaredFunction,
-        }
-        return functions[self.label].apply if self.label in functions else None
+        }.get(self.label)
+        contenders = self.contenders() | {"eager": self.eager()}
+        return contenders | ({"Liger": liger.apply} if liger else {})
 
-    def contenders(self) -> dict[str, Function]:
-        liger = self.liger()
-        peers = {"eager": self.eager(), "torch.compile": self.compiled()}
-        return {"fused_act": self.ours()} | peers | ({"Liger": liger} if liger else {})
+    def steps(self, contenders: dict[str, Function]) -> dict[tuple[str, str], Step]:
+        """Each contender's forward and backward on new buffers. Either can be repeated alone."""
+        inputs = [self.fill(shape, position) for position, shape in enumerate(self.input_shapes)]
+        grad = self.fill(self.shape, -1)
+        steps = {("limit", "add"): functools.partial(torch.add, grad, self.fill(self.shape, 0))}
+        for name, function in contenders.items():
+            # Each step has its own copies, because Liger's backward overwrites its inputs.
+            first, second = ([x.clone().requires_grad_() for x in inputs] for _ in range(2))
+            steps["forward", name] = functools.partial(function, *first)
+            steps["backward", name] = functools.partial(
+                torch.autograd.grad, function(*second), second, grad, retain_graph=True
+            )
+        return steps
+
+    def precompile(self) -> None:
+        for step in self.steps(self.contenders()).values():
+            step()
+
+    def measure(self, contenders: dict[str, Function] | None = None) -> dict[str, Times]:
+        """For each direction, each contender's GPU time and then the bandwidth limit."""
+        contenders = contenders or self.contenders()
+        times = gpu_times([self.steps(contenders) for _ in range(self.buffer_sets)], turns=9)
+        return {
+            direction: {name: times[direction, name] for name in contenders}
+            | {"limit": times["limit", "add"] * count / 3}
+            for direction, count in self.tensors_moved.items()
+        }
 
 
 def _halves(packed: Tensor, layout: str) -> tuple[Tensor, ...]:
     if layout == "interleaved":
-        return split(packed, layout)
+        return packed[..., 0::2], packed[..., 1::2]
     # chunk, unlike two slices, has a single concatenation for its backward.
     return packed.chunk(2, -1)[:: 1 if layout == "gate_up" else -1]
 
 
-def all_workloads() -> list[Workload]:
+def every_op(shape: tuple[int, ...]) -> list[Workload]:
     forms = [(op, None, _PARAMETERS.get(op, ())) for op in (*_ONE_INPUT, "logaddexp")]
     forms.append(("gelu", None, (("approximate", "tanh"),)))
-    forms += [(op, layout, _PARAMETERS.get(op, ())) for op in _GATED for layout in (None, *LAYOUTS)]
+    forms += [(op, layout, _PARAMETERS.get(op, ())) for op in _GATED for layout in LAYOUTS]
     forms += [("swiglu", None, (("limit", 10.0),)), ("geglu", None, (("approximate", "none"),))]
-    workloads = [
-        Workload(op, shape, *rest) for shape in (*SHAPES, ODD_SHAPE) for op, *rest in forms
-    ]
-    return [*workloads, Workload("swiglu", DECODE_SHAPE)]
+    return [Workload(op, shape, *rest) for op, *rest in forms]
+
+
+def by_direction(results: Rows) -> Rows:
+    """One row for each case and direction."""
+    return {f"{case}, {d}": row for case, rows in results.items() for d, row in rows.items()}
+
+
+def measure_each(workloads: Sequence[Workload]) -> Rows:
+    return by_direction(each(lambda workload: workload.measure(), workloads))

@@ -1,6 +1,7 @@
-"""The cases, each contender's way to compute them, and their timing."""
+"""What serving and MoE stacks fuse around the activation: FP8, a bias and router weights."""
 
 import functools
+from argparse import Namespace
 from dataclasses import dataclass
 from typing import Any
 
@@ -8,15 +9,12 @@ import torch
 from torch import Tensor
 
 import fused_act as fa
-from benchmarks import timing
-from benchmarks.cases import Case
-from benchmarks.workloads import SHAPES, Function
-
-WIDE_AND_NARROW = SHAPES[0], SHAPES[2]
+from benchmarks.page import table, with_ratios
+from benchmarks.timing import Step, precompile
+from benchmarks.workloads import SHAPES, Function, Workload, measure_each, randn
 
 
-@dataclass(frozen=True)
-class Routed(Case):
+class Routed(Workload):
     """With a bias and float32 row scales, which both get gradients."""
 
     @property
@@ -25,8 +23,7 @@ class Routed(Case):
         return [x, x[1:], x[:1]]
 
     def fill(self, shape: tuple[int, ...], position: int) -> Tensor:
-        values = timing.random_fill(shape, position)
-        return values.float() if position == 2 else values
+        return randn(*shape).float() if position == 2 else randn(*shape)
 
     def ours(self) -> Function:
         op = super().ours()
@@ -38,7 +35,7 @@ class Routed(Case):
 
 
 @dataclass(frozen=True)
-class Quantized(Case):
+class Quantized(Workload):
     options: tuple[tuple[str, Any], ...] = ()
 
     @property
@@ -49,6 +46,11 @@ class Quantized(Case):
     @property
     def group(self) -> int:
         return dict(self.options).get("group_size", self.shape[1])
+
+    @property
+    def tensors_moved(self) -> dict[str, float]:
+        """It writes one byte for each element, and a float32 scale for each group."""
+        return {"forward": self.inputs + (1 + 4 / self.group) / 2}
 
     def ours(self) -> Function:
         activation = getattr(fa, self.op).bind(**dict(self.parameters))
@@ -68,41 +70,40 @@ class Quantized(Case):
 
         return unfused
 
-    def steps(self) -> dict[str, timing.Step]:
-        inputs = [timing.random_fill(shape, 0) for shape in self.input_shapes]
-        return {name: functools.partial(f, *inputs) for name, f in self.contenders().items()}
+    def steps(self, contenders: dict[str, Function]) -> dict[tuple[str, str], Step]:
+        inputs = [randn(*shape) for shape in self.input_shapes]
+        steps = {("forward", name): functools.partial(f, *inputs) for name, f in contenders.items()}
+        add = functools.partial(torch.add, randn(*self.shape), randn(*self.shape))
+        return steps | {("limit", "add"): add}
 
-    def precompile(self) -> None:
-        for step in self.steps().values():
-            step()
-
-    def measure(self) -> dict[str, dict[str, float]]:
+    @property
+    def buffer_sets(self) -> int:
         """Every input is several times the L2 cache, so none needs to rotate."""
-        add = functools.partial(torch.add, *(timing.random_fill(self.shape, i) for i in (0, 1)))
-        steps = self.steps() | {"limit": add}
-        times = timing.medians({n: timing.graph_timer([s]) for n, s in steps.items()}, timing.TURNS)
-        read = 2 * (self.tensors_moved["forward"] - 1)
-        times["limit"] *= (read + 1 + 4 / self.group) / 6
-        return {"forward": times}
+        return 1
 
 
 _BLOCKS, _MX = (("group_size", 128),), (("group_size", 32), ("power_of_two", True))
-QUANTIZED = [
-    case
-    for shape in WIDE_AND_NARROW
-    for case in (
-        Quantized("swiglu", shape, options=_BLOCKS),
-        Quantized("swiglu", shape, "gate_up", options=(*_BLOCKS, ("column_major_scales", True))),
-        Quantized("swiglu", shape, options=_MX),
-        Quantized("swiglu", shape),
-    )
-]
-ROUTED = [
-    case
-    for shape in WIDE_AND_NARROW
-    for case in (
-        Routed("swiglu", shape, "gate_up"),
-        Routed("swiglu_oai", shape, "interleaved", (("limit", 7.0),)),
-        Routed("gelu", shape, None, (("approximate", "tanh"),)),
-    )
-]
+_COLUMN_MAJOR = (*_BLOCKS, ("column_major_scales", True))
+
+
+def section(options: Namespace) -> list[str]:
+    quantized, routed = [], []
+    for shape in SHAPES[::2]:
+        quantized += [
+            Quantized("swiglu", shape, options=_BLOCKS),
+            Quantized("swiglu", shape, "gate_up", options=_COLUMN_MAJOR),
+            Quantized("swiglu", shape, options=_MX),
+            Quantized("swiglu", shape),
+        ]
+        routed += [
+            Routed("swiglu", shape, "gate_up"),
+            Routed("swiglu_oai", shape, "interleaved", (("limit", 7.0),)),
+            Routed("gelu", shape, None, (("approximate", "tanh"),)),
+        ]
+    precompile([workload.precompile for workload in (*quantized, *routed)], options.jobs)
+    return [
+        "### `act_quant`",
+        table("µs", with_ratios(measure_each(quantized))),
+        "### With a bias and row scales, and both gradients",
+        table("µs", with_ratios(measure_each(routed))),
+    ]

@@ -1,6 +1,7 @@
-"""The activations, written as their authors would, and their timing."""
+"""Activations made with fa.define, beside torch.compile and inside an MLP."""
 
 import functools
+from argparse import Namespace
 from dataclasses import dataclass
 
 import torch
@@ -8,10 +9,18 @@ import torch.nn.functional as F
 from torch import Tensor
 
 import fused_act as fa
-from benchmarks import timing
-from benchmarks.cases import Case
-from benchmarks.linear import workloads as linear
-from benchmarks.workloads import SHAPES, Function
+from benchmarks.bench_mlp import MLP_SHAPES, Shape, fused_mlp, random_weight
+from benchmarks.page import table, with_ratios
+from benchmarks.timing import Step, Times, each, gpu_times, precompile
+from benchmarks.workloads import (
+    SHAPES,
+    Function,
+    Workload,
+    by_direction,
+    measure_each,
+    randn,
+    training_step,
+)
 
 
 def snake(x: Tensor, *, alpha: Tensor) -> Tensor:
@@ -35,7 +44,7 @@ _OPS = {name: fa.define(function) for name, function in _FUNCTIONS.items()}
 
 
 @dataclass(frozen=True)
-class Defined(Case):
+class Defined(Workload):
     """Its tensor parameters all get gradients."""
 
     learnable: tuple[tuple[str, tuple[int, ...]], ...] = ()
@@ -54,8 +63,7 @@ class Defined(Case):
         return [*super().input_shapes, *(shape for _, shape in self.learnable)]
 
     def fill(self, shape: tuple[int, ...], position: int) -> Tensor:
-        values = timing.random_fill(shape, position)
-        return values.mul_(0.2).exp_() if position >= self.inputs else values
+        return randn(*shape).mul_(0.2).exp_() if position >= self.inputs else randn(*shape)
 
     def _by_position(self, function: Function) -> Function:
         inputs, names = self.inputs, [name for name, _ in self.learnable]
@@ -73,7 +81,7 @@ def _snake(*shape: int, **options: str) -> Defined:
 
 
 _SCALARS = ("alpha_p", (1,)), ("alpha_n", (1,))
-CASES = (
+_CASES = (
     # A vocoder's late and early stages, as (batch, channels, samples).
     *(_snake(16, 96, 65536), _snake(64, 768, 2048), _snake(16, 96, 65536, precision="fast")),
     Defined("snake", SHAPES[0], learnable=(("alpha", SHAPES[0][1:]),)),
@@ -82,31 +90,37 @@ CASES = (
 )
 
 
-def _mlp_steps(shape: linear.Shape) -> dict[tuple[str, str], timing.Step]:
+def _mlp_steps(shape: Shape) -> dict[tuple[str, str], Step]:
     tokens, hidden, intermediate = shape
-    x, grad = linear.random(tokens, hidden), linear.random(tokens, hidden)
-    weights = [linear.random_weight(intermediate, hidden) for _ in range(2)]
-    tensors = [x, *weights, linear.random_weight(hidden, intermediate)]
-
-    def mlp(activation: object, x: Tensor, gate: Tensor, up: Tensor, down: Tensor) -> Tensor:
-        return fa.mlp(x, (gate, up), down, activation=activation)
-
+    x, grad = randn(tokens, hidden), randn(tokens, hidden)
+    weights = [random_weight(intermediate, hidden) for _ in range(2)]
+    tensors = [x, *weights, random_weight(hidden, intermediate)]
     steps = {}
     for name, activation in (("capped GLU", _OPS["capped_glu"]), ("SwiGLU", fa.swiglu)):
-        function = functools.partial(mlp, activation)
+        function = functools.partial(fused_mlp, activation=activation)
         steps["forward", name] = functools.partial(function, *tensors)
-        steps["forward + backward", name] = linear.training_step(function, tensors, grad)
+        steps["forward + backward", name] = training_step(function, tensors, grad)
     return steps
 
 
-def compile_mlp(shape: linear.Shape) -> None:
+def _compile_mlp(shape: Shape) -> None:
     for step in _mlp_steps(shape).values():
         step()
 
 
-def measure_mlp(shape: linear.Shape) -> dict[str, dict[str, float]]:
-    timers = {key: timing.graph_timer([step]) for key, step in _mlp_steps(shape).items()}
-    results: dict[str, dict[str, float]] = {}
-    for (direction, name), time in timing.medians(timers, 15).items():
+def _measure_mlp(shape: Shape) -> dict[str, Times]:
+    results: dict[str, Times] = {}
+    for (direction, name), time in gpu_times([_mlp_steps(shape)], 15).items():
         results.setdefault(direction, {})[name] = time
     return results
+
+
+def section(options: Namespace) -> list[str]:
+    mlps = [functools.partial(_compile_mlp, shape) for shape in MLP_SHAPES]
+    precompile([*mlps, *(case.precompile for case in _CASES)], options.jobs)
+    return [
+        "### Alone",
+        table("µs", with_ratios(measure_each(_CASES))),
+        "### Inside `fa.mlp` (tokens, hidden, intermediate)",
+        table("µs", with_ratios(by_direction(each(_measure_mlp, MLP_SHAPES)))),
+    ]

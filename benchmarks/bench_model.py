@@ -1,20 +1,20 @@
-"""``python -m benchmarks.model``: times a Llama, stock and patched, into a page. And `patch`."""
+"""A whole Llama: stock, with Liger's SwiGLU, and patched."""
 
 import copy
 import functools
 import time
 import types
+from argparse import Namespace
 from collections.abc import Callable
 from unittest import mock
 
 import torch
 import transformers
-from liger_kernel.transformers.swiglu import LigerSwiGLUMLP
 from torch import nn
 
 import fused_act as fa
-from benchmarks import command, timing
-from benchmarks.report import Results, preamble, table
+from benchmarks.page import table
+from benchmarks.timing import Step, Timer, Times, host_timer, medians
 from fused_act.ops.linear import eager
 from fused_act.ops.native import library
 
@@ -30,7 +30,7 @@ def _llama(sizes: dict[str, int], device: str) -> nn.Module:
         return transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
 
 
-def _contenders() -> dict[str, nn.Module]:
+def _contenders(liger_forward: Callable[..., torch.Tensor]) -> dict[str, nn.Module]:
     """They share their weights. A second stock model shows the noise."""
     stock = _llama(_SIZES, "cuda")
     names = ("fused_act", _IN_PYTHON, "with recompute", "Liger", "stock again")
@@ -39,7 +39,7 @@ def _contenders() -> dict[str, nn.Module]:
     fa.patch(models[_IN_PYTHON])
     fa.patch(models["with recompute"], recompute=True)
     for layer in models["Liger"].model.layers:
-        layer.mlp.forward = types.MethodType(LigerSwiGLUMLP.forward, layer.mlp)
+        layer.mlp.forward = types.MethodType(liger_forward, layer.mlp)
     return models | {"stock": stock}
 
 
@@ -48,63 +48,47 @@ def _step(model: nn.Module, tokens: torch.Tensor) -> None:
     model.zero_grad()
 
 
-def _peak(step: timing.Step) -> float:
+def _peak(step: Step) -> float:
     torch.cuda.reset_peak_memory_stats()
     weights = torch.cuda.memory_allocated()
     step()
     return (torch.cuda.max_memory_allocated() - weights) / 2**30
 
 
-def _in_python(timer: Callable[[], float]) -> Callable[[], float]:
-    """The guard and the plan are all that the registry does for an MLP with fused products."""
+def _in_python(timer: Timer) -> Timer:
+    """The guard and the plan are all that the registry does for an MLP with fused GEMMs."""
     guard = mock.patch.object(eager, "fingerprint", eager.fingerprint_in_python)
     return guard(
         mock.patch.object(library, "load", mock.Mock(return_value=library.Status(None)))(timer)
     )
 
 
-def _milliseconds(steps: dict[str, timing.Step], calls: int, turns: int) -> dict[str, float]:
-    timers = {name: timing.host_timer(step, calls) for name, step in steps.items()}
+def _milliseconds(steps: dict[str, Step], turns: int) -> Times:
+    timers = {name: host_timer(step, calls=1) for name, step in steps.items()}
     timers[_IN_PYTHON] = _in_python(timers[_IN_PYTHON])
-    return {name: time / 1e3 for name, time in timing.medians(timers, turns).items()}
+    return {name: time / 1e3 for name, time in medians(timers, turns).items()}
 
 
-def _measure() -> Results:
+def section(options: Namespace) -> list[str]:
+    from liger_kernel.transformers.swiglu import LigerSwiGLUMLP
+
     large, start = _llama(_LLAMA_70B, "meta"), time.perf_counter()
     fa.patch(large)
-    results: Results = {"patch": time.perf_counter() - start}
+    seconds = time.perf_counter() - start
 
-    models, tokens = _contenders(), torch.randint(32000, (4, 2048), device="cuda")
+    models = _contenders(LigerSwiGLUMLP.forward)
+    tokens = torch.randint(32000, (4, 2048), device="cuda")
     steps = {name: functools.partial(_step, model, tokens) for name, model in models.items()}
-    rows = {"step on 4 × 2048 tokens, ms": _milliseconds(steps, 1, 11)}
+    rows = {"step on 4 × 2048 tokens, ms": _milliseconds(steps, 11)}
     rows["peak above the weights, GiB"] = {name: _peak(step) for name, step in steps.items()}
     with torch.no_grad():
         steps = {name: functools.partial(m.eval(), tokens[:1, :1]) for name, m in models.items()}
-        rows["one-token forward, ms"] = _milliseconds(steps, 1, 201)
-    return results | {"rows": rows, "machine": command.machine("transformers", "liger-kernel")}
-
-
-def _markdown(results: Results) -> str:
-    rows = results["rows"]
-    cells = [
-        [label, *(f"{value:.2f} ({value / row['stock']:.3f})" for value in row.values())]
+        rows["one-token forward, ms"] = _milliseconds(steps, 201)
+    cells = {
+        label: {name: f"{value:.2f} ({value / row['stock']:.3f})" for name, value in row.items()}
         for label, row in rows.items()
+    }
+    return [
+        table("(and over stock)", cells),
+        f"A process's first `fa.patch`, of a Llama with 80 layers, takes {seconds:.1f} s.",
     ]
-    sections = [
-        "# Measurements of a whole model",
-        preamble(results["machine"], "#a-whole-model"),
-        table(["(and over stock)", *next(iter(rows.values()))], cells),
-        f"A process's first `fa.patch`, of a Llama with 80 layers, takes {results['patch']:.1f} s.",
-    ]
-    return "\n\n".join(sections) + "\n"
-
-
-def main() -> None:
-    arguments = command.parser("python -m benchmarks.model", __doc__).parse_args()
-    command.write(
-        arguments, "measurements-model.md", _markdown(command.run(arguments, [], _measure))
-    )
-
-
-if __name__ == "__main__":
-    main()

@@ -1,1 +1,0 @@
-"""Activations that a user defines, beside torch.compile and inside an MLP."""

@@ -1,1 +1,0 @@
-"""Benchmarks of the linear ops and of the CuTe back end."""

@@ -1,1 +1,0 @@
-"""A whole Llama: stock, with the SwiGLU of Liger, and patched."""
