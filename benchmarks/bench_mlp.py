@@ -153,7 +153,8 @@ def section(options: Namespace) -> list[str]:
     # Each contender compiles in a job of its own, and the slowest to compile start first.
     order = ("QuACK", "torch.compile", "QuACK + cuBLAS", "fused_act", "recompute", "Liger")
     pairs = [(n, name) for name in order for n in reversed(networks) if name in _contenders(n)]
-    precompile([functools.partial(_compile, *pair) for pair in pairs], options.jobs)
+    peers = ("quack.mlp", "liger_kernel.ops.swiglu", "torch._inductor.compile_fx")
+    precompile([functools.partial(_compile, *pair) for pair in pairs], options.jobs, peers)
     quickest_first = sorted(networks, key=lambda network: math.prod(network.shape))
     times = each(lambda network: gpu_times([_steps(network)], options.turns), quickest_first)
     return [

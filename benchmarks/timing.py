@@ -1,6 +1,7 @@
 """Runs a part's cases, and times steps on the GPU or on the host. Times are in microseconds."""
 
 import contextlib
+import importlib
 import math
 import multiprocessing
 import os
@@ -48,12 +49,18 @@ def _run_and_free(step: Step) -> None:
     torch.cuda.empty_cache()
 
 
-def precompile(steps: Sequence[Step], jobs: int) -> None:
-    """Fills the compilers' caches on disk from many processes, which end before any timing."""
+def precompile(steps: Sequence[Step], jobs: int, imports: Sequence[str] = ()) -> None:
+    """Fills the compilers' caches on disk from many processes, which end before any timing.
+
+    This process imports the modules in `imports` while it waits.
+    """
     jobs = jobs or max(1, min(os.cpu_count() or 1, torch.cuda.mem_get_info()[0] >> 32))
     _log(f"compiling {len(steps)} cases in up to {jobs} processes")
     with ProcessPoolExecutor(jobs, multiprocessing.get_context("spawn")) as pool:
-        list(pool.map(_run_and_free, steps))
+        results = pool.map(_run_and_free, steps)
+        for module in imports:
+            importlib.import_module(module)
+        list(results)  # raises a job's error
     _log("compiled")
 
 
