@@ -7,17 +7,23 @@ from typing import TYPE_CHECKING
 
 from fused_act import activations as _activations
 from fused_act import nn as nn
-from fused_act.activations import *
-from fused_act.backends.select import backend as backend
 from fused_act.functional import act_quant as act_quant
 from fused_act.functional import linear_act as linear_act
 from fused_act.functional import mlp as mlp
 from fused_act.ops.definition import define as define
+from fused_act.ops.names import Activation as Activation
 from fused_act.patching import patch as patch
 from fused_act.patching import unpatch as unpatch
+from fused_act.patching.report import Report as Report
 
 __version__ = "0.6.0"
 
-if not TYPE_CHECKING:
+if TYPE_CHECKING:
+    from fused_act._op_stubs import *  # noqa: F403
+else:
+    from fused_act.activations import *  # noqa: F403
+    from fused_act.backends.select import backend as backend
+
     __all__ = ["act_quant", "backend", "define", "linear_act", "mlp", "nn", "patch", "unpatch"]
+    __all__ += ["Activation", "Report"]
     __all__ += _activations.__all__

@@ -1,16 +1,21 @@
-"""Every built-in activation. A function added here becomes an op, its kernels and its layer."""
+"""Every built-in activation and every name for one.
+
+A function added here becomes an op, its kernels and its layer. ``python -m tools.stubs`` then
+declares the op and the layer to type checkers.
+"""
 
 import math
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Annotated, Any, Literal
+from typing import Annotated, Any, Literal
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor
+from torch import Tensor, nn
 
-from fused_act.formula.parameters import Domain
+from fused_act.formula.parameters import Domain, one_of
 from fused_act.formula.tracing import slope_first
-from fused_act.ops.definition import Op, define
+from fused_act.ops import names
+from fused_act.ops.definition import Bound, Op, define
 
 _Approximate = Literal["none", "tanh"]
 _Limit = Annotated[float, Domain("None or at least 0", lambda limit: limit >= 0)]
@@ -18,7 +23,7 @@ _Scale = Annotated[float, Domain("finite and not 0", lambda scale: 0 < abs(scale
 
 
 def _define_slope_first(**options: Any) -> Callable[[Callable[..., Tensor]], Op]:
-    """For products with a factor that flattens out, whose plain backward is NaN at huge inputs."""
+    """For a formula with a factor that saturates, whose plain backward is NaN at huge inputs."""
     return lambda function: define(function, backward=slope_first(function), **options)
 
 
@@ -173,7 +178,7 @@ def glu(gate: Tensor, up: Tensor) -> Tensor:
     return torch.sigmoid(gate) * up
 
 
-# These have no public op: `activation=` knows them by transformers' names.
+# These have no public op. `activation=` reaches them through the tables at the end of this file.
 
 
 @define
@@ -221,7 +226,82 @@ def _sqrtsoftplus(x: Tensor) -> Tensor:
     return _root_of_softplus(x)
 
 
-if not TYPE_CHECKING:  # type checkers cannot read a computed list, and then export every name
-    __all__ = [
-        name for name, value in globals().items() if isinstance(value, Op) and name[0] != "_"
-    ]
+# The activations of torch.nn whose own formulas are accurate, by their functions' names.
+_FUNCTIONAL = {
+    "leaky_relu": nn.LeakyReLU,
+    "elu": nn.ELU,
+    "celu": nn.CELU,
+    "selu": nn.SELU,
+    "softsign": nn.Softsign,
+    "threshold": nn.Threshold,
+    "hardtanh": nn.Hardtanh,  # and its subclass nn.ReLU6
+    "hardsigmoid": nn.Hardsigmoid,
+    "hardshrink": nn.Hardshrink,
+    "softshrink": nn.Softshrink,
+}
+
+
+@define
+def _functional(
+    x: Tensor,
+    *,
+    name: Annotated[str, one_of(*_FUNCTIONAL)],
+    alpha: float | None = None,
+    negative_slope: float | None = None,
+    min_val: float | None = None,
+    max_val: float | None = None,
+    threshold: float | None = None,
+    value: float | None = None,
+    lambd: _Limit | None = None,
+) -> Any:
+    """One op serves them all, since each op adds to the import time."""
+    given = {key: argument for key, argument in locals().items() if argument is not None}
+    return getattr(F, given.pop("name"))(given.pop("x"), **given)
+
+
+@define(backward=lambda grad, x: grad * torch.tanh(x) ** 2)
+def _tanhshrink(x: Tensor) -> Tensor:
+    """Near zero x − tanh x cancels, so there it is the series of x·cosh x − sinh x over cosh x."""
+    series: Any = 0.0
+    for n in range(8, 0, -1):
+        series = (series + 2 * n / math.factorial(2 * n + 1)) * (x * x)
+    return torch.where(x.abs() < 1, x * series / torch.cosh(x), x - torch.tanh(x))
+
+
+__all__ = [name for name, value in globals().items() if isinstance(value, Op) and name[0] != "_"]
+
+# The names that transformers and QuACK use. Exported programs contain them.
+_TANH_GELUS = (
+    *("gelu_tanh_approx", "gelu_new", "gelu_fast", "gelu_accurate"),
+    *("gelu_pytorch_tanh", "gelu_python_tanh"),
+)
+_ALIASES = {
+    **dict.fromkeys(_TANH_GELUS, gelu.bind(approximate="tanh")),
+    "gelu_python": gelu.bind(),
+    "relu2": relu_sq.bind(),
+    "swish": silu.bind(),
+    "linear": None,
+    **{
+        op.__name__.removeprefix("_"): op.bind()
+        for op in (_gelu_10, _hardswish, _laplace, _leaky_relu, _relu6, _sqrtsoftplus)
+    },
+    **{f"{op.__name__}-tanh": op.bind(precision="fast") for op in (silu, swiglu, swiglu_oai)},
+}
+# Each op takes its parameters by torch's names for them, and has torch's defaults.
+_TORCH_ACTIVATIONS: dict[tuple[Any, ...], Op | Bound | None] = {
+    (nn.Identity,): None,
+    (nn.Sigmoid, F.sigmoid, torch.sigmoid): sigmoid,
+    (nn.Tanh, F.tanh, torch.tanh): tanh,
+    (nn.ReLU, F.relu, torch.relu): relu,
+    (nn.SiLU, F.silu): silu,
+    (nn.Mish, F.mish): mish,
+    (nn.GELU, F.gelu): gelu,
+    (nn.GLU, F.glu): glu.bind(layout="up_gate"),
+    (nn.Softplus, F.softplus): softplus,
+    (nn.LogSigmoid, F.logsigmoid): softplus.bind(beta=-1.0, threshold=40.0),
+    (F.relu6,): _relu6,
+    (nn.Hardswish, F.hardswish): _hardswish,
+    (nn.Tanhshrink, F.tanhshrink): _tanhshrink,
+    **{(cls, getattr(F, name)): _functional.bind(name=name) for name, cls in _FUNCTIONAL.items()},
+}
+names.register({name: globals()[name] for name in __all__}, _ALIASES, _TORCH_ACTIVATIONS)

@@ -67,7 +67,7 @@ def interface():
         name for name in torch._C._dispatch_get_all_op_names() if name.startswith("fused_act::")
     ]
     schemas = {name: str(getattr(ops, name.partition("::")[2]).default._schema) for name in names}
-    public = {name: getattr(fa, name) for name in fa.__all__ if name != "nn"}
+    public = {name: getattr(fa, name) for name in fa.__all__ if name not in ("nn", "Activation")}
     public |= {f"nn.{name}": getattr(fa.nn, name) for name in fa.nn.__all__}
     signatures = {
         name: [

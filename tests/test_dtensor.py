@@ -15,7 +15,7 @@ from torch.distributed.tensor.placement_types import _StridedShard
 
 import fused_act as fa
 from fused_act.backends.problems import LAYOUTS
-from fused_act.ops.encoding import ALIASES
+from fused_act.ops.definition import Op
 from tests import learnable
 from tests.dtensors import S0, S1, S2, P, R, close, collectives, randn, spread, whole
 from tests.ranks import mesh, on_ranks, pools  # noqa: F401
@@ -62,13 +62,11 @@ def by_keyword(op, *names, **options):
 
 @on_ranks(2)
 def test_every_built_in_stays_on_its_shards():
-    public = [getattr(fa, name) for name in fa.activations.__all__]
-    private = {name for name, _ in ALIASES.values() if name.startswith("_")}
-    names = [op.__name__ for op in public] + sorted(private)
-    for name, placement in itertools.product(names, (R, S0, S1)):
-        op = getattr(torch.ops.fused_act, name)
-        arity = 1 if name in private else getattr(fa, name)._signature.formula.arity
-        function = functools.partial(op, **({"cap": 2.0} if name == "softcap" else {}))
+    ops = [value for value in vars(fa.activations).values() if isinstance(value, Op)]
+    for op, placement in itertools.product(ops, (R, S0, S1)):
+        formula = op._signature.formula
+        arity, required = formula.arity, {p.name: 2.0 for p in formula.parameters if p.required}
+        function = functools.partial(getattr(torch.ops.fused_act, op.__name__), **required)
         outcome = compare(function, [3 * randn(5, 7) for _ in range(arity)], [placement] * arity)
         assert_local(outcome, *[placement] * (1 + arity))
 

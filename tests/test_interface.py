@@ -54,6 +54,8 @@ def test_schemas(case):
 def test_exports():
     assert sorted(fa.__all__) == sorted(
         [
+            "Activation",
+            "Report",
             "act_quant",
             "backend",
             "define",

@@ -96,7 +96,7 @@ def test_an_activation_with_another_default_layout_warns(name):
             warnings.simplefilter("error")
             assert torch.equal(result, call(activation=activation, layout="gate_up"))
             assert not torch.equal(result, call(activation=activation, layout=usual))
-    assert "layout: str = 'gate_up'" in str(inspect.signature(getattr(fa, name)))
+    assert repr(inspect.signature(getattr(fa, name)).parameters["layout"].default) == "'gate_up'"
 
 
 @pytest.mark.filterwarnings("error::UserWarning")

@@ -28,15 +28,17 @@ class Domain:
 
     description: str
     contains: Callable[[Any], bool]
+    choices: tuple[str, ...] = ()
 
 
 def one_of(*choices: str) -> Domain:
-    return Domain(f"one of {', '.join(map(repr, choices))}", lambda value: value in choices)
+    description = f"one of {', '.join(map(repr, choices))}"
+    return Domain(description, lambda value: value in choices, choices)
 
 
 @dataclass(frozen=True)
 class Parameter:
-    """A float is a run-time value, and a tensor learns. A str, bool or None selects a variant."""
+    """A float is a run-time value and a tensor is learnable. Anything else selects a variant."""
 
     name: str
     kind: type
@@ -51,6 +53,13 @@ class Parameter:
     @property
     def learnable(self) -> bool:
         return self.kind is torch.Tensor
+
+    @property
+    def annotation(self) -> Any:
+        kind: Any = self.kind
+        if self.domain and self.domain.choices:
+            kind = Literal[self.domain.choices]
+        return kind | None if self.optional else kind
 
     def check(self, owner: str, value: Any) -> None:
         if value is None and self.optional:

@@ -1,6 +1,7 @@
 """``fa.define``, the one way in which an op comes to exist."""
 
 import functools
+import inspect
 import warnings
 from collections.abc import Callable
 from typing import Any, Literal, overload
@@ -10,8 +11,9 @@ import torch
 from fused_act.backends.problems import LAYOUTS
 from fused_act.backends.select import scope
 from fused_act.formula.variants import read_formula
+from fused_act.ops.layer import OpLayer
 from fused_act.ops.pointwise.pointwise_ops import Registration
-from fused_act.ops.pointwise.signature import SHARED_TENSORS, Signature
+from fused_act.ops.pointwise.signature import SHARED_TENSORS, Layout, Signature
 from fused_act.ops.snapshot import Snapshot
 
 _Function = Callable[..., torch.Tensor]
@@ -32,8 +34,10 @@ class Op:
         self._signature = signature
         self._overload: _Function = self._registration.op
         self.__name__ = signature.formula.name
-        self.__doc__ = signature.formula.function.__doc__
         self.__signature__ = signature.python()
+        # help() shows no signature for a callable object, so the docstring starts with it.
+        summary = inspect.getdoc(signature.formula.function) or ""
+        self.__doc__ = f"{self.__name__}{self.__signature__}\n\n{summary}"
         # A call without options needs no check, unless one is required.
         self._always_check = any(p.required for p in signature.formula.parameters)
         self._takes_up = signature.formula.arity == 2
@@ -52,20 +56,18 @@ class Op:
         return self._overload(x, **options) if up is None else self._overload(x, up, **options)
 
     def bind(self, /, **options: Any) -> "Bound":
-        """This op with its parameters, ``precision`` or ``backend`` set, for ``activation=``."""
+        """Returns this op with some of its options set, to call or to pass as ``activation=``."""
         return Bound(self, options)
 
     def module(self, /, **parameters: Any) -> torch.nn.Module:
-        """A layer that calls this op with these parameters and options.
+        """Returns a layer that calls this op with these parameters and options.
 
         A tensor becomes a learnable ``nn.Parameter`` of the layer, unless it is an ``nn.Buffer``.
         """
-        from fused_act.ops.layer import OpLayer
-
         return OpLayer(self, parameters)
 
     def __repr__(self) -> str:
-        return f"<op {self._signature.namespace}.{self.__name__}{self.__signature__}>"
+        return f"<op {self._signature.namespace}.{self.__name__}>"
 
     def __reduce__(self) -> tuple[Any, ...]:
         return find_op, (self._signature.namespace, self.__name__)
@@ -112,7 +114,7 @@ def define(
     backward: Callable[..., Any] | None = ...,
     saves: Literal["input", "output"] = ...,
     gated: bool | None = ...,
-    layout: str = ...,
+    layout: Layout = ...,
 ) -> Op: ...
 
 
@@ -123,7 +125,7 @@ def define(
     backward: Callable[..., Any] | None = ...,
     saves: Literal["input", "output"] = ...,
     gated: bool | None = ...,
-    layout: str = ...,
+    layout: Layout = ...,
 ) -> Callable[[_Function], Op]: ...
 
 
@@ -134,7 +136,7 @@ def define(
     backward: Callable[..., Any] | None = None,
     saves: Literal["input", "output"] = "input",
     gated: bool | None = None,
-    layout: str = "gate_up",
+    layout: Layout = "gate_up",
 ) -> Op | Callable[[_Function], Op]:
     """Makes a fused op, ``torch.ops.fused_act_user.<name>``, of an elementwise PyTorch function.
 
@@ -142,9 +144,9 @@ def define(
         fn: Takes ``x`` or ``(gate, up)``, then keyword-only floats, bools, strings and learnable
             tensors. It is traced at the op's first call.
         name: The op's name; by default the function's.
-        backward: ``backward(grad, *inputs, **parameters)`` gives each input's gradient, and may go
-            on with each element's share of every tensor parameter's. Autograd derives the rest.
-        saves: With ``"output"``, the op keeps its output, and ``backward`` gets that for the input.
+        backward: ``backward(grad, *inputs, **parameters)`` returns each input's gradient, and
+            optionally each tensor parameter's before it is summed. Autograd derives the rest.
+        saves: With ``"output"``, the op saves its output, and ``backward`` gets that for the input.
         gated: Whether one packed tensor may stand for both inputs. By default, if there are two.
         layout: The default layout of packed input.
     """
@@ -160,7 +162,7 @@ def define(
     if layout not in LAYOUTS:
         raise ValueError(f"{formula.name}: layout must be one of {LAYOUTS}, not {layout!r}.")
     signature = Signature(formula, layout if formula.arity == 2 and gated is not False else None)
-    signature.schemas()  # a default that they cannot hold must not end an earlier definition
+    signature.schemas()  # raises on a bad default before an earlier definition is replaced
 
     key = signature.namespace, formula.name
     if key not in _defined and hasattr(getattr(torch.ops, key[0]), formula.name):

@@ -1,9 +1,9 @@
-"""How an op's schema carries an activation, whichever it is.
+"""How an activation is passed to an op that serves every activation.
 
 ``activation`` reads like a call: ``"swiglu_oai(alpha, limit)"``, ``"gelu(approximate='tanh')"``.
 Bare names take their values from ``scalars``, in order, since torch.compile cannot put a traced
-float in a string. Those of tensors take theirs from ``learnable``, in the order of the formula's
-signature; each op has a twin with that argument. Exported programs hold this format, so it lasts.
+float in a string. Tensor parameters take theirs from ``learnable``, in the order of the formula's
+signature. Exported programs contain this format, so it must not change.
 """
 
 import ast
@@ -16,26 +16,11 @@ import torch
 from fused_act.backends.problems import Tensors
 from fused_act.formula.parameters import RESERVED_NAMES
 from fused_act.formula.variants import Variant
-from fused_act.ops.definition import Op, find_op
+from fused_act.ops.definition import Bound, Op, find_op
 
 _SHARED_OPTIONS = ("layout", "precision", "backend")
-_TANH_GELUS = (
-    *("gelu_tanh_approx", "gelu_new", "gelu_fast", "gelu_accurate"),
-    *("gelu_pytorch_tanh", "gelu_python_tanh"),
-)
-# The names that transformers and QuACK use, each with our op and its options.
-ALIASES: dict[str, tuple[str, dict[str, str]]] = {
-    **dict.fromkeys(_TANH_GELUS, ("gelu", {"approximate": "tanh"})),
-    "gelu_python": ("gelu", {}),
-    "relu2": ("relu_sq", {}),
-    "swish": ("silu", {}),
-    "linear": ("_identity", {}),
-    **{
-        name: (f"_{name}", {})
-        for name in ("gelu_10", "hardswish", "laplace", "leaky_relu", "relu6", "sqrtsoftplus")
-    },
-    **{f"{name}-tanh": (name, {"precision": "fast"}) for name in ("silu", "swiglu", "swiglu_oai")},
-}
+# What each name of an activation means. activations.py fills it, and None is the identity.
+BY_NAME: dict[str, Bound | None] = {}
 
 
 def encode(op: Op, options: Mapping[str, Any]) -> dict[str, Any]:
@@ -64,8 +49,9 @@ def encode(op: Op, options: Mapping[str, Any]) -> dict[str, Any]:
 
 @functools.cache
 def _parse(text: str) -> tuple[Op, tuple[str, ...], dict[str, Any]]:
-    if text in ALIASES:
-        return find_op("fused_act", ALIASES[text][0]), (), ALIASES[text][1]
+    if text in BY_NAME:
+        bound = BY_NAME[text] or find_op("fused_act", "_identity").bind()
+        return bound._op, (), bound._options
     name, _, rest = text.partition("(")
     namespace, _, name = name.rpartition(".")
     try:
@@ -124,16 +110,11 @@ class DecodedActivation(NamedTuple):
         return self.op._overload(*inputs, **self.options)
 
     def backward(
-        self, grad: torch.Tensor, kept: Tensors, learning: Sequence[bool] = (), **extras: Any
+        self, grad: torch.Tensor, saved: Tensors, requires_grad: Sequence[bool] = (), **extras: Any
     ) -> list[torch.Tensor]:
-        """The gradients of what was kept, and then of the given tensors that are ``learning``."""
+        """Returns the inputs' gradients, then those of the tensor parameters that require grad."""
         if learnable := self.learnable:
-            flags = iter(learning)
+            flags, arity = iter(requires_grad), self.op._signature.formula.arity
             mask = [tensor is not None and next(flags, False) for tensor in learnable]
-            extras["output_mask"] = [
-                *[True] * self.op._signature.formula.arity,
-                *mask,
-                False,
-                False,
-            ]
-        return list(self.op._registration.backward_op(grad, *kept, **self.options, **extras))
+            extras["output_mask"] = [True] * arity + mask + [False, False]  # bias and row_scale
+        return list(self.op._registration.backward_op(grad, *saved, **self.options, **extras))

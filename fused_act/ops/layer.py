@@ -1,18 +1,24 @@
-"""An op as an ``nn.Module``, which keeps the op's parameters and options as attributes."""
+"""An op as an ``nn.Module``, whose attributes are the op's parameters and options."""
 
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, Protocol
 
-import torch
 from torch import Tensor, nn
 
-from fused_act.ops.definition import Bound, Op
+from fused_act.ops.pointwise.signature import Signature
+
+
+class _CallableOp(Protocol):
+    __name__: str
+    _signature: Signature
+
+    def __call__(self, x: Tensor, up: Tensor | None = None, **options: Any) -> Tensor: ...
 
 
 class Layer(nn.Module):
-    _op: Op
+    _op: _CallableOp
 
-    def _keep(self, options: Mapping[str, Any]) -> None:
+    def _set_options(self, options: Mapping[str, Any]) -> None:
         signature = self._op._signature
         signature.check_options(options)
         for name, value in options.items():
@@ -23,7 +29,7 @@ class Layer(nn.Module):
             setattr(self, name, value)
 
     def _options(self) -> dict[str, Any]:
-        """Those that differ from the op's defaults: each one passed makes a call slower."""
+        """Leaves out those that equal the op's defaults, since each one makes a call slower."""
         signature, options = self._op._signature, {}
         for name, option in signature.options.items():
             if (value := getattr(self, name, option.default)) != option.default:
@@ -31,19 +37,6 @@ class Layer(nn.Module):
         for name in signature.learnable:
             options[name] = getattr(self, name, None)
         return options
-
-    def _bound(self) -> Bound:
-        """What the layer means as ``activation=``."""
-        own_forward = not type(self).forward.__module__.startswith("fused_act.")
-        if own_forward or self._split_dim() != -1:
-            raise ValueError(
-                f"{self._get_name()} cannot be fused with a product: it has its own forward, or "
-                "splits a dimension other than the last."
-            )
-        options = self._options()
-        if "layout" in self.__dict__:  # even if it is the op's default, which is not a product's
-            options["layout"] = self.__dict__["layout"]
-        return Bound(self._op, options)
 
     def _split_dim(self) -> int:
         return -1
@@ -58,7 +51,7 @@ class Layer(nn.Module):
 class OpLayer(Layer):
     """What ``op.module()`` returns. Pickles refer to it, so it keeps its name and place."""
 
-    def __init__(self, op: Op, options: Mapping[str, Any]) -> None:
+    def __init__(self, op: _CallableOp, options: Mapping[str, Any]) -> None:
         super().__init__()
         self._op = op
         own = op._signature.formula.parameters
@@ -68,11 +61,11 @@ class OpLayer(Layer):
                     f"{op.__name__}: every nn.Module has an attribute {parameter.name!r}. "
                     "Rename that parameter."
                 )
-        self._keep(
+        self._set_options(
             {p.name: p.default for p in own if p.name in options or not p.required} | dict(options)
         )
 
-    def forward(self, input: Tensor, up: Tensor | None = None) -> torch.Tensor:
+    def forward(self, input: Tensor, up: Tensor | None = None) -> Tensor:
         return self._op(input, up, **self._options())
 
     def _get_name(self) -> str:

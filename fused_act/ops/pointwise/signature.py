@@ -6,13 +6,16 @@ import math
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Literal
+
+from torch import Tensor
 
 from fused_act.backends.problems import LAYOUTS, PRECISIONS
 from fused_act.backends.select import BACKEND_NAMES
 from fused_act.formula.parameters import Parameter, one_of
 from fused_act.formula.variants import Formula
 
+Layout = Literal["gate_up", "up_gate", "interleaved"]
 # Tensors that every op takes after its inputs.
 SHARED_TENSORS = ("bias", "row_scale")
 
@@ -37,7 +40,7 @@ class Signature:
 
     @functools.cached_property
     def learnable(self) -> dict[str, Parameter]:
-        """A schema has them among its positional tensors, where autograd can see them."""
+        """The tensor parameters. They are positional in a schema, so that autograd sees them."""
         return {p.name: p for p in self.formula.parameters if p.learnable}
 
     @functools.cached_property
@@ -68,7 +71,7 @@ class Signature:
                 raise TypeError(f"{name}: {parameter.name} is required. Pass it by keyword.")
 
     def schemas(self) -> tuple[str, str]:
-        """The forward's and the backward's.
+        """Returns the schemas of the forward and the backward op.
 
         The backward takes the forward's arguments, with the output as ``x`` if that is what the op
         saves. It returns a gradient for each tensor that is given and set in ``output_mask`` (one
@@ -99,12 +102,17 @@ class Signature:
         )
 
     def python(self) -> inspect.Signature:
-        """The signature of ``fa.<name>``, for help() and editors."""
+        """The signature of ``fa.<name>``, for help(), inspect and the generated stubs."""
         declare = inspect.Parameter
-        inputs = [declare("x", declare.POSITIONAL_OR_KEYWORD)]
-        if self.formula.arity == 2:
-            inputs.append(declare("up", declare.POSITIONAL_OR_KEYWORD, default=None))
-        defaults = {k: p.default for k, p in self.learnable.items()} | dict.fromkeys(SHARED_TENSORS)
-        defaults |= {k: p.default for k, p in self.options.items()}
-        keywords = [declare(k, declare.KEYWORD_ONLY, default=v) for k, v in defaults.items()]
-        return inspect.Signature(inputs + keywords)
+        inputs = [Parameter("x", Tensor), Parameter("up", Tensor, None, optional=True)]
+        shared = [Parameter(name, Tensor, None, optional=True) for name in SHARED_TENSORS]
+        groups = {
+            declare.POSITIONAL_OR_KEYWORD: inputs[: self.formula.arity],
+            declare.KEYWORD_ONLY: [*self.learnable.values(), *shared, *self.options.values()],
+        }
+        parameters = [
+            declare(p.name, kind, default=p.default, annotation=p.annotation)
+            for kind, group in groups.items()
+            for p in group
+        ]
+        return inspect.Signature(parameters, return_annotation=Tensor)
