@@ -63,10 +63,10 @@ def by_keyword(op, *names, **options):
 @on_ranks(2)
 def test_every_built_in_stays_on_its_shards():
     ops = [value for value in vars(fa.activations).values() if isinstance(value, Op)]
+    required = {"softcap": {"cap": 2.0}, "_functional": {"name": "elu"}}
     for op, placement in itertools.product(ops, (R, S0, S1)):
-        formula = op._signature.formula
-        arity, required = formula.arity, {p.name: 2.0 for p in formula.parameters if p.required}
-        function = functools.partial(getattr(torch.ops.fused_act, op.__name__), **required)
+        name, arity = op.__name__, op._signature.formula.arity
+        function = functools.partial(getattr(torch.ops.fused_act, name), **required.get(name, {}))
         outcome = compare(function, [3 * randn(5, 7) for _ in range(arity)], [placement] * arity)
         assert_local(outcome, *[placement] * (1 + arity))
 

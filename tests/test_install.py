@@ -52,7 +52,8 @@ def test_it_installs_and_runs_away_from_the_checkout(source, python, tmp_path):
     if ON_HOPPER:
         assert "triton available" in printed
         assert ("cute   available" in printed) == bool(importlib.util.find_spec("cutlass"))
-    assert (site / "fused_act" / "py.typed").exists()
+    for name in ("py.typed", "_op_stubs.pyi", "nn/_layer_stubs.pyi"):
+        assert (site / "fused_act" / name).exists()
     (installed,) = importlib.metadata.distributions(path=[str(site)])
     assert not [name for name in installed.requires if "triton" in name and "extra" not in name]
     # With the same source, the installed copy finds the checkout's build.
