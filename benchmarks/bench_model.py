@@ -15,8 +15,8 @@ from torch import nn
 import fused_act as fa
 from benchmarks.page import table
 from benchmarks.timing import Step, Timer, Times, host_timer, medians
-from fused_act.ops.linear import eager
-from fused_act.ops.native import library
+from fused_act.backends import registry
+from fused_act.ops.gemm import dispatch
 
 _SIZES = {"hidden_size": 2048, "intermediate_size": 8192, "num_hidden_layers": 16}
 _LLAMA_70B = {"hidden_size": 8192, "intermediate_size": 28672, "num_hidden_layers": 80}

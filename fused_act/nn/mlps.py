@@ -1,5 +1,7 @@
 """The MLP layers of ``fa.nn``."""
 
+import functools
+
 import torch
 from torch import Tensor, nn
 
@@ -17,7 +19,7 @@ from fused_act.ops.checks import check_is_tensor
 from fused_act.ops.definition import Bound
 from fused_act.ops.gemm.dispatch import run_fused, run_unfused
 from fused_act.ops.gemm.operands import MlpOperands
-from fused_act.ops.names import Activation, resolve
+from fused_act.ops.names import Activation, call_module, resolve
 
 
 def _accepts(operands: MlpOperands) -> bool:
@@ -61,7 +63,8 @@ class _MLPLayer(nn.Module):
                 value = run_fused(operands, bound, "gate_up", recompute, _accepts)
             if value is not None:
                 return value if level == BOTH else layers[-1](value)
-        function = activation if isinstance(activation, nn.Module) else resolve(activation)
+        is_module = isinstance(activation, nn.Module)
+        function = functools.partial(call_module, activation) if is_module else resolve(activation)
 
         def unfused(x: Tensor) -> Tensor:
             return layer_by_layer([x], layers, function)
