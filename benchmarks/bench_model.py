@@ -57,7 +57,7 @@ def _peak(step: Step) -> float:
 
 def _in_python(timer: Timer) -> Timer:
     """The guard and the plan are all that the registry does for an MLP with fused GEMMs."""
-    guard = mock.patch.object(eager, "fingerprint", eager.fingerprint_in_python)
+    guard = mock.patch.object(dispatch, "fingerprint", dispatch.fingerprint_in_python)
     return guard(
         mock.patch.object(registry, "load", mock.Mock(return_value=registry.Status(None)))(timer)
     )

@@ -13,9 +13,9 @@ from fused_act.functional import linear_act as linear_act
 from fused_act.functional import mlp as mlp
 from fused_act.ops.definition import define as define
 from fused_act.ops.names import Activation as Activation
+from fused_act.patching import Report as Report
 from fused_act.patching import patch as patch
 from fused_act.patching import unpatch as unpatch
-from fused_act.patching.report import Report as Report
 
 __version__ = "0.6.0"
 

@@ -13,6 +13,7 @@ from fused_act.ops.checks import check_is_tensor, given
 from fused_act.ops.gemm.dispatch import run_fused, run_unfused
 from fused_act.ops.gemm.operands import MlpOperands
 from fused_act.ops.names import DEFAULT_LAYOUT, Activation, keywords, resolve_with_layout
+from fused_act.ops.pointwise.signature import Layout
 from fused_act.ops.quantize import ACT_QUANT, QuantizeOperands
 
 _Weight = Tensor | Sequence[Tensor]
@@ -25,14 +26,15 @@ def linear_act(
     bias: _Bias = None,
     *,
     activation: Activation,
-    layout: str = DEFAULT_LAYOUT,
+    layout: Layout = DEFAULT_LAYOUT,
 ) -> Tensor:
     """``activation(F.linear(x, weight, bias))``, with the activation inside the GEMM's kernel.
 
     Args:
         weight: Has nn.Linear's shape. For a gated activation it is packed, or a (gate, up) pair.
         bias: Likewise.
-        activation: An op, ``op.bind(...)``, a layer of ``fa.nn``, a name, or None for the identity.
+        activation: An op, ``op.bind(...)``, a layer of ``fa.nn``, one of torch's activations, a
+            name, or None for the identity.
         layout: How a packed weight or bias divides into gate and up.
     """
     return _run("linear_act", x, weight, None, bias, None, activation, layout, False)
@@ -46,7 +48,7 @@ def mlp(
     b_out: Tensor | None = None,
     *,
     activation: Activation,
-    layout: str = DEFAULT_LAYOUT,
+    layout: Layout = DEFAULT_LAYOUT,
     recompute: bool = False,
 ) -> Tensor:
     """``F.linear(linear_act(x, w_in, b_in, ...), w_out, b_out)``, fused in the backward too.
@@ -65,7 +67,7 @@ def act_quant(
     up: Tensor | None = None,
     *,
     activation: Activation,
-    layout: str = DEFAULT_LAYOUT,
+    layout: Layout = DEFAULT_LAYOUT,
     bias: Tensor | None = None,
     row_scale: Tensor | None = None,
     dtype: torch.dtype = torch.float8_e4m3fn,
@@ -77,7 +79,8 @@ def act_quant(
     """Returns ``(q, scale)``, with ``activation(x, up) ≈ q * scale``. It has no derivative.
 
     Args:
-        activation: An op, ``op.bind(...)``, a layer of ``fa.nn``, a name, or None for the identity.
+        activation: An op, ``op.bind(...)``, a layer of ``fa.nn``, one of torch's activations, a
+            name, or None for the identity.
         layout: How a packed x and its bias divide into gate and up.
         bias: Is added to a single or packed x first.
         row_scale: One value for each row, which multiplies the activation.
@@ -113,10 +116,9 @@ def _run(
     bound, layout = resolve_with_layout(name, activation, layout, packed, stacklevel=3)
     check_is_tensor(name, "x", x)
     weights, biases = _weights_and_biases(name, w_in, b_in, layout)
-    operands = MlpOperands(
-        x, weights[0], biases[0], *weights[1:], *biases[1:], w_out=w_out, b_out=b_out
-    )
-    if bound is None and operands.w_up is not None:
+    w_up, b_up = (weights[1], biases[1]) if len(weights) == 2 else (None, None)
+    operands = MlpOperands(x, weights[0], biases[0], w_up, b_up, w_out, b_out)
+    if bound is None and w_up is not None:
         raise ValueError(f"{name}: a (gate, up) pair needs a gated activation, not None.")
     if as_in_forward(pytorch.linear_is_watched()) or bound is None:
         return run_unfused(operands, bound, layout, recompute)

@@ -9,11 +9,12 @@ from torch.fx import Graph, Node, Proxy
 from torch.fx.proxy import GraphAppendingTracer
 
 from fused_act.formula import expansions
+from fused_act.formula.expansions import div_rn
 from fused_act.formula.listing import ancestors, constant
 from fused_act.formula.primitives import PRIMITIVES, Primitive, primitive_name
 
 _Expansion = Callable[..., Any]
-_EXACT = {"div": expansions.div_rn, "reciprocal": functools.partial(expansions.div_rn, 1.0)}
+_EXACT: dict[str, _Expansion] = {"div": div_rn, "reciprocal": functools.partial(div_rn, 1.0)}
 
 
 class Target(NamedTuple):

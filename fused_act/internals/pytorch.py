@@ -235,8 +235,7 @@ def plain_linear_tensors(layers: Sequence[Any]) -> list[Any]:
 
 def _is_torchs(function: Any) -> bool:
     """Judges by its file, since an override may be older than this module, and copy the name."""
-    code = getattr(function, "__code__", None)
-    return code is not None and code.co_filename.startswith(_TORCH_SOURCES)
+    return cpython.file_of(function).startswith(_TORCH_SOURCES)
 
 
 _TORCH_SOURCES = os.path.dirname(torch.__file__) + os.sep

@@ -10,7 +10,7 @@ from fused_act.ops.definition import Op
 from fused_act.ops.layer import Layer
 
 
-class _Layer(Layer):
+class _BuiltInLayer(Layer):
     """The op and its defaults live on the class, so a pickle holds only a name and options."""
 
     def __init_subclass__(cls, op: Op | None = None) -> None:
@@ -31,7 +31,7 @@ def _declare_options(cls: Any, op: Op) -> None:
     """Wraps ``__init__`` so that its signature has the op's options in place of ``**options``."""
     inherited = cls.__init__
 
-    def __init__(self: _Layer, *arguments: Any, **options: Any) -> None:
+    def __init__(self: _BuiltInLayer, *arguments: Any, **options: Any) -> None:
         inherited(self, *arguments, **options)
 
     *written, _ = inspect.signature(inherited).parameters.values()
@@ -41,12 +41,12 @@ def _declare_options(cls: Any, op: Op) -> None:
     cls.__init__.__signature__ = inspect.Signature([*positional, *keywords.values()])
 
 
-class _OneInput(_Layer):
+class _OneInput(_BuiltInLayer):
     def forward(self, input: torch.Tensor) -> torch.Tensor:
         return self._op(input, **self._options())
 
 
-class _TwoInputs(_Layer):
+class _TwoInputs(_BuiltInLayer):
     def forward(self, input: torch.Tensor, up: torch.Tensor | None = None) -> torch.Tensor:
         return self._op(input, up, **self._options())
 

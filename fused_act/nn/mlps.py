@@ -1,6 +1,7 @@
 """The MLP layers of ``fa.nn``."""
 
 import functools
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -63,8 +64,10 @@ class _MLPLayer(nn.Module):
                 value = run_fused(operands, bound, "gate_up", recompute, _accepts)
             if value is not None:
                 return value if level == BOTH else layers[-1](value)
-        is_module = isinstance(activation, nn.Module)
-        function = functools.partial(call_module, activation) if is_module else resolve(activation)
+        if isinstance(activation, nn.Module):
+            function: Any = functools.partial(call_module, activation)
+        else:
+            function = resolve(activation)
 
         def unfused(x: Tensor) -> Tensor:
             return layer_by_layer([x], layers, function)

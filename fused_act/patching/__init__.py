@@ -56,7 +56,7 @@ def patch(model: nn.Module, *, recompute: bool = False) -> Report:
                 report._fusions[name] = outcome.text
                 recomputes |= outcome.recomputes
         elif survey.has_mlp_of_parameters(module):
-            report.skipped[name] = "it does its own products, without nn.Linear: call fa.mlp there"
+            report.skipped[name] = "it does its own matmuls, without nn.Linear: call fa.mlp there"
         elif survey.has_mlp_of_convolutions(module):
             report.skipped[name] = "its projections are convolutions: use nn.Linear, channels last"
     if not report.patched:

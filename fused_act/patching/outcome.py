@@ -5,13 +5,13 @@ from typing import NamedTuple
 
 from torch import nn
 
+from fused_act.internals import huggingface
 from fused_act.internals.pytorch import has_global_hooks, is_untouched, plain_linear_tensors
 from fused_act.matching import LeftAlone
 from fused_act.nn.fusion import ALONE, BOTH, FIRST, fusion_level, has_regular_weights
 from fused_act.ops.checks import any_dtensor, is_wrapper
-from fused_act.internals import huggingface
+from fused_act.patching.forward import PatchedForward
 from fused_act.patching.fused_call import Fusion
-from fused_act.patching.plan import Plan
 
 _LEVELS = ("alone", "with the first projection", "with both projections")
 
@@ -21,10 +21,10 @@ class Outcome(NamedTuple):
     recomputes: bool
 
 
-def outcome_of(module: nn.Module, plan: Plan) -> Outcome:
+def outcome_of(module: nn.Module, patched: PatchedForward) -> Outcome:
     """Raises ``LeftAlone`` if no op of ours would run."""
-    program = plan.programs[module.training]
-    if plan.method != "forward" and (reason := huggingface.why_gate_is_not_called(module)):
+    program = patched.programs[module.training]
+    if patched.method != "forward" and (reason := huggingface.why_gate_is_not_called(module)):
         raise LeftAlone(reason)
     if has_global_hooks():
         raise LeftAlone("a global module hook must see its children: it is fused once that is gone")
@@ -33,19 +33,19 @@ def outcome_of(module: nn.Module, plan: Plan) -> Outcome:
             raise LeftAlone("its forward reads a tensor that is not registered with it")
         raise LeftAlone("its activation has a hook or a new forward: it is fused once that is gone")
     now, other = (
-        _describe(module, plan.programs[training].fusions)
+        _describe(module, patched.programs[training].fusions)
         for training in (module.training, not module.training)
     )
     text = now + f"; in {'evaluation' if module.training else 'training'}, {other}" * (other != now)
-    recomputes = plan.recompute and any(
-        fusion_level(fusion.layers(module))[0] == BOTH for fusion in plan.programs[True].fusions
+    recomputes = patched.recompute and any(
+        fusion_level(fusion.layers(module))[0] == BOTH for fusion in patched.programs[True].fusions
     )
-    if plan.method != "forward":
-        text += f", in {plan.method}"
-    if plan.recompute and not recomputes:
+    if patched.method != "forward":
+        text += f", in {patched.method}"
+    if patched.recompute and not recomputes:
         text += " (recompute=True has no effect, as it needs both projections)"
-    if len(inspect.signature(plan.original).parameters) > 1 + len(plan.arguments):
-        text += f" (only in calls that pass nothing but {', '.join(plan.arguments)})"
+    if len(inspect.signature(patched.original).parameters) > 1 + len(patched.arguments):
+        text += f" (only in calls that pass nothing but {', '.join(patched.arguments)})"
     return Outcome(text, recomputes)
 
 

@@ -124,7 +124,7 @@ class Sandbox:
             return self.evaluator.tensor((*path, name), value)
         if isinstance(value, nn.Module):
             children = pytorch.children_of(target) if isinstance(target, nn.Module) else {}
-            if children.get(name) is not value:
+            if name not in children or children[name] is not value:
                 refuse(f"uses {name}, a module that is not its own child: register it")
             # A wrapper may replace a projection. A layer without weights might alias its input.
             is_projection = survey.is_projection(value)

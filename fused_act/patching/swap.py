@@ -1,4 +1,4 @@
-"""Gives a module a subclass of its class, whose forward runs the plan while its guards hold.
+"""Gives a module a subclass, whose forward is the fused one while its guards hold.
 
 Unlike a new module or an attribute called forward, this keeps hooks, wrappers and replicas working.
 """
@@ -16,27 +16,28 @@ from torch.nn.utils.parametrize import is_parametrized
 from fused_act.internals import cpython, huggingface
 from fused_act.matching import LeftAlone, first_line
 from fused_act.ops.checkpoints import as_in_forward
+from fused_act.patching.forward import PatchedForward, patched_forward
 from fused_act.patching.fused_call import is_dense_float
-from fused_act.patching.plan import Plan, plan_for
 
 # Pickles hold this attribute, and refer to ``new_module``.
-_PLAN = "_fused_act_plan"
+_ATTRIBUTE = "_fused_act_plan"
 
 
 @functools.cache
 def _subclass(base: Any, method: str) -> type[nn.Module]:
     @functools.wraps(getattr(base, method))
     def dispatch(self: nn.Module, *args: Any, **kwargs: Any) -> Any:
-        plan, inherited = self.__dict__.get(_PLAN), getattr(base, method)
+        patched, inherited = self.__dict__.get(_ATTRIBUTE), getattr(base, method)
         if (
-            isinstance(plan, Plan)
-            and plan.original is inherited
-            and len(args) + len(kwargs) == len(plan.arguments)
+            isinstance(patched, PatchedForward)
+            and patched.original is inherited
+            and len(args) + len(kwargs) == len(patched.arguments)
         ):
-            inputs = (*args, *map(kwargs.get, plan.arguments[len(args) :])) if kwargs else args
-            if not is_dynamo_compiling() and (y := plan.run_whole_mlp(self, inputs[0])) is not None:
+            inputs = (*args, *map(kwargs.get, patched.arguments[len(args) :])) if kwargs else args
+            y = None if is_dynamo_compiling() else patched.run_whole_mlp(self, inputs[0])
+            if y is not None:
                 return y
-            program = as_in_forward(plan.program(self, inputs), self)
+            program = as_in_forward(patched.program(self, inputs), self)
             if program is not None and all(map(is_dense_float, inputs)):
                 return program.run(self, *inputs)
         return inherited(self, *args, **kwargs)
@@ -49,7 +50,7 @@ def _subclass(base: Any, method: str) -> type[nn.Module]:
 
     def set_state(self: nn.Module, state: dict[str, Any]) -> None:
         base.__setstate__(self, state)
-        if request := vars(self).pop(_PLAN, None):
+        if request := vars(self).pop(_ATTRIBUTE, None):
             recompute = request["recompute"] if isinstance(request, dict) else request.recompute
             with contextlib.suppress(LeftAlone):
                 install(self, method, recompute)
@@ -63,9 +64,9 @@ def new_module(base: Any, method: str) -> nn.Module:
     return object.__new__(_subclass(base, method))
 
 
-def install(module: nn.Module, method: str, recompute: bool) -> Plan:
+def install(module: nn.Module, method: str, recompute: bool) -> PatchedForward:
     kind: Any = type(module)
-    vars(module).pop(_PLAN, None)
+    vars(module).pop(_ATTRIBUTE, None)
     if isinstance(module, (torch.fx.GraphModule, torch.jit.ScriptModule)):
         raise LeftAlone("it is a graph already")
     if is_parametrized(module):  # Removing one expects the module to have the class that it made.
@@ -83,20 +84,20 @@ def install(module: nn.Module, method: str, recompute: bool) -> Plan:
     # A new thread is outside the caller's inference mode, autocast and default device.
     try:
         with ThreadPoolExecutor(1) as thread:
-            plan = thread.submit(plan_for, module, original, method, recompute).result()
+            patched = thread.submit(patched_forward, module, original, method, recompute).result()
         if not hasattr(kind, "_unpatched"):
             _become(module, _subclass(kind, method))
     except LeftAlone:
         raise
     except Exception as error:  # a model's own code can raise anything
         raise LeftAlone(f"it cannot be fused ({first_line(error)})") from error
-    vars(module)[_PLAN] = plan
-    return plan
+    vars(module)[_ATTRIBUTE] = patched
+    return patched
 
 
 def remove(module: nn.Module) -> None:
     """Under a later subclass, such as FSDP's, ours stays and calls the original method."""
-    vars(module).pop(_PLAN, None)
+    vars(module).pop(_ATTRIBUTE, None)
     if base := vars(type(module)).get("_unpatched"):
         _become(module, base)
 

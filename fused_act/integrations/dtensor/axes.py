@@ -15,7 +15,7 @@ from fused_act.ops.quantize import QuantizeCall, dense_strides
 Axes = Mapping[int, int]
 
 
-class Output(NamedTuple):
+class ShardedOutput(NamedTuple):
     axes: Axes
     shape: Sequence[int]
     dtype: torch.dtype
@@ -28,7 +28,7 @@ class Division(NamedTuple):
     """The ways in which a call divides among ranks."""
 
     inputs: Sequence[Axes]  # of the tensors that are given, in the op's order
-    outputs: Sequence[Output]
+    outputs: Sequence[ShardedOutput]
     # Dimensions that cannot be cut just anywhere, each with its number of indivisible pieces.
     pieces: Mapping[int, int]
     x: int = 0  # an index into the inputs
@@ -68,11 +68,11 @@ def pointwise_division(call: PointwiseCall) -> Division:
     problem, positions = call.problem, call.positions
     axes = [axes_of(t, role, problem.shape) for t, role in zip(call.inputs, problem.input_roles)]
 
-    def output(source: torch.Tensor | None) -> Output:
+    def output(source: torch.Tensor | None) -> ShardedOutput:
         if source is None:
-            return Output(same_axes(len(problem.shape)), problem.shape, problem.dtype)
+            return ShardedOutput(same_axes(len(problem.shape)), problem.shape, problem.dtype)
         i = next(i for i, tensor in enumerate(call.inputs) if tensor is source)
-        return Output(axes[i], source.shape, source.dtype, gradient_of=positions[i])
+        return ShardedOutput(axes[i], source.shape, source.dtype, gradient_of=positions[i])
 
     inputs = [axes[positions.index(position)] for position in range(len(axes))]
     outputs = list(map(output, call.gradient_of))
@@ -92,6 +92,8 @@ def quantize_division(call: QuantizeCall, tensors: Arguments) -> Division:
     whole, pieces = same_axes(len(value.shape)), packed_pieces(value)
     if not fp8.static and value.layout in (None, "interleaved"):
         pieces[len(value.shape) - 1] = scale_shape[-1]  # all that shares a scale is on one rank
-    q = Output(whole, value.shape, fp8.dtype, dense_strides(value.shape))
-    scale = Output({} if fp8.static else whole, scale_shape, torch.float32, call.scale_strides)
+    q = ShardedOutput(whole, value.shape, fp8.dtype, dense_strides(value.shape))
+    scale = ShardedOutput(
+        {} if fp8.static else whole, scale_shape, torch.float32, call.scale_strides
+    )
     return Division(ordered, [q, scale], pieces)

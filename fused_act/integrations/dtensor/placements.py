@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from torch.distributed.tensor import Partial, Placement, Replicate, Shard
 
-from fused_act.integrations.dtensor.axes import Axes, Division, Output
+from fused_act.integrations.dtensor.axes import Axes, Division, ShardedOutput
 
 Placements = tuple[Placement, ...]
 
@@ -85,7 +85,7 @@ def _cuts(
     return cuts
 
 
-def _where_shared(output: Output) -> Placement:
+def _where_shared(output: ShardedOutput) -> Placement:
     """Each rank sums its own terms of the gradient of a tensor that all of them have."""
     return Replicate() if output.gradient_of is None else Partial()
 

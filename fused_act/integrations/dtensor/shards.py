@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Replicate
 
-from fused_act.integrations.dtensor.axes import Output, pointwise_division, quantize_division
+from fused_act.integrations.dtensor.axes import ShardedOutput, pointwise_division, quantize_division
 from fused_act.integrations.dtensor.placements import Input, Placements, choose, like_source
 from fused_act.internals import pytorch
 from fused_act.internals.optional import Integration
@@ -19,7 +19,7 @@ from fused_act.ops.quantize import QuantizeCall, dense_strides
 
 
 class _Result(NamedTuple):
-    output: Output
+    output: ShardedOutput
     placements: Placements
     strides: tuple[int, ...]
     order: tuple[int, ...] | None  # of the dimensions in memory, where the kernel may have another
@@ -98,7 +98,7 @@ def _make_plan(
     inputs = [Input(_placements(tensor, mesh), tensor.numel()) for tensor in tensors]
     choice = choose(division, inputs, mesh.shape)
 
-    def result(output: Output, placements: Placements) -> _Result:
+    def result(output: ShardedOutput, placements: Placements) -> _Result:
         if output.strides is not None:
             return _Result(output, placements, tuple(output.strides), None)
         source = tensors[division.x if output.gradient_of is None else output.gradient_of]

@@ -24,7 +24,7 @@ from fused_act.backends import devices
 from fused_act.formula.listing import constant, in_range
 from fused_act.formula.lowering import Target, lower
 from fused_act.formula.primitives import PRIMITIVES, primitive_name
-from fused_act.integrations.inductor.nodes import INDUCTOR, graph_of, pointwise
+from fused_act.integrations.inductor.private_ops import INDUCTOR, graph_of, pointwise
 from fused_act.internals.pytorch import OpOverload
 
 _LOGARITHMS = {"log": math.log, "log2": math.log2, "log10": math.log10}

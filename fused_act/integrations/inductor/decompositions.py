@@ -8,7 +8,8 @@ from typing import Any
 import torch
 
 from fused_act.formula.listing import Listing
-from fused_act.integrations.inductor.nodes import INDUCTOR, pointwise, to_gpu
+from fused_act.integrations.inductor.private_ops import INDUCTOR, pointwise, to_gpu
+from fused_act.internals import pytorch
 from fused_act.ops.checks import given
 from fused_act.ops.family import LibraryOp
 from fused_act.ops.plans import Arguments, settle
@@ -39,7 +40,7 @@ def connect(op: LibraryOp[Any]) -> None:
             codegen.add_decomposition(overload, decompose, exact_strides=not is_pointwise)
 
     # Importing Inductor takes seconds, so this waits for whoever does.
-    INDUCTOR.when_imported("torch._inductor.lowering", add)
+    INDUCTOR.when_imported(pytorch.INDUCTOR_LOWERING, add)
 
 
 def _on_one_device(tensors: Arguments) -> Arguments | None:

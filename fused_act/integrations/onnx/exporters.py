@@ -6,7 +6,6 @@ from typing import Any
 import torch
 
 from fused_act.integrations.onnx import plain_pointwise, plain_quantize
-from fused_act.integrations.onnx.plain_pointwise import untraced
 from fused_act.internals import pytorch
 from fused_act.internals.optional import Integration
 from fused_act.ops.family import LibraryOp
@@ -41,16 +40,14 @@ def _plain(op: LibraryOp[Any], arguments: Any, options: Any) -> Any:
 
 
 def _register(op: LibraryOp[Any], overload: pytorch.OpOverload) -> None:
-    from torch._subclasses.functional_tensor import FunctionalTensorMode
-
-    record = torch.library.get_kernel(overload, torch._C._dispatch_key_parse("Tracer"))
+    record, mode = pytorch.tracer_kernel(overload), pytorch.functionalization_mode()
 
     @pytorch.hidden_from_dynamo
     def trace(keyset: pytorch.KeySet, /, *arguments: Any, **options: Any) -> Any:
         """For dynamo=False, which runs the model under torch.jit.trace."""
         if not is_exporting():
             return record.call_boxed(keyset, *arguments, **options)
-        with untraced():
+        with pytorch.untraced():
             expected = overload(*arguments, **options)
         result = _plain(op, arguments, options)
         # The tracer comes before autocast, which may widen the op's result.
@@ -70,6 +67,4 @@ def _register(op: LibraryOp[Any], overload: pytorch.OpOverload) -> None:
             return _plain(op, arguments, options)
 
     op.library.impl(overload, trace, "Tracer", with_keyset=True)
-    torch.library.register_torch_dispatch(
-        overload, FunctionalTensorMode, functionalize, lib=op.library
-    )
+    torch.library.register_torch_dispatch(overload, mode, functionalize, lib=op.library)

@@ -1,8 +1,5 @@
 """An elementwise op as plain PyTorch code, in which no size is fixed."""
 
-import contextlib
-from collections.abc import Iterator
-
 import torch
 from torch import Tensor
 
@@ -10,22 +7,10 @@ from fused_act.backends.problems import PointwiseProblem, Tensors, pack
 from fused_act.formula.listing import constant
 from fused_act.formula.primitives import primitive_name
 from fused_act.integrations.onnx.spellings import SPELLINGS
+from fused_act.internals.pytorch import untraced
 from fused_act.ops.plans import Arguments, Options
 from fused_act.ops.pointwise.calls import sum_like
 from fused_act.ops.pointwise.registration import PointwiseOp
-
-
-@contextlib.contextmanager
-def untraced() -> Iterator[None]:
-    """For checks. Under torch.jit.trace a size is a tensor, and comparing it warns."""
-    if (state := torch._C._get_tracing_state()) is None:
-        yield  # setting it below autograd fails an assertion
-        return
-    torch._C._set_tracing_state(None)  # type: ignore[attr-defined]
-    try:
-        yield
-    finally:
-        torch._C._set_tracing_state(state)  # type: ignore[attr-defined]
 
 
 def plain(op: PointwiseOp, tensors: Arguments, options: Options) -> list[Tensor]:

@@ -38,7 +38,7 @@ class Program(NamedTuple):
     guards: Guards
 
 
-class Plan:
+class PatchedForward:
     def __init__(
         self,
         module: nn.Module,
@@ -116,22 +116,24 @@ class Plan:
         return dict, ({"method": self.method, "recompute": self.recompute},)
 
 
-_plans = weakref.WeakSet[Plan]()
+_shared = weakref.WeakSet[PatchedForward]()
 
 
-def plan_for(module: nn.Module, original: Any, method: str, recompute: bool) -> Plan:
+def patched_forward(
+    module: nn.Module, original: Any, method: str, recompute: bool
+) -> PatchedForward:
     """Equal modules share one, so that torch.compile makes one graph for all of them."""
     traces = [capture.trace(module, original, training) for training in (False, True)]
     request = original, method, recompute
     alike = (
-        each for each in list(_plans) if (each.original, each.method, each.recompute) == request
+        each for each in list(_shared) if (each.original, each.method, each.recompute) == request
     )
-    plan = next((each for each in alike if each.serves(module, traces)), None)
-    plan = plan or Plan(module, original, method, recompute, traces)
-    _plans.add(plan)
-    for program in plan.programs:
+    patched = next((each for each in alike if each.serves(module, traces)), None)
+    patched = patched or PatchedForward(module, original, method, recompute, traces)
+    _shared.add(patched)
+    for program in patched.programs:
         program.guards.modules.add(module)
-    return plan
+    return patched
 
 
 def _whole_mlp(program: Program) -> Any:
