@@ -51,13 +51,13 @@ inline PyObject* run_gemm_plan(PyObject* capsule, PyObject* arguments) {
 
 // Returns a built-in function, which spares each call pybind11's dispatch.
 inline py::object gemm_plan(py::handle kernel, unsigned programs,
-                               std::vector<std::pair<int, int64_t>> places,
-                               std::vector<std::vector<int64_t>> shapes, py::object in_python) {
+                            std::vector<std::pair<int, int64_t>> places,
+                            std::vector<std::vector<int64_t>> shapes, py::object in_python) {
   static PyMethodDef method{"plan", run_gemm_plan, METH_O};
   const py::capsule plan(
       new GemmPlan{read_kernel(kernel), programs, std::move(places),
-                      kernel.attr("words").cast<std::vector<int64_t>>(), std::move(shapes),
-                      std::move(in_python)},
+                   kernel.attr("words").cast<std::vector<int64_t>>(), std::move(shapes),
+                   std::move(in_python)},
       [](void* plan) { delete static_cast<GemmPlan*>(plan); });
   return py::reinterpret_steal<py::object>(PyCFunction_New(&method, plan.ptr()));
 }

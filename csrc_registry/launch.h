@@ -33,7 +33,7 @@ struct Output {
   }
 };
 
-// As `Entry` in fused_act/backends/triton/entry.py, which explains each field.
+// As `Entry` in fused_act/backends/triton/pointwise.py, which explains each field.
 struct Launch {
   RawKernel kernel;
   std::vector<size_t> inputs;

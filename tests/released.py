@@ -27,9 +27,9 @@ class Backward(nn.Module):
 
     def forward(self, x):
         options = {"activation": "swiglu(limit)", "scalars": [1.5]}
-        *kept, value = ops._linear_act_for_backward(x, self.gate, None, self.up, **options)
-        gradients = ops._mlp_backward(value, self.gate, *kept, **options, return_value=True)
-        return *gradients, *ops._geglu_backward(x, *kept), *ops._relu_backward(x, value)
+        *saved, value = ops._linear_act_for_backward(x, self.gate, None, self.up, **options)
+        gradients = ops._mlp_backward(value, self.gate, *saved, **options, return_value=True)
+        return *gradients, *ops._geglu_backward(x, *saved), *ops._relu_backward(x, value)
 
 
 class Quantized(nn.Module):

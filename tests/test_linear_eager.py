@@ -49,6 +49,24 @@ def test_the_same_bits_as_through_the_op(network, frozen, last, dispatched, back
     torch.testing.assert_close(direct, through_op, rtol=0, atol=0)
 
 
+@pytest.mark.parametrize("kind", ["function", "layer", "patched"])
+def test_a_strided_input_takes_the_same_way_once(kind, dispatched, monkeypatch, device):
+    stock = torch.nn.Sequential(torch.nn.Linear(8, 16), torch.nn.GELU(), torch.nn.Linear(16, 8))
+    stock, x = stock.to(device), torch.randn(3, 16, device=device)[:, ::2]
+    expected, layer = stock(x), fa.nn.MLP(8, 16)
+    first, last = layer.fc1, layer.fc2 = stock[0], stock[2]
+    fa.patch(stock)
+
+    def function(x):
+        return fa.mlp(x, first.weight, last.weight, first.bias, last.bias, activation="gelu")
+
+    tries, fingerprint = [], dispatch.fingerprint
+    monkeypatch.setattr(dispatch, "fingerprint", lambda t: tries.append(t) or fingerprint(t))
+    value = {"function": function, "layer": layer, "patched": stock}[kind](x)
+    torch.testing.assert_close(value, expected)
+    assert (len(tries), dispatched) == (1, [])
+
+
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float64])
 def test_an_mlp_under_autocast(dtype, dispatched, device):
     network = Network()

@@ -217,7 +217,7 @@ def through_the_decode_kernel(network, device):
     tensors = network.tensors(device, sizes=(2, 3, 32, 24))
     with own_plans():
         results = mlps.step(network.ours, tensors, torch.ones_like(network.eager(tensors)))
-        with torch.no_grad(), mlps.Calls():  # through the op, whose plan is kept apart
+        with torch.no_grad(), mlps.Calls():  # through the op, which has a plan cache of its own
             results["inference"] = network.ours(
                 {k: t for k, t in tensors.items() if "out" not in k}
             )

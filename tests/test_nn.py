@@ -101,6 +101,17 @@ def test_a_subclass_may_set_an_option(device):
     assert torch.equal(Limited()(x), fa.swiglu(x, limit=0.5))
 
 
+@pytest.mark.parametrize("kind", [fa.nn.MLP, fa.nn.GatedMLP])
+def test_out_features(kind, device):
+    x = torch.randn(5, 8, device=device)
+    assert kind(8, 16, device=device)(x).shape == (5, 8)
+    layer = kind(8, 16, out_features=3, device=device)
+    *firsts, last = layer.children()
+    activation = fa.gelu if kind is fa.nn.MLP else fa.swiglu
+    assert last.weight.shape == (3, 16)
+    torch.testing.assert_close(layer(x), last(activation(*(first(x) for first in firsts))))
+
+
 def test_bad_options_fail_at_construction():
     with pytest.raises(ValueError, match="approximate must be"):
         fa.nn.GELU("erf")

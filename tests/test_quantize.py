@@ -241,10 +241,32 @@ def test_no_derivative_is_ever_a_silent_zero(device):
         check(fa.act_quant(x.requires_grad_(), activation=None), x.double())
 
 
-@pytest.mark.filterwarnings("ignore:There is a performance drop")
-def test_vmap_and_the_meta_device(device):
+@pytest.mark.filterwarnings("error:There is a performance drop")
+@pytest.mark.parametrize("dim", [0, 2])
+@pytest.mark.parametrize(
+    ("batched", "shared"),
+    [
+        *(("x", ""), ("x up", ""), ("up", "x"), ("x", "bias row_scale"), ("x bias", "")),
+        *(("row_scale", "x"), ("x", "scale"), ("x scale", "")),
+    ],
+)
+def test_vmap_equals_a_loop(batched, shared, dim, device):
+    shapes = {"x": (3, 64), "up": (3, 64), "bias": (64,), "row_scale": (3,), "scale": ()}
+    fixed = {name: random(shapes[name], device).abs() for name in shared.split()}
+    dims = {name: min(dim, len(shapes[name])) for name in batched.split()}
+    samples = [{name: random(shapes[name], device).abs() for name in dims} for _ in range(4)]
+    stacked = {name: torch.stack([each[name] for each in samples], dims[name]) for name in dims}
+
+    def quantize(tensors):
+        return fa.act_quant(**tensors, **fixed, activation="swiglu")
+
+    results = torch.vmap(quantize, in_dims=(dims,))(stacked)
+    for result, parts in zip(results, zip(*map(quantize, samples)), strict=True):
+        assert torch.equal(result.float(), torch.stack([part.float() for part in parts]))
+
+
+def test_the_meta_device(device):
     x = random((2, 3, 64), device)
-    check(torch.vmap(lambda x: fa.act_quant(x, activation="relu"))(x), x.double().relu())
     q, scale = fa.act_quant(x.to("meta"), activation="glu", group_size=32)
     assert (q.shape, scale.shape, q.is_meta) == ((2, 3, 32), (2, 3, 1), True)
 

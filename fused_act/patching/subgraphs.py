@@ -64,9 +64,7 @@ class Dataflow:
 
     def __init__(self, module: nn.Module, graph: Graph, packed_input: bool) -> None:
         self._module, self._nodes = module, list(graph.nodes)
-        self.sources: dict[
-            Node, Node
-        ] = {}  # from a projection's result, or its view, to the result
+        self.sources: dict[Node, Node] = {}  # maps a projection's result and its views to it
         self._tensors: set[Node] = set()
         self._members: set[Node] = set()
         for position, node in enumerate(self._nodes):

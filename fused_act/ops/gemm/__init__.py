@@ -1,1 +1,1 @@
-"""The ops that fuse an activation with the matrix products around it, for any formula."""
+"""The ops that fuse an activation with the matmuls around it, for any formula."""
