@@ -156,6 +156,15 @@ class GemmProblem:
     outputs: tuple[Operand, ...]  # any pre-activations or their gradients, and then any value
 
     @property
+    def m_bucket(self) -> int:
+        """M, rounded up. Only this decides a kernel, so that nearby token counts share a plan.
+
+        ``bucket_of`` in csrc_registry/gemm.h must round in the same way.
+        """
+        m = self.pointwise.shape[0]
+        return m + -m % (16 if m <= 16 else 32 if m <= 1024 else 128)
+
+    @property
     def accumulators(self) -> int:
         return len(self.segments[0].b)
 
@@ -185,7 +194,7 @@ class GemmProblem:
 
     def unfused_microseconds(self) -> float:
         """What cuBLAS and a pointwise kernel need on an H200, at their best."""
-        m, n = self.pointwise.shape
+        m, n = self.m_bucket, self.pointwise.shape[1]
         flops = 2 * m * n * self.k * self.accumulators
         matmuls = max(flops / (5.9e6 * self.processors), self.weight_bytes / 4.2e6)
         passes = self.accumulators + (len(self.saved + self.outputs) if self.is_backward else 1)

@@ -47,7 +47,7 @@ def _segment_fits(segment: Segment, n: int) -> bool:
 
 
 def blocks_needed(problem: GemmProblem, tile: GemmTile) -> int:
-    m, n = problem.pointwise.shape
+    m, n = problem.m_bucket, problem.pointwise.shape[1]
     m_tiles = ceil_div(m, tile.m * tile.cluster) * tile.cluster
     return m_tiles * ceil_div(n * problem.accumulators, tile.n)
 
@@ -62,7 +62,7 @@ def microseconds(problem: GemmProblem) -> float:
 
 
 def _microseconds_with(tile: GemmTile, problem: GemmProblem) -> float:
-    m = problem.pointwise.shape[0]
+    m = problem.m_bucket
     waves = ceil_div(blocks_needed(problem, tile), problem.processors)
     steps = sum(ceil_div(segment.k, TILE_K) for segment in problem.segments)
     loop = max(waves * steps * _STEP_TIMES[tile], problem.weight_bytes / 3.9e6)
