@@ -1,20 +1,19 @@
 """The Hopper GEMM with several (A, B) segments in its K loop, given to it as a GemmProblem."""
 
 import re
-import subprocess
 from typing import NamedTuple
 
 import pytest
 import torch
 
 import fused_act as fa
-from fused_act.backends import cute, devices
+from fused_act.backends import cute
 from fused_act.backends.cute.gemm import tiles
-from fused_act.backends.problems import GemmProblem, Operand, PointwiseProblem, Segment
+from fused_act.backends.problems import GemmProblem, PointwiseProblem, Segment
 from fused_act.formula.variants import Math
+from tests import gemms
+from tests.gemms import BF16, FP16, NamedTensors, each_tile
 from tests.oracle import Case
-
-BF16, FP16 = torch.bfloat16, torch.float16
 
 
 class Kind(NamedTuple):
@@ -33,20 +32,20 @@ KINDS = {
     "plain-backward": Kind(Case("relu_sq"), True, (("N", BF16), ("N", BF16), ("K", BF16))),
 }
 each_kind = pytest.mark.parametrize("kind", KINDS.values(), ids=KINDS)
-each_tile = pytest.mark.parametrize("tile", tiles.TILES, ids=str)
 
 
-class ExactGemm:
+class ExactGemm(NamedTensors):
     """A problem and its tensors: small multiples of 1/8, whose sums are exact in any order."""
 
     def __init__(self, kind, m, n, ks, device, bias=False):
-        self.kind, self.device, self.tensors = kind, device, {}
+        super().__init__()
+        self.kind, self.device = kind, device
         arity = kind.case.arity
         count = 1 if kind.backward else arity
         segments = tuple(
             Segment(
-                self._operand(self._numbers(m, k, dtype=dtype)),
-                tuple(self._operand(self._b(n, k, dense, dtype)) for _ in range(count)),
+                self.operand(self._numbers(m, k, dtype=dtype)),
+                tuple(self.operand(self._b(n, k, dense, dtype)) for _ in range(count)),
                 k,
             )
             for (dense, dtype), k in zip(kind.segments, ks)
@@ -61,10 +60,10 @@ class ExactGemm:
         self.problem = GemmProblem(
             PointwiseProblem(math, scalars, None, "accurate", torch.Size((m, n)), BF16, device),
             segments,
-            biases=tuple(map(self._operand, biases)),
-            saved=tuple(map(self._operand, saved)),
+            biases=tuple(map(self.operand, biases)),
+            saved=tuple(map(self.operand, saved)),
             parameters=(),
-            outputs=tuple(map(self._operand, outputs)),
+            outputs=tuple(map(self.operand, outputs)),
         )
 
     def _numbers(self, *shape, dtype=BF16):
@@ -76,41 +75,26 @@ class ExactGemm:
             return self._numbers(n + 8, k + 8, dtype=dtype)[:n, :k]
         return self._numbers(k + 8, n + 16, dtype=dtype)[:k, :n].T
 
-    def _operand(self, tensor):
-        name = str(len(self.tensors))
-        self.tensors[name] = tensor
-        return Operand(name, 0, tensor.stride(), True, tensor.dtype)
-
-    def _doubles(self, *operands):
-        return [self.tensors[operand.name].double() for operand in operands]
-
     def run(self):
-        (candidate,) = cute.candidates(self.problem)
-        launch = candidate.prepare()
-        sources, targets = (
-            tuple(self.tensors[operand.name].data_ptr() for operand in operands)
-            for operands in (launch.sources, launch.targets)
-        )
-        launch.launcher(sources, targets)
+        self.launch(self.problem)
         return [self.tensors[operand.name] for operand in self.problem.outputs]
 
     def expected(self):
         """In float64, with the accumulators and the results each rounded once."""
         problem, case = self.problem, self.kind.case
-        totals = self._doubles(*problem.biases) or [0] * problem.accumulators
+        totals = self.doubles(*problem.biases) or [0] * problem.accumulators
         for segment in problem.segments:
-            a, *b = self._doubles(segment.a, *segment.b)
+            a, *b = self.doubles(segment.a, *segment.b)
             totals = [total + a @ each.T for total, each in zip(totals, b)]
         rounded = [total.to(BF16) for total in totals]
-        inputs = self._doubles(*problem.saved) or rounded
+        inputs = self.doubles(*problem.saved) or rounded
         value, *gradients = (each.value.to(BF16) for each in case.exact(inputs, rounded[0], None))
         return [*(gradients if self.kind.backward else rounded), value]
 
 
 @pytest.fixture
 def as_on_hopper(monkeypatch):
-    monkeypatch.setattr(devices, "capability_of", lambda device: 90)
-    monkeypatch.setattr(devices, "processors_of", lambda device: 132)
+    gemms.pretend_hopper(monkeypatch)
 
 
 def problem_with(ks, kind=KINDS["gated-forward"]):
@@ -139,19 +123,8 @@ def test_a_segment_must_have_16_bits(as_on_hopper):
 @each_kind
 @each_tile
 def test_segments_neither_spill_nor_serialise(kind, tile, as_on_hopper, monkeypatch, tmp_path):
-    dsl = pytest.importorskip("fused_act.backends.cute.dsl", reason="needs the CuTe DSL")
-    tools = pytest.importorskip("triton", reason="needs Triton's disassembler").knobs.nvidia
-
-    def launcher(kernel, addresses, integers, scalars, device):
-        counts = dsl.Counts(addresses, len(integers), len(scalars) + 1)
-        dsl.compile_kernel(kernel, counts, 90, f"--keep-cubin --dump-dir {tmp_path}")
-
-    monkeypatch.setattr(dsl, "launcher", launcher)
     monkeypatch.setattr(tiles, "choose", lambda problem: tile)
-    (candidate,) = cute.candidates(problem_with((200, 16, 72), kind))
-    candidate.prepare()
-    (cubin,) = tmp_path.glob("*.cubin")
-    sass = subprocess.check_output([tools.nvdisasm.path, "-c", cubin], text=True)
+    sass = gemms.sass_of(problem_with((200, 16, 72), kind), monkeypatch, tmp_path)
 
     assert not re.search(r"\b(LDL|STL)\b", sass)
     # Where ptxas warns that it serialises wgmma, it waits after each. We wait once in each

@@ -154,6 +154,11 @@ class GemmProblem:
     saved: tuple[Operand, ...]  # what a backward loads
     parameters: tuple[Operand, ...]  # (N,), with a stride of 0 for a scalar
     outputs: tuple[Operand, ...]  # any pre-activations or their gradients, and then any value
+    # A backward's partial sums in float32, each with the index of the math's result that it sums.
+    # The parameters' shares are among those results, and not among the outputs. cute/gemm/tiles.py
+    # gives the numbers of rows, and the kernel writes every element.
+    column_sums: tuple[tuple[int, Operand], ...] = ()  # (column_partials, N), with any strides
+    row_sums: tuple[tuple[int, Operand], ...] = ()  # (row_partials, M), contiguous
 
     @property
     def m_bucket(self) -> int:
@@ -175,6 +180,16 @@ class GemmProblem:
     @property
     def is_backward(self) -> bool:
         return self.pointwise.math.output_mask is not None
+
+    @property
+    def stored_results(self) -> tuple[int, ...]:
+        """The indices of the math's results that are outputs: all but the parameters' shares."""
+        math = self.pointwise.math
+        if math.output_mask is None:
+            return (0,)
+        arity, value = math.variant.formula.arity, len(math.output_mask) - 1
+        results = [i for i, wanted in enumerate(math.output_mask) if wanted]
+        return tuple(index for index, i in enumerate(results) if i < arity or i == value)
 
     @property
     def stores_preactivations(self) -> bool:

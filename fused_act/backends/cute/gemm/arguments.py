@@ -38,6 +38,11 @@ class NamedArguments(NamedTuple):
         pointer = dsl.pointer(self.addresses[operand.name], operand.dtype, 16)
         return cute.make_tensor(pointer, layout)
 
+    def partials(self, operand: KernelOperand, rows: Any, columns: Any, stride: Any) -> Any:
+        pointer = dsl.pointer(self.addresses[operand.name], operand.dtype, operand.dtype.itemsize)
+        layout = cute.make_layout((rows, columns), stride=(stride, operand.parts))
+        return cute.make_tensor(pointer, layout)
+
     def vector(self, operand: KernelOperand, size: Any) -> Any:
         pointer = dsl.pointer(self.addresses[operand.name], operand.dtype, operand.dtype.itemsize)
         return cute.make_tensor(pointer, cute.make_layout(size, stride=self.integers[operand.name]))

@@ -1,8 +1,9 @@
 """What becomes of the accumulators: the activation going forward, its derivative going backward.
 
-Each warp works alone, on chunks of 16 × 32 values. They pass through the warp's own staging area in
-shared memory, to and from TMA, so no warp ever waits for another. (Loads and stores from registers
-leave room for one more stage, but were 2 to 8% slower at K = 1024.)
+Each warp works alone, on one strip of columns after another, and down each strip in chunks. These
+pass through the warp's own staging area in shared memory, to and from TMA, so no warp ever waits
+for another. (Loads and stores from registers leave room for one more stage, but were 2 to 8% slower
+at K = 1024.)
 """
 
 import itertools
@@ -11,85 +12,99 @@ from typing import Any, NamedTuple
 
 import cutlass
 import torch
-from cutlass import Float32, Int32, Uint32, cute
+from cutlass import Float32, Int32, Int64, Uint32, cute
 
 from fused_act.backends.cute.arithmetic import Arithmetic, Lanes
 from fused_act.backends.cute.gemm import fragments, tma
-from fused_act.backends.cute.gemm.arguments import KernelOperand, NamedArguments
-from fused_act.backends.cute.gemm.fragments import MMA_M, WARPS, Words
-
-_CHUNK_COLUMNS = 32
-_CHUNK_WORDS = _CHUNK_COLUMNS // 4
-_CHUNK_BYTES = fragments.ROWS * _CHUNK_COLUMNS * tma.ELEMENT_BYTES
-_LOAD_SLOTS = 2
-_MAX_UNROLL = 3  # in chunks
-
+from fused_act.backends.cute.gemm.arguments import GemmShape, KernelOperand, NamedArguments
+from fused_act.backends.cute.gemm.fragments import MMA_M, ROWS, Words
+from fused_act.backends.cute.gemm.reductions import ColumnSums, RowSums
+from fused_act.backends.cute.gemm.tiles import WARPS, Staging
 
 Operands = tuple[KernelOperand, ...]
+Sums = tuple[tuple[int, KernelOperand], ...]  # each with the index of the result that it sums
 
 
 class EpilogueTensors(NamedTuple):
-    """The run-time side of the epilogue's operands of the same names. Matrices are tensor maps."""
+    """The run-time side of the epilogue's operands of the same names."""
 
-    loads: list[Any]
-    stores: list[Any]
+    loads: list[Any]  # tensor maps
+    stores: list[Any]  # tensor maps
     parameters: list[Any]
     biases: list[Any]
+    column_sums: list[Any]
+    row_sums: list[Any]
 
 
 @dataclass(frozen=True)
 class Epilogue:
-    """Declares what is loaded and stored around the math."""
+    """Declares what is loaded, stored and summed around the math."""
 
     arithmetic: Arithmetic
     dtype: torch.dtype  # to which the accumulators are rounded
     tile_m: int
     tile_n: int  # of one accumulator
+    staging: Staging
     loads: Operands  # (M, N): what the forward saved for this backward
     stores: Operands  # (M, N): any pre-activations or their gradients, and then any value
     parameters: Operands  # (N,): the activation's tensor parameters
     biases: Operands  # (N,): one for each accumulator, or none
     stores_preactivations: bool
+    stored_results: tuple[int, ...]
+    column_sums: Sums
+    row_sums: Sums
+
+    @property
+    def chunk(self) -> tma.Box:
+        return tma.Box(self.dtype, self.staging.rows, self.staging.columns)
+
+    def box(self, matrix: KernelOperand) -> tma.Box:
+        return tma.Box(matrix.dtype, self.chunk.rows, matrix.parts * self.chunk.columns)
 
     @property
     def load_slots(self) -> int:
-        return _LOAD_SLOTS if self.loads else 0
+        return self.staging.load_slots if self.loads else 0
 
     @property
     def staging_bytes(self) -> int:
-        """A warp stages one chunk on its way out, and then those on their way in."""
-        return _CHUNK_BYTES * (_parts(self.stores) + self.load_slots * _parts(self.loads))
+        """A warp stages the chunks on their way out, and then those on their way in."""
+        out = self.staging.store_slots * _parts(self.stores)
+        return self.chunk.bytes * (out + self.load_slots * _parts(self.loads))
 
     @property
-    def chunks_in_row(self) -> int:
-        return self.tile_n // _CHUNK_COLUMNS
+    def strips(self) -> int:
+        return self.tile_n // self.chunk.columns
+
+    @property
+    def chunks_in_strip(self) -> int:
+        return self.tile_m // WARPS // self.chunk.rows
 
     @property
     def chunks(self) -> int:
-        return self.tile_m // MMA_M * self.chunks_in_row
-
-    @property
-    def unroll(self) -> int:
-        return max(n for n in range(1, _MAX_UNROLL + 1) if self.chunks % n == 0)
+        return self.strips * self.chunks_in_strip
 
     def bind(self, arguments: NamedArguments, m: Any, n: Any) -> EpilogueTensors:
         """Runs on the host."""
+        height, count = WARPS * ((m - 1) // self.tile_m + 1), (n - 1) // self.tile_n + 1
+        strides = arguments.integers
         return EpilogueTensors(
-            [_box(o).tensor_map(arguments.matrix(o, m, n)) for o in self.loads],
-            [_box(o).tensor_map(arguments.matrix(o, m, n), store=True) for o in self.stores],
+            [self.box(o).tensor_map(arguments.matrix(o, m, n)) for o in self.loads],
+            [self.box(o).tensor_map(arguments.matrix(o, m, n), store=True) for o in self.stores],
             [arguments.vector(parameter, n) for parameter in self.parameters],
             [arguments.vector(bias, n) for bias in self.biases],
+            [arguments.partials(o, height, n, strides[o.name]) for _, o in self.column_sums],
+            [arguments.partials(o, count, m, Int64(m)) for _, o in self.row_sums],
         )
 
 
 @dataclass
 class WarpTile:
-    """One warp's part of one tile."""
+    """One warp's part of one tile. Its chunks are numbered down each strip in turn."""
 
     epilogue: Epilogue
     tensors: EpilogueTensors
     scalars: Any
-    n: Any
+    shape: GemmShape
     staging: Any  # addresses in shared memory
     barriers: Any
     warp: Any  # within its warpgroup
@@ -97,106 +112,166 @@ class WarpTile:
     earlier_tiles: Any  # of this warp. They decide the phases of its barriers.
 
     def start(self) -> None:
-        """Asks for each scalar parameter and the first chunks, which arrive during the mainloop."""
+        """Asks for the biases, each scalar parameter and the first chunks, before the mainloop."""
         pairs = zip(self.tensors.parameters, self.epilogue.parameters)
         self._held = [vector[0].to(Float32) if p.scalar else vector for vector, p in pairs]
+        # Each lane holds one of every 32 columns, since the accumulators leave few registers.
+        first, last = self._first_column(0) + cute.arch.lane_idx(), self.shape.n - 1
+        self._biases = [
+            bias[cutlass.min(first + column, last)]
+            for bias in self.tensors.biases
+            for column in range(0, self.epilogue.tile_n, 32)
+        ]
         if self.epilogue.loads:
             self._request_first_chunks()
 
     @cute.jit
     def _request_first_chunks(self) -> None:
         # Unrolled, this makes ptxas give up uniform registers in the mainloop.
-        for chunk in cutlass.range(_LOAD_SLOTS, unroll=1):
+        slots = self.epilogue.load_slots
+        for chunk in cutlass.range(slots, unroll=1):
             self._request(chunk)
+        if cutlass.const_expr(self.epilogue.staging.prefetch):
+            end = min(slots + self.epilogue.staging.prefetch, self.epilogue.chunks)
+            for chunk in cutlass.range(slots, end, unroll=1):
+                self._prefetch(chunk)
 
-    @cute.jit
     def finish(self, accumulators: Any) -> None:
+        epilogue = self.epilogue
         self._add_biases(accumulators)
+        self._row_sums = [RowSums(epilogue.chunk, epilogue.tile_m) for _ in epilogue.row_sums]
         # Rounding comes first on every path, and here it also frees half of the registers.
-        queue = self._in_chunk_order(accumulators)
-        # Registers cannot be indexed, so the queue moves up instead. That keeps the code of a long
-        # formula within the instruction cache.
-        for first in cutlass.range(0, self.epilogue.chunks, self.epilogue.unroll, unroll=1):
-            self._work_off(queue, first)
+        self._work_off(self._in_chunk_order(accumulators))
+        for sums, partials in zip(self._row_sums, self.tensors.row_sums):
+            sums.write(partials, self.index[1], self._first_row(0))
 
     def _add_biases(self, accumulators: Any) -> None:
         """Of every 8 columns, a thread has two neighbours."""
-        columns = self.epilogue.tile_n
-        first = self.index[1] * columns + 2 * (cute.arch.lane_idx() % 4)
-        for part, bias in enumerate(self.tensors.biases):
-            for offset in (group + i for group in range(0, columns, 8) for i in range(2)):
-                value = bias[cutlass.min(first + offset, self.n - 1)].to(Float32)
-                own = accumulators[(offset % 2, None, (part * columns + offset) // 8), None, 0]
+        first = 2 * (cute.arch.lane_idx() % 4)
+        for block, held in enumerate(self._biases):
+            for group, i in itertools.product(range(4), range(2)):
+                value = cute.arch.shuffle_sync(held.to(Float32), first + (8 * group + i))
+                own = accumulators[(i, None, 4 * block + group), None, 0]
                 own.store(own.load() + value)
 
     def _in_chunk_order(self, accumulators: Any) -> Any:
         """Returns words by (position, part, chunk). Gate and up lie side by side in the tile."""
-        chunks, in_row = self.epilogue.chunks, self.epilogue.chunks_in_row
-        words = fragments.packed(fragments.items(accumulators), self.epilogue.dtype)
-        parts = len(words) // (chunks * _CHUNK_WORDS)
-        queue = cute.make_rmem_tensor((_CHUNK_WORDS, parts, chunks), Int32)
-        order = itertools.product(
-            range(0, chunks, in_row), range(parts), range(in_row), range(_CHUNK_WORDS)
-        )
-        for word, (first, part, chunk, position) in zip(words, order, strict=True):
-            queue[position, part, first + chunk] = word
+        epilogue, corners = self.epilogue, fragments.corners(self.epilogue.chunk)
+        words = fragments.packed(fragments.items(accumulators), epilogue.dtype)
+        parts = len(words) // (epilogue.chunks * len(corners))
+        queue = cute.make_rmem_tensor((len(corners), parts, epilogue.chunks), Int32)
+        blocks = range(0, epilogue.tile_m // WARPS, ROWS)
+        order = itertools.product(blocks, range(parts), range(0, epilogue.tile_n, 8), (0, 8))
+        for word, (block, part, column, row) in zip(words, order, strict=True):
+            down, row = divmod(block + row, epilogue.chunk.rows)
+            strip, column = divmod(column, epilogue.chunk.columns)
+            queue[corners.index((row, column)), part, strip * epilogue.chunks_in_strip + down] = (
+                word
+            )
         return queue
 
-    def _work_off(self, queue: Any, first: Any) -> None:
-        epilogue, parts = self.epilogue, queue.shape[1]
-        # All at once, since a load cannot move across the stores between the chunks.
-        parameters = [self._parameter_lanes(first + i) for i in range(epilogue.unroll)]
-        for i in range(epilogue.unroll):
-            words = [fragments.items(queue[None, part, i]) for part in range(parts)]
-            saved = self._receive(first + i)
+    @cute.jit
+    def _work_off(self, queue: Any) -> None:
+        # Registers cannot be indexed, so the queue moves up instead. That keeps the code of a long
+        # formula within the instruction cache.
+        for first in cutlass.range(0, self.epilogue.strips, self.epilogue.staging.strips, unroll=1):
+            self._work_on_strips(queue, first)
+
+    def _work_on_strips(self, queue: Any, first: Any) -> None:
+        for i in range(self.epilogue.staging.strips):
+            self._work_on_strip(queue, first + i)
+
+    def _work_on_strip(self, queue: Any, strip: Any) -> None:
+        epilogue, parts, column = self.epilogue, queue.shape[1], self._first_column(strip)
+        parameters = self._parameter_lanes(column)
+        column_sums = [ColumnSums(epilogue.chunk) for _ in epilogue.column_sums]
+        for down in range(epilogue.chunks_in_strip):
+            words = [fragments.items(queue[None, part, down]) for part in range(parts)]
+            chunk = strip * epilogue.chunks_in_strip + down
+            saved = self._receive(chunk)
             own = [fragments.unpacked(part, epilogue.dtype) for part in words]
             # In a backward the accumulator is the incoming gradient, which the math takes last.
-            operands = saved + parameters[i] + own if saved else own + parameters[i]
+            operands = saved + parameters + own if saved else own + parameters
             results = epilogue.arithmetic(operands, self.scalars)
-            self._send(first + i, words if epilogue.stores_preactivations else [], results)
-        done = epilogue.unroll * parts * _CHUNK_WORDS
+            for by_column, (i, _) in zip(column_sums, epilogue.column_sums):
+                by_column.add(results[i], self.shape.m - self._first_row(down))
+            for by_row, (i, _) in zip(self._row_sums, epilogue.row_sums):
+                by_row.add(results[i], down * epilogue.chunk.rows, self.shape.n - column)
+            stored = [results[i] for i in epilogue.stored_results]
+            self._send(chunk, words if epilogue.stores_preactivations else [], stored)
+        for by_column, partials in zip(column_sums, self.tensors.column_sums):
+            by_column.write(partials, self.index[0] * WARPS + self.warp, column)
+        done = cute.size(queue) // epilogue.strips
         for i in range(done, cute.size(queue)):
             queue[i - done] = queue[i]
 
-    def _parameter_lanes(self, chunk: Any) -> list[Lanes]:
-        first = self._box_index(chunk)[1] * _CHUNK_COLUMNS
+    def _parameter_lanes(self, column: Any) -> list[Lanes]:
+        chunk = self.epilogue.chunk
         return [
-            [held] * (2 * _CHUNK_WORDS)
+            [held] * (chunk.rows * chunk.columns // 32)
             if operand.scalar
-            else fragments.by_column(held, first, _CHUNK_COLUMNS)
+            else fragments.by_column(held, column, chunk)
             for held, operand in zip(self._held, self.epilogue.parameters)
         ]
 
+    def _first_column(self, strip: Any) -> Any:
+        return self.index[1] * self.epilogue.tile_n + strip * self.epilogue.chunk.columns
+
+    def _first_row(self, down: int) -> Any:
+        block, row = divmod(down * self.epilogue.chunk.rows, ROWS)
+        return self.index[0] * self.epilogue.tile_m + self.warp * ROWS + (block * MMA_M + row)
+
     def _box_index(self, chunk: Any) -> tuple[Any, Any]:
-        (row, column), in_row = self.index, self.epilogue.chunks_in_row
-        down, along = Int32(Uint32(chunk) // in_row), Int32(Uint32(chunk) % in_row)
-        first_row = row * (self.epilogue.tile_m // fragments.ROWS) + self.warp
-        return first_row + down * WARPS, column * in_row + along
+        epilogue, (row, column) = self.epilogue, self.index
+        in_strip, in_block = epilogue.chunks_in_strip, ROWS // epilogue.chunk.rows
+        strip, down = Uint32(chunk) // in_strip, Uint32(chunk) % in_strip
+        block = row * (epilogue.tile_m // ROWS) + self.warp + Int32(down // in_block) * WARPS
+        return block * in_block + Int32(down % in_block), column * epilogue.strips + Int32(strip)
 
     def _buffers(self, first: Any, matrices: Operands) -> list[tuple[tma.Box, Any]]:
         """Each matrix's box and address, from the staging area's ``first`` buffer on."""
         starts = itertools.accumulate((matrix.parts for matrix in matrices), initial=first)
-        return [(_box(o), self.staging + i * _CHUNK_BYTES) for o, i in zip(matrices, starts)]
+        box, size = self.epilogue.box, self.epilogue.chunk.bytes
+        return [(box(matrix), self.staging + i * size) for matrix, i in zip(matrices, starts)]
+
+    def _position(self, chunk: Any) -> Any:
+        return Uint32(self.earlier_tiles * self.epilogue.chunks + chunk)
 
     def _load_slot(self, chunk: Any) -> tuple[list[tuple[tma.Box, Any]], Any, Any]:
         """The buffers that receive a chunk, their barrier and its phase."""
-        epilogue = self.epilogue
-        position = Uint32(self.earlier_tiles * epilogue.chunks + chunk)
-        slot, phase = Int32(position % _LOAD_SLOTS), position // _LOAD_SLOTS % 2
-        first = _parts(epilogue.stores) + slot * _parts(epilogue.loads)
-        return self._buffers(first, epilogue.loads), tma.barrier_at(self.barriers, slot), phase
+        epilogue, position = self.epilogue, self._position(chunk)
+        slot, phase = Int32(position % epilogue.load_slots), position // epilogue.load_slots % 2
+        first = epilogue.staging.store_slots * _parts(epilogue.stores)
+        buffers = self._buffers(first + slot * _parts(epilogue.loads), epilogue.loads)
+        return buffers, tma.barrier_at(self.barriers, slot), phase
 
     def _request(self, chunk: Any) -> None:
         buffers, barrier, _ = self._load_slot(chunk)
         tma.expect(barrier, sum(box.bytes for box, _ in buffers))
         for tensor_map, (box, address) in zip(self.tensors.loads, buffers):
-            box.load(tensor_map, self._box_index(chunk), address, barrier)
+            box.load(
+                tensor_map,
+                self._box_index(chunk),
+                address,
+                barrier,
+                self.epilogue.staging.hints & 1,
+            )
+
+    def _prefetch(self, chunk: Any) -> None:
+        for tensor_map, (box, address) in zip(
+            self.tensors.loads, self._buffers(0, self.epilogue.loads)
+        ):
+            box.prefetch(tensor_map, self._box_index(chunk), address)
 
     @cute.jit
     def _refill(self, chunk: Any) -> None:
         if chunk < self.epilogue.chunks:
-            tma.fence()
+            if cutlass.const_expr(not self.epilogue.staging.late):
+                tma.fence()
             self._request(chunk)
+        if cutlass.const_expr(0 < self.epilogue.staging.prefetch < self.epilogue.chunks):
+            if chunk + self.epilogue.staging.prefetch < self.epilogue.chunks:
+                self._prefetch(chunk + self.epilogue.staging.prefetch)
 
     def _receive(self, chunk: Any) -> list[Lanes]:
         if not self.epilogue.loads:
@@ -208,27 +283,27 @@ class WarpTile:
             for matrix, (box, address) in zip(self.epilogue.loads, buffers)
             for words in fragments.read(box, address, matrix.parts)
         ]
-        self._refill(chunk + _LOAD_SLOTS)
+        if not self.epilogue.staging.late:
+            self._refill(chunk + self.epilogue.load_slots)
         return [fragments.unpacked(*part) for part in parts]
 
     def _send(self, chunk: Any, preactivations: list[Words], results: list[Lanes]) -> None:
-        stores = self.epilogue.stores
+        stores, slots = self.epilogue.stores, self.epilogue.staging.store_slots
         dtypes = [matrix.dtype for matrix in stores for _ in range(matrix.parts)]
-        parts = iter([*preactivations, *map(fragments.packed, results, dtypes[-len(results) :])])
-        buffers = self._buffers(0, stores)
-        # The last chunk has had the time of this one's arithmetic to leave.
-        tma.wait_for_stores()
+        rounded = map(fragments.packed, results, dtypes[len(preactivations) :])
+        parts = iter([*preactivations, *rounded])
+        buffers = self._buffers(Int32(self._position(chunk) % slots) * _parts(stores), stores)
+        # The slot's last chunk has had at least the time of this one's arithmetic to leave.
+        tma.wait_for_stores(slots - 1)
         cute.arch.sync_warp()
         for matrix, (box, address) in zip(stores, buffers):
             fragments.write(box, address, list(itertools.islice(parts, matrix.parts)))
         tma.fence()
         for tensor_map, (box, address) in zip(self.tensors.stores, buffers):
-            box.store(tensor_map, self._box_index(chunk), address)
+            box.store(tensor_map, self._box_index(chunk), address, self.epilogue.staging.hints & 2)
         cute.arch.cp_async_bulk_commit_group()
-
-
-def _box(matrix: KernelOperand) -> tma.Box:
-    return tma.Box(matrix.dtype, fragments.ROWS, matrix.parts * _CHUNK_COLUMNS)
+        if self.epilogue.loads and self.epilogue.staging.late:
+            self._refill(chunk + self.epilogue.load_slots)
 
 
 def _parts(matrices: Operands) -> int:

@@ -1,7 +1,7 @@
 """A warp's 16 rows of a tile, as the tensor cores spread them over its threads.
 
 A word is a register with two neighbouring 16-bit columns. For every 8 columns a thread has two: one
-from the upper 8 rows, then one from the lower.
+from the upper 8 rows, then one from the lower. A box of 8 rows has only one of the two.
 """
 
 from typing import Any
@@ -12,10 +12,10 @@ from cutlass import Float32, Int32, cute
 
 from fused_act.backends.cute.arithmetic import Lanes, rounded
 from fused_act.backends.cute.dsl import DTYPES
+from fused_act.backends.cute.gemm.tiles import WARPS
 from fused_act.backends.cute.gemm.tma import Box
 
 ROWS = 16
-WARPS = 4  # of a warpgroup
 MMA_M = WARPS * ROWS
 
 Words = list[Any]
@@ -35,54 +35,60 @@ def packed(lanes: Lanes, dtype: torch.dtype) -> Words:
 
 
 def unpacked(words: Words, dtype: torch.dtype) -> Lanes:
+    if dtype == torch.bfloat16:  # a conversion would take two instructions for the upper half
+        halves = (half for word in words for half in (word << 16, word & -(1 << 16)))
+        return [Int32(half).bitcast(Float32) for half in halves]
     registers = cute.make_rmem_tensor(len(words), Int32)
     for i, word in enumerate(words):
         registers[i] = word
     return items(cute.recast_tensor(registers, DTYPES[dtype]).load().to(Float32))
 
 
-def by_column(vector: Any, first: Any, columns: int) -> Lanes:
-    """A value for each column, in the order of the words' lanes. Past its end, the last one."""
+def by_column(vector: Any, first: Any, box: Box) -> Lanes:
+    """A value for each column, in the order of a box's lanes. Past its end, the last one."""
     own, last = first + 2 * (cute.arch.lane_idx() % 4), cute.size(vector) - 1
     pairs = [
         [vector[cutlass.min(own + group + i, last)].to(Float32) for i in range(2)]
-        for group in range(0, columns, 8)
+        for group in range(0, box.columns, 8)
     ]
-    return [lane for pair in pairs for lane in 2 * pair]
+    return [lane for pair in pairs for lane in box.rows // 8 * pair]
+
+
+def corners(box: Box) -> list[tuple[int, int]]:
+    """The first row and column of each word's 8 × 8 matrix."""
+    return [(row, column) for column in range(0, box.columns, 8) for row in range(0, box.rows, 8)]
 
 
 def read(box: Box, address: Any, parts: int) -> list[Words]:
     """Reads a box from shared memory. It has two parts if gate and up alternate in it."""
     if parts == 1:
-        return [[word for row in _half_rows(box, address) for word in _ptx(_LOAD_MATRIX, 4, row)]]
+        return [[word for at in _matrix_rows(box, address) for word in _ptx(_LOAD_MATRIX, 4, at)]]
     pairs = [_transposed(*_ptx(_LOAD_PAIR, 2, at)) for at in _pair_addresses(box, address)]
     return [list(part) for part in zip(*pairs)]
 
 
 def write(box: Box, address: Any, parts: list[Words]) -> None:
     if len(parts) == 1:
-        for i, row in enumerate(_half_rows(box, address)):
-            _ptx(_STORE_MATRIX, 0, row, *parts[0][4 * i : 4 * i + 4])
+        for i, at in enumerate(_matrix_rows(box, address)):
+            _ptx(_STORE_MATRIX, 0, at, *parts[0][4 * i : 4 * i + 4])
     else:
         for at, gates, ups in zip(_pair_addresses(box, address), *parts):
             _ptx(_STORE_PAIR, 0, at, *_transposed(gates, ups))
 
 
-def _half_rows(box: Box, address: Any) -> list[Any]:
-    """For every 16 columns, the 16 bytes that this lane names to ldmatrix or stmatrix."""
+def _matrix_rows(box: Box, address: Any) -> list[Any]:
+    """For every four words, the 16 bytes that this lane names to ldmatrix or stmatrix."""
     lane = cute.arch.lane_idx()
-    offset = lane % ROWS * (box.bytes // ROWS) + lane // ROWS * 16
-    return [address + box.swizzled(offset + 32 * i) for i in range(box.columns // 16)]
+    row, byte = lane % box.rows, lane // box.rows * 16
+    return [address + box.offset(row, byte, 2 * at) for _, at in corners(box)[::4]]
 
 
 def _pair_addresses(box: Box, address: Any) -> list[Any]:
     """For each word of a part, the 8 bytes that hold its two gates and ups."""
-    lane, row_bytes = cute.arch.lane_idx(), box.bytes // ROWS
-    offset = lane // 4 * row_bytes + lane % 4 * 8
+    lane = cute.arch.lane_idx()
     return [
-        address + box.swizzled(offset + 32 * i) + row * row_bytes
-        for i in range(box.columns // 16)
-        for row in (0, 8)
+        address + box.offset(lane // 4 + row, lane % 4 * 8, 4 * column)
+        for row, column in corners(box._replace(columns=box.columns // 2))
     ]
 
 

@@ -15,15 +15,13 @@ from fused_act.backends.cute import dsl
 from fused_act.backends.cute.gemm import loader, tiles, tma
 from fused_act.backends.cute.gemm.arguments import GemmShape, KernelOperand, NamedArguments
 from fused_act.backends.cute.gemm.epilogue import Epilogue, WarpTile
-from fused_act.backends.cute.gemm.fragments import WARPS
 from fused_act.backends.cute.gemm.mainloop import Mainloop
 from fused_act.backends.cute.gemm.pipeline import KernelSegment, Pipeline
 from fused_act.backends.cute.gemm.scheduler import TileScheduler, steps_of
+from fused_act.backends.cute.gemm.tiles import WARPS
 from fused_act.backends.problems import GemmLaunch, GemmProblem, Operand, Segment
 
-_CONSUMERS = 2
-_CONSUMER_WARPS = _CONSUMERS * WARPS
-_CONSUMER_REGISTERS, _PRODUCER_REGISTERS = 240, 24
+_CONSUMER_REGISTERS, _PRODUCER_REGISTERS = {2: 240, 3: 160}, 24
 _SHARED_BYTES = 227 * 1024
 _BARRIERS_BYTES = 1024
 
@@ -44,7 +42,7 @@ class GemmKernel:
 
     @property
     def _other_bytes(self) -> int:
-        return _CONSUMER_WARPS * self.epilogue.staging_bytes + _BARRIERS_BYTES
+        return self.tile.consumers * WARPS * self.epilogue.staging_bytes + _BARRIERS_BYTES
 
     @property
     def stages(self) -> int:
@@ -60,7 +58,7 @@ class GemmKernel:
         dsl.name_in_profiles(GemmKernel._kernel, f"{self.epilogue.arithmetic.math.name}_gemm")
         self._kernel(maps, tensors, GemmShape(m, n, ks), scalars).launch(
             grid=[Int32(named["blocks"])],
-            block=[32 * (_CONSUMER_WARPS + WARPS)],
+            block=[32 * WARPS * (self.tile.consumers + 1)],
             cluster=[self.tile.cluster, 1, 1],
             smem=self.stages * self.stage_bytes + self._other_bytes,
             min_blocks_per_mp=1,
@@ -80,17 +78,20 @@ class _ThreadBlock:
         self._epilogue, self._tensors, self._scalars = gemm.epilogue, tensors, scalars
         self._warp = cute.arch.make_warp_uniform(cute.arch.warp_idx())
         self._consumer = self._warp // WARPS
-        self._n, self._steps = shape.n, steps_of(shape)
+        self._consumers, self._consumer_warps = gemm.tile.consumers, gemm.tile.consumers * WARPS
+        self._shape, self._steps = shape, steps_of(shape)
 
         # Shared memory holds the stages, each consumer warp's staging area, and the barriers. Its
         # address is made opaque, or the mainloop would read a special register in every step.
         start = cute.arch.get_dyn_smem(cutlass.Int8, tma.ALIGNMENT).toint()
         start = cute.arch.make_warp_uniform(start)
         self._staging = start + gemm.stages * gemm.stage_bytes
-        barriers = self._staging + _CONSUMER_WARPS * gemm.epilogue.staging_bytes
+        barriers = self._staging + self._consumer_warps * gemm.epilogue.staging_bytes
 
         self._pipeline = Pipeline(gemm.stages, gemm.stage_bytes, gemm.tile.cluster, start, barriers)
-        self._scheduler = TileScheduler(gemm.tile, gemm.epilogue.tile_n, shape)
+        self._scheduler = TileScheduler(
+            gemm.tile, gemm.epilogue.tile_n, shape, gemm.epilogue.staging.band
+        )
         self._loader = loader.TmaLoader(self._pipeline, gemm.segments, maps, shape)
         self._mainloop = Mainloop(self._pipeline, gemm.segments)
 
@@ -105,12 +106,12 @@ class _ThreadBlock:
         # All the above may overlap the end of the stream's previous kernel.
         cute.arch.griddepcontrol_wait()
 
-        if self._warp < _CONSUMER_WARPS:
-            cute.arch.setmaxregister_increase(_CONSUMER_REGISTERS)
+        if self._warp < self._consumer_warps:
+            cute.arch.setmaxregister_increase(_CONSUMER_REGISTERS[self._consumers])
             self._consume()
         else:
             cute.arch.setmaxregister_decrease(_PRODUCER_REGISTERS)
-            if self._warp == _CONSUMER_WARPS:
+            if self._warp == self._consumer_warps:
                 self._produce()
 
     def _epilogue_barriers(self, warp: Any) -> Any:
@@ -120,7 +121,7 @@ class _ThreadBlock:
 
     def _initialise_barriers(self) -> None:
         self._pipeline.initialise()
-        for slot in range(_CONSUMER_WARPS * self._epilogue.load_slots):
+        for slot in range(self._consumer_warps * self._epilogue.load_slots):
             cute.arch.mbarrier_init(tma.barrier_at(self._epilogue_barriers(0), slot), 1)
 
     @cute.jit
@@ -141,10 +142,12 @@ class _ThreadBlock:
         first = scheduler.first + self._consumer * scheduler.stride
         position = self._consumer * steps  # in the ring, where each skips the other's stages
         finished = Int32(0)
-        for number in cutlass.range(first, scheduler.end, _CONSUMERS * scheduler.stride, unroll=1):
+        for number in cutlass.range(
+            first, scheduler.end, self._consumers * scheduler.stride, unroll=1
+        ):
             position %= 2 * self._pipeline.stages
             self._work_on_tile(number, position, finished)
-            position, finished = position + _CONSUMERS * steps, finished + 1
+            position, finished = position + self._consumers * steps, finished + 1
         tma.wait_for_stores()
 
     def _work_on_tile(self, number: Any, position: Any, finished: Any) -> None:
@@ -153,7 +156,7 @@ class _ThreadBlock:
             self._epilogue,
             self._tensors,
             self._scalars,
-            self._n,
+            self._shape,
             self._staging + self._warp * self._epilogue.staging_bytes,
             self._epilogue_barriers(self._warp),
             self._warp % WARPS,
@@ -172,12 +175,12 @@ class _ThreadBlock:
             cute.arch.barrier(**_turn_of(self._consumer))
         stage = self._mainloop.multiply(accumulators, self._steps, stage, phase)
         if number + self._scheduler.stride < self._scheduler.end:
-            cute.arch.barrier_arrive(**_turn_of(1 - self._consumer))
+            cute.arch.barrier_arrive(**_turn_of((self._consumer + 1) % self._consumers))
         self._mainloop.finish(stage)
 
 
 def _turn_of(consumer: Any) -> dict[str, Any]:
-    return {"barrier_id": 1 + consumer, "number_of_threads": 32 * _CONSUMER_WARPS}
+    return {"barrier_id": 1 + consumer, "number_of_threads": 2 * 32 * WARPS}
 
 
 def prepare(problem: GemmProblem) -> GemmLaunch:
@@ -187,11 +190,16 @@ def prepare(problem: GemmProblem) -> GemmLaunch:
     integers = {"blocks": min(tiles.blocks_needed(problem, tile), resident), "m": m, "n": n}
     operands: dict[str, Operand] = {}
 
-    def declare(role: str, operand: Operand, **layout: Any) -> KernelOperand:
+    def declare_address(role: str, operand: Operand, **layout: Any) -> KernelOperand:
         # It is named after its role, so that ops with other names for it share the kernel.
         name = f"{role}_{len(operands)}"
-        operands[name], integers[name] = operand, max(operand.strides)
+        operands[name] = operand
         return KernelOperand(name, operand.dtype, **layout)
+
+    def declare(role: str, operand: Operand, **layout: Any) -> KernelOperand:
+        declared = declare_address(role, operand, **layout)
+        integers[declared.name] = operand.strides[declared.transposed]
+        return declared
 
     def declare_segment(i: int, segment: Segment) -> KernelSegment:
         integers[f"k{i}"] = segment.k
@@ -210,11 +218,17 @@ def prepare(problem: GemmProblem) -> GemmLaunch:
         pointwise.dtype,
         tile.m,
         tile.n // problem.accumulators,
+        tiles.staging(problem, tile),
         loads=declare_matrices("saved", problem.saved),
         stores=declare_matrices("output", problem.outputs),
         parameters=tuple(declare("param", p, scalar=not p.strides[0]) for p in problem.parameters),
         biases=tuple(declare("bias", bias) for bias in problem.biases),
         stores_preactivations=problem.stores_preactivations,
+        stored_results=problem.stored_results,
+        column_sums=tuple(
+            (i, declare("sums", sums, parts=sums.strides[1])) for i, sums in problem.column_sums
+        ),
+        row_sums=tuple((i, declare_address("sums", sums)) for i, sums in problem.row_sums),
     )
     kernel = GemmKernel(tile, segments, epilogue, tuple(operands), tuple(integers))
     values = list(integers.values())

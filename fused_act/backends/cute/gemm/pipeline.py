@@ -8,8 +8,7 @@ from cutlass import Int32, cute
 
 from fused_act.backends.cute.gemm import tma
 from fused_act.backends.cute.gemm.arguments import KernelOperand
-from fused_act.backends.cute.gemm.fragments import WARPS
-from fused_act.backends.cute.gemm.tiles import TILE_K, GemmTile
+from fused_act.backends.cute.gemm.tiles import TILE_K, WARPS, GemmTile
 
 
 class KernelSegment(NamedTuple):

@@ -15,8 +15,8 @@ _BAND_ROWS = 2048
 class TileScheduler:
     """Numbers the tiles of one (M, N) output. A cluster has ``range(first, end, stride)``."""
 
-    def __init__(self, tile: GemmTile, tile_n: int, shape: GemmShape) -> None:
-        self._tile = tile
+    def __init__(self, tile: GemmTile, tile_n: int, shape: GemmShape, band: int) -> None:
+        self._tile, self._band = tile, band
         self._m_tiles = _ceil_div(shape.m, tile.m * tile.cluster)
         self._n_tiles = _ceil_div(shape.n, tile_n)
         self.end = Int32(self._m_tiles * self._n_tiles)
@@ -26,7 +26,7 @@ class TileScheduler:
     def locate(self, number: Any) -> tuple[Any, Any]:
         """This block's (m, n), in tiles. Numbers run down a band first, to share loads in L2."""
         cluster = self._tile.cluster
-        number, band = Uint32(number), _BAND_ROWS // (self._tile.m * cluster)
+        number, band = Uint32(number), max(1, self._band // (self._tile.m * cluster))
         first_m = number // (band * self._n_tiles) * band
         height = cutlass.min(Uint32(band), self._m_tiles - first_m)
         within = number - first_m * self._n_tiles

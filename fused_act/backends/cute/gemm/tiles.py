@@ -6,12 +6,28 @@ from fused_act.backends.problems import VECTOR, GemmProblem, Segment
 from fused_act.backends.tiling import ceil_div
 
 TILE_K = 64  # one step of the K loop, and one 128-byte swizzle
+WARPS = 4  # of a warpgroup
 
 
 class GemmTile(NamedTuple):
     m: int
     n: int  # gate and up each have half of it in a gated forward
     cluster: int  # blocks that are neighbours along M, and share their loads of B
+    consumers: int = 2
+
+
+class Staging(NamedTuple):
+    """How a warp moves its part of a tile through shared memory, in chunks."""
+
+    rows: int = 16
+    columns: int = 32
+    load_slots: int = 2
+    store_slots: int = 1
+    prefetch: int = 0
+    hints: int = 0
+    late: bool = False
+    band: int = 2048
+    strips: int = 1
 
 
 # Microseconds for one step of a block, fitted to an H200.
@@ -54,6 +70,20 @@ def blocks_needed(problem: GemmProblem, tile: GemmTile) -> int:
 
 def choose(problem: GemmProblem) -> GemmTile:
     return min(TILES, key=lambda tile: _microseconds_with(tile, problem))
+
+
+def staging(problem: GemmProblem, tile: GemmTile) -> Staging:
+    return Staging()
+
+
+def column_partials(problem: GemmProblem) -> int:
+    """The rows of a buffer of column sums: one for each warp of each tile along M."""
+    return WARPS * ceil_div(problem.m_bucket, choose(problem).m)
+
+
+def row_partials(problem: GemmProblem) -> int:
+    """The rows of a buffer of row sums: one for each tile along N."""
+    return ceil_div(problem.pointwise.shape[1] * problem.accumulators, choose(problem).n)
 
 
 def microseconds(problem: GemmProblem) -> float:

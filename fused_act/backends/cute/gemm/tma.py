@@ -36,9 +36,15 @@ class Box(NamedTuple):
         )
         return cute.make_tensor(cute.recast_ptr(pointer, layout.inner), layout.outer)
 
-    def swizzled(self, offset: Any) -> Any:
-        """Where a byte of a row-major box lies: its row permutes the row's 16-byte pieces."""
-        return offset ^ ((offset >> 3) & (self._swizzle_bytes - 16))
+    def offset(self, row: Any, byte: Any, step: int) -> Any:
+        """Where byte ``byte + step`` of a row lies. The two terms must have no bit in common.
+
+        Each row permutes its 16-byte pieces, and a box wider than a swizzle is several boxes.
+        """
+        width = self._swizzle_bytes
+        plain = row * width + byte
+        swizzled = plain ^ ((plain >> 3) & (width - 16))
+        return (swizzled ^ step % width) + step // width * width * self.rows
 
     def tensor_map(self, matrix: Any, *, store: bool = False) -> tuple[Any, Any]:
         """Runs on the host. Past the matrix's edge, loads give zeros and stores vanish."""
@@ -54,13 +60,16 @@ class Box(NamedTuple):
         return atom, coordinates
 
     # One whole warp calls each of these. ``index`` counts in boxes.
-    def load(self, tensor_map: Any, index: Any, address: Any, barrier: Any) -> None:
+    def load(self, tensor_map: Any, index: Any, address: Any, barrier: Any, hint: int = 0) -> None:
         target, source = self._partition(tensor_map, index, address)
         receivers = {"mcast_mask": Int16((1 << self.cluster) - 1)} if self.cluster > 1 else {}
-        cute.copy(tensor_map[0], source, target, tma_bar_ptr=barrier, **receivers)
+        cute.copy(tensor_map[0], source, target, tma_bar_ptr=barrier, **receivers, **_policy(hint))
 
-    def store(self, tensor_map: Any, index: Any, address: Any) -> None:
-        cute.copy(tensor_map[0], *self._partition(tensor_map, index, address))
+    def prefetch(self, tensor_map: Any, index: Any, address: Any) -> None:
+        cute.prefetch(tensor_map[0], self._partition(tensor_map, index, address)[1])
+
+    def store(self, tensor_map: Any, index: Any, address: Any, hint: int = 0) -> None:
+        cute.copy(tensor_map[0], *self._partition(tensor_map, index, address), **_policy(hint))
 
     def _partition(self, tensor_map: Any, index: Any, address: Any) -> Any:
         """This block's share of the box, in shared and in global memory."""
@@ -86,6 +95,10 @@ class Box(NamedTuple):
         return cute.tile_to_shape(atom, (count * self.rows, self.columns), order)
 
 
+def _policy(hint: int) -> dict[str, Any]:
+    return {"cache_policy": cutlass.Int64(0x12F0000000000000)} if hint else {}
+
+
 def barrier_at(first: Any, index: Any) -> Any:
     address = first + index * BARRIER_BYTES
     return cute.make_ptr(cutlass.Int64, address, cutlass.AddressSpace.smem, assumed_align=8)
@@ -97,9 +110,9 @@ def expect(barrier: Any, size: int) -> None:
         cute.arch.mbarrier_arrive_and_expect_tx(barrier, size)
 
 
-def wait_for_stores() -> None:
-    """Waits until TMA has read their source in shared memory."""
-    cute.arch.cp_async_bulk_wait_group(0, read=True)
+def wait_for_stores(pending: int = 0) -> None:
+    """Waits until TMA has read the sources of all but the last ``pending`` groups of stores."""
+    cute.arch.cp_async_bulk_wait_group(pending, read=True)
 
 
 def fence() -> None:

@@ -1,0 +1,59 @@
+"""Gives the Hopper GEMM a GemmProblem directly, without an op."""
+
+import subprocess
+
+import pytest
+import torch
+
+from fused_act.backends import cute, devices
+from fused_act.backends.cute.gemm import tiles
+from fused_act.backends.problems import Operand
+
+BF16, FP16 = torch.bfloat16, torch.float16
+each_tile = pytest.mark.parametrize("tile", tiles.TILES, ids=str)
+
+
+class NamedTensors:
+    """The tensors behind a problem's operands."""
+
+    def __init__(self):
+        self.tensors = {}
+
+    def operand(self, tensor, whole=None):
+        """``whole`` is the packed tensor of which it is a half."""
+        name = str(len(self.tensors))
+        self.tensors[name] = tensor
+        offset = 0 if whole is None else tensor.storage_offset() - whole.storage_offset()
+        return Operand(name, offset * tensor.itemsize, tensor.stride(), True, tensor.dtype)
+
+    def doubles(self, *operands):
+        return [self.tensors[operand.name].double() for operand in operands]
+
+    def launch(self, problem):
+        (candidate,) = cute.candidates(problem)
+        launch = candidate.prepare()
+        sources, targets = (
+            tuple(self.tensors[operand.name].data_ptr() for operand in operands)
+            for operands in (launch.sources, launch.targets)
+        )
+        launch.launcher(sources, targets)
+
+
+def pretend_hopper(monkeypatch):
+    monkeypatch.setattr(devices, "capability_of", lambda device: 90)
+    monkeypatch.setattr(devices, "processors_of", lambda device: 132)
+
+
+def sass_of(problem, monkeypatch, directory):
+    dsl = pytest.importorskip("fused_act.backends.cute.dsl", reason="needs the CuTe DSL")
+    tools = pytest.importorskip("triton", reason="needs Triton's disassembler").knobs.nvidia
+
+    def launcher(kernel, addresses, integers, scalars, device):
+        counts = dsl.Counts(addresses, len(integers), len(scalars) + 1)
+        dsl.compile_kernel(kernel, counts, 90, f"--keep-cubin --dump-dir {directory}")
+
+    monkeypatch.setattr(dsl, "launcher", launcher)
+    (candidate,) = cute.candidates(problem)
+    candidate.prepare()
+    (cubin,) = directory.glob("*.cubin")
+    return subprocess.check_output([tools.nvdisasm.path, "-c", cubin], text=True)
