@@ -79,7 +79,15 @@ def silu(x: Tensor) -> Tensor:
     return x * torch.sigmoid(x)
 
 
-@_define_slope_first()
+def _gelu_backward(grad: Tensor, x: Tensor, *, approximate: _Approximate) -> Any:
+    if approximate != "none":
+        return slope_first(_gelu)(grad, x, approximate=approximate)
+    # Four instructions shorter than autograd's, and erfc has already computed this exponential.
+    z = x * -math.sqrt(0.5)
+    return grad * (0.5 * torch.erfc(z) + z * torch.exp(-(z * z)) * -math.sqrt(1 / math.pi))
+
+
+@define(backward=_gelu_backward)
 def gelu(x: Tensor, *, approximate: _Approximate = "none") -> Tensor:
     """x·Φ(x), or its tanh approximation."""
     return _gelu(x, approximate)
