@@ -85,7 +85,8 @@ def _decode(shape: Shape) -> Times:
             "bare": lambda: x @ packed.T,
         }
 
-    return gpu_times([steps(weight) for weight in _cold_weights(shape)], 41)
+    # Eight passes make a graph last long enough for the host to submit the next one meanwhile.
+    return gpu_times(8 * [steps(weight) for weight in _cold_weights(shape)], 41)
 
 
 def _auto_over_unfused(shape: Shape) -> dict[str, float]:

@@ -84,7 +84,7 @@ def _gelu_backward(grad: Tensor, x: Tensor, *, approximate: _Approximate) -> Any
         return slope_first(_gelu)(grad, x, approximate=approximate)
     # Four instructions shorter than autograd's, and erfc has already computed this exponential.
     z = x * -math.sqrt(0.5)
-    return grad * (0.5 * torch.erfc(z) + z * torch.exp(-(z * z)) * -math.sqrt(1 / math.pi))
+    return grad * (0.5 * torch.erfc(z) + x * torch.exp(-(z * z)) * math.sqrt(0.5 / math.pi))
 
 
 @define(backward=_gelu_backward)

@@ -7,6 +7,7 @@ import pytest
 import torch
 
 import fused_act as fa
+from fused_act import activations
 from fused_act.backends import cute
 from fused_act.backends.cute.gemm import tiles
 from fused_act.backends.problems import GemmProblem, PointwiseProblem, Segment
@@ -154,3 +155,52 @@ def test_every_element_of_several_segments(kind, tile, cute_runs, monkeypatch, d
     ):
         gemm = ExactGemm(kind, m, n, ks, device, bias=not kind.backward)
         torch.testing.assert_close(gemm.run(), gemm.expected(), rtol=0, atol=0)
+
+
+class InputGradient(NamedTensors):
+    """``dgate @ w_gate + dup @ w_up``, where the two gradients are halves of one matrix."""
+
+    def __init__(self, m, n, k, device):
+        super().__init__()
+        gradients = torch.randint(-8, 9, (m, 2 * k), device=device).div(8).to(BF16).chunk(2, 1)
+        weights = torch.randint(-8, 9, (2, k, n), device=device).div(8).to(BF16)
+        self.output = torch.full((m, n), torch.nan, dtype=BF16, device=device)
+        self.pairs = list(zip(gradients, weights))
+        identity = Math(activations._identity._signature.formula.select({})[0])
+        self.problem = GemmProblem(
+            PointwiseProblem(identity, (), None, "accurate", torch.Size((m, n)), BF16, device),
+            tuple(Segment(self.operand(a), (self.operand(b.T),), k) for a, b in self.pairs),
+            biases=(),
+            saved=(),
+            parameters=(),
+            outputs=(self.operand(self.output),),
+        )
+
+
+@pytest.mark.parametrize(
+    ("sizes", "wins"),
+    [
+        ((16384, 576, 1536), True),
+        ((32768, 1024, 3072), True),
+        ((4096, 1024, 3072), True),
+        ((8192, 4096, 14336), True),
+        ((512, 4096, 14336), False),
+        ((16, 2048, 8192), False),
+    ],
+    ids=str,
+)
+def test_where_an_input_gradient_beats_two_gemms(sizes, wins, as_on_hopper):
+    problem = InputGradient(*sizes, torch.device("meta")).problem
+    assert (tiles.microseconds(problem) < problem.unfused_microseconds()) == wins
+
+
+@pytest.mark.hopper
+@pytest.mark.awkward
+@pytest.mark.parametrize("tile", [*tiles.TILES, tiles.COOPERATIVE], ids=str)
+def test_every_element_of_an_input_gradient(tile, cute_runs, monkeypatch, device):
+    monkeypatch.setattr(tiles, "choose", lambda problem: tile)
+    for sizes in ((1, 8, 8), (65, 264, 72), (300, 392, 200), (5003, 2056, 584), (9000, 1544, 8)):
+        gemm = InputGradient(*sizes, device)
+        gemm.launch(gemm.problem)
+        expected = sum(a.double() @ b.double() for a, b in gemm.pairs).to(BF16)
+        torch.testing.assert_close(gemm.output, expected, rtol=0, atol=0)

@@ -196,6 +196,12 @@ class GemmProblem:
         return not self.is_backward and len(self.outputs) > 1
 
     @property
+    def is_sum_of_products(self) -> bool:
+        """Whether it only adds up several GEMMs, as for the input's gradient of gate and up."""
+        formula = self.pointwise.math.variant.formula
+        return len(self.segments) > 1 and formula.name == "_identity" and not self.is_backward
+
+    @property
     def on_hopper(self) -> bool:
         return devices.capability_of(self.pointwise.device) == 90
 
@@ -212,7 +218,12 @@ class GemmProblem:
         m, n = self.m_bucket, self.pointwise.shape[1]
         flops = 2 * m * n * self.k * self.accumulators
         matmuls = max(flops / (5.9e6 * self.processors), self.weight_bytes / 4.2e6)
-        passes = self.accumulators + (len(self.saved + self.outputs) if self.is_backward else 1)
+        # Each segment after the first is an addmm, which reads the total and writes it again.
+        passes = 2 * self.accumulators * (len(self.segments) - 1)
+        if not self.is_sum_of_products:
+            passes += self.accumulators + (
+                len(self.saved + self.outputs) if self.is_backward else 1
+            )
         launches = len({b.name for segment in self.segments for b in segment.b})
         return matmuls + passes * m * n * self.pointwise.dtype.itemsize / 5e6 + 3.0 * launches
 

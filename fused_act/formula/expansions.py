@@ -14,7 +14,7 @@ from typing import Any
 
 import torch
 
-_LOG2_E = math.log2(math.e)
+LOG2_E = math.log2(math.e)
 
 # (tanh(x) − x) / x³ in powers of x², for |x| ≤ 0.6
 _TANH = (-0.33332598, 0.13313127, -0.05221223, 0.015613199)
@@ -29,7 +29,7 @@ _ERFC = (
 )
 
 
-def _polynomial(coefficients: Sequence[float], x: Any) -> Any:
+def polynomial(coefficients: Sequence[float], x: Any) -> Any:
     total: Any = coefficients[-1]
     for coefficient in reversed(coefficients[:-1]):
         total = x * total + coefficient
@@ -74,11 +74,11 @@ def sign(x: Any) -> Any:
 
 
 def exp(x: Any) -> Any:
-    return torch.exp2(x * _LOG2_E)
+    return torch.exp2(x * LOG2_E)
 
 
 def expm1(x: Any) -> Any:
-    near_zero = x * (x * _polynomial(_EXPM1, x) + 1)
+    near_zero = x * (x * polynomial(_EXPM1, x) + 1)
     return torch.where(torch.abs(x) < 0.25, near_zero, torch.exp(x) - 1)
 
 
@@ -115,7 +115,7 @@ def within_one_turn(periodic: Callable[[Any], Any]) -> Callable[[Any], Any]:
 
 def sigmoid(x: Any) -> Any:
     # Through |x|, so that σ(x) and the σ(−x) in its slope share both hardware functions.
-    decay = torch.exp2(torch.abs(x) * -_LOG2_E)
+    decay = torch.exp2(torch.abs(x) * -LOG2_E)
     upper_half = torch.reciprocal(1 + decay)
     return torch.where(x < 0, decay * upper_half, upper_half)
 
@@ -126,18 +126,18 @@ def fast_sigmoid(x: Any) -> Any:
 
 def tanh(x: Any) -> Any:
     square = x * x
-    near_zero = x * (square * _polynomial(_TANH, square) + 1)
+    near_zero = x * (square * polynomial(_TANH, square) + 1)
     # With copysign for its sign, a capped GLU's backward takes 3% longer.
-    far = 1 - 2 * torch.reciprocal(1 + torch.exp2(torch.abs(x) * (2 * _LOG2_E)))
+    far = 1 - 2 * torch.reciprocal(1 + torch.exp2(torch.abs(x) * (2 * LOG2_E)))
     return torch.where(torch.abs(x) < 0.6, near_zero, torch.where(x < 0, -far, far))
 
 
 def log1p(x: Any) -> Any:
-    near_zero = x * (x * _polynomial(_LOG1P, x) + 1)
+    near_zero = x * (x * polynomial(_LOG1P, x) + 1)
     return torch.where(torch.abs(x) < 0.125, near_zero, log2_approx(1 + x) * math.log(2))
 
 
 def erfc(x: Any) -> Any:
     t = torch.reciprocal(torch.abs(x) * (27 / 64) + 1)
-    tail = t * _polynomial(_ERFC, t) * torch.exp(-(x * x))
+    tail = t * polynomial(_ERFC, t) * torch.exp(-(x * x))
     return torch.where(x < 0, 2 - tail, tail)

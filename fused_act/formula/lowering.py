@@ -8,7 +8,7 @@ import torch
 from torch.fx import Graph, Node, Proxy
 from torch.fx.proxy import GraphAppendingTracer
 
-from fused_act.formula import expansions
+from fused_act.formula import expansions, shortcuts
 from fused_act.formula.expansions import div_rn
 from fused_act.formula.listing import ancestors, constant
 from fused_act.formula.primitives import PRIMITIVES, Primitive, primitive_name
@@ -21,6 +21,7 @@ class Target(NamedTuple):
     capability: int  # NVIDIA's, as 90, or 0 for another GPU
     fast: bool = False
     fast_16_bit: bool = False
+    shortcuts_for: torch.dtype | None = None  # the results' dtype, to take those of shortcuts.py
 
     @classmethod
     def of(cls, capability: int, precision: str, dtype: torch.dtype) -> "Target":
@@ -43,6 +44,8 @@ def steps_of(graph: Graph) -> dict[Node, Primitive]:
 def lower(graph: Graph, target: Target, parameters: Collection[Node] = ()) -> None:
     """Inlines every expansion, in place. ``parameters`` are the arguments that elements share."""
     divisions, tracer = _divisions(graph, parameters), GraphAppendingTracer(graph)
+    if target.shortcuts_for:
+        shortcuts.take(graph, target.shortcuts_for, sigmoids=not target.fast)
     # New nodes go after the one that they replace, so this loop expands them in their turn.
     for node in graph.nodes:
         if node.op != "call_function" or node.target is constant:

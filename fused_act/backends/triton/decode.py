@@ -40,7 +40,9 @@ _TILE_BY_SHARE = {
     6: DecodeTile(128, 64, 3),
 }
 _MANY_WAVES, _LEAST_MEMORY = _TILE_BY_SHARE[1], _TILE_BY_SHARE[4]
-TILES = tuple(dict.fromkeys(_TILE_BY_SHARE.values()))
+# Up to 32 tokens, exactly two of these fit a multiprocessor, so none can be dealt more.
+_TWO_RESIDENT = DecodeTile(64, 128, 4)
+TILES = (*dict.fromkeys(_TILE_BY_SHARE.values()), _TWO_RESIDENT)
 
 
 @triton.jit(repr=launch.named_after_math("_decode"))
@@ -115,7 +117,7 @@ def fits(problem: GemmProblem) -> bool:
         not problem.is_backward
         and len(problem.segments) == 1
         and problem.pointwise.dtype.itemsize == 2
-        and problem.pointwise.shape[0] <= _MAX_TOKENS
+        and problem.m_bucket <= _MAX_TOKENS
         and not problem.k % VECTOR
         and 0 < problem.k < 2**30
         and problem.segments[0].b_is_dense_along(1, problem.pointwise.shape[1])
@@ -127,7 +129,7 @@ def microseconds(problem: GemmProblem) -> float:
 
     The estimate is a tenth low, since cuBLAS is seldom at its best with so few tokens.
     """
-    return (1 + problem.k * (2.5e-3 if problem.pointwise.shape[0] <= 32 else 3.4e-3)) / 1.1
+    return (1 + problem.k * (2.5e-3 if problem.m_bucket <= 32 else 3.4e-3)) / 1.1
 
 
 def _programs(problem: GemmProblem, tile_n: int) -> int:
@@ -137,7 +139,10 @@ def _programs(problem: GemmProblem, tile_n: int) -> int:
 def choose(problem: GemmProblem) -> DecodeTile:
     if not problem.on_hopper:
         return _LEAST_MEMORY
-    return _TILE_BY_SHARE.get(ceil_div(_programs(problem, 64), problem.processors), _MANY_WAVES)
+    share = ceil_div(_programs(problem, 64), problem.processors)
+    if share in (2, 4) and problem.m_bucket <= 32:
+        return _TWO_RESIDENT
+    return _TILE_BY_SHARE.get(share, _MANY_WAVES)
 
 
 def prepare(problem: GemmProblem) -> GemmLaunch:

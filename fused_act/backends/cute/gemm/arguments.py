@@ -23,6 +23,7 @@ class GemmShape(NamedTuple):
     m: Any
     n: Any
     k: tuple[Any, ...]  # of each segment
+    band: Any  # of the scheduler
 
 
 class NamedArguments(NamedTuple):

@@ -19,7 +19,10 @@ from fused_act.backends.cute.gemm import fragments, tma
 from fused_act.backends.cute.gemm.arguments import GemmShape, KernelOperand, NamedArguments
 from fused_act.backends.cute.gemm.fragments import MMA_M, ROWS, Words
 from fused_act.backends.cute.gemm.reductions import ColumnSums, RowSums
-from fused_act.backends.cute.gemm.tiles import WARPS, Staging
+from fused_act.backends.cute.gemm.tiles import WARPS
+
+# One slot was 17% slower. Four, or a prefetch into L2, gained nothing.
+_LOAD_SLOTS = 2
 
 Operands = tuple[KernelOperand, ...]
 Sums = tuple[tuple[int, KernelOperand], ...]  # each with the index of the result that it sums
@@ -34,6 +37,7 @@ class EpilogueTensors(NamedTuple):
     biases: list[Any]
     column_sums: list[Any]
     row_sums: list[Any]
+    store_policy: Any
 
 
 @dataclass(frozen=True)
@@ -42,9 +46,8 @@ class Epilogue:
 
     arithmetic: Arithmetic
     dtype: torch.dtype  # to which the accumulators are rounded
-    tile_m: int
+    tile_m: int  # of one consumer
     tile_n: int  # of one accumulator
-    staging: Staging
     loads: Operands  # (M, N): what the forward saved for this backward
     stores: Operands  # (M, N): any pre-activations or their gradients, and then any value
     parameters: Operands  # (N,): the activation's tensor parameters
@@ -56,20 +59,20 @@ class Epilogue:
 
     @property
     def chunk(self) -> tma.Box:
-        return tma.Box(self.dtype, self.staging.rows, self.staging.columns)
+        """Whole 128-byte lines where they fit: half lines made the backward 3 to 13% slower."""
+        return tma.Box(self.dtype, *((16, 32) if self.tile_n % 64 else (8, 64)))
 
     def box(self, matrix: KernelOperand) -> tma.Box:
         return tma.Box(matrix.dtype, self.chunk.rows, matrix.parts * self.chunk.columns)
 
     @property
     def load_slots(self) -> int:
-        return self.staging.load_slots if self.loads else 0
+        return _LOAD_SLOTS if self.loads else 0
 
     @property
     def staging_bytes(self) -> int:
-        """A warp stages the chunks on their way out, and then those on their way in."""
-        out = self.staging.store_slots * _parts(self.stores)
-        return self.chunk.bytes * (out + self.load_slots * _parts(self.loads))
+        """A warp stages one chunk on its way out, and then those on their way in."""
+        return self.chunk.bytes * (_parts(self.stores) + self.load_slots * _parts(self.loads))
 
     @property
     def strips(self) -> int:
@@ -94,6 +97,7 @@ class Epilogue:
             [arguments.vector(bias, n) for bias in self.biases],
             [arguments.partials(o, height, n, strides[o.name]) for _, o in self.column_sums],
             [arguments.partials(o, count, m, Int64(m)) for _, o in self.row_sums],
+            arguments.integers["store_policy"],
         )
 
 
@@ -108,7 +112,7 @@ class WarpTile:
     staging: Any  # addresses in shared memory
     barriers: Any
     warp: Any  # within its warpgroup
-    index: tuple[Any, Any]  # of the tile
+    index: tuple[Any, Any]  # of the consumer's tile
     earlier_tiles: Any  # of this warp. They decide the phases of its barriers.
 
     def start(self) -> None:
@@ -128,13 +132,8 @@ class WarpTile:
     @cute.jit
     def _request_first_chunks(self) -> None:
         # Unrolled, this makes ptxas give up uniform registers in the mainloop.
-        slots = self.epilogue.load_slots
-        for chunk in cutlass.range(slots, unroll=1):
+        for chunk in cutlass.range(_LOAD_SLOTS, unroll=1):
             self._request(chunk)
-        if cutlass.const_expr(self.epilogue.staging.prefetch):
-            end = min(slots + self.epilogue.staging.prefetch, self.epilogue.chunks)
-            for chunk in cutlass.range(slots, end, unroll=1):
-                self._prefetch(chunk)
 
     def finish(self, accumulators: Any) -> None:
         epilogue = self.epilogue
@@ -174,12 +173,10 @@ class WarpTile:
     def _work_off(self, queue: Any) -> None:
         # Registers cannot be indexed, so the queue moves up instead. That keeps the code of a long
         # formula within the instruction cache.
-        for first in cutlass.range(0, self.epilogue.strips, self.epilogue.staging.strips, unroll=1):
-            self._work_on_strips(queue, first)
-
-    def _work_on_strips(self, queue: Any, first: Any) -> None:
-        for i in range(self.epilogue.staging.strips):
-            self._work_on_strip(queue, first + i)
+        for strip in cutlass.range(self.epilogue.strips, unroll=1):
+            self._work_on_strip(queue, strip)
+            if strip < self.epilogue.strips - 1:
+                _move_up(queue, self.epilogue.strips)
 
     def _work_on_strip(self, queue: Any, strip: Any) -> None:
         epilogue, parts, column = self.epilogue, queue.shape[1], self._first_column(strip)
@@ -201,9 +198,6 @@ class WarpTile:
             self._send(chunk, words if epilogue.stores_preactivations else [], stored)
         for by_column, partials in zip(column_sums, self.tensors.column_sums):
             by_column.write(partials, self.index[0] * WARPS + self.warp, column)
-        done = cute.size(queue) // epilogue.strips
-        for i in range(done, cute.size(queue)):
-            queue[i - done] = queue[i]
 
     def _parameter_lanes(self, column: Any) -> list[Lanes]:
         chunk = self.epilogue.chunk
@@ -234,44 +228,25 @@ class WarpTile:
         box, size = self.epilogue.box, self.epilogue.chunk.bytes
         return [(box(matrix), self.staging + i * size) for matrix, i in zip(matrices, starts)]
 
-    def _position(self, chunk: Any) -> Any:
-        return Uint32(self.earlier_tiles * self.epilogue.chunks + chunk)
-
     def _load_slot(self, chunk: Any) -> tuple[list[tuple[tma.Box, Any]], Any, Any]:
         """The buffers that receive a chunk, their barrier and its phase."""
-        epilogue, position = self.epilogue, self._position(chunk)
-        slot, phase = Int32(position % epilogue.load_slots), position // epilogue.load_slots % 2
-        first = epilogue.staging.store_slots * _parts(epilogue.stores)
-        buffers = self._buffers(first + slot * _parts(epilogue.loads), epilogue.loads)
-        return buffers, tma.barrier_at(self.barriers, slot), phase
+        epilogue = self.epilogue
+        position = Uint32(self.earlier_tiles * epilogue.chunks + chunk)
+        slot, phase = Int32(position % _LOAD_SLOTS), position // _LOAD_SLOTS % 2
+        first = _parts(epilogue.stores) + slot * _parts(epilogue.loads)
+        return self._buffers(first, epilogue.loads), tma.barrier_at(self.barriers, slot), phase
 
     def _request(self, chunk: Any) -> None:
         buffers, barrier, _ = self._load_slot(chunk)
         tma.expect(barrier, sum(box.bytes for box, _ in buffers))
         for tensor_map, (box, address) in zip(self.tensors.loads, buffers):
-            box.load(
-                tensor_map,
-                self._box_index(chunk),
-                address,
-                barrier,
-                self.epilogue.staging.hints & 1,
-            )
-
-    def _prefetch(self, chunk: Any) -> None:
-        for tensor_map, (box, address) in zip(
-            self.tensors.loads, self._buffers(0, self.epilogue.loads)
-        ):
-            box.prefetch(tensor_map, self._box_index(chunk), address)
+            box.load(tensor_map, self._box_index(chunk), address, barrier)
 
     @cute.jit
     def _refill(self, chunk: Any) -> None:
         if chunk < self.epilogue.chunks:
-            if cutlass.const_expr(not self.epilogue.staging.late):
-                tma.fence()
+            tma.fence()
             self._request(chunk)
-        if cutlass.const_expr(0 < self.epilogue.staging.prefetch < self.epilogue.chunks):
-            if chunk + self.epilogue.staging.prefetch < self.epilogue.chunks:
-                self._prefetch(chunk + self.epilogue.staging.prefetch)
 
     def _receive(self, chunk: Any) -> list[Lanes]:
         if not self.epilogue.loads:
@@ -283,27 +258,30 @@ class WarpTile:
             for matrix, (box, address) in zip(self.epilogue.loads, buffers)
             for words in fragments.read(box, address, matrix.parts)
         ]
-        if not self.epilogue.staging.late:
-            self._refill(chunk + self.epilogue.load_slots)
+        self._refill(chunk + _LOAD_SLOTS)
         return [fragments.unpacked(*part) for part in parts]
 
     def _send(self, chunk: Any, preactivations: list[Words], results: list[Lanes]) -> None:
-        stores, slots = self.epilogue.stores, self.epilogue.staging.store_slots
+        stores = self.epilogue.stores
         dtypes = [matrix.dtype for matrix in stores for _ in range(matrix.parts)]
         rounded = map(fragments.packed, results, dtypes[len(preactivations) :])
         parts = iter([*preactivations, *rounded])
-        buffers = self._buffers(Int32(self._position(chunk) % slots) * _parts(stores), stores)
-        # The slot's last chunk has had at least the time of this one's arithmetic to leave.
-        tma.wait_for_stores(slots - 1)
+        buffers = self._buffers(0, stores)
+        # The last chunk has had the time of this one's arithmetic to leave.
+        tma.wait_for_stores()
         cute.arch.sync_warp()
         for matrix, (box, address) in zip(stores, buffers):
             fragments.write(box, address, list(itertools.islice(parts, matrix.parts)))
         tma.fence()
         for tensor_map, (box, address) in zip(self.tensors.stores, buffers):
-            box.store(tensor_map, self._box_index(chunk), address, self.epilogue.staging.hints & 2)
+            box.store(tensor_map, self._box_index(chunk), address, self.tensors.store_policy)
         cute.arch.cp_async_bulk_commit_group()
-        if self.epilogue.loads and self.epilogue.staging.late:
-            self._refill(chunk + self.epilogue.load_slots)
+
+
+def _move_up(queue: Any, strips: int) -> None:
+    done = cute.size(queue) // strips
+    for i in range(done, cute.size(queue)):
+        queue[i - done] = queue[i]
 
 
 def _parts(matrices: Operands) -> int:

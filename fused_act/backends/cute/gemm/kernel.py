@@ -1,8 +1,9 @@
-"""The GEMM's kernel: persistent and warp-specialised, with two consumers in ping-pong.
+"""The GEMM's kernel: persistent and warp-specialised, with consumers in ping-pong.
 
-A block has three warpgroups, and the scheduler gives it its tiles. One warp of the last warpgroup,
-the producer, runs the loader. The other two take turns at the mainloop, each with a whole tile of
-its own, so that one runs its epilogue while the other has the tensor cores.
+A block has three or four warpgroups, and the scheduler gives it its tiles. One warp of the last
+warpgroup, the producer, runs the loader. The others take turns at the mainloop, each with a whole
+tile of its own, so that epilogues run while another consumer has the tensor cores. Cooperative
+consumers instead split every tile.
 """
 
 from dataclasses import dataclass
@@ -12,6 +13,7 @@ import cutlass
 from cutlass import Int32, cute
 
 from fused_act.backends.cute import dsl
+from fused_act.backends.cute.arithmetic import Arithmetic
 from fused_act.backends.cute.gemm import loader, tiles, tma
 from fused_act.backends.cute.gemm.arguments import GemmShape, KernelOperand, NamedArguments
 from fused_act.backends.cute.gemm.epilogue import Epilogue, WarpTile
@@ -21,7 +23,7 @@ from fused_act.backends.cute.gemm.scheduler import TileScheduler, steps_of
 from fused_act.backends.cute.gemm.tiles import WARPS
 from fused_act.backends.problems import GemmLaunch, GemmProblem, Operand, Segment
 
-_CONSUMER_REGISTERS, _PRODUCER_REGISTERS = {2: 240, 3: 160}, 24
+_CONSUMER_REGISTERS, _PRODUCER_REGISTERS = {2: 240, 3: 160}, 24  # by the number of consumers
 _SHARED_BYTES = 227 * 1024
 _BARRIERS_BYTES = 1024
 
@@ -56,7 +58,7 @@ class GemmKernel:
         maps = [loader.bind(segment, arguments, m, n, k) for segment, k in zip(self.segments, ks)]
         tensors = self.epilogue.bind(arguments, m, n)
         dsl.name_in_profiles(GemmKernel._kernel, f"{self.epilogue.arithmetic.math.name}_gemm")
-        self._kernel(maps, tensors, GemmShape(m, n, ks), scalars).launch(
+        self._kernel(maps, tensors, GemmShape(m, n, ks, Int32(named["band"])), scalars).launch(
             grid=[Int32(named["blocks"])],
             block=[32 * WARPS * (self.tile.consumers + 1)],
             cluster=[self.tile.cluster, 1, 1],
@@ -77,8 +79,10 @@ class _ThreadBlock:
     def __init__(self, gemm: GemmKernel, maps: Any, tensors: Any, shape: Any, scalars: Any) -> None:
         self._epilogue, self._tensors, self._scalars = gemm.epilogue, tensors, scalars
         self._warp = cute.arch.make_warp_uniform(cute.arch.warp_idx())
-        self._consumer = self._warp // WARPS
-        self._consumers, self._consumer_warps = gemm.tile.consumers, gemm.tile.consumers * WARPS
+        self._tile = tile = gemm.tile
+        consumer = self._warp // WARPS
+        self._turn, self._share = (Int32(0), consumer) if tile.cooperative else (consumer, 0)
+        self._turns, self._consumer_warps = tile.consumers // tile.sharers, tile.consumers * WARPS
         self._shape, self._steps = shape, steps_of(shape)
 
         # Shared memory holds the stages, each consumer warp's staging area, and the barriers. Its
@@ -88,12 +92,12 @@ class _ThreadBlock:
         self._staging = start + gemm.stages * gemm.stage_bytes
         barriers = self._staging + self._consumer_warps * gemm.epilogue.staging_bytes
 
-        self._pipeline = Pipeline(gemm.stages, gemm.stage_bytes, gemm.tile.cluster, start, barriers)
-        self._scheduler = TileScheduler(
-            gemm.tile, gemm.epilogue.tile_n, shape, gemm.epilogue.staging.band
+        self._pipeline = Pipeline(
+            gemm.stages, gemm.stage_bytes, tile.cluster, tile.sharers, start, barriers
         )
+        self._scheduler = TileScheduler(gemm.tile, gemm.epilogue.tile_n, shape)
         self._loader = loader.TmaLoader(self._pipeline, gemm.segments, maps, shape)
-        self._mainloop = Mainloop(self._pipeline, gemm.segments)
+        self._mainloop = Mainloop(self._pipeline, gemm.segments, self._share)
 
     @cute.jit
     def run(self) -> None:
@@ -107,7 +111,7 @@ class _ThreadBlock:
         cute.arch.griddepcontrol_wait()
 
         if self._warp < self._consumer_warps:
-            cute.arch.setmaxregister_increase(_CONSUMER_REGISTERS[self._consumers])
+            cute.arch.setmaxregister_increase(_CONSUMER_REGISTERS[self._tile.consumers])
             self._consume()
         else:
             cute.arch.setmaxregister_decrease(_PRODUCER_REGISTERS)
@@ -139,19 +143,17 @@ class _ThreadBlock:
     @cute.jit
     def _consume(self) -> None:
         scheduler, steps = self._scheduler, sum(self._steps)
-        first = scheduler.first + self._consumer * scheduler.stride
-        position = self._consumer * steps  # in the ring, where each skips the other's stages
+        first = scheduler.first + self._turn * scheduler.stride
+        position = self._turn * steps  # in the ring, where each skips the others' stages
         finished = Int32(0)
-        for number in cutlass.range(
-            first, scheduler.end, self._consumers * scheduler.stride, unroll=1
-        ):
+        for number in cutlass.range(first, scheduler.end, self._turns * scheduler.stride, unroll=1):
             position %= 2 * self._pipeline.stages
             self._work_on_tile(number, position, finished)
-            position, finished = position + self._consumers * steps, finished + 1
+            position, finished = position + self._turns * steps, finished + 1
         tma.wait_for_stores()
 
     def _work_on_tile(self, number: Any, position: Any, finished: Any) -> None:
-        index = self._scheduler.locate(number)
+        row, column = self._scheduler.locate(number)
         tile = WarpTile(
             self._epilogue,
             self._tensors,
@@ -160,7 +162,7 @@ class _ThreadBlock:
             self._staging + self._warp * self._epilogue.staging_bytes,
             self._epilogue_barriers(self._warp),
             self._warp % WARPS,
-            index,
+            (row * self._tile.sharers + self._share, column),
             finished,
         )
         tile.start()
@@ -171,16 +173,23 @@ class _ThreadBlock:
     @cute.jit
     def _multiply_in_turn(self, accumulators: Any, number: Any, position: Any) -> None:
         stage, phase = position % self._pipeline.stages, position // self._pipeline.stages
-        if number > self._scheduler.first:
-            cute.arch.barrier(**_turn_of(self._consumer))
+        if (number > self._scheduler.first) & (self._turns > 1):
+            cute.arch.barrier(**_turn_of(self._turn))
         stage = self._mainloop.multiply(accumulators, self._steps, stage, phase)
-        if number + self._scheduler.stride < self._scheduler.end:
-            cute.arch.barrier_arrive(**_turn_of((self._consumer + 1) % self._consumers))
+        if (number + self._scheduler.stride < self._scheduler.end) & (self._turns > 1):
+            cute.arch.barrier_arrive(**_turn_of((self._turn + 1) % self._turns))
         self._mainloop.finish(stage)
 
 
 def _turn_of(consumer: Any) -> dict[str, Any]:
     return {"barrier_id": 1 + consumer, "number_of_threads": 2 * 32 * WARPS}
+
+
+def _arithmetic_of(problem: GemmProblem) -> Arithmetic:
+    arithmetic, dtype = dsl.arithmetic_of(problem.pointwise), problem.pointwise.dtype
+    if arithmetic.math.variant.formula.built_in and {o.dtype for o in problem.outputs} == {dtype}:
+        return Arithmetic(arithmetic.math, arithmetic.target._replace(shortcuts_for=dtype))
+    return arithmetic
 
 
 def prepare(problem: GemmProblem) -> GemmLaunch:
@@ -189,6 +198,10 @@ def prepare(problem: GemmProblem) -> GemmLaunch:
     resident = problem.processors // tile.cluster * tile.cluster
     integers = {"blocks": min(tiles.blocks_needed(problem, tile), resident), "m": m, "n": n}
     operands: dict[str, Operand] = {}
+    integers["band"] = tiles.band(problem, tile)
+    integers["store_policy"] = (
+        tma.EVICT_FIRST if tiles.streams_outputs(problem) else tma.EVICT_NORMAL
+    )
 
     def declare_address(role: str, operand: Operand, **layout: Any) -> KernelOperand:
         # It is named after its role, so that ops with other names for it share the kernel.
@@ -214,11 +227,10 @@ def prepare(problem: GemmProblem) -> GemmLaunch:
 
     segments = tuple(declare_segment(*pair) for pair in enumerate(problem.segments))
     epilogue = Epilogue(
-        dsl.arithmetic_of(pointwise),
+        _arithmetic_of(problem),
         pointwise.dtype,
-        tile.m,
+        tile.m // tile.sharers,
         tile.n // problem.accumulators,
-        tiles.staging(problem, tile),
         loads=declare_matrices("saved", problem.saved),
         stores=declare_matrices("output", problem.outputs),
         parameters=tuple(declare("param", p, scalar=not p.strides[0]) for p in problem.parameters),

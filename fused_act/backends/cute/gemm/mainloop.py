@@ -18,12 +18,13 @@ _SLICES = TILE_K // _MMA_K
 class Mainloop:
     """Each segment has a loop of its own, since wgmma encodes the dtype and B's orientation."""
 
-    def __init__(self, pipeline: Pipeline, segments: tuple[KernelSegment, ...]) -> None:
-        self._pipeline, self._segments = pipeline, segments
+    def __init__(self, pipeline: Pipeline, segments: tuple[KernelSegment, ...], share: Any) -> None:
+        """``share`` says which part of the tile's rows this warpgroup has, if it has not all."""
+        self._pipeline, self._segments, self._share = pipeline, segments, share
 
     def make_accumulators(self) -> Any:
         first = self._segments[0]
-        shape = _mma(first).partition_shape_C((first.tile.m, first.tile.n))
+        shape = _mma(first).partition_shape_C((first.tile.m // first.tile.sharers, first.tile.n))
         return cute.make_rmem_tensor(shape, Float32)
 
     def multiply(self, accumulators: Any, steps: list[Any], stage: Any, phase: Any) -> Any:
@@ -63,7 +64,8 @@ class Mainloop:
         segment = self._segments[i]
         mma, address = _mma(segment), self._pipeline.address(stage)
         own = mma.get_slice(0)
-        a = mma.make_fragment_A(own.partition_A(segment.a_box.shared(address)))
+        rows = segment.a_box._replace(rows=segment.tile.m // segment.tile.sharers)
+        a = mma.make_fragment_A(own.partition_A(rows.shared(address + self._share * rows.bytes)))
         b = segment.b_box.shared(address + segment.a_box.bytes, len(segment.b))
         b = mma.make_fragment_B(own.partition_B(b))
         for k in slices:

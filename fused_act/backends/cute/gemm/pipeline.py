@@ -35,13 +35,14 @@ class Pipeline:
     stages: int
     stage_bytes: int
     cluster: int
+    sharers: int  # the consumers in a block that read each stage
     start: Any  # addresses in shared memory
     barriers: Any
 
     def initialise(self) -> None:
         for stage in range(self.stages):
             cute.arch.mbarrier_init(self.full(stage), 1)
-            cute.arch.mbarrier_init(self.empty(stage), WARPS * self.cluster)
+            cute.arch.mbarrier_init(self.empty(stage), WARPS * self.sharers * self.cluster)
 
     def address(self, stage: Any) -> Any:
         return self.start + stage * self.stage_bytes

@@ -13,21 +13,13 @@ class GemmTile(NamedTuple):
     m: int
     n: int  # gate and up each have half of it in a gated forward
     cluster: int  # blocks that are neighbours along M, and share their loads of B
-    consumers: int = 2
+    consumers: int = 2  # warpgroups
+    cooperative: bool = False  # they split each tile's rows, instead of taking turns
 
-
-class Staging(NamedTuple):
-    """How a warp moves its part of a tile through shared memory, in chunks."""
-
-    rows: int = 16
-    columns: int = 32
-    load_slots: int = 2
-    store_slots: int = 1
-    prefetch: int = 0
-    hints: int = 0
-    late: bool = False
-    band: int = 2048
-    strips: int = 1
+    @property
+    def sharers(self) -> int:
+        """How many consumers work on one tile."""
+        return self.consumers if self.cooperative else 1
 
 
 # Microseconds for one step of a block, fitted to an H200.
@@ -36,7 +28,11 @@ _STEP_TIMES = {
     GemmTile(128, 128, 2): 0.36,
     GemmTile(128, 128, 1): 0.40,
 }
-TILES = tuple(_STEP_TIMES)
+# For a backward whose epilogue takes longer than its K loop. Two epilogues then run at once.
+THREE_CONSUMERS = GemmTile(128, 128, 2, consumers=3)
+# It reads the least memory for its work, but hides no epilogue.
+COOPERATIVE = GemmTile(128, 256, 2, cooperative=True)
+TILES = (*_STEP_TIMES, THREE_CONSUMERS)
 
 
 def fits(problem: GemmProblem) -> bool:
@@ -69,11 +65,32 @@ def blocks_needed(problem: GemmProblem, tile: GemmTile) -> int:
 
 
 def choose(problem: GemmProblem) -> GemmTile:
-    return min(TILES, key=lambda tile: _microseconds_with(tile, problem))
+    tile = _fastest(problem)
+    # Three consumers would spill more sums. The tile's size must stay: it shapes their buffers.
+    return tile._replace(consumers=2) if len(problem.column_sums + problem.row_sums) > 1 else tile
 
 
-def staging(problem: GemmProblem, tile: GemmTile) -> Staging:
-    return Staging()
+def _fastest(problem: GemmProblem) -> GemmTile:
+    return min(_step_times(problem), key=lambda tile: _microseconds_with(tile, problem))
+
+
+def _step_times(problem: GemmProblem) -> dict[GemmTile, float]:
+    if problem.is_sum_of_products:
+        return _STEP_TIMES | {COOPERATIVE: 0.685}
+    # Its consumers have 160 registers instead of 240, which leaves none for tensor parameters.
+    if problem.is_backward and problem.k <= 1024 and not problem.parameters:
+        return _STEP_TIMES | {THREE_CONSUMERS: 0.33}
+    return _STEP_TIMES
+
+
+def band(problem: GemmProblem, tile: GemmTile) -> int:
+    """How many clusters' tiles the scheduler walks down, before it moves along N."""
+    rows = 256 if problem.weight_bytes <= 13e6 else 2048
+    return rows // (tile.m * tile.cluster)
+
+
+def streams_outputs(problem: GemmProblem) -> bool:
+    return len(problem.outputs) * problem.m_bucket * problem.pointwise.shape[1] * 2 > 100e6
 
 
 def column_partials(problem: GemmProblem) -> int:
@@ -88,14 +105,14 @@ def row_partials(problem: GemmProblem) -> int:
 
 def microseconds(problem: GemmProblem) -> float:
     """cuBLAS, whose tiles are finer, wins where ours are too few to fill the GPU evenly."""
-    return _microseconds_with(choose(problem), problem)
+    return _microseconds_with(_fastest(problem), problem)
 
 
 def _microseconds_with(tile: GemmTile, problem: GemmProblem) -> float:
     m = problem.m_bucket
     waves = ceil_div(blocks_needed(problem, tile), problem.processors)
     steps = sum(ceil_div(segment.k, TILE_K) for segment in problem.segments)
-    loop = max(waves * steps * _STEP_TIMES[tile], problem.weight_bytes / 3.9e6)
+    loop = max(waves * steps * _step_times(problem)[tile], problem.weight_bytes / 3.9e6)
     # TMA is slow to fill the rows past M with zeros.
     loop *= 1 + -m % tile.m / (m + -m % tile.m)
     # Besides the launch, the last epilogue has nothing to hide behind.

@@ -13,6 +13,8 @@ ELEMENT_BYTES = 2
 BARRIER_BYTES = 8
 # Where every swizzle pattern repeats.
 ALIGNMENT = 1024
+# L2's policies, as CUTLASS encodes them.
+EVICT_NORMAL, EVICT_FIRST = 0x1000000000000000, 0x12F0000000000000
 
 
 class Box(NamedTuple):
@@ -60,16 +62,13 @@ class Box(NamedTuple):
         return atom, coordinates
 
     # One whole warp calls each of these. ``index`` counts in boxes.
-    def load(self, tensor_map: Any, index: Any, address: Any, barrier: Any, hint: int = 0) -> None:
+    def load(self, tensor_map: Any, index: Any, address: Any, barrier: Any) -> None:
         target, source = self._partition(tensor_map, index, address)
         receivers = {"mcast_mask": Int16((1 << self.cluster) - 1)} if self.cluster > 1 else {}
-        cute.copy(tensor_map[0], source, target, tma_bar_ptr=barrier, **receivers, **_policy(hint))
+        cute.copy(tensor_map[0], source, target, tma_bar_ptr=barrier, **receivers)
 
-    def prefetch(self, tensor_map: Any, index: Any, address: Any) -> None:
-        cute.prefetch(tensor_map[0], self._partition(tensor_map, index, address)[1])
-
-    def store(self, tensor_map: Any, index: Any, address: Any, hint: int = 0) -> None:
-        cute.copy(tensor_map[0], *self._partition(tensor_map, index, address), **_policy(hint))
+    def store(self, tensor_map: Any, index: Any, address: Any, policy: Any) -> None:
+        cute.copy(tensor_map[0], *self._partition(tensor_map, index, address), cache_policy=policy)
 
     def _partition(self, tensor_map: Any, index: Any, address: Any) -> Any:
         """This block's share of the box, in shared and in global memory."""
@@ -95,10 +94,6 @@ class Box(NamedTuple):
         return cute.tile_to_shape(atom, (count * self.rows, self.columns), order)
 
 
-def _policy(hint: int) -> dict[str, Any]:
-    return {"cache_policy": cutlass.Int64(0x12F0000000000000)} if hint else {}
-
-
 def barrier_at(first: Any, index: Any) -> Any:
     address = first + index * BARRIER_BYTES
     return cute.make_ptr(cutlass.Int64, address, cutlass.AddressSpace.smem, assumed_align=8)
@@ -110,9 +105,9 @@ def expect(barrier: Any, size: int) -> None:
         cute.arch.mbarrier_arrive_and_expect_tx(barrier, size)
 
 
-def wait_for_stores(pending: int = 0) -> None:
-    """Waits until TMA has read the sources of all but the last ``pending`` groups of stores."""
-    cute.arch.cp_async_bulk_wait_group(pending, read=True)
+def wait_for_stores() -> None:
+    """Waits until TMA has read their source in shared memory."""
+    cute.arch.cp_async_bulk_wait_group(0, read=True)
 
 
 def fence() -> None:
