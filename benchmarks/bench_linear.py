@@ -85,7 +85,7 @@ def _decode(shape: Shape) -> Times:
             "bare": lambda: x @ packed.T,
         }
 
-    # Eight passes make a graph last long enough for the host to submit the next one meanwhile.
+    # One pass takes about 0.1 ms, so a delay of 10 µs between two graphs would add a tenth to it.
     return gpu_times(8 * [steps(weight) for weight in _cold_weights(shape)], 41)
 
 

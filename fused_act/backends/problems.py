@@ -214,7 +214,7 @@ class GemmProblem:
         return self.accumulators * self.pointwise.shape[1] * self.k * self.pointwise.dtype.itemsize
 
     def unfused_microseconds(self) -> float:
-        """What cuBLAS and a pointwise kernel need on an H200, at their best."""
+        """What cuBLAS and any pointwise kernel need on an H200, at their best."""
         m, n = self.m_bucket, self.pointwise.shape[1]
         flops = 2 * m * n * self.k * self.accumulators
         matmuls = max(flops / (5.9e6 * self.processors), self.weight_bytes / 4.2e6)

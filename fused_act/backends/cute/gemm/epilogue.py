@@ -37,7 +37,6 @@ class EpilogueTensors(NamedTuple):
     biases: list[Any]
     column_sums: list[Any]
     row_sums: list[Any]
-    store_policy: Any
 
 
 @dataclass(frozen=True)
@@ -59,7 +58,7 @@ class Epilogue:
 
     @property
     def chunk(self) -> tma.Box:
-        """Whole 128-byte lines where they fit: half lines made the backward 3 to 13% slower."""
+        """Whole 128-byte lines where they fit: half lines made the backward up to 13% slower."""
         return tma.Box(self.dtype, *((16, 32) if self.tile_n % 64 else (8, 64)))
 
     def box(self, matrix: KernelOperand) -> tma.Box:
@@ -97,7 +96,6 @@ class Epilogue:
             [arguments.vector(bias, n) for bias in self.biases],
             [arguments.partials(o, height, n, strides[o.name]) for _, o in self.column_sums],
             [arguments.partials(o, count, m, Int64(m)) for _, o in self.row_sums],
-            arguments.integers["store_policy"],
         )
 
 
@@ -274,7 +272,7 @@ class WarpTile:
             fragments.write(box, address, list(itertools.islice(parts, matrix.parts)))
         tma.fence()
         for tensor_map, (box, address) in zip(self.tensors.stores, buffers):
-            box.store(tensor_map, self._box_index(chunk), address, self.tensors.store_policy)
+            box.store(tensor_map, self._box_index(chunk), address)
         cute.arch.cp_async_bulk_commit_group()
 
 

@@ -199,9 +199,6 @@ def prepare(problem: GemmProblem) -> GemmLaunch:
     integers = {"blocks": min(tiles.blocks_needed(problem, tile), resident), "m": m, "n": n}
     operands: dict[str, Operand] = {}
     integers["band"] = tiles.band(problem, tile)
-    integers["store_policy"] = (
-        tma.EVICT_FIRST if tiles.streams_outputs(problem) else tma.EVICT_NORMAL
-    )
 
     def declare_address(role: str, operand: Operand, **layout: Any) -> KernelOperand:
         # It is named after its role, so that ops with other names for it share the kernel.

@@ -22,17 +22,18 @@ class GemmTile(NamedTuple):
         return self.consumers if self.cooperative else 1
 
 
-# Microseconds for one step of a block, fitted to an H200.
+# For a backward whose epilogue takes longer than its K loop. Two epilogues then run at once.
+THREE_CONSUMERS = GemmTile(128, 128, 2, consumers=3)
+# Only for a sum of products: it reads the least memory for its work, but hides no epilogue.
+COOPERATIVE = GemmTile(128, 256, 2, cooperative=True)
+# Microseconds for one step of a block, fitted to an H200 and checked on an H100.
 _STEP_TIMES = {
     GemmTile(128, 192, 2): 0.52,
     GemmTile(128, 128, 2): 0.36,
     GemmTile(128, 128, 1): 0.40,
+    COOPERATIVE: 0.685,
 }
-# For a backward whose epilogue takes longer than its K loop. Two epilogues then run at once.
-THREE_CONSUMERS = GemmTile(128, 128, 2, consumers=3)
-# It reads the least memory for its work, but hides no epilogue.
-COOPERATIVE = GemmTile(128, 256, 2, cooperative=True)
-TILES = (*_STEP_TIMES, THREE_CONSUMERS)
+TILES = (*(tile for tile in _STEP_TIMES if not tile.cooperative), THREE_CONSUMERS)
 
 
 def fits(problem: GemmProblem) -> bool:
@@ -65,32 +66,36 @@ def blocks_needed(problem: GemmProblem, tile: GemmTile) -> int:
 
 
 def choose(problem: GemmProblem) -> GemmTile:
-    tile = _fastest(problem)
-    # Three consumers would spill more sums. The tile's size must stay: it shapes their buffers.
-    return tile._replace(consumers=2) if len(problem.column_sums + problem.row_sums) > 1 else tile
+    if not _waits_for_epilogues(problem):
+        return _fastest(problem)
+    # With more sums they would spill. The tile's size must stay, since it shapes the sums' buffers.
+    several_sums = len(problem.column_sums + problem.row_sums) > 1
+    return THREE_CONSUMERS._replace(consumers=2) if several_sums else THREE_CONSUMERS
+
+
+def _waits_for_epilogues(problem: GemmProblem) -> bool:
+    """Whether a third consumer pays for its stage of shared memory, and for 80 registers of each."""
+    return (
+        problem.is_backward
+        and not problem.parameters
+        and problem.k <= (1024 if len(problem.saved) == 1 else 640)
+        and blocks_needed(problem, THREE_CONSUMERS) >= 8 * problem.processors
+    )
 
 
 def _fastest(problem: GemmProblem) -> GemmTile:
-    return min(_step_times(problem), key=lambda tile: _microseconds_with(tile, problem))
-
-
-def _step_times(problem: GemmProblem) -> dict[GemmTile, float]:
-    if problem.is_sum_of_products:
-        return _STEP_TIMES | {COOPERATIVE: 0.685}
-    # Its consumers have 160 registers instead of 240, which leaves none for tensor parameters.
-    if problem.is_backward and problem.k <= 1024 and not problem.parameters:
-        return _STEP_TIMES | {THREE_CONSUMERS: 0.33}
-    return _STEP_TIMES
+    offered = [tile for tile in _STEP_TIMES if problem.is_sum_of_products or not tile.cooperative]
+    return min(offered, key=lambda tile: _microseconds_with(tile, problem))
 
 
 def band(problem: GemmProblem, tile: GemmTile) -> int:
-    """How many clusters' tiles the scheduler walks down, before it moves along N."""
+    """How many clusters' tiles the scheduler walks down, before it moves along N.
+
+    With 2048 rows the tiles in flight form a near square, which reads the least memory. If the
+    weights stay in L2 anyway, writing whole rows is up to 5% faster on an H100.
+    """
     rows = 256 if problem.weight_bytes <= 13e6 else 2048
     return rows // (tile.m * tile.cluster)
-
-
-def streams_outputs(problem: GemmProblem) -> bool:
-    return len(problem.outputs) * problem.m_bucket * problem.pointwise.shape[1] * 2 > 100e6
 
 
 def column_partials(problem: GemmProblem) -> int:
@@ -112,7 +117,10 @@ def _microseconds_with(tile: GemmTile, problem: GemmProblem) -> float:
     m = problem.m_bucket
     waves = ceil_div(blocks_needed(problem, tile), problem.processors)
     steps = sum(ceil_div(segment.k, TILE_K) for segment in problem.segments)
-    loop = max(waves * steps * _step_times(problem)[tile], problem.weight_bytes / 3.9e6)
+    step = _STEP_TIMES[tile]
+    if tile.n == 128 and steps >= 64 and m > 512 and not problem.is_backward:
+        step *= 1.1  # an H100 runs such long loops of the smallest tile up to 40% slower
+    loop = max(waves * steps * step, problem.weight_bytes / 3.9e6)
     # TMA is slow to fill the rows past M with zeros.
     loop *= 1 + -m % tile.m / (m + -m % tile.m)
     # Besides the launch, the last epilogue has nothing to hide behind.

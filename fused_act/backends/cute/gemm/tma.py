@@ -13,8 +13,6 @@ ELEMENT_BYTES = 2
 BARRIER_BYTES = 8
 # Where every swizzle pattern repeats.
 ALIGNMENT = 1024
-# L2's policies, as CUTLASS encodes them.
-EVICT_NORMAL, EVICT_FIRST = 0x1000000000000000, 0x12F0000000000000
 
 
 class Box(NamedTuple):
@@ -67,8 +65,8 @@ class Box(NamedTuple):
         receivers = {"mcast_mask": Int16((1 << self.cluster) - 1)} if self.cluster > 1 else {}
         cute.copy(tensor_map[0], source, target, tma_bar_ptr=barrier, **receivers)
 
-    def store(self, tensor_map: Any, index: Any, address: Any, policy: Any) -> None:
-        cute.copy(tensor_map[0], *self._partition(tensor_map, index, address), cache_policy=policy)
+    def store(self, tensor_map: Any, index: Any, address: Any) -> None:
+        cute.copy(tensor_map[0], *self._partition(tensor_map, index, address))
 
     def _partition(self, tensor_map: Any, index: Any, address: Any) -> Any:
         """This block's share of the box, in shared and in global memory."""
