@@ -3,6 +3,7 @@
 The public interface is what this module exports, ``fused_act.nn`` and ``torch.ops.fused_act``.
 """
 
+import sys as _sys
 from typing import TYPE_CHECKING
 
 from fused_act import activations as _activations
@@ -19,6 +20,10 @@ from fused_act.patching import unpatch as unpatch
 
 __version__ = "0.6.0"
 
+# A pickle names the module of a function or class. Those of 0.5.0 name these four.
+for _name in ("linear", "quantize", "backends.choice", "patching.report"):
+    _sys.modules[f"{__name__}.{_name}"] = _sys.modules[__name__]
+
 if TYPE_CHECKING:
     from fused_act._op_stubs import *  # noqa: F403
 else:
@@ -28,3 +33,5 @@ else:
     __all__ = ["act_quant", "backend", "define", "linear_act", "mlp", "nn", "patch", "unpatch"]
     __all__ += ["Activation", "Report"]
     __all__ += _activations.__all__
+    for _public in (act_quant, backend, linear_act, mlp, Report):
+        _public.__module__ = __name__

@@ -206,6 +206,11 @@ def _leaky_relu(x: Tensor) -> Tensor:
     return F.leaky_relu(x)
 
 
+@define(backward=lambda grad, x: grad * torch.sigmoid(-x))
+def _logsigmoid(x: Tensor) -> Tensor:
+    return _at_most(x, 0.0) - torch.log1p(torch.exp(-x.abs()))
+
+
 @define
 def _relu6(x: Tensor) -> Tensor:
     return F.relu6(x)
@@ -298,7 +303,7 @@ _TORCH_ACTIVATIONS: dict[tuple[Any, ...], Op | Bound | None] = {
     (nn.GELU, F.gelu): gelu,
     (nn.GLU, F.glu): glu.bind(layout="up_gate"),
     (nn.Softplus, F.softplus): softplus,
-    (nn.LogSigmoid, F.logsigmoid): softplus.bind(beta=-1.0, threshold=40.0),
+    (nn.LogSigmoid, F.logsigmoid): _logsigmoid,
     (F.relu6,): _relu6,
     (nn.Hardswish, F.hardswish): _hardswish,
     (nn.Tanhshrink, F.tanhshrink): _tanhshrink,

@@ -136,3 +136,10 @@ def test_pytorchs_own_transformer_layer_is_named():
     with pytest.warns(UserWarning, match="nothing to fuse"):
         report = fa.patch(nn.TransformerEncoderLayer(8, 2, 16))
     assert "give its MLP a module of its own" in report.skipped[""]
+
+
+def test_recompute_has_no_effect_where_a_bias_broadcasts():
+    model = nn.Sequential(nn.Linear(4, 8), nn.GELU(), nn.Linear(8, 4))
+    model[0].bias = nn.Parameter(torch.ones(1))
+    with pytest.warns(UserWarning, match="recompute=True has no effect"):
+        assert "alone" in repr(fa.patch(model, recompute=True))

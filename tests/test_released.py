@@ -1,10 +1,12 @@
 """What earlier releases stored still loads and runs, and their interface is still there."""
 
 import json
+import pickle
 
 import pytest
 import torch
 
+import fused_act as fa
 from tests import released
 from tests.blocks import fused_calls
 
@@ -45,3 +47,16 @@ def test_every_schema_and_every_way_to_call_lasts(folder):
         added = [p for p in current if p not in parameters and not p[1].startswith("VAR")]
         takes_any = any(p[1] == "VAR_KEYWORD" for p in parameters)
         assert takes_any or all(default is not None for _, _, default in added), name
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        *("linear.mlp", "linear.linear_act", "quantize.act_quant", "backends.choice.backend"),
+        *("patching.patch", "patching.unpatch", "patching.report.Report", "ops.definition.define"),
+    ],
+)
+def test_pickled_public_functions(name):
+    module, _, member = name.rpartition(".")
+    found = pickle.loads(f"cfused_act.{module}\n{member}\n.".encode())  # as 0.5.0 wrote it
+    assert found is getattr(fa, member) is pickle.loads(pickle.dumps(found))

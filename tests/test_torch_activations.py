@@ -12,6 +12,7 @@ from torch import nn
 import fused_act as fa
 from fused_act.backends import tiling
 from fused_act.ops.names import built_in_ops, resolve
+from tests.mlps import Calls
 from tests.oracle import Exact, assert_accurate, every_finite_value, random
 
 WITH_DEFAULTS = [
@@ -128,6 +129,29 @@ def test_glu_in_a_gated_mlp(hooked):
         layer.get_submodule(hooked).register_forward_hook(lambda *_: calls.append(hooked))
     torch.testing.assert_close(layer(x), expected)
     assert calls == ([hooked] if hooked else [])
+
+
+@pytest.mark.parametrize("hooked", ["fc1", "activation"])
+def test_an_unfused_layer_uses_the_op_unless_the_module_has_a_hook(hooked):
+    layer = fa.nn.MLP(4, 8, nn.GELU())
+    layer.get_submodule(hooked).register_forward_hook(lambda *_: None)
+    with Calls() as calls:
+        layer(torch.ones(3, 4))
+    assert calls.ours == (["gelu"] if hooked == "fc1" else [])
+
+
+def test_our_own_layer_still_works_in_place():
+    layer, seen = fa.nn.MLP(4, 8, fa.nn.ReLU(inplace=True)), []
+    layer.fc1.register_forward_hook(lambda _module, _inputs, output: seen.append(output))
+    layer(torch.randn(3, 4))
+    assert seen[0].min() == 0
+
+
+def test_autocast_does_not_widen_log_sigmoid(device):
+    x = torch.randn(4, 4, device=device)
+    with torch.autocast(device.type, torch.bfloat16):
+        value = fa.linear_act(x, x, activation=nn.LogSigmoid())
+        assert value.dtype == F.logsigmoid(F.linear(x, x)).dtype
 
 
 IN_PLACE = [nn.ELU(inplace=True), partial(F.elu, inplace=True)]

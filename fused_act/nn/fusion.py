@@ -64,6 +64,12 @@ def has_regular_weights(operands: MlpOperands) -> bool:
     ) and (operands.w_up is None or operands.w_up.shape == operands.w_in.shape)
 
 
+def regular_level(layers: Sequence[Any]) -> int:
+    """The level at which a call would run, once its weights' shapes are considered too."""
+    level, operands = fusion_level(layers)
+    return level if level != ALONE and has_regular_weights(operands) else ALONE
+
+
 def layer_by_layer(
     inputs: Tensors,
     layers: Sequence[Any],

@@ -20,6 +20,7 @@ from fused_act.ops.checks import check_is_tensor
 from fused_act.ops.definition import Bound
 from fused_act.ops.gemm.dispatch import run_fused, run_unfused
 from fused_act.ops.gemm.operands import MlpOperands
+from fused_act.ops.layer import Layer
 from fused_act.ops.names import Activation, call_module, resolve
 
 
@@ -53,18 +54,24 @@ class _MLPLayer(nn.Module):
         activation, recompute = self.activation, self.recompute
         layers = pytorch.children(self, self._projections)
         level, operands = level_of_call(layers, x, self)
-        if isinstance(activation, nn.Module) and as_in_forward(
+        must_call = isinstance(activation, nn.Module) and as_in_forward(
             not pytorch.is_untouched(activation), activation
-        ):
-            level = ALONE  # a hook on the activation must still fire
+        )
+        if must_call:  # a hook on the activation must still fire
+            level = ALONE
         if level == BOTH or (level == FIRST and not recompute):
             if (bound := resolve(activation)) is None:
+                check_is_tensor("mlp", "x", x)
                 value = run_unfused(operands, None, "gate_up", recompute)
             else:
                 value = run_fused(operands, bound, "gate_up", recompute, _accepts)
             if value is not None:
                 return value if level == BOTH else layers[-1](value)
-        if isinstance(activation, nn.Module):
+        if isinstance(activation, nn.Module) and (
+            must_call
+            or isinstance(activation, Layer)
+            or as_in_forward(pytorch.modules_are_watched(), self, activation)
+        ):
             function: Any = functools.partial(call_module, activation)
         else:
             function = resolve(activation)

@@ -111,7 +111,7 @@ def call_module(activation: nn.Module, *inputs: Tensor) -> Any:
     """Calls an activation's module, so that its hooks fire, on x or on (gate, up)."""
     if isinstance(activation, nn.GLU):
         return activation(torch.cat(inputs[::-1], -1))
-    if getattr(activation, "inplace", False):
+    if getattr(activation, "inplace", False) and not isinstance(activation, Layer):
         return activation(inputs[0].clone())
     return activation(*inputs)
 

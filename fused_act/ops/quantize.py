@@ -114,9 +114,13 @@ class ActQuant(AnyActivationOp[QuantizeCall]):
         ranks = {tensor.ndim for tensor in given(x, up)}
         if learnable or len(ranks) > 1 or x.ndim < 2 or any(t.stride(0) for t in shared):
             return super().vmap(batched, options)
-        bias, scale = (t if t is None else t[0] for t in (bias, scale))
+        bias, scale = (t if t is None else _one_sample(t) for t in (bias, scale))
         q, scales = self.dispatch((x, up, bias, row_scale, scale), options)
         return [q, scales if scale is None else scales.expand(len(q), *scales.shape)]
+
+
+def _one_sample(shared: Tensor) -> Tensor:
+    return shared[0] if len(shared) else shared.new_zeros(shared.shape[1:])
 
 
 def _check_format(problem: QuantizeProblem) -> None:

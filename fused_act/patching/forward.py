@@ -17,7 +17,7 @@ from fused_act.internals.pytorch import (
     saved_tensors_are_hooked,
 )
 from fused_act.matching import nodes
-from fused_act.nn.fusion import ALONE, BOTH, fusion_level
+from fused_act.nn.fusion import ALONE, BOTH, fusion_level, regular_level
 from fused_act.ops.definition import Bound
 from fused_act.ops.gemm.dispatch import run_fused
 from fused_act.patching import capture
@@ -146,7 +146,7 @@ def _whole_mlp(program: Program) -> Any:
 
 
 def _has_gemms(module: nn.Module, fusions: list[Fusion]) -> bool:
-    return any(fusion_level(fusion.layers(module))[0] != ALONE for fusion in fusions)
+    return any(regular_level(fusion.layers(module)) != ALONE for fusion in fusions)
 
 
 def _is_one_call(graph: Graph) -> bool:

@@ -8,7 +8,7 @@ from torch import nn
 from fused_act.internals import huggingface
 from fused_act.internals.pytorch import has_global_hooks, is_untouched, plain_linear_tensors
 from fused_act.matching import LeftAlone
-from fused_act.nn.fusion import ALONE, BOTH, FIRST, fusion_level, has_regular_weights
+from fused_act.nn.fusion import ALONE, BOTH, FIRST, fusion_level, regular_level
 from fused_act.ops.checks import any_dtensor, is_wrapper
 from fused_act.patching.forward import PatchedForward
 from fused_act.patching.fused_call import Fusion
@@ -38,7 +38,7 @@ def outcome_of(module: nn.Module, patched: PatchedForward) -> Outcome:
     )
     text = now + f"; in {'evaluation' if module.training else 'training'}, {other}" * (other != now)
     recomputes = patched.recompute and any(
-        fusion_level(fusion.layers(module))[0] == BOTH for fusion in patched.programs[True].fusions
+        regular_level(fusion.layers(module)) == BOTH for fusion in patched.programs[True].fusions
     )
     if patched.method != "forward":
         text += f", in {patched.method}"
@@ -62,9 +62,9 @@ def _describe(module: nn.Module, fusions: list[Fusion]) -> str:
 
 def _describe_level(module: nn.Module, fusion: Fusion) -> str:
     layers = fusion.layers(module)
-    level, operands = fusion_level(layers)
+    level = fusion_level(layers)[0]
     named = [(".".join(path), x) for path, x in zip((*fusion.firsts, fusion.last), layers) if path]
-    if level != ALONE and not has_regular_weights(operands):
+    if level != regular_level(layers):
         return f"{_LEVELS[ALONE]} (a weight is sparse, or a projection broadcasts)"
     # A call gives a wrapped weight to F.linear. FSDP's is a plain tensor again in a forward.
     for name, layer in named[: {ALONE: 0, FIRST: len(fusion.firsts), BOTH: None}[level]]:
