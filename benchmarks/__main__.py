@@ -21,9 +21,9 @@ def parse(arguments: list[str]) -> argparse.Namespace:
     add = parser.add_argument
     add("parts", nargs="*", metavar="part", help="default: all of them")
     add("--output", type=Path, default=DOCS, metavar="DIR", help="update a copy of the page in DIR")
-    add("--jobs", type=int, default=0, help="compiling processes, 4 GiB of GPU memory each")
+    add("--jobs", type=int, default=0, help="compiling processes, 4 to 6 GiB of GPU memory each")
     add("--turns", type=int, default=15, help="mlp: timings of each contender (default: 15)")
-    add("--only", action="append", default=[], help="mlp, elementwise: rows that contain this text")
+    add("--only", action="append", default=[], help="mlp, models, elementwise: rows with this text")
     options = parser.parse_args(arguments)
     options.parts = options.parts or list(PARTS)
     if unknown := [name for name in options.parts if name not in PARTS]:
@@ -45,7 +45,7 @@ def run(name: str, options: argparse.Namespace) -> None:
     packages = ("torch", "triton", *PARTS[name].packages)
     versions = [f"{package} {importlib.metadata.version(package)}" for package in packages]
     options.output.mkdir(parents=True, exist_ok=True)
-    if PARTS[name].times_the_host:
+    if PARTS[name].needs_registry:
         subprocess.run([sys.executable, "-m", "fused_act", "build"], check=True)
     blocks = importlib.import_module(f"benchmarks.bench_{name}").section(options)
     print(*blocks, sep="\n\n")

@@ -17,15 +17,16 @@ class Part(NamedTuple):
     title: str  # of its section, both in measurements.md and in performance.md
     summary: str
     packages: tuple[str, ...] = ()  # whose versions it records, besides torch's and Triton's
-    times_the_host: bool = False  # and so needs the registry
+    needs_registry: bool = False  # before it starts; `models` builds it while it compiles
 
 
 _LIGER = ("liger-kernel",)
 _GEMM = ("nvidia-cutlass-dsl", "quack-kernels", *_LIGER)
+_MODELS = ("transformers", "peft", *_LIGER)
 PARTS = {
     "mlp": Part("MLP training", "forward and backward of eight models' MLPs (Hopper)", _GEMM),
     "linear": Part("Linear ops", "forward and decode GEMMs, kernel choice (Hopper)", _GEMM, True),
-    "model": Part("A whole model", "a Llama, stock and patched", ("transformers", *_LIGER), True),
+    "models": Part("A whole model", "training and inference, patched over stock", _MODELS),
     "elementwise": Part("Elementwise ops", "every op's kernel time, and the plot", _LIGER),
     "accuracy": Part("Accuracy", "every op's worst error against float64", _LIGER),
     "overhead": Part("Calls and compiled regions", "host time and start-up", _LIGER, True),

@@ -32,7 +32,7 @@ Times = dict[Any, float]
 T = TypeVar("T")
 
 
-def _log(message: str) -> None:
+def log(message: str) -> None:
     print(f"[{time.perf_counter() - _START:4.0f} s] {message}", file=sys.stderr, flush=True)
 
 
@@ -49,19 +49,22 @@ def _run_and_free(step: Step) -> None:
     torch.cuda.empty_cache()
 
 
-def precompile(steps: Sequence[Step], jobs: int, imports: Sequence[str] = ()) -> None:
+def precompile(
+    steps: Sequence[Step], jobs: int, imports: Sequence[str] = (), gib_each: int = 4
+) -> None:
     """Fills the compilers' caches on disk from many processes, which end before any timing.
 
     This process imports the modules in `imports` while it waits.
     """
-    jobs = jobs or max(1, min(os.cpu_count() or 1, torch.cuda.mem_get_info()[0] >> 32))
-    _log(f"compiling {len(steps)} cases in up to {jobs} processes")
+    free_gib = torch.cuda.mem_get_info()[0] >> 30
+    jobs = jobs or max(1, min(os.cpu_count() or 1, free_gib // gib_each))
+    log(f"compiling {len(steps)} cases in up to {jobs} processes")
     with ProcessPoolExecutor(jobs, multiprocessing.get_context("spawn")) as pool:
         results = pool.map(_run_and_free, steps)
         for module in imports:
             importlib.import_module(module)
         list(results)  # raises a job's error
-    _log("compiled")
+    log("compiled")
 
 
 def each(measure: Callable[[T], Any], cases: Iterable[T]) -> dict[T, Any]:
@@ -70,7 +73,7 @@ def each(measure: Callable[[T], Any], cases: Iterable[T]) -> dict[T, Any]:
     with torch.cuda.stream(torch.cuda.Stream()):  # the default stream cannot be captured
         for case in cases:
             results[case] = measure(case)
-            _log(f"{case}: {results[case]}")
+            log(f"{case}: {results[case]}")
             torch.cuda.empty_cache()
     return results
 
@@ -116,7 +119,7 @@ def gpu_times(rotation: Sequence[Mapping[Any, Step]], turns: int) -> Times:
     return medians(timers, turns)
 
 
-def host_timer(step: Step, calls: int) -> Timer:
+def host_timer(step: Step, calls: int, warm_up: bool = True) -> Timer:
     def timer() -> float:
         torch.cuda.synchronize()
         start = time.perf_counter()
@@ -125,7 +128,8 @@ def host_timer(step: Step, calls: int) -> Timer:
         torch.cuda.synchronize()
         return 1e6 * (time.perf_counter() - start) / calls
 
-    timer()
+    if warm_up:
+        timer()
     return timer
 
 

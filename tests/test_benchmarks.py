@@ -1,14 +1,26 @@
-"""What the benchmarks do without a GPU: their command line, their tables and their page."""
+"""What the benchmarks do without a GPU: their command line, tables, page and tiny models."""
 
+import functools
 import re
 import subprocess
 import sys
+from collections import Counter
+from collections.abc import Sequence
 from pathlib import Path
 
 import pytest
+import torch
 
 from benchmarks import page
 from benchmarks.__main__ import parse
+
+pytest.importorskip("transformers")
+pytest.importorskip("peft")
+
+from benchmarks import model_steps
+from benchmarks.model_cases import CASES, HOST_BOUND, WORKLOADS, Case
+from benchmarks.model_contenders import contenders
+from benchmarks.model_steps import Scale, token_counts
 
 
 def read(directory: Path) -> str:
@@ -32,7 +44,7 @@ def test_a_part_rewrites_only_its_own_section(name: str, tmp_path: Path) -> None
 
 
 def test_an_output_folder_collects_the_latest_run_of_each_part(tmp_path: Path) -> None:
-    for name, text in (("mlp", "<first>"), ("model", "<second>"), ("mlp", "<third>")):
+    for name, text in (("mlp", "<first>"), ("models", "<second>"), ("mlp", "<third>")):
         page.write_section(tmp_path, name, "a card", [text])
     assert re.findall(r"<\w+>", read(tmp_path)) == ["<third>", "<second>"]
 
@@ -71,10 +83,63 @@ def test_bad_arguments(arguments: str, message: str, capsys: pytest.CaptureFixtu
 
 def test_every_part_imports_without_the_tests_or_the_peers() -> None:
     """This takes a new process, because the parts define ops and change torch's settings."""
-    pytest.importorskip("transformers")
     program = [
         "import sys",
         "sys.modules.update(dict.fromkeys(['tests', 'quack', 'liger_kernel', 'matplotlib']))",
         *(f"from benchmarks.bench_{name} import section" for name in page.PARTS),
     ]
     subprocess.run([sys.executable, "-c", "\n".join(program)], cwd=page.DOCS.parent, check=True)
+
+
+def mlps_to_fuse(case: Case) -> int:
+    """A tiny model has two layers. BERT's pooler is fused too."""
+    exceptions = {"one MLP": 1, "16 MLPs": 16, "Whisper": 0, "BERT": 3}
+    usual = 1 if case in HOST_BOUND else 2
+    return next((n for start, n in exceptions.items() if case.name.startswith(start)), usual)
+
+
+@pytest.mark.parametrize("case", CASES, ids=str)
+def test_a_tiny_model_agrees_with_its_patched_copy(
+    case: Case, monkeypatch: pytest.MonkeyPatch
+) -> None:
+    monkeypatch.setattr(model_steps, "token_counts", lambda choices: lambda: choices[0])
+    # Inductor would take longer than all the cases together.
+    monkeypatch.setattr(torch, "compile", functools.partial(torch.compile, backend="aot_eager"))
+    names = ["stock", "patched", *(name for name in case.extra_contenders if name != "Liger")]
+    steps, fused = contenders(case, names, Scale.TINY, "cpu")
+    assert fused == mlps_to_fuse(case)
+    results = []
+    for step in steps.values():
+        torch.manual_seed(0)  # for dropout
+        results.append([tensor.detach().float() for tensor in step()])
+    if case.name.startswith("generation"):  # a near tie may change a token, and all that follows
+        results = [logits[:1] for logits in results]
+    expected, *others = results
+    # Some gradients, such as a key's bias's, are nothing but rounding errors.
+    floor = 1e-4 * max(tensor.norm() for tensor in expected)
+    assert floor > 0
+    for actual in others:
+        for ours, stocks in zip(actual, expected, strict=True):
+            assert (ours - stocks).norm() <= 0.05 * stocks.norm() + floor
+
+
+def test_a_token_count_is_drawn_once() -> None:
+    choices = range(3, 9)
+    assert sorted(token_counts(choices)() for _ in choices) == list(choices)
+    assert [token_counts((5,))() for _ in range(2)] == [5, 5]
+
+
+@pytest.mark.parametrize("cases", [WORKLOADS, HOST_BOUND], ids=["models", "MLPs"])
+def test_a_process_has_enough_new_token_counts(
+    cases: Sequence[Case], monkeypatch: pytest.MonkeyPatch
+) -> None:
+    draws: Counter[Sequence[int]] = Counter()
+    for case in (case for case in cases if case.new_token_counts or case in HOST_BOUND):
+        pools: list[Sequence[int]] = []
+        monkeypatch.setattr(model_steps, "token_counts", pools.append)
+        case.build(Scale.TINY)
+        # Three contenders, each with two untimed steps.
+        draws.update(dict.fromkeys(pools, 3 * (2 + case.turns)))
+    assert all(n <= len(pool) for pool, n in draws.items() if len(pool) > 1)
+    counts = [count for pool in draws for count in pool]
+    assert len(set(counts)) == len(counts) > 0
