@@ -25,20 +25,20 @@ class Case:
 
 _autocast_llama = partial(steps.llama_training, dtype=float32)
 WORKLOADS = (
-    Case("Llama, bf16", steps.llama_training, 5),
-    Case("Llama, float32 under autocast", _autocast_llama, 5),
+    Case("Llama, bf16", steps.llama_training, 7),
+    Case("Llama, float32 under autocast", _autocast_llama, 7),
     Case(
         "Llama, float32 under autocast, checkpointing",
         partial(_autocast_llama, checkpointing=True),
-        5,
+        7,
     ),
-    Case("Llama, selective checkpointing", steps.llama_selective_checkpointing, 5),
-    Case("Llama, LoRA under autocast", steps.llama_lora, 5),
+    Case("Llama, selective checkpointing", steps.llama_selective_checkpointing, 7),
+    Case("Llama, LoRA under autocast", steps.llama_lora, 7),
     Case("generation, bf16", steps.llama_generation, 11),
     Case("generation, float32 under autocast", partial(steps.llama_generation, dtype=float32), 11),
     Case("one MLP called 16 times, float32 under autocast", steps.repeated_mlp_training, 11),
     Case("16 MLPs with new token counts", steps.expert_loop_training, 13, new_token_counts=True),
-    Case("Qwen3-30B-A3B, two layers", steps.qwen3_moe_training, 5),
+    Case("Qwen3-30B-A3B, two layers", steps.qwen3_moe_training, 7),
     Case("BERT-base, training", steps.bert_training, 21),
     Case("BERT-base, inference", steps.bert_inference, 101),
     Case("ViT-B, float32 under autocast", steps.vit_training, 11),
@@ -64,7 +64,7 @@ def _host_bound(tokens: int, around: range, hidden: int, intermediate: int) -> l
         name = f"{kind} MLP, {hidden} → {intermediate}"
         build = partial(steps.single_mlp_training, make=make, sizes=(hidden, intermediate))
         cases += [
-            Case(f"{name}, {tokens} tokens", partial(build, tokens=(tokens,)), 151),
+            Case(f"{name}, {tokens} tokens", partial(build, tokens=(tokens,)), 101),
             Case(
                 f"{name}, a new count from {others[0]} to {others[-1]}",
                 partial(build, tokens=others),
@@ -78,5 +78,6 @@ def _host_bound(tokens: int, around: range, hidden: int, intermediate: int) -> l
 HOST_BOUND = (
     *_host_bound(64, range(17, 257), 256, 512),
     *_host_bound(512, range(384, 641), 2048, 768),
+    *_host_bound(1024, range(896, 1153), 768, 3072),  # large enough for the fused GEMM
 )
 CASES = (*WORKLOADS, *DEEP_LLAMA, *HOST_BOUND)
