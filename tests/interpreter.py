@@ -146,12 +146,7 @@ swallowed_errors = []
 def _raw_kernel(arguments, build, device):
     _raw_kernels.append((arguments, build, device))
     return driver.RawKernel(
-        address_of(launch_kernel),
-        len(_raw_kernels) - 1,
-        build.threads,
-        0,
-        build.overlapped,
-        driver.words(arguments),
+        address_of(launch_kernel), len(_raw_kernels) - 1, build.threads, 0, build.overlapped
     )
 
 

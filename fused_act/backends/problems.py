@@ -9,6 +9,7 @@ from typing import Any, Literal, NamedTuple
 import torch
 
 from fused_act.backends import devices
+from fused_act.backends.launches import Recipe
 from fused_act.formula.lowering import Target
 from fused_act.formula.variants import Math
 
@@ -22,8 +23,6 @@ VECTOR = 8  # the elements in 16 bytes of the narrowest dtype
 Tensors = Sequence[torch.Tensor]
 # Takes (inputs, outputs), with the shapes, strides and dtypes that it was prepared for.
 Runner = Callable[[Tensors, Tensors], None]
-# Takes the addresses of the inputs and of the outputs.
-Launcher = Callable[[tuple[int, ...], tuple[int, ...]], None]
 
 
 class Role(NamedTuple):
@@ -121,6 +120,10 @@ class Operand(NamedTuple):
     aligned: bool
     dtype: torch.dtype
 
+    @property
+    def place(self) -> tuple[str, int]:
+        return self.name, self.offset
+
 
 class Segment(NamedTuple):
     """A part of the K loop, which adds ``a @ b.T`` to the accumulator of each ``b``."""
@@ -202,16 +205,6 @@ class GemmProblem:
         return matmuls + passes * m * n * self.pointwise.dtype.itemsize / 5e6 + 3.0 * launches
 
 
-class GemmLaunch(NamedTuple):
-    """A GEMM's compiled kernel, and the operands whose addresses it takes."""
-
-    launcher: Launcher
-    sources: tuple[Operand, ...]
-    targets: tuple[Operand, ...] = ()
-    raw: object = None  # its RawKernel, if the registry can launch it too
-    programs: int = 0  # the size of that launch's grid
-
-
 class QuantizeProblem(NamedTuple):
     """Its runner takes the math's inputs and then any static scale. It writes q and the scales."""
 
@@ -246,29 +239,31 @@ Problem = PointwiseProblem | GemmProblem | QuantizeProblem
 class Candidate(NamedTuple):
     """A kernel that a back end offers for a problem. ``select`` chooses among them."""
 
-    prepare: Callable[[], Any]  # compiles it, and gives a Runner, or a GEMM's GemmLaunch
+    prepare: Callable[[], Any]  # compiles it, and gives a Runner, or a GEMM's Recipe
     microseconds: float = 0.0  # a GEMM's estimated time
     # Whether it sums the gradient of a bias, a row's scale or a parameter. Other kernels write each
     # element's share.
     sums_gradients: bool = False
-    registry_entry: Callable[..., Any] | None = None  # describes its launch to the C++ registry
+    # For the registry: a pointwise kernel's launches, for these inputs and outputs.
+    recipe: Callable[[Tensors, Tensors], Recipe | None] = lambda inputs, outputs: None
 
 
 def is_aligned(tensor: torch.Tensor) -> bool:
     return tensor.data_ptr() % 16 == 0
 
 
-def runner_for(
-    problem: PointwiseProblem, make: Callable[[PointwiseProblem, Tensors, Tensors, bool], Launcher]
-) -> Runner:
-    """Makes the launcher from its first call's tensors, whose strides and alignment all share."""
-    launchers: list[Launcher] = []
+def all_aligned(*groups: Tensors) -> bool:
+    return all(is_aligned(tensor) for group in groups for tensor in group)
+
+
+def runner_for(make: Callable[[Tensors, Tensors], Recipe], device: torch.device) -> Runner:
+    """Makes the recipe from its first call's tensors, whose strides and alignment all share."""
+    bound: list[Callable[[Any], None]] = []
 
     def run(inputs: Tensors, outputs: Tensors) -> None:
-        if not launchers:
-            aligned = all(map(is_aligned, (*inputs, *outputs)))
-            launchers.append(make(problem, inputs, outputs, aligned))
-        launchers[0](tuple([t.data_ptr() for t in inputs]), tuple([t.data_ptr() for t in outputs]))
+        if not bound:
+            bound.append(make(inputs, outputs).bind(range(len(inputs) + len(outputs)), device))
+        bound[0]((*inputs, *outputs))
 
     return run
 

@@ -7,10 +7,10 @@ from typing import NamedTuple
 
 import torch
 
+from fused_act.backends.launches import Grid, Growing
 from fused_act.backends.problems import VECTOR, PointwiseProblem, Role, Tensors
 
 _SECTOR = 16  # the elements in the 32 bytes that memory moves at least
-MAX_GRID_HEIGHT = 65535
 # Starts and strides up to this are constants of the kernel: broadcast, dense and interleaved.
 COMPILED_IN = 2
 
@@ -49,14 +49,15 @@ class Tiling:
     divisor: int  # of every start and stride that is not compiled in, if the columns' is not 0
 
     @property
-    def grid(self) -> tuple[int, int, int]:
-        row_tiles = ceil_div(math.prod(self.row_sizes), self.rows)
-        return grid(ceil_div(self.width, self.columns), row_tiles)
+    def sizes(self) -> tuple[int, ...]:
+        """The row sizes and the width. The first of them holds all of the call's rows."""
+        first, *others = *self.row_sizes, self.width
+        return Growing(first), *others
 
-
-def grid(width: int, height: int) -> tuple[int, int, int]:
-    depth = ceil_div(height, MAX_GRID_HEIGHT)
-    return width, ceil_div(height, depth), depth
+    @property
+    def grid(self) -> Grid:
+        height = Growing(math.prod(self.row_sizes)) if self.row_sizes else 1
+        return Grid(self.sizes[-1], height, self.columns, self.rows)
 
 
 def tile(problem: PointwiseProblem, inputs: Tensors, outputs: Tensors) -> Tiling:
@@ -177,7 +178,3 @@ def tile_columns(width: int, elements: int) -> int:
 
 def next_power_of_two(value: int) -> int:
     return 1 << (value - 1).bit_length()
-
-
-def ceil_div(dividend: int, divisor: int) -> int:
-    return -(-dividend // divisor)

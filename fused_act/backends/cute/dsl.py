@@ -1,5 +1,6 @@
 """Compiles a kernel without a GPU, caches it on disk, and launches it through TVM FFI."""
 
+import ctypes
 import functools
 import tempfile
 from collections.abc import Hashable, Sequence
@@ -15,7 +16,8 @@ from cutlass import cute
 
 from fused_act.backends import devices
 from fused_act.backends.cute.arithmetic import Arithmetic
-from fused_act.backends.problems import Launcher, PointwiseProblem
+from fused_act.backends.launches import Launcher, NativeLaunch, Place, Step
+from fused_act.backends.problems import PointwiseProblem
 from fused_act.formula import cache
 from fused_act.formula.isolation import in_clean_state
 
@@ -39,6 +41,16 @@ class Counts(NamedTuple):
     addresses: int
     integers: int
     scalars: int
+
+
+class FfiKernel(NamedTuple):
+    """What the registry needs to call a kernel's host code through TVM FFI's C interface."""
+
+    call: int  # the address of TVMFFIFunctionCall
+    release: int  # and that of TVMFFIObjectDecRef
+    make_array: int  # the handles of two functions, which stay loaded for good
+    function: int
+    scalars: Sequence[float]
 
 
 def arithmetic_of(problem: PointwiseProblem) -> Arithmetic:
@@ -87,6 +99,14 @@ def _loaded_kernel(kernel: DslKernel, counts: Counts, capability: int) -> Any:
         return cute.runtime.load_module(str(path), enable_tvm_ffi=True)[_SYMBOL]
 
 
+def _function(
+    kernel: DslKernel, addresses: int, integers: int, scalars: Sequence[float], device: torch.device
+) -> tuple[Any, tuple[float, ...]]:
+    """Also returns the scalars to give it, since the DSL takes no empty tuple."""
+    counts = Counts(addresses, integers, len(scalars) + 1)
+    return _loaded_kernel(kernel, counts, devices.capability_of(device)), (*scalars, 0.0)
+
+
 def launcher(
     kernel: DslKernel,
     address_count: int,
@@ -94,10 +114,8 @@ def launcher(
     scalars: Sequence[float],
     device: torch.device,
 ) -> Launcher:
-    scalars = (*scalars, 0.0)  # the DSL takes no empty tuple
-    counts = Counts(address_count, len(integers), len(scalars))
-    function = _loaded_kernel(kernel, counts, devices.capability_of(device))
-    fixed = tvm_ffi.convert(tuple(integers)), tvm_ffi.convert(scalars)
+    function, scalars = _function(kernel, address_count, len(integers), scalars, device)
+    fixed = tvm_ffi.convert(tuple(map(int, integers))), tvm_ffi.convert(scalars)
     index = devices.indexed(device).index
     current_device, current_stream = devices.launch_queries()
 
@@ -109,6 +127,30 @@ def launcher(
                 launch(sources, targets)
 
     return launch
+
+
+def ffi_kernel(function: Any, scalars: Sequence[float]) -> FfiKernel:
+    library = tvm_ffi.LIB
+    call, release = (
+        ctypes.cast(each, ctypes.c_void_p).value or 0
+        for each in (library.TVMFFIFunctionCall, library.TVMFFIObjectDecRef)
+    )
+    make_array = tvm_ffi.get_global_func("ffi.Array")
+    return FfiKernel(call, release, make_array.__chandle__(), function.__chandle__(), scalars)
+
+
+def step(
+    kernel: DslKernel,
+    places: Sequence[Place],
+    integers: Sequence[int],
+    scalars: Sequence[float],
+    device: torch.device,
+) -> Step:
+    def native() -> NativeLaunch:
+        loaded = _function(kernel, len(places), len(integers), scalars, device)
+        return NativeLaunch(ffi_kernel(*loaded), integers)
+
+    return Step(launcher(kernel, len(places), integers, scalars, device), places, (), native)
 
 
 @dataclass(frozen=True)

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, NamedTuple
 
 import cutlass
@@ -12,7 +13,8 @@ from cutlass import Float32, Int32, Int64, cute
 from fused_act.backends import tiling
 from fused_act.backends.cute import dsl
 from fused_act.backends.cute.arithmetic import Arithmetic, Lanes, rounded
-from fused_act.backends.problems import Launcher, PointwiseProblem, Runner, Tensors, runner_for
+from fused_act.backends.launches import Recipe, Step, in_order
+from fused_act.backends.problems import PointwiseProblem, Runner, Tensors, all_aligned, runner_for
 
 _VECTOR_BYTES = 16
 
@@ -130,13 +132,11 @@ def _take(items: Iterator[Any], count: int) -> list[Any]:
 
 
 def prepare(problem: PointwiseProblem) -> Runner:
-    return runner_for(problem, _launcher)
+    return runner_for(partial(_recipe, problem), problem.device)
 
 
-def _launcher(
-    problem: PointwiseProblem, inputs: Tensors, outputs: Tensors, aligned: bool
-) -> Launcher:
-    tile = tiling.tile(problem, inputs, outputs)
+def _recipe(problem: PointwiseProblem, inputs: Tensors, outputs: Tensors) -> Recipe:
+    tile, aligned = tiling.tile(problem, inputs, outputs), all_aligned(inputs, outputs)
     pairs = [view for view in tile.views if len(view.starts) == 2]
     # Gate and up move as one only if every pair is aligned.
     interleaved = tile.interleaved and aligned and not any(s % 2 for v in pairs for s in v.strides)
@@ -161,6 +161,7 @@ def _launcher(
         tile.threads,
         math.gcd(_VECTOR_BYTES // column_bytes, *offsets) if aligned else 1,
     )
-    integers = [*tile.grid, tile.width, *tile.row_sizes]
+    integers = [*tile.grid.programs, tile.width, *tile.row_sizes]
     integers += [number for view in tile.views for number in (*view.starts, *view.strides)]
-    return dsl.launcher(kernel, len(accesses), integers, problem.scalars, problem.device)
+    launcher = dsl.launcher(kernel, len(accesses), integers, problem.scalars, problem.device)
+    return Recipe([Step(launcher, *in_order(inputs, outputs))])

@@ -16,7 +16,8 @@ def candidates(problem: Problem) -> Iterator[Candidate]:
         if driver.converts_to(problem.dtype, problem.pointwise.device):
             yield Candidate(partial(fp8.prepare, problem))
     elif problem.shape and any(role.one_per for role in problem.output_roles):
-        yield Candidate(partial(sums.prepare, problem), sums_gradients=True)
+        recipe = partial(sums.recipe_if_direct, problem)
+        yield Candidate(partial(sums.prepare, problem), sums_gradients=True, recipe=recipe)
     else:
-        describe = partial(pointwise.describe, problem)
-        yield Candidate(partial(pointwise.prepare, problem), registry_entry=describe)
+        recipe = partial(pointwise.recipe, problem)
+        yield Candidate(partial(pointwise.prepare, problem), recipe=recipe)

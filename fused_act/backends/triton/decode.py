@@ -11,8 +11,9 @@ import triton
 import triton.language as tl
 from triton.language.extra.cuda import gdc_wait
 
-from fused_act.backends.problems import VECTOR, GemmLaunch, GemmProblem
-from fused_act.backends.tiling import ceil_div, next_power_of_two
+from fused_act.backends.launches import Grid, Growing, Recipe, ceil_div
+from fused_act.backends.problems import VECTOR, GemmProblem
+from fused_act.backends.tiling import next_power_of_two
 from fused_act.backends.triton import driver, launch
 from fused_act.backends.triton.driver import POINTER_TYPES, Constant, Dynamic
 
@@ -140,7 +141,7 @@ def choose(problem: GemmProblem) -> DecodeTile:
     return _TILE_BY_SHARE.get(ceil_div(_programs(problem, 64), problem.processors), _MANY_WAVES)
 
 
-def prepare(problem: GemmProblem) -> GemmLaunch:
+def prepare(problem: GemmProblem) -> Recipe:
     pointwise, tile = problem.pointwise, choose(problem)
     (m, n), (segment,) = pointwise.shape, problem.segments
     capability = driver.capability_of(pointwise.device)
@@ -160,7 +161,7 @@ def prepare(problem: GemmProblem) -> GemmLaunch:
         (size(problem.k), *(size(part.strides[0]) for part in sources)),
         tuple((size(part.strides[0]), Constant(part.strides[1])) for part in problem.outputs),
         tuple(Dynamic("fp32", 1, scalar) for scalar in pointwise.scalars),
-        Dynamic("i32", 1, m),
+        Dynamic("i32", 1, Growing(m)),
         size(n),
         size(problem.k, "i32"),
         Constant(launch.function_of(pointwise)),
@@ -170,7 +171,6 @@ def prepare(problem: GemmProblem) -> GemmLaunch:
         *map(Constant, (tile.n, tile.k, capability >= 90)),
     )
     build = driver.Build(decode, _THREADS, tile.stages, overlapped=capability >= 90)
-    programs = _programs(problem, tile.n)
-    launcher = driver.launcher(arguments, build, (programs, 1, 1), pointwise.device)
-    raw = driver.raw_kernel(arguments, build, pointwise.device)
-    return GemmLaunch(launcher, (segment.a, *sources), problem.outputs, raw, programs)
+    grid = Grid(_programs(problem, tile.n))
+    places = ([each.place for each in side] for side in ((segment.a, *sources), problem.outputs))
+    return Recipe([driver.step(arguments, build, grid, pointwise.device, *places)])

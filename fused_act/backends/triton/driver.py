@@ -7,7 +7,7 @@ eager activation. So we tell the compiler what it may assume, and call its launc
 import ctypes
 import functools
 import tempfile
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, TypeVar
 
@@ -17,7 +17,7 @@ from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource
 
 from fused_act.backends import devices
-from fused_act.backends.problems import Launcher
+from fused_act.backends.launches import Grid, Launcher, NativeLaunch, Place, Step
 
 POINTER_TYPES = {
     torch.float16: "*fp16",
@@ -29,7 +29,7 @@ POINTER_TYPES = {
     torch.float8_e4m3fnuz: "*fp8e4b8",
 }
 # Triton gives every kernel two last parameters: pointers to scratch memory, which ours do not use.
-HIDDEN_WORDS = (0, 0)
+_HIDDEN_WORDS = (0, 0)
 
 _Result = TypeVar("_Result")
 _kernels: dict[tuple[Any, ...], Any] = {}
@@ -59,14 +59,13 @@ class Dynamic:
 
 
 class RawKernel(NamedTuple):
-    """What a launch through the CUDA driver needs, besides its grid and pointers."""
+    """What a launch through the CUDA driver needs, besides its grid and arguments."""
 
     launch_kernel: int  # the address of cuLaunchKernelEx
     function: int  # the kernel's handle
     threads: int
     shared_bytes: int
     overlapped: bool
-    words: list[int]  # the run-time arguments, each as 64 bits, and then the hidden ones
 
 
 def _despite_the_cache(function: Callable[[], _Result]) -> _Result:
@@ -153,14 +152,14 @@ def _loaded_kernel(arguments: tuple[Any, ...], build: Build, device: torch.devic
     return _kernels.get(key) or _kernels.setdefault(key, _despite_the_cache(load))
 
 
-def words(arguments: tuple[Any, ...]) -> list[int]:
+def _words(arguments: tuple[Any, ...]) -> list[int]:
     """The run-time arguments after the pointers. A float32 lies in the low half of its word."""
     declared = [
         int.from_bytes(ctypes.c_float(leaf.value), "little") if leaf.type == "fp32" else leaf.value
         for _, leaf in leaves(arguments[2:])
         if isinstance(leaf, Dynamic)
     ]
-    return [*declared, *HIDDEN_WORDS]
+    return [*declared, *_HIDDEN_WORDS]
 
 
 def raw_kernel(arguments: tuple[Any, ...], build: Build, device: torch.device) -> RawKernel | None:
@@ -171,9 +170,7 @@ def raw_kernel(arguments: tuple[Any, ...], build: Build, device: torch.device) -
         return None
     address = ctypes.cast(ctypes.CDLL("libcuda.so.1").cuLaunchKernelEx, ctypes.c_void_p).value
     assert address
-    return RawKernel(
-        address, kernel.function, build.threads, metadata.shared, build.overlapped, words(arguments)
-    )
+    return RawKernel(address, kernel.function, build.threads, metadata.shared, build.overlapped)
 
 
 def launcher(
@@ -194,3 +191,18 @@ def launcher(
                 launch(sources, targets)
 
     return launch
+
+
+def step(
+    arguments: tuple[Any, ...],
+    build: Build,
+    grid: Grid,
+    device: torch.device,
+    sources: Sequence[Place],
+    targets: Sequence[Place],
+) -> Step:
+    def native() -> NativeLaunch | None:
+        kernel = raw_kernel(arguments, build, device)
+        return kernel and NativeLaunch(kernel, _words(arguments), grid)
+
+    return Step(launcher(arguments, build, grid.programs, device), sources, targets, native)

@@ -4,13 +4,14 @@ import triton
 import triton.language as tl
 
 from fused_act.backends import tiling
+from fused_act.backends.launches import Recipe, ceil_div, in_order
 from fused_act.backends.problems import (
     MIN_AMAX,
-    Launcher,
     QuantizeProblem,
     Role,
     Runner,
     Tensors,
+    all_aligned,
     runner_for,
 )
 from fused_act.backends.triton import driver, launch
@@ -147,9 +148,9 @@ def _scales(amax, GROUP: tl.constexpr, LARGEST: tl.constexpr, POWER_OF_TWO: tl.c
 
 def _whole_rows(width: int) -> tuple[tiling.Bucket, int, int]:
     """Returns the tile, its columns and the chunks. A narrow row takes a warp, and no barrier."""
-    needed = max(min(width, _WARP_COLUMNS), tiling.ceil_div(width, _MAX_CHUNKS))
+    needed = max(min(width, _WARP_COLUMNS), ceil_div(width, _MAX_CHUNKS))
     columns = min(tiling.next_power_of_two(needed), _MAX_COLUMNS)
-    threads, chunks = max(128, columns // tiling.VECTOR), tiling.ceil_div(width, columns)
+    threads, chunks = max(128, columns // tiling.VECTOR), ceil_div(width, columns)
     size = tiling.Bucket(threads * tiling.VECTOR, threads)
     return size, columns, chunks if chunks <= _MAX_CHUNKS else 0
 
@@ -165,18 +166,18 @@ def prepare(fp8: QuantizeProblem) -> Runner:
     padding = (fp8.rows, fp8.padded_rows) if fp8.padded_rows > fp8.rows else ()
     constants = chunks, fp8.group_size or columns, fp8.largest, MIN_AMAX, fp8.power_of_two
 
-    def launcher(_: object, inputs: Tensors, outputs: Tensors, aligned: bool) -> Launcher:
+    def recipe(inputs: Tensors, outputs: Tensors) -> Recipe:
         operands, (q, scales) = inputs[: len(problem.input_roles)], outputs
         tiles = tiling.tile_rows(problem, operands, [q], [Role()], size, columns)
         arguments = (
-            *launch.shared_arguments(problem, tiles, inputs, outputs, aligned),
+            *launch.shared_arguments(problem, tiles, inputs, outputs, all_aligned(inputs, outputs)),
             () if fp8.static else tuple(map(launch.offset, scales.view(fp8.rows, -1).stride())),
             tuple(Dynamic("i64", 1, row) for row in padding),
             Dynamic("fp32", 1, 1.0),
             *map(Constant, constants),
         )
-        grid = (1, *tiles.grid[1:]) if by_row else tiles.grid
-        build = driver.Build(quantize, tiles.threads)
-        return driver.launcher(arguments, build, grid, problem.device)
+        grid = tiles.grid._replace(width=1) if by_row else tiles.grid
+        build, places = driver.Build(quantize, tiles.threads), in_order(inputs, outputs)
+        return Recipe([driver.step(arguments, build, grid, problem.device, *places)])
 
-    return runner_for(problem, launcher)
+    return runner_for(recipe, problem.device)

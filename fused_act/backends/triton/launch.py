@@ -35,8 +35,8 @@ def shared_arguments(
         views[:count],
         views[count:],
         tuple(Dynamic("fp32", 1, scalar) for scalar in problem.scalars),
-        tuple(Dynamic("i64", rows_divisor, size) for size in tiling.row_sizes),
-        Dynamic("i64", width_divisor, tiling.width),
+        tuple(Dynamic("i64", rows_divisor, size) for size in tiling.sizes[:-1]),
+        Dynamic("i64", width_divisor, tiling.sizes[-1]),
         *map(Constant, (function_of(problem), tiling.rows, tiling.columns, tiling.interleaved)),
     )
 

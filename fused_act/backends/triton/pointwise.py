@@ -1,25 +1,14 @@
-"""The pointwise kernel: every op, forward and backward, in every layout.
+"""The pointwise kernel: every op, forward and backward, in every layout."""
 
-It is launched from Python, or by the C++ registry from an ``Entry``.
-"""
+from functools import partial
+from typing import Any
 
-import math
-from collections.abc import Sequence
-from typing import Any, NamedTuple
-
-import torch
 import triton
 import triton.language as tl
 
 from fused_act.backends import tiling
-from fused_act.backends.problems import (
-    Launcher,
-    PointwiseProblem,
-    Runner,
-    Tensors,
-    is_aligned,
-    runner_for,
-)
+from fused_act.backends.launches import Recipe, in_order
+from fused_act.backends.problems import PointwiseProblem, Runner, Tensors, all_aligned, runner_for
 from fused_act.backends.triton import driver, launch
 from fused_act.backends.triton.access import load, locate, row_program, store
 
@@ -66,15 +55,13 @@ def pointwise(
 
 
 def prepare(problem: PointwiseProblem) -> Runner:
-    return runner_for(problem, _launcher)
+    return runner_for(partial(recipe, problem), problem.device)
 
 
-def _launcher(
-    problem: PointwiseProblem, inputs: Tensors, outputs: Tensors, aligned: bool
-) -> Launcher:
+def recipe(problem: PointwiseProblem, inputs: Tensors, outputs: Tensors) -> Recipe:
     tiles = tiling.tile(problem, inputs, outputs)
-    arguments, build = specialize(problem, tiles, inputs, outputs, aligned)
-    return driver.launcher(arguments, build, tiles.grid, problem.device)
+    kernel = specialize(problem, tiles, inputs, outputs, all_aligned(inputs, outputs))
+    return Recipe([driver.step(*kernel, tiles.grid, problem.device, *in_order(inputs, outputs))])
 
 
 def specialize(
@@ -87,59 +74,3 @@ def specialize(
     ragged = aligned and not tiles.row_sizes and tiles.width % tiles.divisor != 0
     shared = launch.shared_arguments(problem, tiles, inputs, outputs, aligned)
     return (*shared, driver.Constant(ragged)), driver.Build(pointwise, tiles.threads)
-
-
-class Extent(NamedTuple):
-    """``fixed + per_row * rows``. An entry serves other numbers of rows than it was made for."""
-
-    fixed: int
-    per_row: int = 0
-
-
-class Entry(NamedTuple):
-    kernel: driver.RawKernel
-    inputs: Sequence[int]  # the position of each among the call's tensors
-    outputs: Sequence[tuple[torch.dtype, Sequence[int], Sequence[int]]]  # a row's sizes and strides
-    parameters: Sequence[Extent]  # those after the pointers, each in 64 bits
-    # The grid, as `Tiling.grid` has it.
-    width: Extent
-    height: Extent
-    tile_width: int
-    tile_height: int
-    max_grid_height: int
-
-
-def describe(
-    problem: PointwiseProblem,
-    inputs: Tensors,
-    outputs: Tensors,
-    positions: Sequence[int],
-    row_dims: int,
-) -> Entry | None:
-    """The first ``row_dims`` dimensions are the rows, which are outermost in every tensor."""
-    aligned = all(map(is_aligned, (*inputs, *outputs)))
-    tiles = tiling.tile(problem, inputs, outputs)
-    arguments, build = specialize(problem, tiles, inputs, outputs, aligned)
-    kernel = driver.raw_kernel(arguments, build, problem.device)
-    if kernel is None:
-        return None
-
-    def growing(size: int) -> Extent:
-        return Extent(0, size // math.prod(problem.shape[:row_dims]))
-
-    # The kernel's last arguments are its sizes, of which the first holds all of the rows.
-    sizes = (*tiles.row_sizes, tiles.width)
-    extents = [growing(sizes[0]), *map(Extent, sizes[1:])]
-    parameters, hidden = [*map(Extent, kernel.words)], len(driver.HIDDEN_WORDS)
-    parameters[-len(sizes) - hidden : -hidden] = extents
-    return Entry(
-        kernel,
-        positions,
-        [(t.dtype, t.shape[row_dims:], t.stride()[row_dims:]) for t in outputs],
-        parameters,
-        extents[-1],
-        growing(math.prod(tiles.row_sizes)) if tiles.row_sizes else Extent(1),
-        tiles.columns,
-        tiles.rows,
-        tiling.MAX_GRID_HEIGHT,
-    )

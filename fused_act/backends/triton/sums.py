@@ -7,6 +7,7 @@ Nor do strides have any part in the order of a sum.
 import dataclasses
 import math
 from collections.abc import Sequence
+from functools import partial
 from typing import Any, TypeVar
 
 import torch
@@ -14,12 +15,13 @@ import triton
 import triton.language as tl
 
 from fused_act.backends import devices, tiling
+from fused_act.backends.launches import Grid, Growing, Recipe, ceil_div, in_order, whole
 from fused_act.backends.problems import (
-    Launcher,
     PointwiseProblem,
     Role,
     Runner,
     Tensors,
+    all_aligned,
     runner_for,
 )
 from fused_act.backends.triton import driver, launch, totals
@@ -164,21 +166,38 @@ def _tile(problem: PointwiseProblem) -> tuple[tiling.Bucket, int]:
     return tiling.Bucket(max(least, columns), threads), columns
 
 
-def _grid(problem: PointwiseProblem, rows: int, columns: int) -> tuple[int, int, int]:
-    column_tiles = tiling.ceil_div(problem.shape[-1], columns)
-    row_tiles = tiling.ceil_div(math.prod(problem.shape[:-1]), rows)
+def _most_rows(problem: PointwiseProblem) -> int:
+    """The registry shares a recipe between row counts that round up to the same power of two."""
+    return tiling.next_power_of_two(math.prod(problem.shape[:-1]))
+
+
+def _grid(problem: PointwiseProblem, rows: int, columns: int) -> Grid:
+    column_tiles = ceil_div(problem.shape[-1], columns)
+    row_tiles = ceil_div(_most_rows(problem), rows)
     resident = _PROGRAMS_PER_PROCESSOR * devices.processors_of(problem.device)
     height = min(row_tiles, max(1, resident // column_tiles))
     if not _sums_down_columns(problem):
-        height = max(height, tiling.ceil_div(row_tiles, _SHORT_STEPS))
-    return tiling.grid(column_tiles, height)
+        height = max(height, ceil_div(row_tiles, _SHORT_STEPS))
+    return Grid(column_tiles, height)
+
+
+def _joined_dimensions(problem: PointwiseProblem) -> int:
+    """An image's height and width become one row, if no tensor tells them apart."""
+    roles, rank = problem.input_roles, len(problem.shape)
+    if any(role.packed or role.one_per in ("row", "column") for role in roles):
+        return 0
+    return min(rank - 2, *(-1 - role.channel if role.channel else rank for role in roles))
+
+
+def recipe_if_direct(problem: PointwiseProblem, inputs: Tensors, outputs: Tensors) -> Recipe | None:
+    """None if the tensors must be reshaped first, or if x does not show the number of rows."""
+    direct = _joined_dimensions(problem) < 2 and inputs[0].shape[:-1] == problem.shape[:-1]
+    return _recipe(problem, inputs, outputs) if direct else None
 
 
 def prepare(problem: PointwiseProblem) -> Runner:
-    """Joins an image's height and width into one row, if no tensor tells them apart."""
-    roles, rank = problem.input_roles, len(problem.shape)
-    joined = min(rank - 2, *(-1 - role.channel if role.channel else rank for role in roles))
-    if joined < 2 or any(role.packed or role.one_per in ("row", "column") for role in roles):
+    roles, joined = problem.input_roles, _joined_dimensions(problem)
+    if joined < 2:
         return _prepare(problem)
     shifted = [
         role._replace(channel=role.channel + joined - 1) if role.channel else role
@@ -203,61 +222,70 @@ def prepare(problem: PointwiseProblem) -> Runner:
 
 
 def _prepare(problem: PointwiseProblem) -> Runner:
+    return runner_for(partial(_recipe, problem), problem.device)
+
+
+def _partials(problem: PointwiseProblem, outputs: Tensors, first: int) -> list[totals.Partials]:
+    """Those along the rows, and then those down the columns. ``first`` names the first output."""
     (size, columns), roles = _tile(problem), problem.output_roles
-    column_tiles, *programs = _grid(problem, size.elements // columns, columns)
-    _, along, down = _grouped(roles, roles)
-    rows, height = math.prod(problem.shape[:-1]), math.prod(programs) * size.elements // columns
-    sizes = {"row": rows, "tensor": 1}
-    widths = [sizes.get(role.one_per or "") or problem.shape[role.channel] for role in along]
-    shapes = [(column_tiles * rows // width, width) for width in widths]
-    shapes += [(height, problem.shape[-1] * (1 + role.packed)) for role in down]
-    run_kernel = runner_for(problem, _launcher)
-    add_up = totals.prepare(problem, shapes)
+    column_tiles, *programs = _grid(problem, size.elements // columns, columns).programs
+    rows, most = math.prod(problem.shape[:-1]), _most_rows(problem)
 
-    def run(inputs: Tensors, outputs: Tensors) -> None:
-        whole, along, down = _grouped(outputs, roles)
-        partials = totals.allocate(shapes, problem.device)
-        run_kernel(inputs, whole + partials)
-        add_up(partials, along + down)
+    def shape(role: Role) -> tuple[int, int]:
+        if role.one_per == "column":
+            height = math.prod(programs) * size.elements // columns
+            return height, problem.shape[-1] * (1 + role.packed)
+        if role.one_per == "row":
+            return column_tiles, Growing.of(rows, most)
+        width = problem.shape[role.channel] if role.channel else 1
+        return Growing.of(column_tiles * rows // width, column_tiles * most // width), width
 
-    return run
+    _, along, down = _grouped(range(len(roles)), roles)
+    return [
+        totals.Partials(f"partials[{i}]", *shape(roles[i]), first + i, outputs[i].dtype)
+        for i in along + down
+    ]
 
 
-def _by_row(problem: PointwiseProblem, partial: torch.Tensor, role: Role) -> torch.Tensor:
+def _by_row(problem: PointwiseProblem, buffer: torch.Tensor, role: Role) -> torch.Tensor:
     """Where each row of the first column tile puts its sum: in its channel's column, if any."""
     sizes = list(problem.shape[:-1])
     if role.one_per != "channel":
-        return partial.view(-1, *sizes)[0]
+        return buffer.view(-1, *sizes)[0]
     sizes.append(sizes.pop(role.channel + 1))
-    return partial.view(-1, *sizes).movedim(-1, role.channel + 1)[0]
+    return buffer.view(-1, *sizes).movedim(-1, role.channel + 1)[0]
 
 
 def _column_sum_view(
-    problem: PointwiseProblem, partial: torch.Tensor, role: Role
+    problem: PointwiseProblem, buffer: torch.Tensor, role: Role
 ) -> tuple[Any, ...]:
-    parts = problem.parts(partial, role)
+    parts = problem.parts(buffer, role)
     view = tiling.View(tuple(int(part.storage_offset()) for part in parts), parts[0].stride())
     return launch.view_argument(view, math.gcd(tiling.VECTOR, problem.shape[-1]))
 
 
-def _launcher(
-    problem: PointwiseProblem, inputs: Tensors, outputs: Tensors, aligned: bool
-) -> Launcher:
-    size, columns = _tile(problem)
-    whole, along, down = _grouped(problem.output_roles, problem.output_roles)
-    stored, partials = outputs[: len(whole)], iter(outputs[len(whole) :])
+def _recipe(problem: PointwiseProblem, inputs: Tensors, outputs: Tensors) -> Recipe:
+    (size, columns), matrices = _tile(problem), _partials(problem, outputs, len(inputs))
+    (sources, targets), aligned = in_order(inputs, outputs), all_aligned(inputs, outputs)
+    targets = _grouped(targets, problem.output_roles)[0] + whole([m.name for m in matrices])
+    full, along, down = _grouped(problem.output_roles, problem.output_roles)
+    stored = _grouped(outputs, problem.output_roles)[0]
+    buffers = [torch.empty(m.height, m.width, dtype=torch.float32, device="meta") for m in matrices]
+    partials = iter(buffers)
     by_row = [_by_row(problem, next(partials), role) for role in along]
-    roles = whole + [Role(one_per="row")] * len(along)
+    roles = full + [Role(one_per="row")] * len(along)
     # A sum along a row is the same in a tile of any height, which one down the columns is not.
     tiles = tiling.tile_rows(problem, inputs, [*stored, *by_row], roles, size, columns, bool(down))
     results = [role for role in problem.output_roles for _ in range(1 + role.packed)]
     arguments = (
-        *launch.shared_arguments(problem, tiles, inputs, outputs, aligned),
+        *launch.shared_arguments(problem, tiles, inputs, stored + buffers, aligned),
         tuple(_column_sum_view(problem, *pair) for pair in zip(partials, down)),
-        Dynamic("i64", 1, math.prod(tiles.row_sizes)),
+        Dynamic("i64", 1, tiles.grid.height),
         Dynamic("i32", 1, -1),
         tuple(Constant(role.one_per in ("column", "tensor")) for role in problem.input_roles),
         *(tuple(map(Constant, group)) for group in _grouped(range(len(results)), results)),
     )
-    build = driver.Build(with_sums, tiles.threads)
-    return driver.launcher(arguments, build, _grid(problem, tiles.rows, columns), problem.device)
+    build, grid = driver.Build(with_sums, tiles.threads), _grid(problem, tiles.rows, columns)
+    step = driver.step(arguments, build, grid, problem.device, sources, targets)
+    rest = totals.recipe(problem, matrices)
+    return Recipe([step, *rest.steps], rest.scratch)

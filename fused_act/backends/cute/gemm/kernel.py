@@ -19,7 +19,8 @@ from fused_act.backends.cute.gemm.fragments import WARPS
 from fused_act.backends.cute.gemm.mainloop import Mainloop
 from fused_act.backends.cute.gemm.pipeline import KernelSegment, Pipeline
 from fused_act.backends.cute.gemm.scheduler import TileScheduler, steps_of
-from fused_act.backends.problems import GemmLaunch, GemmProblem, Operand, Segment
+from fused_act.backends.launches import Growing, Recipe
+from fused_act.backends.problems import GemmProblem, Operand, Segment
 
 _CONSUMERS = 2
 _CONSUMER_WARPS = _CONSUMERS * WARPS
@@ -180,11 +181,11 @@ def _turn_of(consumer: Any) -> dict[str, Any]:
     return {"barrier_id": 1 + consumer, "number_of_threads": 32 * _CONSUMER_WARPS}
 
 
-def prepare(problem: GemmProblem) -> GemmLaunch:
+def prepare(problem: GemmProblem) -> Recipe:
     pointwise, tile = problem.pointwise, tiles.choose(problem)
     m, n = pointwise.shape
     resident = problem.processors // tile.cluster * tile.cluster
-    integers = {"blocks": min(tiles.blocks_needed(problem, tile), resident), "m": m, "n": n}
+    integers = {"blocks": min(tiles.blocks_needed(problem, tile), resident), "m": Growing(m), "n": n}
     operands: dict[str, Operand] = {}
 
     def declare(role: str, operand: Operand, **layout: Any) -> KernelOperand:
@@ -217,6 +218,5 @@ def prepare(problem: GemmProblem) -> GemmLaunch:
         stores_preactivations=problem.stores_preactivations,
     )
     kernel = GemmKernel(tile, segments, epilogue, tuple(operands), tuple(integers))
-    values = list(integers.values())
-    launcher = dsl.launcher(kernel, len(operands), values, pointwise.scalars, pointwise.device)
-    return GemmLaunch(launcher, tuple(operands.values()))
+    places, values = [operand.place for operand in operands.values()], list(integers.values())
+    return Recipe([dsl.step(kernel, places, values, pointwise.scalars, pointwise.device)])

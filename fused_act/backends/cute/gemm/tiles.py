@@ -2,8 +2,8 @@
 
 from typing import NamedTuple
 
+from fused_act.backends.launches import ceil_div
 from fused_act.backends.problems import VECTOR, GemmProblem, Segment
-from fused_act.backends.tiling import ceil_div
 
 TILE_K = 64  # one step of the K loop, and one 128-byte swizzle
 
