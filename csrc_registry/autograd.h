@@ -1,4 +1,4 @@
-// First derivatives in reverse mode. Every other kind is fused_act/ops/pointwise/autograd.py's.
+// A pointwise op's first derivative in reverse mode. Every other kind is left to Python.
 #pragma once
 
 #include <torch/csrc/autograd/custom_function.h>
@@ -15,10 +15,10 @@ struct Derivative {
   std::string backward_name;
   bool saves_output;
   py::object earlier_backward;  // takes a formula's number, and the backward op's arguments
-  const Table& table;
+  const Table<Launch>& table;
 
   variable_list run(int64_t formula, torch::jit::Stack& stack) const {
-    if (formula != table.formula()) {  // the op was defined again after its forward
+    if (formula != table.generation()) {  // the op was defined again after its forward
       const py::gil_scoped_acquire locked;
       return earlier_backward(formula, to_python(stack)).cast<variable_list>();
     }
@@ -47,7 +47,7 @@ struct Activation : torch::autograd::Function<Activation> {
     }
     // In a tuple, or compiled autograd would make the numbers symbolic.
     ctx->saved_data["formula"] = c10::ivalue::Tuple::create(reinterpret_cast<int64_t>(derivative),
-                                                            derivative->table.formula());
+                                                            derivative->table.generation());
     ctx->saved_data["options"] = c10::ivalue::Tuple::create(call->options.vec());
     ctx->saved_data["given"] = std::move(given);
     ctx->saved_data["needed"] = std::move(needed);
@@ -95,14 +95,11 @@ class AutogradKernel final : public Kernel {
  private:
   bool serve(const c10::OperatorHandle& op, c10::DispatchKeySet keys,
              torch::jit::Stack& stack) override {
-    // Anything else is a mode, a tensor subclass or a torch.func transform.
-    const auto below = (keys & c10::after_autograd_keyset).highestPriorityTypeId();
-    if (below != c10::DispatchKey::CPU && below != c10::DispatchKey::CUDA) return false;
-
+    if (!is_plain(keys)) return false;
     const Call call(schema_, stack);
     bool needs_gradient = false;
     for (const auto& tensor : call.tensors) {
-      if (tensor._fw_grad(/*level=*/0).defined()) return false;
+      if (has_tangent(tensor)) return false;
       needs_gradient |= tensor.requires_grad();
     }
     if (!needs_gradient || !at::GradMode::is_enabled()) {

@@ -11,7 +11,7 @@
 
 namespace fused_act {
 
-using Tensors = c10::SmallVector<at::Tensor, 4>;
+using Tensors = c10::SmallVector<at::Tensor, 8>;
 
 inline bool is_given(const c10::IValue& argument) {
   return argument.isTensor() && argument.toTensor().defined();
@@ -21,8 +21,18 @@ inline bool is_aligned(const at::Tensor& tensor) {
   return reinterpret_cast<uintptr_t>(tensor.const_data_ptr()) % 16 == 0;
 }
 
-// Every schema has its tensors first, ending in the learnable ones, `bias` and `row_scale`.
-// Keyword-only options follow, of which one is `backend`.
+// Whether only the device's kernel lies below autograd: no mode, tensor subclass or transform.
+inline bool is_plain(c10::DispatchKeySet keys) {
+  const auto below = (keys & c10::after_autograd_keyset).highestPriorityTypeId();
+  return below == c10::DispatchKey::CPU || below == c10::DispatchKey::CUDA;
+}
+
+inline bool has_tangent(const at::Tensor& tensor) {
+  return tensor.defined() && tensor._fw_grad(/*level=*/0).defined();
+}
+
+// Every schema has its tensors first. A pointwise op's end in the learnable ones, `bias` and
+// `row_scale`. Keyword-only options follow, of which one is `backend`.
 struct Schema {
   size_t size, tensors = 0, learnable, backend;
 
@@ -36,7 +46,7 @@ struct Schema {
 
 struct Call {
   c10::ArrayRef<c10::IValue> arguments, options;
-  c10::ArrayRef<c10::IValue> slots;  // the tensors, and None for each that is absent
+  c10::ArrayRef<c10::IValue> slots;    // the tensors, and None for each that is absent
   c10::ArrayRef<c10::IValue> vectors;  // the learnable tensors and the bias
   const c10::IValue& row_scale;
   Tensors tensors;  // those that are given
@@ -52,13 +62,17 @@ struct Call {
     }
   }
 
+  bool has_shared_tensors() const {
+    return is_given(row_scale) || std::any_of(vectors.begin(), vectors.end(), is_given);
+  }
+
   bool is_vector(const c10::IValue& slot) const {
     return &slot >= vectors.begin() && &slot < vectors.end();
   }
 };
 
 // The leading dimensions that no vector runs along and all other tensors share, evenly spaced and
-// outermost in memory. A kernel takes their product at run time, so one entry serves every number
+// outermost in memory. A kernel takes their count at run time, so one entry serves every number
 // of tokens near it.
 struct Rows {
   size_t dims = 0;
@@ -121,6 +135,22 @@ struct Bytes {
     add(tensor.device().type());
     add(tensor.device().index());
   }
+
+  void add_option(const c10::IValue& option) {
+    add(option.isNone() || option.isTensor() ? 'N' : 'V');
+    if (option.isDouble()) {
+      add(option.toDouble());
+    } else if (option.isBool()) {
+      add(option.toBool());
+    } else if (option.isString()) {
+      add_all(option.toStringRef());
+    } else if (option.isList()) {
+      add(option.toListRef().size());
+      for (const auto& item : option.toListRef()) add_option(item);
+    } else {
+      TORCH_INTERNAL_ASSERT(option.isNone() || option.isTensor(), option.tagKind(), " has no key");
+    }
+  }
 };
 
 // Everything that a call's checks and its kernel depend on. The op is implied by the table.
@@ -130,6 +160,10 @@ class Key : public Bytes {
     // The size bucket: tiles change only at powers of two, and vectors have up to 8 elements.
     add(c10::llvm::Log2_64_Ceil(call.tensors[0].numel()));
     add(std::gcd(rows.count, int64_t{8}));
+    // The kernel that sums gradients also sizes its grid by the rows, whatever their width.
+    if (const auto sizes = call.tensors[0].sizes(); call.has_shared_tensors() && !sizes.empty()) {
+      add(c10::llvm::Log2_64_Ceil(c10::multiply_integers(sizes.slice(0, sizes.size() - 1))));
+    }
     if (call.vectors.size() > 1) add(rows.dims);  // the rank decides what a learnable one means
     for (const auto& argument : call.arguments) {
       if (is_given(argument)) {
@@ -147,22 +181,6 @@ class Key : public Bytes {
     add(is_aligned(tensor));
     add_all(tensor.sizes().slice(row_dims));
     add_all(tensor.strides().slice(row_dims ? row_dims - 1 : 0));
-  }
-
-  void add_option(const c10::IValue& option) {
-    add(option.isNone() || option.isTensor() ? 'N' : 'V');
-    if (option.isDouble()) {
-      add(option.toDouble());
-    } else if (option.isBool()) {
-      add(option.toBool());
-    } else if (option.isString()) {
-      add_all(option.toStringRef());
-    } else if (option.isList()) {
-      add(option.toListRef().size());
-      for (const auto& item : option.toListRef()) add_option(item);
-    } else {
-      TORCH_INTERNAL_ASSERT(option.isNone() || option.isTensor(), option.tagKind(), " has no key");
-    }
   }
 };
 

@@ -1,65 +1,232 @@
-// The plan of a few tokens' GEMM, as fused_act/ops/gemm/gemm_ops.py has it in Python.
+// The GEMM ops below autograd, as fused_act/ops/gemm/gemm_ops.py has them in Python.
 #pragma once
 
-#include <ATen/ops/empty.h>
-#include <torch/csrc/autograd/python_variable.h>
+#include <ATen/ops/linear.h>
+#include <ATen/ops/matmul.h>
+#include <ATen/ops/mm.h>
+#include <ATen/ops/sum.h>
 
-#include "python.h"
+#include "table.h"
 
 namespace fused_act {
 
-struct GemmPlan {
-  RawKernel kernel;
-  unsigned programs;
-  // Each pointer's tensor, among the arguments or if negative the outputs, and its byte offset.
-  std::vector<std::pair<int, int64_t>> places;
-  std::vector<int64_t> parameters;  // those after the pointers
-  std::vector<std::vector<int64_t>> shapes;  // of the outputs, which are like the first argument
-  py::object in_python;  // for a launch that the driver refuses
+enum GemmKind { kLinearAct, kMlp, kForBackward, kBackward, kBackwardSums, kPairedMatmul };
+// Positions in `MlpOperands`, in `BackwardOperands` and in `PairedOperands`.
+enum : size_t { kX, kWIn, kBIn, kWUp, kBUp, kWOut, kBOut, kMlpOperands };
+enum : size_t { kGrad, kBackwardWeight, kSavedX, kSavedUp };
+enum : size_t { kGateWeight = 1, kGradUp, kUpWeight };
+// Every op's options start with activation, scalars, layout, precision and backend.
+enum : size_t { kBackend = 4, kSharedOptions, kRecompute = 5, kReturnValue = 5, kOutputMask };
+using Options = c10::ArrayRef<c10::IValue>;
 
-  py::object run(const py::tuple& arguments) const {
-    const auto argument = [&](int i) -> const at::Tensor& {
-      return THPVariable_Unpack(PyTuple_GET_ITEM(arguments.ptr(), i));
-    };
-    Tensors outputs;
-    for (const auto& shape : shapes) outputs.push_back(at::empty(shape, argument(0).options()));
-    Words words;
-    for (const auto& [i, offset] : places) {
-      const auto& tensor = i < 0 ? outputs.end()[i] : argument(i);
-      words.push_back(reinterpret_cast<int64_t>(tensor.const_data_ptr()) + offset);
-    }
-    words.append(parameters.begin(), parameters.end());
-    if (!launch(outputs[0].device(), words)) return in_python(arguments);
-    py::list results;
-    for (auto& output : outputs) results.append(std::move(output));
-    return results;
+// As `GemmProblem.m_bucket`.
+inline int64_t bucket_of(int64_t rows) {
+  const int64_t step = rows <= 16 ? 16 : rows <= 1024 ? 32 : 128;
+  return (rows + step - 1) / step * step;
+}
+
+inline at::Tensor as_matrix(const at::Tensor& tensor) {
+  return tensor.dim() == 1 ? tensor.unsqueeze(0) : tensor.flatten(0, -2);
+}
+
+inline at::Tensor with_rows_of(const at::Tensor& matrix, const at::Tensor& like) {
+  if (like.dim() == 2) return matrix;
+  c10::SymDimVector sizes(like.sym_sizes());
+  sizes.back() = matrix.sym_size(1);
+  return matrix.view_symint(sizes);
+}
+
+inline at::Tensor linear(const at::Tensor& x, const at::Tensor& weight, const at::Tensor& bias) {
+  return at::linear(x, weight, bias.defined() ? bias.contiguous() : bias);
+}
+
+// Calls an op from the top of the dispatcher. Tensors that are not given become None.
+inline Tensors call_op(const c10::OperatorHandle& op, c10::ArrayRef<at::Tensor> tensors,
+                       Options options, Options more = {}) {
+  torch::jit::Stack stack(op.schema().arguments().size() - options.size() - more.size());
+  for (size_t i = 0; i < tensors.size(); ++i) {
+    if (tensors[i].defined()) stack[i] = tensors[i];
+  }
+  for (const auto group : {options, more}) stack.insert(stack.end(), group.begin(), group.end());
+  op.callBoxed(stack);
+  if (stack[0].isTensor()) return {std::move(stack[0]).toTensor()};
+  const auto results = stack[0].toTensorVector();
+  return {results.begin(), results.end()};
+}
+
+inline std::vector<c10::IValue> read_options(const c10::OperatorHandle& op, const py::dict& given) {
+  std::vector<c10::IValue> options;
+  for (const auto& argument : op.schema().arguments()) {
+    if (!argument.kwarg_only()) continue;
+    const char* name = argument.name().c_str();
+    options.push_back(given.contains(name) ? torch::jit::toIValue(given[name], argument.type())
+                                           : argument.default_value().value());
+  }
+  return options;
+}
+
+inline c10::OperatorHandle find_op(const std::string& name) {
+  return c10::Dispatcher::singleton().findSchemaOrThrow(name.c_str(), "");
+}
+
+// The pointwise ops that a GEMM op's options name.
+struct PointwiseOps {
+  c10::OperatorHandle forward_op, backward_op;
+  std::vector<c10::IValue> options;  // the forward's, with which the backward's start
+  bool saves_output;
+
+  at::Tensor forward(c10::ArrayRef<at::Tensor> inputs) const {
+    return call_op(forward_op, inputs, options)[0];
   }
 
- private:
-  bool launch(c10::Device device, Words& words) const {
-    const py::gil_scoped_release unlocked;  // a full queue makes the driver wait
-    return kernel.launch(device, {programs, 1, 1}, words);
+  Tensors backward(const at::Tensor& grad, c10::ArrayRef<at::Tensor> saved, bool value) const {
+    Tensors tensors{grad};
+    tensors.append(saved.begin(), saved.end());
+    return call_op(backward_op, tensors, options, {/*output_mask=*/c10::IValue(), value});
   }
 };
 
-inline PyObject* run_gemm_plan(PyObject* capsule, PyObject* arguments) {
-  HANDLE_TH_ERRORS
-  const auto* plan = static_cast<GemmPlan*>(PyCapsule_GetPointer(capsule, nullptr));
-  return plan->run(py::reinterpret_borrow<py::object>(arguments)).release().ptr();
-  END_HANDLE_TH_ERRORS
-}
+// A call that has passed its checks.
+struct GemmEntry {
+  std::optional<Launch> fused;
+};
 
-// Returns a built-in function, which spares each call pybind11's dispatch.
-inline py::object gemm_plan(py::handle kernel, unsigned programs,
-                            std::vector<std::pair<int, int64_t>> places,
-                            std::vector<std::vector<int64_t>> shapes, py::object in_python) {
-  static PyMethodDef method{"plan", run_gemm_plan, METH_O};
-  const py::capsule plan(
-      new GemmPlan{read_kernel(kernel), programs, std::move(places),
-                   kernel.attr("words").cast<std::vector<int64_t>>(), std::move(shapes),
-                   std::move(in_python)},
-      [](void* plan) { delete static_cast<GemmPlan*>(plan); });
-  return py::reinterpret_steal<py::object>(PyCFunction_New(&method, plan.ptr()));
-}
+class Gemms {
+ public:
+  Gemms(py::object make_entry, py::object describe_activation, py::object check_formula,
+        size_t capacity)
+      : make_entry_(std::move(make_entry)),
+        describe_activation_(std::move(describe_activation)),
+        check_formula_(std::move(check_formula)),
+        entries_(capacity),
+        activations_(capacity) {}
+
+  std::vector<c10::OperatorHandle> ops;  // by their kind
+
+  void forget() {
+    entries_.forget();
+    activations_.forget();
+  }
+
+  int64_t generation() const { return entries_.generation(); }
+
+  // Raises if the activation has changed since the forward.
+  void check_formula(int64_t then, Options options) const {
+    if (then == generation()) return;
+    const py::gil_scoped_acquire locked;
+    check_formula_(then, to_python(options));
+  }
+
+  std::shared_ptr<const PointwiseOps> activation(Options options) {
+    Bytes key;
+    const auto shared = options.slice(0, kSharedOptions);
+    for (const auto& option : shared) key.add_option(option);
+    return activations_.find_or_make(key, [&]() -> std::optional<PointwiseOps> {
+      const py::object found = describe_activation_(to_python(shared));
+      if (found.is_none()) return std::nullopt;
+      const auto [forward, backward, given, saves_output] =
+          found.cast<std::tuple<std::string, std::string, py::dict, bool>>();
+      const auto op = find_op(forward);
+      return PointwiseOps{op, find_op(backward), read_options(op, given), saves_output};
+    });
+  }
+
+  // Null if the call is bad or unusual. Makes the operands that have the call's rows dense.
+  std::shared_ptr<const GemmEntry> entry(GemmKind kind, Tensors& operands, Options options,
+                                         bool under_autocast = false) {
+    if (!operands[0].defined() || !operands[0].dim()) return nullptr;
+    const at::DimVector leading(operands[0].sizes().slice(0, operands[0].dim() - 1));
+    const int64_t rows = c10::multiply_integers(leading);
+    Bytes key;
+    key.add(kind), key.add(under_autocast), key.add(bucket_of(rows));
+    for (size_t i = 0; i < operands.size(); ++i) {
+      auto& tensor = operands[i];
+      key.add(tensor.defined());
+      if (!tensor.defined()) continue;
+      if (!tensor.numel()) return nullptr;
+      key.add_kind(tensor);
+      if (has_rows(kind, i)) {
+        const auto sizes = tensor.sizes();
+        if (sizes.size() != leading.size() + 1) return nullptr;
+        if (!std::equal(leading.begin(), leading.end(), sizes.begin())) return nullptr;
+        key.add(sizes.back());
+        if (!tensor.is_contiguous() || !is_aligned(tensor)) {
+          tensor = tensor.clone(at::MemoryFormat::Contiguous);
+        }
+      } else {
+        key.add_all(tensor.sizes()), key.add_all(tensor.strides()), key.add(is_aligned(tensor));
+      }
+    }
+    for (const auto& option : options) key.add_option(option);
+    return entries_.find_or_make(key, [&]() -> std::optional<GemmEntry> {
+      // As a matrix, so that the entry serves every rank.
+      std::vector<at::Tensor> examples(operands.begin(), operands.end());
+      for (size_t i = 0; i < examples.size(); ++i) {
+        if (examples[i].defined() && has_rows(kind, i)) examples[i] = examples[i].view({rows, -1});
+      }
+      const py::object found = make_entry_(int{kind}, examples, to_python(options), under_autocast);
+      if (found.is_none()) return std::nullopt;
+      if (py::isinstance<py::bool_>(found)) return GemmEntry{};
+      return GemmEntry{read_launch(found, rows)};
+    });
+  }
+
+  // The outputs of a checked call. Those of `kMlp` are linear_act's.
+  std::optional<Tensors> run(GemmKind kind, const GemmEntry& entry, const Tensors& operands,
+                             Options options) {
+    if (entry.fused) return entry.fused->run(operands, operands[0].dim() - 1);
+    auto outputs = unfused(kind, operands, options);
+    for (auto& output : outputs) output = output.contiguous();
+    return outputs;
+  }
+
+ private:
+  static bool has_rows(GemmKind kind, size_t position) {
+    if (kind == kPairedMatmul) return position == kGrad || position == kGradUp;
+    return kind >= kBackward ? position != kBackwardWeight : position == kX;
+  }
+
+  Tensors unfused(GemmKind kind, const Tensors& operands, Options options) {
+    if (kind == kPairedMatmul) {
+      auto total = at::mm(as_matrix(operands[kGrad]), operands[kGateWeight]);
+      total.addmm_(as_matrix(operands[kGradUp]), operands[kUpWeight]);
+      return {with_rows_of(total, operands[kGrad])};
+    }
+    const auto pointwise = activation(options);
+    TORCH_CHECK(pointwise, options[0], " was defined again during a call, with other parameters.");
+    if (kind >= kBackward) {
+      const auto saved =
+          c10::ArrayRef<at::Tensor>(operands).slice(kSavedX, 1 + operands[kSavedUp].defined());
+      auto results = pointwise->backward(at::matmul(operands[kGrad], operands[kBackwardWeight]),
+                                         saved, options[kReturnValue].toBool());
+      const bool biased = kind == kBackwardSums && options[kOutputMask].toListRef()[0].toBool();
+      for (size_t i = 0; biased && i < saved.size(); ++i) {
+        results.push_back(as_matrix(results[i]).sum(0));
+      }
+      return results;
+    }
+    Tensors results{linear(operands[kX], operands[kWIn], operands[kBIn])};
+    if (operands[kWUp].defined()) {
+      results.push_back(linear(operands[kX], operands[kWUp], operands[kBUp]));
+    }
+    auto value = pointwise->forward(results);
+    if (kind != kForBackward) results.clear();
+    results.push_back(std::move(value));
+    return results;
+  }
+
+  const py::object make_entry_, describe_activation_, check_formula_;
+  Table<GemmEntry> entries_;
+  Table<PointwiseOps> activations_;
+};
+
+// Set once, before any call. It is never freed, since it holds Python's objects.
+inline Gemms* gemms = nullptr;
+
+// A GEMM's own matmuls run below autograd and autocast.
+struct BelowAutograd {
+  const at::AutoDispatchBelowADInplaceOrView below;
+  const c10::impl::ExcludeDispatchKeyGuard no_autocast{c10::autocast_dispatch_keyset};
+};
 
 }  // namespace fused_act

@@ -1,6 +1,7 @@
 // All that the kernels ask of the interpreter. They run without its lock, and take it here.
 #pragma once
 
+#include <c10/util/bit_cast.h>
 #include <torch/csrc/jit/python/pybind_utils.h>
 
 #include <cstdlib>
@@ -46,41 +47,55 @@ inline py::list to_python(c10::ArrayRef<c10::IValue> arguments) {
   return converted;
 }
 
-inline Extent read_extent(py::handle extent) {
-  return {extent.attr("fixed").cast<int64_t>(), extent.attr("per_row").cast<int64_t>()};
+template <typename Pointer>
+Pointer read_address(py::handle owner, const char* name) {
+  return reinterpret_cast<Pointer>(owner.attr(name).cast<uintptr_t>());
 }
 
-inline RawKernel read_kernel(py::handle kernel) {
-  return {reinterpret_cast<LaunchKernel>(kernel.attr("launch_kernel").cast<uintptr_t>()),
-          reinterpret_cast<void*>(kernel.attr("function").cast<uintptr_t>()),
-          kernel.attr("threads").cast<unsigned>(), kernel.attr("shared_bytes").cast<unsigned>(),
-          kernel.attr("overlapped").cast<bool>()};
+inline std::variant<RawKernel, FfiKernel> read_kernel(py::handle kernel) {
+  void* function = read_address<void*>(kernel, "function");
+  if (py::hasattr(kernel, "launch_kernel")) {
+    return RawKernel{read_address<LaunchKernel>(kernel, "launch_kernel"), function,
+                     kernel.attr("threads").cast<unsigned>(),
+                     kernel.attr("shared_bytes").cast<unsigned>(),
+                     kernel.attr("overlapped").cast<bool>()};
+  }
+  FfiKernel ffi{read_address<decltype(FfiKernel::call)>(kernel, "call"),
+                read_address<decltype(FfiKernel::release)>(kernel, "release"),
+                read_address<void*>(kernel, "make_array"), function};
+  for (const auto scalar : kernel.attr("scalars")) {
+    ffi.scalars.push_back(c10::bit_cast<int64_t>(scalar.cast<double>()));
+  }
+  return ffi;
 }
 
-// Has Python check the call and compile its kernel. Null if the call is not one Triton kernel.
-inline std::shared_ptr<const Launch> compile(const py::object& make_entry, const Call& call,
-                                             const Rows& rows) {
-  const py::gil_scoped_acquire locked;
-  const py::object entry = make_entry(to_python(call.arguments), rows.dims);
-  if (entry.is_none()) return nullptr;
-
-  const auto number = [&](const char* name) { return entry.attr(name).cast<int64_t>(); };
-  auto launch = std::make_shared<Launch>();
-  launch->kernel = read_kernel(entry.attr("kernel"));
-  launch->inputs = entry.attr("inputs").cast<std::vector<size_t>>();
+// Reads what `entry_of` in fused_act/integrations/registry_kernels.py made for that many rows.
+inline Launch read_launch(const py::tuple& entry, int64_t rows) {
+  const py::object layouts = entry[0], steps = entry[2], growing = entry[3];
+  const auto extent = [&](py::handle size) {
+    const auto value = size.cast<int64_t>();
+    if (!py::isinstance(size, growing)) return Extent{value, 0};
+    TORCH_INTERNAL_ASSERT(value % rows == 0, value, " is no multiple of ", rows, " rows");
+    return Extent{0, value / rows};
+  };
   using Sizes = std::vector<int64_t>;
-  for (const auto output : entry.attr("outputs")) {
-    auto [dtype, sizes, strides] = output.cast<std::tuple<at::ScalarType, Sizes, Sizes>>();
-    launch->outputs.push_back({dtype, sizes, strides});
+  Launch launch{{}, entry[1].cast<Sizes>(), {}};
+  for (const auto layout : layouts) {
+    auto [dtype, has_rows, sizes, strides] =
+        layout.cast<std::tuple<at::ScalarType, bool, Sizes, Sizes>>();
+    launch.outputs.push_back({dtype, has_rows, sizes, strides});
   }
-  for (const auto parameter : entry.attr("parameters")) {
-    launch->parameters.push_back(read_extent(parameter));
+  for (const auto pair : steps) {
+    const auto [native, places] = pair.cast<std::pair<py::object, decltype(Step::places)>>();
+    const py::tuple grid = native.attr("grid");
+    Step step{read_kernel(native.attr("kernel")),
+              places,
+              {},
+              {extent(grid[0]), extent(grid[1]), grid[2].cast<int64_t>(), grid[3].cast<int64_t>(),
+               entry[4].cast<int64_t>()}};
+    for (const auto word : native.attr("words")) step.words.push_back(extent(word));
+    launch.steps.push_back(std::move(step));
   }
-  launch->width = read_extent(entry.attr("width"));
-  launch->height = read_extent(entry.attr("height"));
-  launch->tile_width = number("tile_width");
-  launch->tile_height = number("tile_height");
-  launch->max_grid_height = number("max_grid_height");
   return launch;
 }
 

@@ -1,4 +1,4 @@
-// An op's table of compiled kernels, and the dispatcher's kernel that launches from it.
+// A table of what Python has checked and compiled, and the kernel that launches from it.
 #pragma once
 
 #include <atomic>
@@ -9,43 +9,46 @@
 
 namespace fused_act {
 
+// A null entry means that Python serves such calls.
+template <typename Entry>
 class Table {
  public:
-  Table(py::object make_entry, size_t capacity)
-      : make_entry_(std::move(make_entry)), capacity_(capacity) {}
+  explicit Table(size_t capacity) : capacity_(capacity) {}
 
-  std::shared_ptr<const Launch> find_or_compile(const Call& call, const Rows& rows) {
-    const Key key(call, rows);
+  // `make` returns an optional entry, and runs with the interpreter's lock.
+  template <typename Make>
+  std::shared_ptr<const Entry> find_or_make(const Bytes& key, const Make& make) {
     std::unique_lock lock(mutex_);
-    if (const auto found = launches_.find(key.bytes); found != launches_.end()) {
-      return found->second;
-    }
+    if (const auto found = entries_.find(key.bytes); found != entries_.end()) return found->second;
     // Never held while waiting for the interpreter, whose holder may be waiting for this lock.
-    const int64_t formula = formula_;
+    const int64_t generation = generation_;
     lock.unlock();
-    auto launch = compile(make_entry_, call, rows);
+    std::shared_ptr<const Entry> entry;
+    {
+      const py::gil_scoped_acquire locked;
+      if (std::optional<Entry> made = make()) entry = std::make_shared<Entry>(std::move(*made));
+    }
     lock.lock();
-    if (launches_.size() >= capacity_) launches_.clear();
-    if (formula == formula_) launches_.emplace(key.bytes, launch);
-    return launch;
+    if (entries_.size() >= capacity_) entries_.clear();
+    if (generation == generation_) entries_.emplace(key.bytes, entry);
+    return entry;
   }
 
   // For a new formula. A kernel of the old one that is still being compiled is not entered either.
   void forget() {
     const std::lock_guard lock(mutex_);
-    launches_.clear();
-    ++formula_;
+    entries_.clear();
+    ++generation_;
   }
 
-  // Counts the op's definitions from 0.
-  int64_t formula() const { return formula_; }
+  // Counts the calls of `forget`.
+  int64_t generation() const { return generation_; }
 
  private:
-  const py::object make_entry_;
   const size_t capacity_;
   std::mutex mutex_;
-  std::unordered_map<std::string, std::shared_ptr<const Launch>> launches_;
-  std::atomic<int64_t> formula_ = 0;
+  std::unordered_map<std::string, std::shared_ptr<const Entry>> entries_;
+  std::atomic<int64_t> generation_ = 0;
 };
 
 // What the kernels of one op share.
@@ -53,7 +56,6 @@ struct Served {
   c10::OperatorHandle op;
   Schema schema;
   AmbientBackend ambient;
-  Table table;
 };
 
 // Takes a dispatch key over from an op's Python kernel, to which it leaves all that it cannot do.
@@ -62,7 +64,8 @@ class Kernel : public c10::OperatorKernel {
   Kernel(const Served& served, c10::DispatchKey key)
       : schema_(served.schema),
         python_(served.op.getComputedKernelForDispatchKey(key)),
-        ambient_(served.ambient) {}
+        ambient_(served.ambient),
+        returns_list_(served.op.schema().returns()[0].type()->kind() == c10::TypeKind::ListType) {}
 
   void operator()(const c10::OperatorHandle& op, c10::DispatchKeySet keys,
                   torch::jit::Stack* stack) {
@@ -73,26 +76,7 @@ class Kernel : public c10::OperatorKernel {
   // Replaces the arguments on the stack with the result, or returns false.
   virtual bool serve(const c10::OperatorHandle&, c10::DispatchKeySet, torch::jit::Stack&) = 0;
 
-  const Schema schema_;
-  const c10::SafeKernelFunction python_;
-  const AmbientBackend& ambient_;
-};
-
-class DeviceKernel final : public Kernel {
- public:
-  DeviceKernel(Served& served, c10::DispatchKey key)
-      : Kernel(served, key),
-        table_(served.table),
-        returns_list_(served.op.schema().returns()[0].type()->kind() == c10::TypeKind::ListType) {}
-
- private:
-  bool serve(const c10::OperatorHandle&, c10::DispatchKeySet, torch::jit::Stack& stack) override {
-    const Call call(schema_, stack);
-    if (call.tensors.empty() || !ambient_.settle(schema_, stack)) return false;
-    const Rows rows(call);
-    const auto launch = table_.find_or_compile(call, rows);
-    // Python repeats a refused launch: it gives a new thread its CUDA context, and words any error.
-    auto outputs = launch ? launch->run(call, rows) : std::nullopt;
+  bool finish(torch::jit::Stack& stack, std::optional<Tensors> outputs) const {
     if (!outputs) return false;
     torch::jit::drop(stack, schema_.size);
     if (returns_list_) {
@@ -103,8 +87,34 @@ class DeviceKernel final : public Kernel {
     return true;
   }
 
-  Table& table_;
+  const Schema schema_;
+  const c10::SafeKernelFunction python_;
+  const AmbientBackend& ambient_;
   const bool returns_list_;
+};
+
+class PointwiseKernel final : public Kernel {
+ public:
+  PointwiseKernel(const Served& served, c10::DispatchKey key, Table<Launch>& table,
+                  const py::object& make_entry)
+      : Kernel(served, key), table_(table), make_entry_(make_entry) {}
+
+ private:
+  bool serve(const c10::OperatorHandle&, c10::DispatchKeySet, torch::jit::Stack& stack) override {
+    const Call call(schema_, stack);
+    if (call.tensors.empty() || !ambient_.settle(schema_, stack)) return false;
+    const Rows rows(call);
+    const auto launch = table_.find_or_make(Key(call, rows), [&]() -> std::optional<Launch> {
+      const py::object entry = make_entry_(to_python(call.arguments), rows.dims);
+      if (entry.is_none()) return std::nullopt;
+      return read_launch(entry, rows.count);
+    });
+    // Python repeats a refused launch: it gives a new thread its CUDA context, and words any error.
+    return launch && finish(stack, launch->run(call.tensors, rows.dims));
+  }
+
+  Table<Launch>& table_;
+  const py::object& make_entry_;
 };
 
 }  // namespace fused_act

@@ -11,6 +11,7 @@ import torch
 
 import fused_act as fa
 from fused_act.backends import registry
+from fused_act.patching import forward
 from tests.environment import HAS_GPU, KERNEL_BACKENDS, ON_HOPPER, ROOT, backend_fixture
 
 # pytest rewrites the asserts of a helper module only if it is registered before its first import.
@@ -44,6 +45,8 @@ def pytest_runtest_setup(item):
 def _same_start(monkeypatch):
     torch.manual_seed(0)
     monkeypatch.delenv("FUSED_ACT_BACKEND", raising=False)
+    # On a GPU, a patched block would leave the tests' small calls to its own forward.
+    monkeypatch.setattr(forward, "_HOST_BOUND_WORK", 0)
     # Workers share the cores, and the interpreter is single-threaded anyway.
     torch.set_num_threads(1)
 

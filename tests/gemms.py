@@ -17,12 +17,12 @@ class NamedTensors:
     """The tensors behind a problem's operands."""
 
     def __init__(self):
-        self.tensors = {}
+        self.tensors, self._wholes = {}, {}
 
     def operand(self, tensor, whole=None):
         """``whole`` is the packed tensor of which it is a half."""
         name = str(len(self.tensors))
-        self.tensors[name] = tensor
+        self.tensors[name], self._wholes[name] = tensor, tensor if whole is None else whole
         offset = 0 if whole is None else tensor.storage_offset() - whole.storage_offset()
         return Operand(name, offset * tensor.itemsize, tensor.stride(), True, tensor.dtype)
 
@@ -31,12 +31,8 @@ class NamedTensors:
 
     def launch(self, problem):
         (candidate,) = cute.candidates(problem)
-        launch = candidate.prepare()
-        sources, targets = (
-            tuple(self.tensors[operand.name].data_ptr() for operand in operands)
-            for operands in (launch.sources, launch.targets)
-        )
-        launch.launcher(sources, targets)
+        run = candidate.prepare().bind(list(self._wholes), problem.pointwise.device)
+        run(list(self._wholes.values()))
 
 
 def pretend_hopper(monkeypatch):

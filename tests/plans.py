@@ -16,6 +16,7 @@ def own_plans(op=fa.swiglu):
     def forget():
         op._registration.redefine(op._signature)
         dispatch._plans.clear()
+        dispatch._functions.clear()
 
     forget()
     try:

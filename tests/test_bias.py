@@ -102,7 +102,7 @@ def test_layouts_and_awkward_shapes(form, shape, backend, device):
 @pytest.mark.awkward
 def test_tall_programs_and_a_deep_grid(on_triton, monkeypatch, device):
     monkeypatch.setattr("fused_act.backends.triton.sums._PROGRAMS_PER_PROCESSOR", 1)
-    monkeypatch.setattr("fused_act.backends.tiling.MAX_GRID_HEIGHT", 3)
+    monkeypatch.setattr("fused_act.backends.launches.MAX_GRID_HEIGHT", 3)
     for shape, frozen in [((211, 512), ()), ((211, 256), ["bias"]), ((1301, 24), ())]:
         check(SWIGLU, tensors_for(SWIGLU, shape, device), random(shape, device), frozen=frozen)
 

@@ -44,6 +44,7 @@ def assemble(monkeypatch, tmp_path):
         monkeypatch.setattr(devices, "capability_of", lambda device: capability)
         monkeypatch.setattr(devices, "processors_of", lambda device: 132)
         monkeypatch.setattr(dsl, "launcher", launcher)
+        monkeypatch.setattr(dsl, "native_launch", lambda *_: None)  # or the registry would launch
         with own_plans(op), fa.backend("cute"):
             function()
         for assembly in found:

@@ -8,7 +8,7 @@ import pytest
 import torch
 
 import fused_act as fa
-from fused_act.backends import tiling
+from fused_act.backends import launches, tiling
 from fused_act.formula import isolation
 from tests.environment import KERNEL_BACKENDS, skip_without_memory
 from tests.forms import FORMS, SWIGLU, arranged, check_form
@@ -37,7 +37,7 @@ def test_every_tile(form, bucket, width, kernel_backend, fresh_plans, monkeypatc
 def test_row_tiles_spill_into_the_third_grid_dimension(
     kernel_backend, fresh_plans, monkeypatch, device
 ):
-    monkeypatch.setattr(tiling, "MAX_GRID_HEIGHT", 3)
+    monkeypatch.setattr(launches, "MAX_GRID_HEIGHT", 3)
     check_form("gate_up", *random((3, 7, 1024), device))
 
 

@@ -139,7 +139,9 @@ def test_tall_partial_sums_are_added_in_segments(shape, on_triton, device):
     partial = torch.randint(-9, 10, shape, device=device).float()
     problem = forward_call(fa.relu._signature, [partial], {}).problem
     result = torch.empty(shape[1], device=device)
-    totals.prepare(problem, [shape])([partial], [result])
+    recipe = totals.recipe(problem, [totals.Partials("partial", *shape, "result", result.dtype)])
+    later = {name: size for name, size in recipe.scratch.items() if name != "partial"}
+    recipe._replace(scratch=later).bind(["partial", "result"], device)([partial, result])
     assert torch.equal(result, partial.sum(0))
 
 

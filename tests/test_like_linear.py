@@ -95,7 +95,8 @@ class Gemms(Calls):
 
     def __torch_dispatch__(self, function, types, args, kwargs=None):
         name = function.__name__.partition(".")[0]
-        self.count += name in ("mm", "addmm", "addmm_", "_mlp_backward", "mlp")
+        self.count += name in ("mm", "addmm", "addmm_", "mlp") or name.startswith("_mlp_backward")
+        self.count += 2 * (name == "_paired_matmul")
         if name in ("linear_act", "_linear_act_for_backward", "mlp"):
             weights = args[1 : 4 if name != "mlp" else 6 : 2 if name != "mlp" else 4]
             self.count += sum(weight is not None for weight in weights)

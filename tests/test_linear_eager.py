@@ -9,12 +9,9 @@ from fused_act.ops.family import AnyActivationOp
 from fused_act.ops.gemm import dispatch
 from tests.mlps import GELU, Calls, Network, shifted, step
 from tests.oracle import Case
+from tests.plans import own_plans
 
-
-@pytest.fixture(autouse=True, params=["python", pytest.param("native", marks=pytest.mark.native)])
-def _each_fingerprint(request, monkeypatch):
-    if request.param == "python":
-        monkeypatch.setattr(dispatch, "fingerprint", dispatch.fingerprint_in_python)
+pytestmark = pytest.mark.dispatch
 
 
 @pytest.fixture
@@ -60,9 +57,14 @@ def test_a_strided_input_takes_the_same_way_once(kind, dispatched, monkeypatch, 
     def function(x):
         return fa.mlp(x, first.weight, last.weight, first.bias, last.bias, activation="gelu")
 
-    tries, fingerprint = [], dispatch.fingerprint
-    monkeypatch.setattr(dispatch, "fingerprint", lambda t: tries.append(t) or fingerprint(t))
-    value = {"function": function, "layer": layer, "patched": stock}[kind](x)
+    tries, make = [], dispatch._eager_function
+
+    def counted(*arguments):
+        return lambda operands: tries.append(operands) or make(*arguments)(operands)
+
+    monkeypatch.setattr(dispatch, "_eager_function", counted)
+    with own_plans():
+        value = {"function": function, "layer": layer, "patched": stock}[kind](x)
     torch.testing.assert_close(value, expected)
     assert (len(tries), dispatched) == (1, [])
 

@@ -2,8 +2,8 @@
 
 import itertools
 import math
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from typing import Any, Literal, NamedTuple
 
 import torch
@@ -162,6 +162,9 @@ class GemmProblem:
     # gives the numbers of rows, and the kernel writes every element.
     column_sums: tuple[tuple[int, Operand], ...] = ()  # (column_partials, N), with any strides
     row_sums: tuple[tuple[int, Operand], ...] = ()  # (row_partials, M), contiguous
+    # Maps a buffer's name to the name and dtype of the output to which it adds up. The buffers are
+    # then the recipe's scratch. One of row sums adds up to a single number.
+    totals: Mapping[str, tuple[str, torch.dtype]] = field(default_factory=dict)
 
     @property
     def m_bucket(self) -> int:

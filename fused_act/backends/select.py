@@ -156,6 +156,8 @@ def choose_gemm(requested: str, problem: GemmProblem) -> Candidate | None:
     pointwise, automatic = problem.pointwise, requested == "auto"
     if automatic and not fuses_gemms(pointwise.dtype, pointwise.device):
         return None
+    if problem.totals and _why_not("triton", pointwise):  # whose kernel adds up the partial sums
+        return None
     for name, offer in _candidates(requested, problem):
         wins = not automatic or offer.microseconds < problem.unfused_microseconds()
         if wins and not _why_not(name, pointwise):

@@ -1,9 +1,10 @@
 """Puts the C++ registry's kernels in front of a pointwise op's Python ones, and answers misses."""
 
+from collections.abc import Hashable, Sequence
 from functools import partial
 from typing import Any
 
-from fused_act.backends import registry, select
+from fused_act.backends import launches, registry, select
 from fused_act.backends.problems import Tensors
 from fused_act.internals import pytorch
 from fused_act.ops import plans
@@ -12,6 +13,7 @@ from fused_act.ops.pointwise.autograd import through_aten
 from fused_act.ops.pointwise.calls import backward_call
 from fused_act.ops.pointwise.registration import PointwiseForward, PointwiseOp
 from fused_act.ops.pointwise.signature import Signature
+from fused_act.ops.pointwise.staging import staged
 
 
 def connect(op: LibraryOp[Any]) -> None:
@@ -29,9 +31,7 @@ def connect(op: LibraryOp[Any]) -> None:
         derivative,
         capacity=plans.MAX_PLANS,
         learnable=len(op.signature.learnable),
-        scope=select.scope,
-        variable=select.VARIABLE,
-        backend_names=select.BACKEND_NAMES,
+        ambient=module.AmbientBackend(select.scope, select.VARIABLE, select.BACKEND_NAMES),
     )
 
     def redefine(anew: bool) -> None:
@@ -56,14 +56,41 @@ def _earlier_backward(
 
 @pytorch.hidden_from_dynamo
 def _make_entry(op: PointwiseOp, keywords: list[str], arguments: list[Any], row_dims: int) -> Any:
-    """Returns None for a call that is more than one launch of a kernel that the registry knows."""
+    """Returns None for a call that needs more than its kernel's launches."""
     tensors, options = _by_keyword(keywords, arguments)
     call = op.describe(tensors, options)
     problem, outputs = call.problem, call.allocate()
-    if not outputs or any(call.summed(outputs)) or not call.on_one_device:
+    if not outputs or not call.on_one_device:
         return None
     # The registry does not know that F.prelu's weight lies along dimension 1.
     if any(role.channel < row_dims - len(problem.shape) for role in problem.parameter_roles):
         return None
-    describe = select.choose(options["backend"], problem).registry_entry
-    return describe and describe(call.inputs, outputs, call.positions, row_dims)
+    kernel = select.choose(options["backend"], problem)
+    if any(staged(call, outputs, kernel)) or not (recipe := kernel.recipe(call.inputs, outputs)):
+        return None
+    names = [call.positions.index(position) for position in range(len(call.inputs))]
+    names += range(len(names), len(names) + len(outputs))
+    rows = [row_dims if role.one_per in (None, "row") else None for role in problem.output_roles]
+    return entry_of(recipe, names, outputs, rows)
+
+
+def entry_of(
+    recipe: launches.Recipe,
+    names: Sequence[Hashable],
+    outputs: Tensors,
+    row_dims: Sequence[int | None],
+) -> Any:
+    """The recipe as ``read_launch`` in csrc_registry/python.h takes it, or None if it cannot.
+
+    ``names`` are those of the call's tensors and then of the outputs. ``row_dims`` says how many
+    dimensions of each output are the call's rows, and is None for a sum over them.
+    """
+    steps = [step.native() for step in recipe.steps]
+    if not all(steps):
+        return None
+    layouts = [
+        (t.dtype, dims is not None, t.shape[dims:], t.stride()[dims:])
+        for t, dims in zip(outputs, row_dims)
+    ]
+    scratch, places = list(recipe.scratch.values()), recipe.places(names)
+    return layouts, scratch, list(zip(steps, places)), launches.Growing, launches.MAX_GRID_HEIGHT

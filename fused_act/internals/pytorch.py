@@ -73,6 +73,11 @@ def gradients_needed(ctx: Any) -> list[bool]:
     return [need and _will_run(next(nodes)) for need in ctx.needs_input_grad]
 
 
+def version_of(tensor: torch.Tensor) -> int:
+    """Counts the writes to its memory. A tensor from inference mode has no counter."""
+    return 0 if tensor.is_inference() else tensor._version
+
+
 def backward_may_be_split() -> bool:
     """Whether this pass may be the first half of pipelining's split backward."""
     return (

@@ -6,18 +6,18 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
-from torch.compiler import is_dynamo_compiling
 from torch.fx import Graph
 
-from fused_act.backends import aten, select
+from fused_act.backends import aten, registry, select
 from fused_act.internals.pytorch import (
     children,
+    children_of,
     is_exporting,
     modules_are_watched,
     saved_tensors_are_hooked,
 )
 from fused_act.matching import nodes
-from fused_act.nn.fusion import ALONE, BOTH, fusion_level, regular_level
+from fused_act.nn.fusion import ALONE, BOTH, FIRST, fusion_level, regular_level
 from fused_act.ops.definition import Bound
 from fused_act.ops.gemm.dispatch import run_fused
 from fused_act.patching import capture
@@ -26,7 +26,10 @@ from fused_act.patching.guards import Guards, all_hold, same
 from fused_act.patching.rewrite import fuse
 from fused_act.patching.verify import check
 
-_FEW_ELEMENTS = 2**18
+# Below this many tokens × features², a layer's kernels may take less time than their launches do.
+# BERT-base reaches it with 29,000 tokens, and a hidden size of 2048 with 4096.
+_HOST_BOUND_WORK = 2**34
+_DECODE_TOKENS = 64
 
 
 class Program(NamedTuple):
@@ -62,9 +65,33 @@ class PatchedForward:
         fusions = [fusion for program in self.programs for fusion in program.fusions]
         self._whole_mlps = list(map(_whole_mlp, self.programs))
         self._exportable = all(fusion.built_in for fusion in fusions)
-        # Alone, SwiGLU and its like save only one launch.
-        self._may_lose = all(fusion.steps <= 2 for fusion in fusions)
         self._has_gemms = _has_gemms(module, fusions)
+        # Without and with gradients, whether our call can cost the host more than the module's own.
+        self._may_lose = [
+            not (grad and recompute) and all(self._costs_more(f, grad) for f in fusions)
+            for grad in (False, True)
+        ]
+
+    def _costs_more(self, fusion: Fusion, grad: bool) -> bool:
+        """Each step of the subgraph is a launch that we save, and a backward has more of them."""
+        in_python = registry.load().module is None or (self._has_gemms and fusion.is_learnable)
+        if in_python:
+            return fusion.steps <= (4 if grad else 2)
+        return not self._has_gemms and fusion.steps <= (1 if grad else 2)
+
+    def loses(self, x: Any) -> bool:
+        """Whether this eager call is so small that the host's time decides, and ours is longer."""
+        grad = torch.is_grad_enabled()
+        if not self._may_lose[grad] or type(x) is not Tensor or not x.is_cuda or not x.ndim:
+            return False
+        elements, features = x.numel(), x.shape[-1]
+        if elements * features >= _HOST_BOUND_WORK:
+            return False
+        # The decode kernel saves three launches. It must also have run before a graph captures it.
+        decodes = self._has_gemms and not grad and elements <= _DECODE_TOKENS * features
+        if decodes and select.fuses_gemms(x.dtype, x.device):
+            return False
+        return not torch.cuda.is_current_stream_capturing()
 
     def serves(self, module: nn.Module, traces: list[capture.Trace]) -> bool:
         return all(
@@ -75,41 +102,34 @@ class PatchedForward:
         ) and self._has_gemms == _has_gemms(module, self.programs[0].fusions)
 
     def run_whole_mlp(self, module: nn.Module, x: Any) -> Any:
-        """Runs a forward that is one MLP at fusion level BOTH, and else returns None.
+        """Runs a forward that is one activation fused with all its projections, else returns None.
 
         That level implies most of what ``program`` tests, and one token's gain is too small to
         pay for testing it twice.
         """
         whole = self._whole_mlps[1 if module.training else 0]
         # A checkpoint must record each choice, as ``program`` and the fusion do.
-        if whole is None or saved_tensors_are_hooked() or self._declines(x):
+        if whole is None or saved_tensors_are_hooked() or self._needs_plain_export():
             return None
-        names, bindings_hold, guards, arguments = whole
+        fusion, names, bindings_hold, guards, arguments = whole
         if bindings_hold() and all_hold(guards, module):
-            level, operands = fusion_level(children(module, names), x)
-            if level == BOTH:
+            if fusion.last:
+                level, operands = fusion_level(children(module, names), x)
+            else:
+                level, operands = fusion_level([*map(children_of(module).get, names), None], x)
+            if level == (BOTH if fusion.last else FIRST) and fusion.admits(operands):
                 return run_fused(operands, *arguments)
         return None
 
-    def program(self, module: nn.Module, inputs: tuple[Any, ...]) -> Program | None:
+    def program(self, module: nn.Module) -> Program | None:
         """None if this call needs the module's own forward."""
-        if any(map(self._declines, inputs)) or modules_are_watched():
+        if self._needs_plain_export() or modules_are_watched():
             return None
         program = self.programs[1 if module.training else 0]
         return program if program.guards.hold(module) else None
 
-    def _declines(self, x: Any) -> bool:
-        if not self._exportable and is_exporting():  # another process would lack an op made here
-            return True
-        # A few tokens of eager inference are bound by the host, where our call costs a launch.
-        if is_dynamo_compiling() or not self._may_lose:
-            return False
-        if torch.is_grad_enabled() or type(x) is not Tensor or not x.is_cuda:
-            return False
-        if self._has_gemms and select.fuses_gemms(x.dtype, x.device):
-            self._may_lose = False  # since even asking takes a tenth of what is saved
-            return False
-        return x.numel() <= _FEW_ELEMENTS and not torch.cuda.is_current_stream_capturing()
+    def _needs_plain_export(self) -> bool:
+        return not self._exportable and is_exporting()  # another process would lack an op made here
 
     def __reduce__(self) -> tuple[Any, ...]:
         """A copy or a pickle keeps only the request, and its module is recognised anew."""
@@ -138,11 +158,14 @@ def patched_forward(
 
 def _whole_mlp(program: Program) -> Any:
     fusion, guards = program.fusions[0], program.guards
-    if not program.is_one_call or not fusion.names or fusion.match.op._signature.learnable:
+    if not program.is_one_call or not (names := fusion.names) or fusion.is_learnable:
         return None
-    bound = Bound(fusion.match.op, fusion.options)
-    arguments = bound, fusion.layout or "gate_up", fusion.recompute, fusion.accepts
-    return fusion.names, guards.bindings_hold, guards.without_projections(fusion.names), arguments
+    bound, recompute = (
+        Bound(fusion.match.op, fusion.options),
+        fusion.recompute and bool(fusion.last),
+    )
+    arguments = bound, fusion.layout or "gate_up", recompute, fusion.accepts
+    return fusion, names, guards.bindings_hold, guards.without_projections(names), arguments
 
 
 def _has_gemms(module: nn.Module, fusions: list[Fusion]) -> bool:

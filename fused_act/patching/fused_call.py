@@ -45,6 +45,10 @@ class Fusion:
     def built_in(self) -> bool:
         return self.match.op._signature.formula.built_in
 
+    @property
+    def is_learnable(self) -> bool:
+        return bool(self.match.op._signature.learnable)
+
     def layers(self, module: nn.Module) -> list[Any]:
         return [path and fetch(module, path) for path in (*self.firsts, self.last)]
 
@@ -54,10 +58,15 @@ class Fusion:
 
     @property
     def names(self) -> tuple[str, ...] | None:
-        """The projections' names, if it is an MLP of the module's own children."""
-        paths = [*self.firsts, self.last or ()]
+        """The projections' names, if it has first ones, and all are the module's own children."""
+        paths = [*self.firsts, *filter(None, [self.last])]
         is_flat = self.firsts and all(len(path) == 1 for path in paths)
         return tuple(name for (name,) in paths) if is_flat else None
+
+    def admits(self, operands: MlpOperands) -> bool:
+        """The tests that the op's own checks do not imply. Most fusions have none."""
+        unrestricted = self.width is None and (self.last or not self.recast_on)
+        return bool(unrestricted) or self.accepts(operands)
 
     def accepts(self, operands: MlpOperands) -> bool:
         x, weight = operands.x, operands.w_in
@@ -70,8 +79,8 @@ class Fusion:
     def function(self, arity: int) -> Any:
         """The function takes the module, that many inputs, and the activation's tensors."""
         op, options, layout = self.match.op, self.options, self.layout or "gate_up"
-        fixed = None if op._signature.learnable else Bound(op, options)
-        names = self.names
+        fixed = None if self.is_learnable else Bound(op, options)
+        names = self.names if self.last else None
         restricted = not fixed or self.layout or (self.last is None and self.recast_on)
 
         def fused(module: nn.Module, *operands: Tensor) -> Any:

@@ -34,10 +34,12 @@ def _subclass(base: Any, method: str) -> type[nn.Module]:
             and len(args) + len(kwargs) == len(patched.arguments)
         ):
             inputs = (*args, *map(kwargs.get, patched.arguments[len(args) :])) if kwargs else args
-            y = None if is_dynamo_compiling() else patched.run_whole_mlp(self, inputs[0])
-            if y is not None:
-                return y
-            program = as_in_forward(patched.program(self, inputs), self)
+            if not is_dynamo_compiling():
+                if patched.loses(inputs[0]):
+                    return inherited(self, *args, **kwargs)
+                if (y := patched.run_whole_mlp(self, inputs[0])) is not None:
+                    return y
+            program = as_in_forward(patched.program(self), self)
             if program is not None and all(map(is_dense_float, inputs)):
                 return program.run(self, *inputs)
         return inherited(self, *args, **kwargs)

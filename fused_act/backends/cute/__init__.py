@@ -13,7 +13,8 @@ def candidates(problem: Problem) -> Iterator[Candidate]:
     if isinstance(problem, PointwiseProblem):
         yield Candidate(partial(_prepare, "elementwise", problem))
     elif isinstance(problem, GemmProblem) and tiles.fits(problem):
-        yield Candidate(partial(_prepare, "gemm.kernel", problem), tiles.microseconds(problem))
+        module = "gemm.gradient_totals" if problem.totals else "gemm.kernel"
+        yield Candidate(partial(_prepare, module, problem), tiles.microseconds(problem))
 
 
 def _prepare(module: str, problem: Problem) -> Any:

@@ -139,18 +139,21 @@ def ffi_kernel(function: Any, scalars: Sequence[float]) -> FfiKernel:
     return FfiKernel(call, release, make_array.__chandle__(), function.__chandle__(), scalars)
 
 
-def step(
+def native_launch(
     kernel: DslKernel,
-    places: Sequence[Place],
+    address_count: int,
     integers: Sequence[int],
     scalars: Sequence[float],
     device: torch.device,
-) -> Step:
-    def native() -> NativeLaunch:
-        loaded = _function(kernel, len(places), len(integers), scalars, device)
-        return NativeLaunch(ffi_kernel(*loaded), integers)
+) -> NativeLaunch:
+    loaded = _function(kernel, address_count, len(integers), scalars, device)
+    return NativeLaunch(ffi_kernel(*loaded), integers)
 
-    return Step(launcher(kernel, len(places), integers, scalars, device), places, (), native)
+
+def step(kernel: DslKernel, places: Sequence[Place], *others: Any) -> Step:
+    """The other arguments are the launcher's."""
+    arguments: Any = kernel, len(places), *others
+    return Step(launcher(*arguments), places, (), functools.partial(native_launch, *arguments))
 
 
 @dataclass(frozen=True)

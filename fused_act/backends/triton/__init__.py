@@ -16,8 +16,8 @@ def candidates(problem: Problem) -> Iterator[Candidate]:
         if driver.converts_to(problem.dtype, problem.pointwise.device):
             yield Candidate(partial(fp8.prepare, problem))
     elif problem.shape and any(role.one_per for role in problem.output_roles):
-        recipe = partial(sums.recipe_if_direct, problem)
-        yield Candidate(partial(sums.prepare, problem), sums_gradients=True, recipe=recipe)
+        direct = partial(sums.recipe_if_direct, problem)
+        yield Candidate(partial(sums.prepare, problem), sums_gradients=True, recipe=direct)
     else:
         recipe = partial(pointwise.recipe, problem)
         yield Candidate(partial(pointwise.prepare, problem), recipe=recipe)

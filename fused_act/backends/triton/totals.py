@@ -74,7 +74,9 @@ def recipe(problem: PointwiseProblem, matrices: Sequence[Partials]) -> Recipe:
     if any(each.slabs > 1 for each in matrices):
         shorter = [each._replace(name=f"{each.name}+", height=each.slabs) for each in matrices]
         rest = recipe(problem, shorter)
-        matrices = [a._replace(total=b.name, dtype=torch.float32) for a, b in zip(matrices, shorter)]
+        matrices = [
+            a._replace(total=b.name, dtype=torch.float32) for a, b in zip(matrices, shorter)
+        ]
     arguments = (
         tuple(Dynamic("*fp32", 16) for _ in matrices),
         tuple(Dynamic(POINTER_TYPES[each.dtype], 16) for each in matrices),

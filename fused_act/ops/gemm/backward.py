@@ -7,26 +7,40 @@ One kernel computes the first projections, but autograd sees the graph that F.li
 
 A single weight's ``_Projection`` takes x itself. Each weight joins at a node with one output, and
 each node computes only what this backward pass asks for. Pipelining's split backward needs both.
+
+csrc_registry/gemm_autograd.h records the same graph. A checkpoint may run its forward in one and
+its recomputation in the other, so both must save the same tensors in the same order.
 """
 
 import functools
-import math
+import itertools
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.compiler import is_dynamo_compiling
 
 from fused_act.backends.problems import Tensors
 from fused_act.formula.variants import Formula, Math
 from fused_act.internals import pytorch
 from fused_act.ops.checks import needs_gradient
 from fused_act.ops.encoding import DecodedActivation, op_of
-from fused_act.ops.gemm.gemm_ops import LINEAR_ACT_FOR_BACKWARD, MLP_BACKWARD, GemmOp
-from fused_act.ops.gemm.operands import BackwardOperands, MlpOperands, linear
+from fused_act.ops.gemm import gemm_ops
+from fused_act.ops.gemm.gemm_ops import LINEAR_ACT_FOR_BACKWARD, GemmOp
+from fused_act.ops.gemm.operands import (
+    BackwardOperands,
+    MlpOperands,
+    PairedOperands,
+    as_matrix,
+    linear,
+)
 from fused_act.ops.plans import Options, Plan
 
 # In older versions, holding a Python Function's node does not keep it alive.
-_NODES_OWN_THEMSELVES = torch.__version__ >= "2.14"
+NODES_OWN_THEMSELVES = torch.__version__ >= "2.14"
+# A bias's gradient is summed in the kernel that writes its pre-activation's. It reaches the bias's
+# own node as this attribute of that gradient.
+_COLUMN_SUMS = "_fused_act_column_sums"
 
 
 class _Setup(NamedTuple):
@@ -36,6 +50,7 @@ class _Setup(NamedTuple):
     formula: Formula
     recompute: bool
     weights: int  # of the first projections
+    sums_biases: bool  # whether a bias of theirs requires grad
 
 
 def recorder(
@@ -62,14 +77,15 @@ def recorder(
     project = op.make_plan(example, options) if planned else through_dispatcher
     if frozen:
         return lambda operands: [linear(project(operands)[0], operands.w_out, operands.b_out)]
-    setup = _Setup(options, formula, recompute, len(example.projections))
+    sums_biases = needs_gradient([example.b_in, example.b_up])
+    setup = _Setup(options, formula, recompute, len(example.projections), sums_biases)
     return functools.partial(_forward, setup, project, learnable)
 
 
 def _forward(setup: _Setup, project: Plan, learnable: Tensors, operands: Any) -> list[Tensor]:
     x, w_in, b_in, w_up, b_up, w_out, b_out, _ = operands
     if x.ndim > 2 and not x.is_contiguous():  # F.linear would save a copy too
-        x = _rows(x).view(x.shape)
+        x = as_matrix(x).view(x.shape)
         operands = operands._replace(x=x)
     with torch.set_grad_enabled(False):
         *computed, value = project(operands)
@@ -82,7 +98,8 @@ def _forward(setup: _Setup, project: Plan, learnable: Tensors, operands: Any) ->
         w_up = w_up[...]
         preactivations = computed or [_placeholder(value, w_in) for _ in range(2)]
         if x.requires_grad:
-            preactivations = [*_InputGradient.apply((preactivations, w_in, w_up), x)]
+            known = preactivations, setup.options["backend"], w_in, w_up
+            preactivations = [*_InputGradient.apply(known, x)]
         for i, (w, b) in enumerate(((w_in, b_in), (w_up, b_up))):
             if w.requires_grad or (b is not None and b.requires_grad):
                 source = preactivations[i]
@@ -113,11 +130,11 @@ def _placeholder(like: Tensor, weight: Tensor) -> Tensor:
 
 
 class _InputGradient(pytorch.SingleLevelFunction):
-    """Sums the gate's and the up's share in the second GEMM, where autograd would add a pass."""
+    """Sums the gate's and the up's share in one GEMM, where autograd would add a pass."""
 
     @staticmethod
     def forward(ctx: Any, known: Any, x: Tensor) -> tuple[Tensor, ...]:
-        preactivations, *weights = known
+        preactivations, ctx.backend, *weights = known
         ctx.save_for_backward(*weights)
         ctx.set_materialize_grads(False)
         return tuple(preactivations)
@@ -127,7 +144,10 @@ class _InputGradient(pytorch.SingleLevelFunction):
     def backward(ctx: Any, *grads: Tensor | None) -> tuple[None, Tensor | None]:
         terms = [(g, weight) for g, weight in zip(grads, ctx.saved_tensors) if g is not None]
         with pytorch.without_autocast():
-            return None, _input_gradient(*terms) if terms else None
+            if len(terms) < 2:
+                return None, _input_gradient(*terms[0]) if terms else None
+            operands = PairedOperands(*terms[0], *terms[1])
+            return None, gemm_ops.PAIRED_MATMUL(operands, activation="linear", backend=ctx.backend)
 
 
 class _Projection(pytorch.SingleLevelFunction):
@@ -153,9 +173,9 @@ class _Projection(pytorch.SingleLevelFunction):
         with pytorch.without_autocast():
             return (
                 None,
-                (_input_gradient((grad, weight)) if needs_source else None) if ctx.from_x else grad,
-                _rows(grad).T @ _rows(x) if needs_weight else None,
-                _rows(grad).sum(0) if needs_bias else None,
+                (_input_gradient(grad, weight) if needs_source else None) if ctx.from_x else grad,
+                as_matrix(grad).T @ as_matrix(x) if needs_weight else None,
+                _column_sums(grad) if needs_bias else None,
             )
 
 
@@ -173,7 +193,7 @@ class _Output(pytorch.SingleLevelFunction):
         else:
             saved = tensors[:weights]
         # An empty output, which owns this node once it is unpacked.
-        owner = None if _NODES_OWN_THEMSELVES else saved[0].detach()[:0]
+        owner = None if NODES_OWN_THEMSELVES else saved[0].detach()[:0]
         ctx.save_for_backward(w_out, owner, *tensors[weights:], *saved)
         ctx.set_materialize_grads(False)
         if w_out is None:
@@ -193,7 +213,7 @@ class _Output(pytorch.SingleLevelFunction):
         trainable = needs[setup.weights :]
         learnable, saved = rest[: len(trainable)], rest[len(trainable) :]
         options = {**setup.options, "learnable": learnable}
-        _check_formula(setup.formula, options)
+        check_formula(setup.formula, options)
         w_out_grad = b_out_grad = None
         with pytorch.without_autocast():
             if w_out is None:
@@ -207,7 +227,7 @@ class _Output(pytorch.SingleLevelFunction):
                 gradients, w_out_grad = _through_last_projection(
                     setup, grad, w_out, saved, options, needs, needs_w_out
                 )
-                b_out_grad = _rows(grad).sum(0) if needs_b_out else None
+                b_out_grad = as_matrix(grad).sum(0) if needs_b_out else None
         if owner is not None and pytorch.backward_may_be_split():
             # Between its halves it keeps each node's incoming gradient, but lets the graph go.
             skips_any = needed != list(ctx.needs_input_grad)
@@ -234,7 +254,7 @@ def _activation(options: Options) -> DecodedActivation:
     return DecodedActivation.decode(options, options["learnable"])
 
 
-def _check_formula(then: Formula, options: Options) -> None:
+def check_formula(then: Formula, options: Options) -> None:
     """The GEMM ops know an activation by its name alone."""
     now = op_of(options)._signature.formula
 
@@ -264,30 +284,34 @@ def _through_last_projection(
         *saved, value = LINEAR_ACT_FOR_BACKWARD(MlpOperands(*saved)._replace(after=grad), **options)
         saved = [value] if setup.formula.saves_output else saved
     if any(needs):
-        extras: dict[str, Any] = {"return_value": needs_w_out and value is None}
-        # The pointwise kernel can sum a parameter's gradient, and the GEMM's epilogue cannot.
-        if any(trainable := needs[setup.weights :]):
-            gradients = _activation(options).backward(grad @ w_out, saved, trainable, **extras)
-        else:
-            gradients = MLP_BACKWARD(BackwardOperands(grad, w_out, *saved), **options, **extras)
-        value = gradients.pop() if extras["return_value"] else value
+        return_value = needs_w_out and value is None
+        operands = BackwardOperands(grad, w_out, *saved)
+        # A second derivative needs sums with a history, and Dynamo cannot trace the attribute.
+        biased = setup.sums_biases and not (torch.is_grad_enabled() or is_dynamo_compiling())
+        mask = [biased, *needs[setup.weights :]]
+        op = gemm_ops.MLP_BACKWARD_SUMS if any(mask) else gemm_ops.MLP_BACKWARD
+        extras: Options = {"output_mask": mask} if any(mask) else {}
+        results = iter(op(operands, **options, **extras, return_value=return_value))
+        gradients = [next(results) for _ in saved]
+        value = next(results) if return_value else value
+        for gradient in gradients if biased else ():
+            vars(gradient)[_COLUMN_SUMS] = next(results), pytorch.version_of(gradient)
+        parameters = itertools.compress(options["learnable"], mask[1:])
+        gradients += [result.to(parameter.device) for parameter, result in zip(parameters, results)]
     if not needs_w_out:
         return gradients, None
     value = _activation(options).forward(saved) if value is None else value
-    return gradients, _rows(grad).T @ _rows(value)
+    return gradients, as_matrix(grad).T @ as_matrix(value)
 
 
-def _input_gradient(first: tuple[Tensor, Tensor], *others: tuple[Tensor, Tensor]) -> Tensor:
-    """The sum of ``grad @ weight`` over such pairs."""
-    total = _rows(first[0]) @ first[1]
-    for grad, weight in others:
-        # In place spares a copy, but FlopCounterMode would not count it.
-        add = total.addmm if pytorch.dispatch_modes_active() else total.addmm_
-        total = add(_rows(grad), weight)
-    return total.view(*first[0].shape[:-1], total.shape[-1])
+def _input_gradient(grad: Tensor, weight: Tensor) -> Tensor:
+    return (as_matrix(grad) @ weight).view(*grad.shape[:-1], weight.shape[-1])
 
 
-def _rows(tensor: Tensor) -> Tensor:
-    if tensor.ndim == 2:
-        return tensor
-    return tensor.reshape(math.prod(tensor.shape[:-1]), tensor.shape[-1])
+def _column_sums(grad: Tensor) -> Tensor:
+    """Those that came with the gradient hold unless autograd has added another to it in place."""
+    if not is_dynamo_compiling() and (found := vars(grad).pop(_COLUMN_SUMS, None)):
+        sums: Tensor = found[0]
+        if found[1] == pytorch.version_of(grad):
+            return sums
+    return as_matrix(grad).sum(0)

@@ -5,6 +5,7 @@ of a model's MLPs, the host's caches lose our code, so a call costs by the amoun
 touches. The dispatcher's way into Python alone costs what fusion saves.
 """
 
+import functools
 from collections.abc import Callable, Hashable
 from typing import Any
 
@@ -24,38 +25,13 @@ from fused_act.ops.gemm import backward
 from fused_act.ops.gemm.linear_ops import LINEAR_ACT, MLP
 from fused_act.ops.gemm.operands import MlpOperands
 from fused_act.ops.names import keywords
-from fused_act.ops.plans import Plan, PlanCache, settle
+from fused_act.ops.plans import Options, Plan, PlanCache, settle
 
+# Returns the result, or None for a call that must take the dispatcher's way.
+_EagerFunction = Callable[[MlpOperands], Tensor | None]
+
+_functions = PlanCache[_EagerFunction]()
 _plans = PlanCache[Plan]()
-
-
-def fingerprint_in_python(tensors: tuple[Any, ...]) -> Hashable:
-    """All that a plan depends on. None if a tensor is unusual, or something watches the ops."""
-    if pytorch.ops_are_watched():
-        return None
-    facts: list[Any] = []
-    records = torch.is_grad_enabled()
-    try:
-        for t in tensors:
-            if t is None:
-                facts.append(None)
-            elif (
-                type(t) in ORDINARY
-                and (t.is_cuda or t.is_cpu)
-                and (address := t.data_ptr())
-                and not t.is_neg()
-            ):
-                layout = t.shape, t.stride(), not address % 16
-                facts += layout, t.dtype, t.device, records and t.requires_grad
-            else:
-                return None
-    except RuntimeError:  # a sparse tensor has no address, and a nested one no shape
-        return None
-    return tuple(facts)
-
-
-_registry = registry.load().module
-fingerprint = _registry.fingerprint if _registry else fingerprint_in_python
 
 
 @pytorch.hidden_from_dynamo
@@ -68,25 +44,21 @@ def run_fused(
 ) -> Any:
     """Runs ``mlp``, or ``linear_act`` if there is no w_out.
 
-    It returns None for operands that ``accepts`` refuses. Those that have a plan have passed the
-    op's own checks, and so a repeated call is spared that test.
+    It returns None for operands that ``accepts`` refuses. Those that an eager function takes have
+    passed the op's own checks, and are spared that test.
     """
-    signature, key = bound._op._signature, None
-    eager = not is_dynamo_compiling() and not signature.learnable
-    if eager and (facts := fingerprint(operands)) is not None:
+    signature = bound._op._signature
+    if not is_dynamo_compiling() and not signature.learnable:
         # The repr tells 0.0 from −0.0. A new definition has a new signature.
         own = repr(bound._options) if bound._options else ""
-        key = facts, signature, own, layout, recompute, ambient_backend()
-        if plan := _plans.get(key):
-            return plan(operands)[0]
-    elif eager and _only_autocast_watches(operands):
-        cast = MlpOperands(*autocast.cast_for_matmul(operands, operands.x.device.type))
-        with pytorch.without_autocast():
-            return run_fused(cast, bound, layout, recompute, accepts)
+        key = signature, own, layout, recompute, ambient_backend()
+        if (function := _functions.get(key)) is None:
+            options = settle({**keywords(bound, layout), "recompute": recompute})
+            function = _functions.add(key, _eager_function(key, options))
+        if (value := function(operands)) is not None:
+            return value
     if accepts is not None and not accepts(operands):
         return None
-    if key is not None:
-        return _plans.add(key, _plan(operands, bound, layout, recompute))(operands)[0]
     if any(map(is_wrapper, operands)):
         return run_unfused(operands, bound, layout, recompute)
     options = keywords(bound, layout)
@@ -110,6 +82,59 @@ def run_unfused(
     return recomputed(unfused, operands.x) if recompute else unfused(operands.x)
 
 
+def _eager_function(key: Hashable, options: Options) -> _EagerFunction:
+    if module := registry.load().module:
+        native: _EagerFunction = module.eager_function(options)
+        return native
+    return functools.partial(_in_python, key, options)
+
+
+def _in_python(key: Hashable, options: Options, operands: MlpOperands) -> Tensor | None:
+    if (facts := _fingerprint(operands)) is None:
+        if not _only_autocast_watches(operands):
+            return None
+        cast = MlpOperands(*autocast.cast_for_matmul(operands, operands.x.device.type))
+        with pytorch.without_autocast():
+            return _in_python(key, options, cast)
+    if (plan := _plans.get((key, facts))) is None:
+        op = LINEAR_ACT if operands.w_out is None else MLP
+        try:
+            op.describe(operands, options)
+        except (TypeError, ValueError):  # the op raises it again, unless its caller has another way
+            return None
+        if needs_gradient(operands):
+            plan = backward.recorder(LINEAR_ACT, operands, options, planned=True)
+        else:
+            plan = op.make_plan(operands, options)
+        _plans.add((key, facts), plan)
+    return plan(operands)[0]
+
+
+def _fingerprint(tensors: tuple[Any, ...]) -> Hashable:
+    """All that a plan depends on. None if a tensor is unusual, or something watches the ops."""
+    if pytorch.ops_are_watched() or tensors[0] is None:
+        return None
+    facts: list[Any] = []
+    records = torch.is_grad_enabled()
+    try:
+        for t in tensors:
+            if t is None:
+                facts.append(None)
+            elif (
+                type(t) in ORDINARY
+                and (t.is_cuda or t.is_cpu)
+                and (address := t.data_ptr())
+                and not t.is_neg()
+            ):
+                layout = t.shape, t.stride(), not address % 16
+                facts += layout, t.dtype, t.device, records and t.requires_grad
+            else:
+                return None
+    except RuntimeError:  # a sparse tensor has no address, and a nested one no shape
+        return None
+    return tuple(facts)
+
+
 def _only_autocast_watches(operands: MlpOperands) -> bool:
     """This holds only for an MLP, whose last matmul hides whether autocast widens the value."""
     x = operands.x
@@ -118,13 +143,4 @@ def _only_autocast_watches(operands: MlpOperands) -> bool:
     if not torch.is_autocast_enabled(x.device.type):
         return False
     with pytorch.without_autocast():
-        return fingerprint(operands) is not None
-
-
-def _plan(operands: MlpOperands, bound: Bound, layout: str, recompute: bool) -> Plan:
-    op = LINEAR_ACT if operands.w_out is None else MLP
-    options = settle({**keywords(bound, layout), "recompute": recompute})
-    if not needs_gradient(operands):
-        return op.make_plan(operands, options)
-    op.describe(operands, options)
-    return backward.recorder(LINEAR_ACT, operands, options, planned=True)
+        return _fingerprint(operands) is not None

@@ -1,4 +1,4 @@
-"""An op that is one GEMM with an activation as its epilogue, and the two that a backward uses."""
+"""An op that is one GEMM with an activation as its epilogue, and those that a backward uses."""
 
 import abc
 import dataclasses
@@ -7,19 +7,24 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fused_act.backends import registry, select
-from fused_act.backends.problems import GemmLaunch, is_aligned
+from fused_act.backends import select
+from fused_act.backends.launches import Recipe
+from fused_act.backends.problems import Tensors, is_aligned
+from fused_act.internals import pytorch
 from fused_act.ops.checks import given
 from fused_act.ops.encoding import DecodedActivation
 from fused_act.ops.family import AnyActivationOp
+from fused_act.ops.gemm.call import GemmCall
 from fused_act.ops.gemm.operands import (
     LINEAR_LABELS,
     BackwardOperands,
-    GemmCall,
     MlpOperands,
+    PairedOperands,
+    as_matrix,
     backward_call,
     forward_call,
     linear,
+    paired_call,
 )
 from fused_act.ops.plans import Arguments, Options, Plan
 
@@ -53,7 +58,7 @@ class GemmOp(AnyActivationOp[GemmCall]):
         names = [*self.operands._fields, *call.parameters]
 
         # A copy costs little beside the GEMM, and so strides never change the kernel or a bit.
-        streamed = [names.index(name) for name in (call.a_name, *call.saved)]
+        streamed = [names.index(name) for name in (*call.a, *call.saved)]
         if not all(_is_dense(tensors[i]) for i in streamed):
 
             def copied(tensors: Any) -> Arguments:
@@ -63,12 +68,25 @@ class GemmOp(AnyActivationOp[GemmCall]):
             return lambda tensors: plan(copied(tensors))
 
         outputs = call.allocate()
-        problem = call.gemm_problem(outputs) if outputs[0].numel() else None
-        if kernel := problem and select.choose_gemm(options["backend"], problem):
-            positions = {name: i for i, name in enumerate(names)}
-            positions |= {name: i for i, name in enumerate(call.output_widths, -len(outputs))}
-            return _launching(kernel.prepare(), positions, outputs)
-        return lambda tensors: [t.contiguous() for t in self.unfused(tensors, options)]
+        if (recipe := fused_recipe(call, outputs, options["backend"])) is None:
+            return lambda tensors: [t.contiguous() for t in self.unfused(tensors, options)]
+        run = recipe.bind([*names, *call.output_names], call.first.device)
+        layouts = [(tuple(t.shape), t.stride(), t.dtype) for t in outputs]
+
+        def launch(tensors: Any) -> list[Tensor]:
+            new = tensors[0].new_empty_strided
+            outputs = [new(shape, strides, dtype=dtype) for shape, strides, dtype in layouts]
+            run((*tensors, *outputs))
+            return outputs
+
+        return launch
+
+
+def fused_recipe(call: GemmCall, outputs: Tensors, backend: str) -> Recipe | None:
+    """None leaves the call to cuBLAS and a pointwise kernel. What has a's rows must be dense."""
+    problem = call.gemm_problem(outputs) if outputs[0].numel() else None
+    kernel = None if problem is None else select.choose_gemm(backend, problem)
+    return None if kernel is None else kernel.prepare()
 
 
 def _is_dense(tensor: Any) -> bool:
@@ -79,25 +97,6 @@ def _dense(tensor: Tensor) -> Tensor:
     return tensor if _is_dense(tensor) else tensor.clone(memory_format=torch.contiguous_format)
 
 
-def _launching(kernel: GemmLaunch, positions: dict[str, int], examples: list[Tensor]) -> Plan:
-    """``positions`` locates each operand among the op's tensors or, if negative, its outputs."""
-    places = [(positions[each.name], each.offset) for each in kernel.sources + kernel.targets]
-    shapes, strides = [tuple(t.shape) for t in examples], [t.stride() for t in examples]
-    launch, count = kernel.launcher, len(kernel.sources)
-
-    def plan(tensors: Any) -> list[Tensor]:
-        outputs = [*map(tensors[0].new_empty_strided, shapes, strides)]
-        tensors = (*tensors, *outputs)
-        addresses = tuple([tensors[i].data_ptr() + offset for i, offset in places])
-        launch(addresses[:count], addresses[count:])
-        return outputs
-
-    if kernel.raw and (module := registry.load().module):
-        native: Plan = module.gemm_plan(kernel.raw, kernel.programs, places, shapes, plan)
-        return native
-    return plan
-
-
 class _LinearActForBackward(GemmOp):
     """Returns a pre-activation for each weight, and then the value."""
 
@@ -105,7 +104,7 @@ class _LinearActForBackward(GemmOp):
 
     def describe(self, tensors: Arguments, options: Options) -> GemmCall:
         call = forward_call("linear_act", *self.decode(tensors, options))
-        widths = {f"x @ {name}.T": weight.shape[0] for name, weight in call.b.items()}
+        widths = {f"x @ {name}.T": weight.shape[0] for name, weight in call.b[0].items()}
         return dataclasses.replace(call, output_widths={**widths, **call.output_widths})
 
     def unfused(self, tensors: Arguments, options: Options) -> list[Tensor]:
@@ -120,19 +119,41 @@ class _MlpBackward(GemmOp):
     operands = BackwardOperands
 
     def describe(self, tensors: Arguments, options: Options) -> GemmCall:
-        return backward_call(*self.decode(tensors, options), options.get("return_value", False))
+        return backward_call(*self.decode(tensors, options), options)
 
     def unfused(self, tensors: Arguments, options: Options) -> list[Tensor]:
         (grad, w_out, *saved), activation = self.decode(tensors, options)
-        return_value = options.get("return_value", False)
-        return activation.backward(grad @ w_out, given(*saved), return_value=return_value)
+        saved, return_value = given(*saved), options.get("return_value", False)
+        biased, *trainable = options.get("output_mask", [False])
+        results = activation.backward(grad @ w_out, saved, trainable, return_value=return_value)
+        gradients, value = results[: len(saved)], [results.pop()] if return_value else []
+        biases = [as_matrix(gradient).sum(0) for gradient in gradients if biased]
+        return [*gradients, *value, *biases, *(t.to(grad.device) for t in results[len(saved) :])]
+
+
+class _PairedMatmul(GemmOp):
+    operands = PairedOperands
+
+    def describe(self, tensors: Arguments, options: Options) -> GemmCall:
+        return paired_call(*self.decode(tensors, options))
+
+    def unfused(self, tensors: Arguments, options: Options) -> list[Tensor]:
+        grad, w_in, grad_up, w_up = self.split(tensors)[0]
+        total = as_matrix(grad) @ w_in
+        # In place spares a copy, but FlopCounterMode would not count it.
+        add = total.addmm if pytorch.dispatch_modes_active() else total.addmm_
+        return [add(as_matrix(grad_up), w_up).view(*grad.shape[:-1], total.shape[-1])]
 
 
 LINEAR_ACT_FOR_BACKWARD = _LinearActForBackward(
     f"_linear_act_for_backward({LINEAR_TENSORS}, Tensor? after=None, {OPTIONS}) -> Tensor[]",
     (*LINEAR_FIELDS, "after"),
 )
-MLP_BACKWARD = _MlpBackward(
-    "_mlp_backward(Tensor grad, Tensor w_out, Tensor x, Tensor? up=None, "
-    f"{OPTIONS}, bool return_value=False) -> Tensor[]"
+_BACKWARD = (
+    f"Tensor grad, Tensor w_out, Tensor x, Tensor? up=None, {OPTIONS}, bool return_value=False"
+)
+MLP_BACKWARD = _MlpBackward(f"_mlp_backward({_BACKWARD}) -> Tensor[]")
+MLP_BACKWARD_SUMS = _MlpBackward(f"_mlp_backward_sums({_BACKWARD}, bool[] output_mask) -> Tensor[]")
+PAIRED_MATMUL = _PairedMatmul(
+    f"_paired_matmul(Tensor grad, Tensor w_in, Tensor grad_up, Tensor w_up, {OPTIONS}) -> Tensor"
 )

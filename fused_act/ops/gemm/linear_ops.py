@@ -8,6 +8,7 @@ from fused_act.internals.pytorch import aten_linear
 from fused_act.ops import autocast
 from fused_act.ops.family import Redispatch
 from fused_act.ops.gemm import backward
+from fused_act.ops.gemm.call import GemmCall
 from fused_act.ops.gemm.gemm_ops import (
     LINEAR_ACT_FOR_BACKWARD,
     LINEAR_FIELDS,
@@ -15,13 +16,7 @@ from fused_act.ops.gemm.gemm_ops import (
     OPTIONS,
     GemmOp,
 )
-from fused_act.ops.gemm.operands import (
-    GemmCall,
-    MlpOperands,
-    check_last_projection,
-    forward_call,
-    linear,
-)
+from fused_act.ops.gemm.operands import MlpOperands, check_last_projection, forward_call, linear
 from fused_act.ops.plans import Arguments, Options, Plan
 
 
@@ -43,7 +38,7 @@ class _DifferentiableGemm(GemmOp):
         tensors = (*autocast.cast_for_matmul(operands, device_type), *learnable)
         if self is LINEAR_ACT:  # an MLP's last matmul would narrow a widened value again
             call = self.describe(tensors, options)
-            if autocast.widens(call.activation.variant, call.a.dtype, device_type):
+            if autocast.widens(call.activation.variant, call.first.dtype, device_type):
                 return self.unfused(tensors, options)
         return super().autocast(tensors, options, device_type)
 

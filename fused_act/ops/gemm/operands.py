@@ -1,30 +1,17 @@
-"""The named operands of the GEMM ops, their checks, and their description as a GEMM problem."""
+"""The named operands of the GEMM ops, and their checks."""
 
-import dataclasses
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-import torch
 from torch import Tensor
 
-from fused_act.backends.problems import (
-    GemmProblem,
-    Operand,
-    PointwiseProblem,
-    Role,
-    Segment,
-    Tensors,
-    is_aligned,
-    split,
-)
-from fused_act.formula.variants import Math
 from fused_act.internals.pytorch import aten_linear
-from fused_act.ops.checks import check_float, given, on_two_devices
+from fused_act.ops.checks import check_float, on_two_devices
 from fused_act.ops.encoding import DecodedActivation
-from fused_act.ops.pointwise.calls import parameter_roles
+from fused_act.ops.gemm.call import GemmCall, Named
+from fused_act.ops.plans import Options
 
-_Named = Mapping[str, Tensor]
 # What the schemas of linear_act and its helper call these operands.
 LINEAR_LABELS = {"w_in": "weight", "b_in": "bias", "w_up": "up_weight", "b_up": "up_bias"}
 
@@ -56,92 +43,28 @@ class BackwardOperands(NamedTuple):
     up: Tensor | None = None
 
 
+class PairedOperands(NamedTuple):
+    """x's gradient is ``grad @ w_in + grad_up @ w_up``."""
+
+    grad: Tensor  # (..., K), of the gate's pre-activation
+    w_in: Tensor  # (K, N)
+    grad_up: Tensor
+    w_up: Tensor
+
+
 def linear(x: Tensor, weight: Any, bias: Tensor | None) -> Tensor:
     # With a strided bias, F.linear takes another path on CUDA, which rounds differently.
     result: Tensor = aten_linear(x, weight, None if bias is None else bias.contiguous())
     return result
 
 
-@dataclasses.dataclass(frozen=True)
-class GemmCall:
-    """``a @ b.T`` with an activation, or its derivative, as the epilogue."""
-
-    activation: DecodedActivation
-    a_name: str
-    a: Tensor  # (..., K)
-    b: _Named  # each (N, K), or packed
-    biases: _Named
-    saved: _Named  # what a backward loads
-    n: int
-    output_widths: Mapping[str, int]
-
-    def __post_init__(self) -> None:
-        self._parameter_roles()
-
-    def _parameter_roles(self) -> tuple[Role, ...]:
-        if not self.activation.learnable:
-            return ()
-        variant, shape = self.activation.variant, (*self.a.shape[:-1], self.n)
-        return parameter_roles(variant, self.activation.options, shape, self.a.device)
-
-    @property
-    def parameters(self) -> _Named:
-        return {f"learnable[{i}]": t for i, t in enumerate(given(*self.activation.learnable))}
-
-    def allocate(self) -> list[Tensor]:
-        return [self.a.new_empty((*self.a.shape[:-1], n)) for n in self.output_widths.values()]
-
-    @property
-    def problem(self) -> PointwiseProblem:
-        """The epilogue's part, which fake tensors can describe too."""
-        op, options = self.activation
-        formula = op._signature.formula
-        variant, scalars = formula.select(options)
-        frozen = [False] * len(variant.tensor_names)
-        mask = *[True] * formula.arity, *frozen, "value" in self.output_widths
-        return PointwiseProblem(
-            Math(variant, mask if self.saved else None),
-            scalars,
-            options["layout"] if len(self.saved or self.b) < formula.arity else None,
-            options.get("precision", "accurate"),
-            torch.Size((math.prod(self.a.shape[:-1]), self.n)),
-            self.a.dtype,
-            self.a.device,
-        )
-
-    def gemm_problem(self, outputs: Tensors) -> GemmProblem | None:
-        """None unless each parameter is one number, or one for each column, on a's device."""
-        epilogue, k = self.problem, self.a.shape[-1]
-        for tensor, role in zip(self.parameters.values(), self._parameter_roles()):
-            if role.one_per == "channel" or tensor.device != epilogue.device:
-                return None
-
-        def operands(tensors: _Named, dim: int) -> tuple[Operand, ...]:
-            """N lies along ``dim``. A packed tensor gives two operands."""
-            found = []
-            for name, tensor in tensors.items():
-                views: Tensors = [tensor.view(-1, tensor.shape[-1]) if dim else tensor]
-                if epilogue.layout and tensor.shape[dim] != self.n:
-                    halves = split(views[0].movedim(dim, -1), epilogue.layout)
-                    views = [half.movedim(-1, dim) for half in halves]
-                for view in views:
-                    offset = view.data_ptr() - tensor.data_ptr()
-                    found.append(Operand(name, offset, view.stride(), is_aligned(view), view.dtype))
-            return tuple(found)
-
-        a = Operand(self.a_name, 0, (k, 1), aligned=True, dtype=self.a.dtype)
-        vectors = {name: t.reshape(-1).expand(self.n) for name, t in self.parameters.items()}
-        return GemmProblem(
-            epilogue,
-            segments=(Segment(a, operands(self.b, 0), k),),
-            biases=operands(self.biases, 0),
-            saved=operands(self.saved, -1),
-            parameters=operands(vectors, 0),
-            outputs=operands(dict(zip(self.output_widths, outputs)), -1),
-        )
+def as_matrix(tensor: Tensor) -> Tensor:
+    if tensor.ndim == 2:
+        return tensor
+    return tensor.reshape(math.prod(tensor.shape[:-1]), tensor.shape[-1])
 
 
-def _named(operands: Any, *names: str) -> _Named:
+def _named(operands: Any, *names: str) -> Named:
     return {name: t for name in names if (t := getattr(operands, name)) is not None}
 
 
@@ -162,7 +85,7 @@ def forward_call(name: str, operands: MlpOperands, activation: DecodedActivation
     if biases and (operands.b_in is None or len(biases) != len(weights)):
         raise ValueError(f"{name}: give a bias for each weight, or none.")
     n = _value_width(name, len(weights), weight.shape[0], activation)
-    return GemmCall(activation, "x", x, weights, biases, {}, n, {"value": n})
+    return GemmCall(activation, {"x": x}, [weights], n, {"value": n}, biases)
 
 
 def check_last_projection(operands: Any, n: int) -> None:
@@ -176,7 +99,7 @@ def check_last_projection(operands: Any, n: int) -> None:
 
 
 def backward_call(
-    operands: BackwardOperands, activation: DecodedActivation, return_value: bool
+    operands: BackwardOperands, activation: DecodedActivation, options: Options
 ) -> GemmCall:
     name, grad, saved = "_mlp_backward", operands.grad, _named(operands, "x", "up")
     _check_alike(name, _named(operands, *operands._fields))
@@ -187,11 +110,29 @@ def backward_call(
     _check_shape(name, "w_out", operands.w_out, (grad.shape[-1], n), "grad and x")
     for label, tensor in saved.items():
         _check_shape(name, label, tensor, (*grad.shape[:-1], width), "grad")
-    widths = {f"grad_{label}": width for label in saved} | ({"value": n} if return_value else {})
-    return GemmCall(activation, "grad", grad, {"w_out": operands.w_out.T}, {}, saved, n, widths)
+    widths = {f"grad_{label}": width for label in saved}
+    widths |= {"value": n} if options.get("return_value") else {}
+    weight, sums = {"w_out": operands.w_out.T}, options.get("output_mask", ())
+    call = GemmCall(activation, {"grad": grad}, [weight], n, widths, saved=saved, sums=sums)
+    if "output_mask" in options and len(sums) != 1 + len(call.parameters):
+        raise ValueError(f"{name}: output_mask needs an entry for the bias and for each parameter.")
+    return call
 
 
-def _check_alike(name: str, tensors: _Named) -> None:
+def paired_call(operands: PairedOperands, activation: DecodedActivation) -> GemmCall:
+    name, (grad, w_in, grad_up, w_up) = "_paired_matmul", operands
+    _check_alike(name, _named(operands, *operands._fields))
+    if not grad.ndim or w_in.ndim != 2 or activation.op.__name__ != "_identity":
+        raise ValueError(f"{name}: it takes rows, matrices and activation='linear'.")
+    n = w_in.shape[1]
+    _check_shape(name, "w_in", w_in, (grad.shape[-1], n), "grad")
+    _check_shape(name, "grad_up", grad_up, grad.shape, "grad")
+    _check_shape(name, "w_up", w_up, w_in.shape, "w_in")
+    a, b = _named(operands, "grad", "grad_up"), [{"w_in": w_in.T}, {"w_up": w_up.T}]
+    return GemmCall(activation, a, b, n, {"value": n})
+
+
+def _check_alike(name: str, tensors: Named) -> None:
     (first_label, first), *_ = tensors.items()
     for label, tensor in tensors.items():
         check_float(name, label, tensor)

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 
 from fused_act.backends import devices, select
-from fused_act.backends.problems import Role, Runner, Tensors
+from fused_act.backends.problems import Candidate, Role, Runner, Tensors
 from fused_act.ops.plans import Arguments, Plan
 from fused_act.ops.pointwise.calls import PointwiseCall, sum_like
 
@@ -30,16 +30,18 @@ def make_plan(call: PointwiseCall, example: Arguments, backend: str) -> Plan:
     return plan
 
 
+def staged(call: PointwiseCall, outputs: Tensors, kernel: Candidate) -> list[bool]:
+    """Which gradients the kernel writes at full size and unrounded, to be summed afterwards."""
+    pairs = zip(call.summed(outputs), call.problem.output_roles)
+    return [summed and not (role.one_per and kernel.sums_gradients) for summed, role in pairs]
+
+
 def _runner(call: PointwiseCall, outputs: Tensors, backend: str) -> Runner:
     problem, roles = call.problem, call.problem.output_roles
     kernel = select.choose(backend, problem)
     run: Runner = kernel.prepare()
-    # These gradients are written at full size and unrounded, and then summed.
-    staged = [
-        summed and not (role.one_per and kernel.sums_gradients)
-        for summed, role in zip(call.summed(outputs), roles)
-    ]
-    if call.on_one_device and not any(staged):
+    full_sizes = staged(call, outputs, kernel)
+    if call.on_one_device and not any(full_sizes):
         return run
 
     packed_shape = call.inputs[0].shape
@@ -52,9 +54,9 @@ def _runner(call: PointwiseCall, outputs: Tensors, backend: str) -> Runner:
         return torch.empty(shape, dtype=problem.arithmetic_dtype, device=problem.device)
 
     def run_staged(inputs: Tensors, outputs: Tensors) -> None:
-        targets = list(map(target, outputs, roles, staged))
+        targets = list(map(target, outputs, roles, full_sizes))
         run([devices.moved(tensor, problem.device) for tensor in inputs], targets)
-        for output, result, role, full_size in zip(outputs, targets, roles, staged):
+        for output, result, role, full_size in zip(outputs, targets, roles, full_sizes):
             if result is not output:  # waits only for the gradient of a CPU scalar, as PyTorch does
                 output.copy_(sum_like(result, output, role) if full_size else result)
 
