@@ -156,12 +156,13 @@ struct Bytes {
 // Everything that a call's checks and its kernel depend on. The op is implied by the table.
 class Key : public Bytes {
  public:
-  Key(const Call& call, const Rows& rows) {
+  Key(const Call& call, const Rows& rows, bool is_backward) {
     // The size bucket: tiles change only at powers of two, and vectors have up to 8 elements.
     add(c10::llvm::Log2_64_Ceil(call.tensors[0].numel()));
     add(std::gcd(rows.count, int64_t{8}));
     // The kernel that sums gradients also sizes its grid by the rows, whatever their width.
-    if (const auto sizes = call.tensors[0].sizes(); call.has_shared_tensors() && !sizes.empty()) {
+    const auto sizes = call.tensors[0].sizes();
+    if (is_backward && call.has_shared_tensors() && !sizes.empty()) {
       add(c10::llvm::Log2_64_Ceil(c10::multiply_integers(sizes.slice(0, sizes.size() - 1))));
     }
     if (call.vectors.size() > 1) add(rows.dims);  // the rank decides what a learnable one means

@@ -26,7 +26,9 @@ inline int64_t bucket_of(int64_t rows) {
 }
 
 inline at::Tensor as_matrix(const at::Tensor& tensor) {
-  return tensor.dim() == 1 ? tensor.unsqueeze(0) : tensor.flatten(0, -2);
+  if (tensor.dim() == 2) return tensor;
+  const auto width = tensor.sym_size(-1);  // never 0, since Python serves empty tensors
+  return tensor.reshape_symint({tensor.sym_numel() / width, width});
 }
 
 inline at::Tensor with_rows_of(const at::Tensor& matrix, const at::Tensor& like) {

@@ -104,7 +104,8 @@ class PointwiseKernel final : public Kernel {
     const Call call(schema_, stack);
     if (call.tensors.empty() || !ambient_.settle(schema_, stack)) return false;
     const Rows rows(call);
-    const auto launch = table_.find_or_make(Key(call, rows), [&]() -> std::optional<Launch> {
+    const Key key(call, rows, /*is_backward=*/returns_list_);
+    const auto launch = table_.find_or_make(key, [&]() -> std::optional<Launch> {
       const py::object entry = make_entry_(to_python(call.arguments), rows.dims);
       if (entry.is_none()) return std::nullopt;
       return read_launch(entry, rows.count);

@@ -13,6 +13,7 @@ import fused_act as fa
 from fused_act.backends import registry
 from fused_act.patching import forward
 from tests.environment import HAS_GPU, KERNEL_BACKENDS, ON_HOPPER, ROOT, backend_fixture
+from tests.plans import own_plans
 
 # pytest rewrites the asserts of a helper module only if it is registered before its first import.
 _modules = {f"tests.{path.stem}" for path in ROOT.glob("tests/[!_]*.py")}
@@ -82,6 +83,19 @@ def on_triton(triton_runs):
 @pytest.fixture
 def cute_runs():
     pytest.importorskip("cutlass", reason="needs the CuTe DSL")
+
+
+@pytest.fixture
+def on_hoppers_gemm(triton_runs, cute_runs, monkeypatch):
+    """Selects the GEMM's kernel. Without a GPU, ATen emulates it behind the same launch."""
+    from tests import emulated_gemm
+
+    if not HAS_GPU:
+        emulated_gemm.install(monkeypatch)
+    elif not ON_HOPPER:
+        pytest.skip("needs a Hopper GPU")
+    with own_plans(), fa.backend("cute"):
+        yield
 
 
 backend = backend_fixture("backend", "torch", *KERNEL_BACKENDS)

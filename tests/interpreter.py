@@ -198,6 +198,17 @@ def launch_kernel(config, handle, parameters, _extra):
     return 0
 
 
+_refuse = type(launch_kernel)(lambda *_: 201)
+
+
+def refuse_raw_launches(monkeypatch):
+    """Has the driver refuse the registry's launches, on a GPU too."""
+    real = driver.raw_kernel
+    monkeypatch.setattr(
+        driver, "raw_kernel", lambda *each: real(*each)._replace(launch_kernel=address_of(_refuse))
+    )
+
+
 def _call_inner_function(function, *args, **kwargs):
     with contextlib.ExitStack() as stack:
         if function.fn.__module__.startswith("triton."):  # such as tl.sum, which calls into tl.core

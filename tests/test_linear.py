@@ -238,7 +238,8 @@ def test_frozen_tensors_cost_no_matmul(frozen, matmuls, fused, device):
     network.check(tensors, frozen=frozen)
     with Calls() as calls:
         step(network.ours, tensors, torch.ones(M, K + 8, device=device), frozen)
-    assert sum("mm" in name for name in calls.names) == matmuls
+    paired = calls.names.count("_paired_matmul")
+    assert sum("mm" in name for name in calls.names) + 2 * paired == matmuls
     assert [name for name in calls.names if "linear_act" in name or "mlp" in name] == fused
 
 
@@ -315,7 +316,7 @@ BAD = [
     (lambda: {"activation": "logaddexp"}, ValueError, "Pass a pair of weights"),
     (lambda: {"activation": "swishy"}, ValueError, "Unknown activation 'swishy'.*swiglu"),
     (lambda: {"activation": "softcap"}, TypeError, "cap is required"),
-    (lambda: {"activation": F.silu}, TypeError, "fa.define makes an op"),
+    (lambda: {"activation": torch.sin}, TypeError, "fa.define makes an op"),
     (lambda: {"activation": Subclassed()}, ValueError, "its own forward"),
     (lambda: {"activation": fa.nn.GLU(dim=0)}, ValueError, "other than the last"),
     (lambda: {"activation": fa.nn.GLU(layout="up_gate")}, ValueError, "that layout too"),

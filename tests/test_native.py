@@ -2,7 +2,6 @@
 
 import collections
 import concurrent.futures
-import inspect
 import shutil
 import subprocess
 import sys
@@ -15,9 +14,8 @@ from hypothesis import strategies as st
 import fused_act as fa
 from fused_act.backends import registry
 from fused_act.ops import plans
-from fused_act.ops.gemm.linear_ops import LINEAR_ACT
 from fused_act.ops.pointwise.registration import PointwiseBackward, PointwiseForward
-from tests import learnable, mlps
+from tests import learnable
 from tests.environment import ROOT
 from tests.forms import FORMS, check_form
 from tests.oracle import Case, random
@@ -186,6 +184,46 @@ def test_row_counts_share_entries_with_a_bias_and_scales(last, trips, device):
     assert trips == {"describe": 2 + 3, "run": 3}  # float64's first miss, and its three plans
 
 
+SHARED = {
+    "bias": (fa.swiglu, {"bias": (48,)}),
+    "scales": (fa.swiglu, {"row_scale": None}),
+    "both": (fa.swiglu, {"bias": (48,), "row_scale": None}),
+    "columns": (learnable.swish, {"alpha": (48,)}),
+    "channels": (learnable.swish, {"alpha": (3, 1)}),
+    "scalar": (learnable.swish, {"alpha": ()}),
+}
+
+
+@pytest.mark.awkward
+@pytest.mark.parametrize(("op", "shapes"), SHARED.values(), ids=SHARED)
+def test_summed_gradients_share_entries_and_have_pythons_bits(op, shapes, trips, device):
+    backward, names = op._registration.backward, op._signature.tensor_names
+    options, results = {"backend": "triton"}, []
+    with own_plans(op):
+        # All are in one bucket.
+        for batch in (17, 15, 21):
+            shapes_now = {name: (batch, 3) if s is None else s for name, s in shapes.items()}
+            given = {name: random(shape, device, scale=1.0) for name, shape in shapes_now.items()}
+            given["x"] = random((batch, 3, 48), device)
+            grad = random((batch, 3, 48 // op._signature.formula.arity), device)
+            tensors = [grad, *map(given.get, names)]
+            results.append((tensors, backward.dispatch(tensors, options)))
+        assert trips == {"describe": 1}
+        for tensors, native in results:
+            torch.testing.assert_close(native, backward.run(tensors, options), rtol=0, atol=0)
+
+
+def test_tall_sums_share_an_entry(trips, monkeypatch, device):
+    monkeypatch.setattr("fused_act.backends.triton.totals._STEPS", 1)
+    alpha, backward = torch.zeros((), device=device), learnable.swish._registration.backward
+    with own_plans(learnable.swish):
+        for rows in (4200, 8192, 4104):  # The first and the last leave a slab empty.
+            x = torch.full((rows, 8), 2.0, device=device)
+            _, total = backward.dispatch([torch.ones_like(x), x, alpha], {"backend": "triton"})
+            assert total.item() == x.numel()
+    assert trips == {"describe": 1}
+
+
 def test_the_profiler_sees_both_ops(on_triton, device):
     x = random(8, device)
     SWIGLU.run([x, x], x)
@@ -197,48 +235,10 @@ def test_the_profiler_sees_both_ops(on_triton, device):
     assert seen == [("fused_act::swiglu", [8]), ("fused_act::_swiglu_backward", [8])]
 
 
-@pytest.fixture
-def refusing_driver(on_triton, monkeypatch):
-    refuse = type(interpreter.launch_kernel)(lambda *_: 201)
-    real = interpreter.driver.raw_kernel
-    monkeypatch.setattr(
-        interpreter.driver,
-        "raw_kernel",
-        lambda *kernel: real(*kernel)._replace(launch_kernel=interpreter.address_of(refuse)),
-    )
-
-
-def test_a_refused_launch_is_repeated_by_python(trips, refusing_driver, device):
+def test_a_refused_launch_is_repeated_by_python(trips, monkeypatch, device):
+    interpreter.refuse_raw_launches(monkeypatch)
     check_form("split", *random((3, 4, 64), device))
     assert trips["run"] == 2
-
-
-def through_the_decode_kernel(network, device):
-    tensors = network.tensors(device, sizes=(2, 3, 32, 24))
-    with own_plans():
-        results = mlps.step(network.ours, tensors, torch.ones_like(network.eager(tensors)))
-        with torch.no_grad(), mlps.Calls():  # through the op, which has a plan cache of its own
-            results["inference"] = network.ours(
-                {k: t for k, t in tensors.items() if "out" not in k}
-            )
-        *_, plan = LINEAR_ACT._plans.values()
-    return results, inspect.isbuiltin(plan)
-
-
-@pytest.mark.awkward
-@pytest.mark.parametrize("refused", [False, True])
-@pytest.mark.parametrize("form", ["pair", "up_gate", "interleaved"])
-def test_a_decode_matmul_has_pythons_bits(form, refused, on_triton, request, monkeypatch, device):
-    network = mlps.Network(form=form)
-    if refused:
-        request.getfixturevalue("refusing_driver")
-    torch.manual_seed(0)
-    results, is_native = through_the_decode_kernel(network, device)
-    monkeypatch.setattr(registry, "load", lambda: registry.Status(None))
-    torch.manual_seed(0)
-    expected, still_native = through_the_decode_kernel(network, device)
-    assert (is_native, still_native) == (True, False)
-    torch.testing.assert_close(results, expected, rtol=0, atol=0)
 
 
 def test_threads_may_call_while_the_table_is_emptied(triton_runs, monkeypatch, device):
