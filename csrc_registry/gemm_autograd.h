@@ -66,6 +66,21 @@ class ColumnSums {
   }
 };
 
+// Turns autocast off, and autograd too unless the gradients are differentiated. It must start after
+// the saved tensors are unpacked, since that is when a checkpoint recomputes.
+class BackwardScope {
+ public:
+  explicit BackwardScope(const variable_list& grads) {
+    if (!at::GradMode::is_enabled() && std::none_of(grads.begin(), grads.end(), has_tangent)) {
+      below_.emplace();
+    }
+  }
+
+ private:
+  const c10::impl::ExcludeDispatchKeyGuard no_autocast_{c10::autocast_dispatch_keyset};
+  std::optional<at::AutoDispatchBelowADInplaceOrView> below_;
+};
+
 // Compiled autograd traces each backward. So all that a node saves besides tensors is in one tuple,
 // whose numbers it leaves constant, and which has no list, as it could not hash one.
 template <typename Node>
@@ -84,8 +99,8 @@ struct InputGradient : GemmNode<InputGradient> {
   }
 
   static variable_list backward(AutogradContext* ctx, const variable_list& grads) {
-    const c10::impl::ExcludeDispatchKeyGuard no_autocast(c10::autocast_dispatch_keyset);
     const auto weights = ctx->get_saved_variables();
+    const BackwardScope scope(grads);
     variable_list gradients(4);
     if (grads[0].defined() && grads[1].defined()) {
       gradients[0] =
@@ -117,8 +132,8 @@ struct Projection : GemmNode<Projection> {
     variable_list gradients(4);
     const auto& grad = grads[0];
     if (!grad.defined()) return gradients;
-    const c10::impl::ExcludeDispatchKeyGuard no_autocast(c10::autocast_dispatch_keyset);
     const auto saved = ctx->get_saved_variables();
+    const BackwardScope scope(grads);
     const auto& flags = ctx->saved_data["flags"].toTupleRef().elements();
     const bool from_x = flags[0].toBool(), biased = flags[1].toBool();
     const auto matrix = as_matrix(grad);
@@ -192,8 +207,8 @@ struct ActivationOutput : GemmNode<ActivationOutput> {
     variable_list gradients(setup.weights + 3);
     const bool through_value = grads.size() > 1 && grads[1].defined();
     if (!grads[0].defined() && !through_value) return gradients;
-    const c10::impl::ExcludeDispatchKeyGuard no_autocast(c10::autocast_dispatch_keyset);
     const auto all = ctx->get_saved_variables();
+    const BackwardScope scope(grads);
     const auto& w_out = all[0];
     const Tensors saved(all.begin() + 2, all.end());
     gemms->check_formula(setup.generation, setup.options);

@@ -182,7 +182,6 @@ def fused_calls(module, x):
 
 @contextlib.contextmanager
 def frozen_calls(module):
-    """Frozen, since under no_grad a few tokens on a GPU take the module's own forward."""
     trainable = [parameter for parameter in module.parameters() if parameter.requires_grad]
     for parameter in trainable:
         parameter.requires_grad_(False)

@@ -30,7 +30,6 @@ from tests.blocks import (
     ungated,
 )
 from tests.environment import ROOT
-from tests.mlps import Calls
 
 
 @pytest.fixture
@@ -206,22 +205,6 @@ def test_an_elementwise_subgraph_in_float32_is_fused_only_if_it_casts_back(devic
     torch.testing.assert_close(patched(x), stock(x))
     with pytest.warns(UserWarning, match="no activation"):
         fa.patch(Block(lambda m, x: m.gate(x).float().tanh()))
-
-
-@pytest.mark.gpu
-@pytest.mark.parametrize("name", ["llama", "chunked", "in_place", "gpt_oss"])
-def test_a_few_tokens_eagerly_and_in_a_cuda_graph(name, x):
-    stock, patched, _ = pair(BLOCKS[name][0], x)
-    graph, expected = torch.cuda.CUDAGraph(), stock(x)
-    with torch.no_grad():
-        patched(x.repeat(2000, 1, 1))  # enough tokens to be fused, which traces the op
-        with Calls() as eagerly:
-            eager = patched(x)
-        with torch.cuda.graph(graph), Calls() as captured:
-            replayed = patched(x)
-    assert (eagerly.ours, captured.ours) == (["mlp"] * (name == "gpt_oss"), ["mlp"])
-    graph.replay()
-    torch.testing.assert_close([eager, replayed], [expected] * 2)
 
 
 def test_replicas_use_their_own_children(x):

@@ -10,9 +10,13 @@ from fused_act.matching import LeftAlone
 from fused_act.patching import survey, swap
 from fused_act.patching.outcome import outcome_of
 
+_BUILD_THE_REGISTRY = "To fuse small calls too, build the registry: python -m fused_act build"
+
 
 class Report:
     """``patched`` lists the names of the fused modules; ``skipped`` maps others' to the reason."""
+
+    _needs_registry = False
 
     def __init__(self) -> None:
         self.patched: list[str] = []
@@ -30,7 +34,8 @@ class Report:
             for (pattern, outcome), names in groups.items()
         ]
         width = max(len(row[0]) for row in rows)
-        return "\n".join(f"{names:{width}}  {count:>5}  {what}" for names, count, what in rows)
+        lines = [f"{names:{width}}  {count:>5}  {what}" for names, count, what in rows]
+        return "\n".join(lines + [_BUILD_THE_REGISTRY] * self._needs_registry)
 
 
 def patch(model: nn.Module, *, recompute: bool = False) -> Report:
@@ -44,7 +49,8 @@ def patch(model: nn.Module, *, recompute: bool = False) -> Report:
     for name, module in model.named_modules():
         if method := survey.method_of(module):
             try:
-                outcome = outcome_of(module, swap.install(module, method, recompute))
+                patched = swap.install(module, method, recompute)
+                outcome = outcome_of(module, patched)
             except LeftAlone as reason:
                 if survey.is_block(module):
                     is_attention = survey.is_attention(module)
@@ -55,6 +61,7 @@ def patch(model: nn.Module, *, recompute: bool = False) -> Report:
                 report.patched.append(name)
                 report._fusions[name] = outcome.text
                 recomputes |= outcome.recomputes
+                report._needs_registry |= patched.needs_registry(module)
         elif survey.has_mlp_of_parameters(module):
             report.skipped[name] = "it does its own matmuls, without nn.Linear: call fa.mlp there"
         elif survey.has_mlp_of_convolutions(module):

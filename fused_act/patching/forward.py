@@ -93,6 +93,12 @@ class PatchedForward:
             return False
         return not torch.cuda.is_current_stream_capturing()
 
+    def needs_registry(self, module: nn.Module) -> bool:
+        """Whether some calls run the module's own forward only because the registry is missing."""
+        on_gpu = any(parameter.is_cuda for parameter in module.parameters())
+        declines = _HOST_BOUND_WORK > 0 and self._has_gemms and self._may_lose[True]
+        return on_gpu and declines and registry.load().module is None
+
     def serves(self, module: nn.Module, traces: list[capture.Trace]) -> bool:
         return all(
             nodes.spelling(graph) == spelling
