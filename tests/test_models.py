@@ -191,8 +191,9 @@ def test_saving_pickling_and_exporting_load_in_a_new_process(python, tmp_path):
     torch.save((patched, program.getvalue(), tokens, patched(tokens)[0]), tmp_path / "saved")
     printed = python(
         f"""
-        import io, torch
+        import io, sys, torch
         model, program, tokens, logits = torch.load({str(tmp_path / "saved")!r}, weights_only=False)
+        sys.modules["fused_act.patching.forward"]._HOST_BOUND_WORK = 0  # as in this process
         exported = torch.export.load(io.BytesIO(program)).module()
         print([torch.equal(each(tokens)[0], logits) for each in (model, exported)])
         """
