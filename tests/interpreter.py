@@ -146,12 +146,7 @@ swallowed_errors = []
 def _raw_kernel(arguments, build, device):
     _raw_kernels.append((arguments, build, device))
     return driver.RawKernel(
-        address_of(launch_kernel),
-        len(_raw_kernels) - 1,
-        build.threads,
-        0,
-        build.overlapped,
-        driver.words(arguments),
+        address_of(launch_kernel), len(_raw_kernels) - 1, build.threads, 0, build.overlapped
     )
 
 
@@ -201,6 +196,17 @@ def launch_kernel(config, handle, parameters, _extra):
         swallowed_errors.append(error)
         return 1
     return 0
+
+
+_refuse = type(launch_kernel)(lambda *_: 201)
+
+
+def refuse_raw_launches(monkeypatch):
+    """Has the driver refuse the registry's launches, on a GPU too."""
+    real = driver.raw_kernel
+    monkeypatch.setattr(
+        driver, "raw_kernel", lambda *each: real(*each)._replace(launch_kernel=address_of(_refuse))
+    )
 
 
 def _call_inner_function(function, *args, **kwargs):

@@ -21,7 +21,8 @@ from fused_act.backends.cute.gemm.mainloop import Mainloop
 from fused_act.backends.cute.gemm.pipeline import KernelSegment, Pipeline
 from fused_act.backends.cute.gemm.scheduler import TileScheduler, steps_of
 from fused_act.backends.cute.gemm.tiles import WARPS
-from fused_act.backends.problems import GemmLaunch, GemmProblem, Operand, Segment
+from fused_act.backends.launches import Growing, Recipe
+from fused_act.backends.problems import GemmProblem, Operand, Segment
 
 _CONSUMER_REGISTERS, _PRODUCER_REGISTERS = {2: 240, 3: 160}, 24  # by the number of consumers
 _SHARED_BYTES = 227 * 1024
@@ -192,11 +193,12 @@ def _arithmetic_of(problem: GemmProblem) -> Arithmetic:
     return arithmetic
 
 
-def prepare(problem: GemmProblem) -> GemmLaunch:
+def prepare(problem: GemmProblem) -> Recipe:
     pointwise, tile = problem.pointwise, tiles.choose(problem)
     m, n = pointwise.shape
     resident = problem.processors // tile.cluster * tile.cluster
-    integers = {"blocks": min(tiles.blocks_needed(problem, tile), resident), "m": m, "n": n}
+    blocks = min(tiles.blocks_needed(problem, tile), resident)
+    integers = {"blocks": blocks, "m": Growing(m), "n": n}
     operands: dict[str, Operand] = {}
     integers["band"] = tiles.band(problem, tile)
 
@@ -240,6 +242,5 @@ def prepare(problem: GemmProblem) -> GemmLaunch:
         row_sums=tuple((i, declare_address("sums", sums)) for i, sums in problem.row_sums),
     )
     kernel = GemmKernel(tile, segments, epilogue, tuple(operands), tuple(integers))
-    values = list(integers.values())
-    launcher = dsl.launcher(kernel, len(operands), values, pointwise.scalars, pointwise.device)
-    return GemmLaunch(launcher, tuple(operands.values()))
+    places, values = [operand.place for operand in operands.values()], list(integers.values())
+    return Recipe([dsl.step(kernel, places, values, pointwise.scalars, pointwise.device)])
