@@ -127,6 +127,18 @@ def test_the_partials_depend_on_m_through_its_bucket(monkeypatch):
         assert found[0] == tiles.WARPS * math.ceil(m / tiles.choose(problem).m)
 
 
+@pytest.mark.parametrize("form", ["plain", "pair"])
+def test_sums_never_change_the_size_of_the_tile(form, monkeypatch):
+    """A caller asks for the buffers' shapes before it can add them to the problem."""
+    gemms.pretend_hopper(monkeypatch)
+    kind = Kind(form, (False, False, True))
+    problem = SummedGemm(kind, 16384, 576, 3072, torch.device("meta")).problem
+    problem = dataclasses.replace(problem, parameters=())
+    assert tiles.choose(dataclasses.replace(problem, column_sums=())) == tiles.THREE_CONSUMERS
+    consumers = 3 if form == "plain" else 2
+    assert tiles.choose(problem) == tiles.THREE_CONSUMERS._replace(consumers=consumers)
+
+
 @each_kind
 def test_sums_take_no_atomics_and_do_not_spill(kind, monkeypatch, tmp_path):
     gemms.pretend_hopper(monkeypatch)

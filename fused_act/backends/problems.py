@@ -204,8 +204,11 @@ class GemmProblem:
     @property
     def is_sum_of_products(self) -> bool:
         """Whether it only adds up several GEMMs, as for the input's gradient of gate and up."""
-        formula = self.pointwise.math.variant.formula
-        return len(self.segments) > 1 and formula.name == "_identity" and not self.is_backward
+        return (
+            len(self.segments) > 1
+            and self.pointwise.math.variant.formula.name == "_identity"
+            and not (self.is_backward or self.biases or self.stores_preactivations)
+        )
 
     @property
     def on_hopper(self) -> bool:

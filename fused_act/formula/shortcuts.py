@@ -36,7 +36,7 @@ def take(graph: Graph, dtype: torch.dtype, *, sigmoids: bool) -> None:
             elif x := _argument_of_gaussian(node):
                 result = _gaussian(Proxy(x, tracer))
             elif sigmoids and (value := _sigmoid_of_slope(node)):
-                sigmoid = Proxy(value, tracer)
+                sigmoid: Any = Proxy(value, tracer)
                 result = sigmoid - sigmoid * sigmoid
             elif sigmoids and (x := _operand(node, "sigmoid")):
                 result = _sigmoid(Proxy(x, tracer))

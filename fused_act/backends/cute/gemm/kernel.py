@@ -82,7 +82,8 @@ class _ThreadBlock:
         self._warp = cute.arch.make_warp_uniform(cute.arch.warp_idx())
         self._tile = tile = gemm.tile
         consumer = self._warp // WARPS
-        self._turn, self._share = (Int32(0), consumer) if tile.cooperative else (consumer, 0)
+        self._turn = Int32(0) if tile.cooperative else consumer
+        self._share = consumer if tile.cooperative else 0
         self._turns, self._consumer_warps = tile.consumers // tile.sharers, tile.consumers * WARPS
         self._shape, self._steps = shape, steps_of(shape)
 

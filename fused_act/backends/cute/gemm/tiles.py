@@ -74,7 +74,7 @@ def choose(problem: GemmProblem) -> GemmTile:
 
 
 def _waits_for_epilogues(problem: GemmProblem) -> bool:
-    """Whether a third consumer pays for its stage of shared memory, and for 80 registers of each."""
+    """Whether a third consumer is worth its shared memory, and 80 of each consumer's registers."""
     return (
         problem.is_backward
         and not problem.parameters
