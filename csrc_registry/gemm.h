@@ -133,14 +133,21 @@ class Gemms {
     });
   }
 
+  // For options that have passed their checks before.
+  std::shared_ptr<const PointwiseOps> checked_activation(Options options) {
+    auto pointwise = activation(options);
+    TORCH_CHECK(pointwise, options[0], " was defined again. Repeat the forward.");
+    return pointwise;
+  }
+
   // Null if the call is bad or unusual. Makes the operands that have the call's rows dense.
   std::shared_ptr<const GemmEntry> entry(GemmKind kind, Tensors& operands, Options options,
-                                         bool under_autocast = false) {
+                                         bool under_autocast = false, bool checks_only = false) {
     if (!operands[0].defined() || !operands[0].dim()) return nullptr;
     const at::DimVector leading(operands[0].sizes().slice(0, operands[0].dim() - 1));
     const int64_t rows = c10::multiply_integers(leading);
     Bytes key;
-    key.add(kind), key.add(under_autocast), key.add(bucket_of(rows));
+    key.add(kind), key.add(under_autocast), key.add(checks_only), key.add(bucket_of(rows));
     for (size_t i = 0; i < operands.size(); ++i) {
       auto& tensor = operands[i];
       key.add(tensor.defined());
@@ -166,7 +173,8 @@ class Gemms {
       for (size_t i = 0; i < examples.size(); ++i) {
         if (examples[i].defined() && has_rows(kind, i)) examples[i] = examples[i].view({rows, -1});
       }
-      const py::object found = make_entry_(int{kind}, examples, to_python(options), under_autocast);
+      const py::object found =
+          make_entry_(int{kind}, examples, to_python(options), under_autocast, checks_only);
       if (found.is_none()) return std::nullopt;
       if (py::isinstance<py::bool_>(found)) return GemmEntry{};
       return GemmEntry{read_launch(found, rows)};
@@ -194,8 +202,7 @@ class Gemms {
       total.addmm_(as_matrix(operands[kGradUp]), operands[kUpWeight]);
       return {with_rows_of(total, operands[kGrad])};
     }
-    const auto pointwise = activation(options);
-    TORCH_CHECK(pointwise, options[0], " was defined again during a call, with other parameters.");
+    const auto pointwise = checked_activation(options);
     if (kind >= kBackward) {
       const auto saved =
           c10::ArrayRef<at::Tensor>(operands).slice(kSavedX, 1 + operands[kSavedUp].defined());

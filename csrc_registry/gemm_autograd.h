@@ -189,7 +189,7 @@ struct ActivationOutput : GemmNode<ActivationOutput> {
                                const Known* known) {
     const auto& [setup, value, saved_w_out, saved, hooked] = *known;
     const bool owner = hooked && python_saves_owner;
-    variable_list to_save{saved_w_out, owner ? saved[0].detach().slice(0, 0, 0) : at::Tensor()};
+    variable_list to_save{saved_w_out, owner ? saved[0].new_empty({0}) : at::Tensor()};
     to_save.insert(to_save.end(), saved.begin(), saved.end());
     ctx->save_for_backward(std::move(to_save));
     ctx->saved_data["setup"] = setup.packed();
@@ -216,7 +216,8 @@ struct ActivationOutput : GemmNode<ActivationOutput> {
       through_last_projection(ctx, setup, grads[0].contiguous(), w_out, saved, gradients);
     }
     if (!w_out.defined() || through_value) {
-      const auto own = gemms->activation(setup.options)->backward(grads.back(), saved, false);
+      const auto own =
+          gemms->checked_activation(setup.options)->backward(grads.back(), saved, false);
       for (size_t i = 0; i < own.size(); ++i) {
         gradients[i] = gradients[i].defined() ? gradients[i] + own[i] : own[i];
       }
@@ -256,7 +257,7 @@ struct ActivationOutput : GemmNode<ActivationOutput> {
     }
     const auto matrix = as_matrix(grad);
     if (needs_w_out) {
-      if (!value.defined()) value = gemms->activation(setup.options)->forward(saved);
+      if (!value.defined()) value = gemms->checked_activation(setup.options)->forward(saved);
       gradients[weights] = at::mm(matrix.t(), as_matrix(value));
     }
     if (setup.has_last_bias && ctx->needs_input_grad(weights + 1)) {
@@ -347,13 +348,14 @@ inline MaybeTensor differentiable(Tensors operands, Options options, bool record
     const BelowAutograd below;
     Tensors dense = operands;
     auto kind = last ? kMlp : kLinearAct;
-    auto entry = gemms->entry(kind, dense, shared, under_autocast);
-    if (entry && has_graph && (pointwise = gemms->activation(shared)) && !recompute &&
-        !pointwise->saves_output) {
+    if (has_graph && !(pointwise = gemms->activation(shared))) return std::nullopt;
+    const bool stores = has_graph && !recompute && !pointwise->saves_output;
+    auto entry = gemms->entry(kind, dense, shared, under_autocast, /*checks_only=*/stores);
+    if (entry && stores) {
       dense.resize(kWOut);
       entry = gemms->entry(kind = kForBackward, dense, shared);
     }
-    if (!entry || (has_graph && !pointwise)) return std::nullopt;
+    if (!entry) return std::nullopt;
     if (!(computed = gemms->run(kind, *entry, dense, shared))) return std::nullopt;
     if (!needs(kMlpOperands)) {
       const auto& value = computed->back();

@@ -181,7 +181,7 @@ def test_processes_fill_the_cache_together_and_damage_is_mended(python, tmp_path
     monkeypatch.setattr(dsl, "compile_kernel", mock.Mock(wraps=dsl.compile_kernel))
     (path,) = tmp_path.iterdir()
     for compilations in (0, 1):
-        assert callable(dsl._loaded_kernel.__wrapped__(dsl._Probe(), dsl.Counts(1, 1, 1), 90))
+        assert callable(dsl._load(dsl._Probe(), dsl.Counts(1, 1, 1), 90))
         assert dsl.compile_kernel.call_count == compilations
         path.write_bytes(path.read_bytes()[:-20])
 

@@ -202,6 +202,23 @@ def test_a_retained_graph_is_freed_with_its_results(twins):
     assert_alike(twins, observe)
 
 
+def test_offloading_frees_what_was_saved(twins):
+    def observe(module, x):
+        offloaded = []
+
+        def pack(tensor):
+            if tensor.numel() != 2 * 5 * 24:
+                return tensor
+            offloaded.append(weakref.ref(tensor.untyped_storage()))
+            return tensor.detach().clone()
+
+        with torch.autograd.graph.saved_tensors_hooks(pack, lambda tensor: tensor):
+            value = module(x)
+        return value, any(storage() is not None for storage in offloaded)
+
+    assert_alike(twins, observe)
+
+
 @pytest.mark.usefixtures("no_compiled_graphs")
 @pytest.mark.parametrize("twins", ["gated_layer", "patched"], indirect=True)
 def test_compiled_autograd_after_an_eager_forward(twins):

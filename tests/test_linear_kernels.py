@@ -184,7 +184,7 @@ def test_token_counts_share_kernels(cute_runs, device):
     from fused_act.backends.cute import dsl
 
     x, weight = (torch.ones(rows, 256, device=device).bfloat16() for rows in (4000, 2048))
-    before = dsl._loaded_kernel.cache_info().currsize
+    before = len(dsl._kernels)
     for tokens in range(1, 4000, 40):
         fa.linear_act(x[:tokens], weight, activation=fa.softcap.bind(cap=tokens, backend="cute"))
-    assert 1 <= dsl._loaded_kernel.cache_info().currsize - before <= len(tiles.TILES) + 1
+    assert 1 <= len(dsl._kernels) - before <= len(tiles.TILES) + 1

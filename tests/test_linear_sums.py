@@ -1,5 +1,7 @@
 """An MLP's backward sums the gradients of biases and parameters in its GEMM's epilogue."""
 
+import concurrent.futures
+
 import pytest
 import torch
 
@@ -88,3 +90,20 @@ def test_the_new_ops_pass_opcheck_and_refuse_bad_input(device):
         ops._mlp_backward_sums(x, w, saved, activation="silu", output_mask=[True, True])
     with pytest.raises(ValueError, match="w_up must be"):
         ops._paired_matmul(x, w, x, w.T, activation="linear")
+
+
+def test_a_penalty_that_is_differentiated_in_inference_mode(device):
+    network = Network(GELU)
+    tensors = network.tensors(device, torch.float64)
+
+    def bias_gradient(function):
+        own = {name: tensor.clone().requires_grad_() for name, tensor in tensors.items()}
+        total = function(own).sum()
+        # Nodes from another thread are numbered apart, and so run last, as they do on a GPU.
+        with concurrent.futures.ThreadPoolExecutor(1) as pool:
+            (slope,) = pool.submit(torch.autograd.grad, total, own["x"], create_graph=True).result()
+        loss = total + slope.square().sum()
+        with torch.inference_mode():
+            return torch.autograd.grad(loss, own["b"])
+
+    torch.testing.assert_close(bias_gradient(network.ours), bias_gradient(network.eager))

@@ -189,6 +189,16 @@ def test_a_backward_notices_that_its_own_activation_has_changed(last, device):
     assert torch.autograd.grad((second + other).sum(), x)[0].eq(3 + 2).all()
 
 
+@pytest.mark.filterwarnings("ignore:renamed is already defined")
+def test_a_backward_after_a_parameter_is_renamed(device):
+    x = torch.ones(2, 8, device=device, requires_grad=True)
+    op = fa.define(lambda x, *, a=2.0: a * x, name="renamed")
+    value = fa.linear_act(x, x, activation=op.bind(a=2.0))
+    fa.define(lambda x, *, b=2.0: b * x, name="renamed")
+    with pytest.raises(RuntimeError, match="renamed was defined again"):
+        value.sum().backward()
+
+
 def test_threads_share_the_tables(device):
     network = Network()
     inputs = [with_gradient(network, device, (rows,)) for rows in range(1, 200, 7)]

@@ -39,7 +39,9 @@ def connect(op: LibraryOp[Any]) -> None:
 
 
 @pytorch.hidden_from_dynamo
-def _make_entry(kind: int, tensors: list[Any], values: list[Any], under_autocast: bool) -> Any:
+def _make_entry(
+    kind: int, tensors: list[Any], values: list[Any], under_autocast: bool, checks_only: bool
+) -> Any:
     """Returns True for matmuls and a pointwise op, and None for a call that is left to Python."""
     op: GemmOp = _OPS[kind]
     operands = op.operands(*tensors)
@@ -54,6 +56,8 @@ def _make_entry(kind: int, tensors: list[Any], values: list[Any], under_autocast
         x = call.first
         if autocast.widens(call.activation.variant, x.dtype, x.device.type):
             return None
+    if checks_only:
+        return True
     outputs = call.allocate()
     if (recipe := gemm_ops.fused_recipe(call, outputs, options["backend"])) is None:
         return True

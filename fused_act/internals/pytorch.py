@@ -74,8 +74,8 @@ def gradients_needed(ctx: Any) -> list[bool]:
 
 
 def version_of(tensor: torch.Tensor) -> int:
-    """Counts the writes to its memory. A tensor from inference mode has no counter."""
-    return 0 if tensor.is_inference() else tensor._version
+    """Counts the writes to its memory."""
+    return tensor._version
 
 
 def backward_may_be_split() -> bool:

@@ -92,7 +92,10 @@ class DecodedActivation(NamedTuple):
                     f"{options['activation']} needs {len(keys)} {kind}, not {len(values)}."
                 )
             own |= zip(keys, values)
-        own |= {key: options[key] for key in ("precision", "backend") if key in options}
+        own |= {"backend": options["backend"]} if "backend" in options else {}
+        # The schema's default must not override a name such as "silu-tanh".
+        if options.get("precision", "accurate") != "accurate":
+            own["precision"] = options["precision"]
         if op._signature.default_layout:
             own["layout"] = options.get("layout", "gate_up")
         return cls(op, own)

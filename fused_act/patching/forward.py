@@ -5,7 +5,7 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 from torch.fx import Graph
 
 from fused_act.backends import aten, registry, select
@@ -18,6 +18,7 @@ from fused_act.internals.pytorch import (
 )
 from fused_act.matching import nodes
 from fused_act.nn.fusion import ALONE, BOTH, FIRST, fusion_level, regular_level
+from fused_act.ops.checks import ORDINARY
 from fused_act.ops.definition import Bound
 from fused_act.ops.gemm.dispatch import run_fused
 from fused_act.patching import capture
@@ -82,7 +83,7 @@ class PatchedForward:
     def loses(self, x: Any) -> bool:
         """Whether this eager call is so small that the host's time decides, and ours is longer."""
         grad = torch.is_grad_enabled()
-        if not self._may_lose[grad] or type(x) is not Tensor or not x.is_cuda or not x.ndim:
+        if not self._may_lose[grad] or type(x) not in ORDINARY or not x.is_cuda or not x.ndim:
             return False
         elements, features = x.numel(), x.shape[-1]
         if elements * features >= _HOST_BOUND_WORK:

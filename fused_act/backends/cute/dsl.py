@@ -28,6 +28,7 @@ DTYPES = {
     torch.float64: cutlass.Float64,
 }
 _SYMBOL = "fused_act_launch"
+_kernels: dict[tuple[Any, ...], Any] = {}
 
 
 class DslKernel(Hashable, Protocol):
@@ -84,8 +85,12 @@ def compile_kernel(kernel: DslKernel, counts: Counts, capability: int, options: 
     return in_clean_state(run)
 
 
-@functools.cache
-def _loaded_kernel(kernel: DslKernel, counts: Counts, capability: int) -> Any:
+def _loaded_kernel(*key: Any) -> Any:
+    """Cached for good, since the registry holds only its handle. Threads that race get one."""
+    return _kernels.get(key) or _kernels.setdefault(key, _load(*key))
+
+
+def _load(kernel: DslKernel, counts: Counts, capability: int) -> Any:
     with tempfile.TemporaryDirectory() as directory:
         path = Path(directory, "kernel.o")
 

@@ -193,7 +193,7 @@ class _Output(pytorch.SingleLevelFunction):
         else:
             saved = tensors[:weights]
         # An empty output, which owns this node once it is unpacked.
-        owner = None if NODES_OWN_THEMSELVES else saved[0].detach()[:0]
+        owner = None if NODES_OWN_THEMSELVES else saved[0].new_empty(0)
         ctx.save_for_backward(w_out, owner, *tensors[weights:], *saved)
         ctx.set_materialize_grads(False)
         if w_out is None:
@@ -259,8 +259,10 @@ def check_formula(then: Formula, options: Options) -> None:
     now = op_of(options)._signature.formula
 
     def meaning(formula: Formula) -> object:
-        variant, scalars = formula.select(_activation(options).options)
-        return formula.saves_output, scalars, Math(variant, output_mask=()).steps
+        given = _activation(options).options
+        variant, scalars = formula.select(given)
+        named = [parameter.name for parameter in formula.parameters if parameter.name in given]
+        return formula.saves_output, named, scalars, Math(variant, output_mask=()).steps
 
     if now is not then and meaning(now) != meaning(then):
         raise RuntimeError(f"{now.name} was defined again after this forward. Repeat the forward.")
@@ -295,7 +297,9 @@ def _through_last_projection(
         gradients = [next(results) for _ in saved]
         value = next(results) if return_value else value
         for gradient in gradients if biased else ():
-            vars(gradient)[_COLUMN_SUMS] = next(results), pytorch.version_of(gradient)
+            sums = next(results)
+            if not gradient.is_inference():  # whose changes no version would show
+                vars(gradient)[_COLUMN_SUMS] = sums, pytorch.version_of(gradient)
         parameters = itertools.compress(options["learnable"], mask[1:])
         gradients += [result.to(parameter.device) for parameter, result in zip(parameters, results)]
     if not needs_w_out:
