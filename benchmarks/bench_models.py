@@ -62,7 +62,7 @@ def _measure(case: Case, workers: Sequence[Worker]) -> Results:
     for worker, future in zip(workers, prepared):
         try:
             future.result()
-            results[worker.native] = worker.submit(model_timing.measure, case.turns).result()
+            results[worker.native] = worker.submit(model_timing.measure, case).result()
         except RuntimeError as error:
             results[worker.native] = str(error)
             log(f"{case} FAILED {'with' if worker.native else 'without'} the registry: {error}")

@@ -15,6 +15,7 @@ class Case:
     name: str
     build: Callable[[Scale], Setup]
     turns: int  # more where a step is short, or bound by the host, whose speed varies more
+    calls: int = 1  # in a turn. One short step alone would mostly time the host's waking up.
     compiled: bool = False
     new_token_counts: bool = False  # which run out, and so limit the turns
     extra_contenders: tuple[str, ...] = ()
@@ -64,11 +65,12 @@ def _host_bound(tokens: int, around: range, hidden: int, intermediate: int) -> l
         name = f"{kind} MLP, {hidden} → {intermediate}"
         build = partial(steps.single_mlp_training, make=make, sizes=(hidden, intermediate))
         cases += [
-            Case(f"{name}, {tokens} tokens", partial(build, tokens=(tokens,)), 101),
+            Case(f"{name}, {tokens} tokens", partial(build, tokens=(tokens,)), 31, calls=20),
             Case(
                 f"{name}, a new count from {others[0]} to {others[-1]}",
                 partial(build, tokens=others),
-                turns=35,
+                turns=15,
+                calls=5,
                 new_token_counts=True,
             ),
         ]

@@ -63,8 +63,8 @@ def prepare(case: Case, names: Sequence[str]) -> None:
     torch.cuda.synchronize()
 
 
-def measure(turns: int) -> Result:
+def measure(case: Case) -> Result:
     """Times what was last prepared."""
     (steps, fused), peaks = _prepared.pop()
-    timers = {name: host_timer(step, calls=1, warm_up=False) for name, step in steps.items()}
-    return Result(medians(timers, turns), peaks, fused)
+    timers = {name: host_timer(step, case.calls, warm_up=False) for name, step in steps.items()}
+    return Result(medians(timers, case.turns), peaks, fused)

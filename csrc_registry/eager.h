@@ -53,15 +53,15 @@ class GemmKernel final : public Kernel {
   const bool for_autograd_;
 };
 
-// The operands of a call that nothing but autograd and autocast would notice.
-inline std::optional<Tensors> unwatched_operands(PyObject* tuple) {
+// The operands of a call that nothing but autograd, autocast and a profiler would notice.
+inline std::optional<Tensors> unwatched_operands(c10::ArrayRef<PyObject*> objects) {
   using c10::DispatchKey;
   // Any other key is a mode, a transform, or a tensor that is not what its memory holds.
   constexpr c10::DispatchKeySet ordinary(
       {DispatchKey::CPU, DispatchKey::CUDA, DispatchKey::AutogradCPU, DispatchKey::AutogradCUDA,
        DispatchKey::AutocastCPU, DispatchKey::AutocastCUDA, DispatchKey::ADInplaceOrView,
        DispatchKey::BackendSelect});
-  if (at::impl::torch_function_mode_enabled() || at::hasCallbacks()) return std::nullopt;
+  if (at::impl::torch_function_mode_enabled()) return std::nullopt;
   const auto thread = c10::impl::tls_local_dispatch_key_set();
   // As under enable_grad inside inference_mode, where no op records a graph.
   if (at::GradMode::is_enabled() && thread.excluded_.has(DispatchKey::AutogradFunctionality)) {
@@ -69,7 +69,7 @@ inline std::optional<Tensors> unwatched_operands(PyObject* tuple) {
   }
   Tensors operands(kMlpOperands);
   for (size_t i = 0; i < kMlpOperands; ++i) {
-    PyObject* item = PyTuple_GET_ITEM(tuple, i);
+    PyObject* item = objects[i];
     if (item == Py_None && i > kWIn) continue;
     if (!THPVariable_CheckExact(item)) return std::nullopt;
     const auto& tensor = operands[i] = THPVariable_Unpack(item);
@@ -82,37 +82,47 @@ inline std::optional<Tensors> unwatched_operands(PyObject* tuple) {
 }
 
 // As `_in_python` of fused_act/ops/gemm/dispatch.py.
-inline PyObject* run_eagerly(PyObject* capsule, PyObject* tuple) {
-  HANDLE_TH_ERRORS
-  TORCH_CHECK_TYPE(PyTuple_Check(tuple) && size_t(PyTuple_GET_SIZE(tuple)) >= kMlpOperands,
-                   "an eager function takes MlpOperands");
-  auto operands = unwatched_operands(tuple);
-  if (!operands) Py_RETURN_NONE;
-  const auto& options = *static_cast<torch::jit::Stack*>(PyCapsule_GetPointer(capsule, nullptr));
+inline PyObject* run_eagerly(Tensors operands, Options options) {
   MaybeTensor result;
   {
     const py::gil_scoped_release unlocked;  // a full queue makes the driver wait
-    const auto device = (*operands)[kX].device().type();
+    const auto device = operands[kX].device().type();
     const bool under_autocast = at::autocast::is_autocast_enabled(device);
     const c10::impl::ExcludeDispatchKeyGuard no_autocast(c10::autocast_dispatch_keyset);
-    for (auto& tensor : *operands) {
+    for (auto& tensor : operands) {
       if (!under_autocast || !tensor.defined()) continue;
       tensor = at::autocast::cached_cast(at::autocast::get_autocast_dtype(device), tensor, device);
     }
     result =
-        differentiable(std::move(*operands), options, at::GradMode::is_enabled(), under_autocast);
+        differentiable(std::move(operands), options, at::GradMode::is_enabled(), under_autocast);
   }
   if (!result) Py_RETURN_NONE;
   return THPVariable_Wrap(std::move(*result));
-  END_HANDLE_TH_ERRORS
+}
+
+// The options of `mlp`, converted once.
+inline py::capsule mlp_options(const py::dict& options) {
+  return {new torch::jit::Stack(read_options(gemms->ops[kMlp], options)),
+          [](void* stack) { delete static_cast<torch::jit::Stack*>(stack); }};
+}
+
+inline const torch::jit::Stack& options_in(PyObject* capsule) {
+  return *static_cast<torch::jit::Stack*>(PyCapsule_GetPointer(capsule, nullptr));
 }
 
 // Returns a built-in function of the operands, which spares each call pybind11's dispatch.
 inline py::object eager_function(const py::dict& options) {
-  static PyMethodDef method{"eager_function", run_eagerly, METH_O};
-  const py::capsule held(new torch::jit::Stack(read_options(gemms->ops[kMlp], options)),
-                         [](void* stack) { delete static_cast<torch::jit::Stack*>(stack); });
-  return py::reinterpret_steal<py::object>(PyCFunction_New(&method, held.ptr()));
+  constexpr PyCFunction call = [](PyObject* capsule, PyObject* tuple) -> PyObject* {
+    HANDLE_TH_ERRORS
+    TORCH_CHECK_TYPE(PyTuple_Check(tuple) && items(tuple).size() >= kMlpOperands,
+                     "an eager function takes MlpOperands");
+    auto operands = unwatched_operands(items(tuple));
+    if (!operands || at::hasCallbacks()) Py_RETURN_NONE;  // The dispatcher tells a profiler.
+    return run_eagerly(std::move(*operands), options_in(capsule));
+    END_HANDLE_TH_ERRORS
+  };
+  static PyMethodDef method{"eager_function", call, METH_O};
+  return py::reinterpret_steal<py::object>(PyCFunction_New(&method, mlp_options(options).ptr()));
 }
 
 }  // namespace fused_act

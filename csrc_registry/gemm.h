@@ -96,14 +96,16 @@ struct GemmEntry {
 class Gemms {
  public:
   Gemms(py::object make_entry, py::object describe_activation, py::object check_formula,
-        size_t capacity)
-      : make_entry_(std::move(make_entry)),
+        size_t capacity, AmbientBackend ambient)
+      : ambient(std::move(ambient)),
+        make_entry_(std::move(make_entry)),
         describe_activation_(std::move(describe_activation)),
         check_formula_(std::move(check_formula)),
         entries_(capacity),
         activations_(capacity) {}
 
   std::vector<c10::OperatorHandle> ops;  // by their kind
+  const AmbientBackend ambient;
 
   void forget() {
     entries_.forget();

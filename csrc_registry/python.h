@@ -21,7 +21,10 @@ class AmbientBackend {
 
   // False if the name is unknown, which is for Python to report.
   bool settle(const Schema& schema, torch::jit::Stack& stack) const {
-    auto& backend = torch::jit::peek(stack, schema.backend, schema.size);
+    return settle(torch::jit::peek(stack, schema.backend, schema.size));
+  }
+
+  bool settle(c10::IValue& backend) const {
     if (!backend.isNone()) return true;
     // The lock also keeps os.environ still, without which getenv could read freed memory.
     const py::gil_scoped_acquire locked;
@@ -40,6 +43,10 @@ class AmbientBackend {
   std::string variable_;
   std::vector<c10::IValue> names_;
 };
+
+inline c10::ArrayRef<PyObject*> items(PyObject* tuple) {
+  return {&PyTuple_GET_ITEM(tuple, 0), size_t(PyTuple_GET_SIZE(tuple))};
+}
 
 inline py::list to_python(c10::ArrayRef<c10::IValue> arguments) {
   py::list converted;

@@ -3,7 +3,7 @@
 #include <torch/library.h>
 
 #include "autograd.h"
-#include "eager.h"
+#include "whole_mlp.h"
 
 namespace fused_act {
 namespace {
@@ -56,7 +56,7 @@ Attached* attach(const std::string& name, py::object make_entry,
 void attach_gemms(const std::vector<std::pair<std::string, std::vector<size_t>>>& ops,
                   py::object make_entry, py::object describe_activation, py::object check_formula,
                   size_t capacity, bool saves_owner, const AmbientBackend& ambient) {
-  gemms = new Gemms(make_entry, describe_activation, check_formula, capacity);
+  gemms = new Gemms(make_entry, describe_activation, check_formula, capacity, ambient);
   python_saves_owner = saves_owner;
   auto* library = new torch::Library(torch::Library::IMPL, "fused_act", {}, __FILE__, __LINE__);
   for (const auto& each : ops) {
@@ -86,4 +86,6 @@ PYBIND11_MODULE(TORCH_EXTENSION_NAME, module) {
              "check_formula"_a, "capacity"_a, "saves_owner"_a, "ambient"_a);
   module.def("forget_gemms", [] { gemms->forget(); });
   module.def("eager_function", &eager_function);
+  module.def("mlp_options", &mlp_options);
+  module.def("whole_mlp_function", &whole_mlp_function);
 }

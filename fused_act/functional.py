@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from fused_act.backends.problems import pack, split
-from fused_act.internals import pytorch
+from fused_act.internals import nn_modules
 from fused_act.ops.checkpoints import as_in_forward
 from fused_act.ops.checks import check_is_tensor, given
 from fused_act.ops.gemm.dispatch import run_fused, run_unfused
@@ -120,7 +120,7 @@ def _run(
     operands = MlpOperands(x, weights[0], biases[0], w_up, b_up, w_out, b_out)
     if bound is None and w_up is not None:
         raise ValueError(f"{name}: a (gate, up) pair needs a gated activation, not None.")
-    if as_in_forward(pytorch.linear_is_watched()) or bound is None:
+    if as_in_forward(nn_modules.linear_is_watched()) or bound is None:
         return run_unfused(operands, bound, layout, recompute)
     result: Tensor = run_fused(operands, bound, layout, recompute)
     return result

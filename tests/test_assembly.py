@@ -29,12 +29,14 @@ def compiled(monkeypatch):
     """From then on, calls compile their kernels for that target into a list, and launch nothing."""
 
     def start(target):
-        kernels = []
+        kernels, seen = [], set()
 
         def launcher(arguments, build, grid, device):
-            kernels.append(driver.compile_kernel(arguments, build, target))
-            kernels[-1].pointers = len(arguments[0]) + len(arguments[1])
-            assert kernels[-1].metadata.num_warps * target.warp_size <= 1024
+            if (arguments, build) not in seen:  # the registry asks first, and then Python
+                seen.add((arguments, build))
+                kernels.append(driver.compile_kernel(arguments, build, target))
+                kernels[-1].pointers = len(arguments[0]) + len(arguments[1])
+                assert kernels[-1].metadata.num_warps * target.warp_size <= 1024
             return lambda *pointers: None
 
         interpreter.pretend_gpu(monkeypatch, target, launcher)

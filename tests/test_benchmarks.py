@@ -139,7 +139,7 @@ def test_a_process_has_enough_new_token_counts(
         monkeypatch.setattr(model_steps, "token_counts", pools.append)
         case.build(Scale.TINY)
         # Three contenders, each with two untimed steps.
-        draws.update(dict.fromkeys(pools, 3 * (2 + case.turns)))
+        draws.update(dict.fromkeys(pools, 3 * (2 + case.turns * case.calls)))
     assert all(n <= len(pool) for pool, n in draws.items() if len(pool) > 1)
     counts = [count for pool in draws for count in pool]
     assert len(set(counts)) == len(counts) > 0

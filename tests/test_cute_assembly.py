@@ -30,9 +30,13 @@ def assemble(monkeypatch, tmp_path):
     """The PTX of each kernel that a function would launch on such a GPU."""
 
     def run(function, op, capability=90):
-        found = []
+        found, seen = [], set()
 
         def launcher(kernel, addresses, integers, scalars, device):
+            # The registry asks first, and then Python. test_gemm_segments.py has x's gradient.
+            if repr(kernel) in seen or len(seen) == 2:
+                return lambda *addresses: None
+            seen.add(repr(kernel))
             directory = tmp_path / f"{capability}-{len(found)}"
             directory.mkdir(exist_ok=True)
             counts = dsl.Counts(addresses, len(integers), len(scalars) + 1)
@@ -40,9 +44,11 @@ def assemble(monkeypatch, tmp_path):
             found.extend(path.read_text() for path in directory.glob("*.ptx"))
             return lambda *addresses: None
 
+        target = interpreter.GPUTarget("cuda", capability, 32)
+        interpreter.pretend_gpu(monkeypatch, target, lambda *_: lambda *pointers: None)
+        monkeypatch.setattr(interpreter.driver, "raw_kernel", lambda *_: None)
         monkeypatch.setattr(select, "why_unavailable", lambda name, device: None)
         monkeypatch.setattr(devices, "capability_of", lambda device: capability)
-        monkeypatch.setattr(devices, "processors_of", lambda device: 132)
         monkeypatch.setattr(dsl, "launcher", launcher)
         monkeypatch.setattr(dsl, "native_launch", lambda *_: None)  # or the registry would launch
         with own_plans(op), fa.backend("cute"):
@@ -134,7 +140,8 @@ def test_a_function_that_cute_lacks_keeps_out_of_the_gemm(backend, monkeypatch):
             select.choose_gemm(backend, problem)
     else:
         assert select.choose_gemm(backend, problem) is None
-        assert select.choose(backend, problem.pointwise).registry_entry
+        kernel = select.choose(backend, problem.pointwise)
+        assert kernel.prepare.func.__module__ == "fused_act.backends.triton.pointwise"
 
 
 GEMMS = [(tile, Network(), torch.bfloat16) for tile in tiles.TILES] + [
@@ -153,9 +160,9 @@ def test_the_gemm_uses_hoppers_own_instructions(tile, network, dtype, assemble, 
         mlps.step(network.ours, tensors, torch.ones(37, 48))
 
     forward, backward = assemble(run, getattr(fa, network.case.name))
-    # But for the bias, all goes through TMA.
+    # But for the bias and its gradient's sums, all goes through TMA.
     assert accesses(forward) == ({("load", 2)} if "b" in tensors else set())
-    assert not accesses(backward)
+    assert accesses(backward) == ({("store", 4)} if "b" in tensors else set())
     for assembly in (forward, backward):
         assert set(re.findall(r"wgmma\.mma_async\S*?m64n(\d+)k16", assembly)) == {str(tile.n)}
         assert "setmaxnreg" in assembly

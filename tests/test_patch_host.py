@@ -3,6 +3,7 @@
 import pytest
 import torch
 from torch import nn
+from torch.profiler import ProfilerActivity, profile
 
 import fused_act as fa
 from fused_act.backends import registry
@@ -23,9 +24,10 @@ def x(device, monkeypatch):
 
 
 def is_fused(module, x, grad):
-    with torch.set_grad_enabled(grad), Calls() as calls:
+    """Asks a profiler, since a mode would send the call through Python."""
+    with torch.set_grad_enabled(grad), profile(activities=[ProfilerActivity.CPU]) as recorded:
         module(x)
-    return bool(calls.ours)
+    return any(event.name.startswith("fused_act") for event in recorded.events())
 
 
 @pytest.mark.parametrize("grad", [False, True])

@@ -71,7 +71,8 @@ def test_no_op_names_a_back_end():
     ("private", "places"),
     [
         (r"torch\._(?!_|inductor|functorch\.partitioners)", ["internals.pytorch"]),
-        (r"\._(modules|parameters|schema)\b|_forward_hooks", ["internals.pytorch"]),
+        (r"\._schema\b", ["internals.pytorch"]),
+        (r"\._(modules|parameters)\b|_forward_hooks", ["internals.nn_modules"]),
         (r"torch\._inductor", ["integrations.inductor.codegen", "internals.pytorch"]),
         (r"__code__|__closure__|_getframe|import dis\b", ["internals.cpython"]),
         (r"_apply_gate|_hf_hook|_old_forward", ["internals.huggingface"]),

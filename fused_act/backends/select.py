@@ -126,11 +126,6 @@ def check_request(requested: str, problem: Problem) -> None:
         )
 
 
-def fuses_gemms(dtype: torch.dtype, device: torch.device) -> bool:
-    """Whether "auto" ever does. Hopper is the only GPU to which the estimates are fitted."""
-    return dtype.itemsize == 2 and devices.capability_of(device) == 90
-
-
 def _candidates(requested: str, problem: Problem) -> Iterator[tuple[str, Candidate]]:
     check_request(requested, problem)
     pointwise = problem.pointwise
@@ -154,7 +149,7 @@ def choose_gemm(requested: str, problem: GemmProblem) -> Candidate | None:
     only where it is expected to be faster.
     """
     pointwise, automatic = problem.pointwise, requested == "auto"
-    if automatic and not fuses_gemms(pointwise.dtype, pointwise.device):
+    if automatic and not problem.on_hopper:  # the only GPU to which the estimates are fitted
         return None
     if problem.totals and _why_not("triton", pointwise):  # whose kernel adds up the partial sums
         return None

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from fused_act.backends.problems import Tensors
-from fused_act.internals.pytorch import plain_linear_tensors
+from fused_act.internals.nn_modules import plain_linear_tensors
 from fused_act.ops.checkpoints import as_in_forward
 from fused_act.ops.gemm.operands import MlpOperands
 

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from fused_act.internals import pytorch
+from fused_act.internals import nn_modules
 from fused_act.nn.fusion import (
     ALONE,
     BOTH,
@@ -52,10 +52,10 @@ class _MLPLayer(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         activation, recompute = self.activation, self.recompute
-        layers = pytorch.children(self, self._projections)
+        layers = nn_modules.children(self, self._projections)
         level, operands = level_of_call(layers, x, self)
         must_call = isinstance(activation, nn.Module) and as_in_forward(
-            not pytorch.is_untouched(activation), activation
+            not nn_modules.is_untouched(activation), activation
         )
         if must_call:  # a hook on the activation must still fire
             level = ALONE
@@ -70,7 +70,7 @@ class _MLPLayer(nn.Module):
         if isinstance(activation, nn.Module) and (
             must_call
             or isinstance(activation, Layer)
-            or as_in_forward(pytorch.modules_are_watched(), self, activation)
+            or as_in_forward(nn_modules.modules_are_watched(), self, activation)
         ):
             function: Any = functools.partial(call_module, activation)
         else:

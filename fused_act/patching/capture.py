@@ -15,7 +15,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.fx import Graph, Node
 
-from fused_act.internals import cpython, pytorch
+from fused_act.internals import cpython, nn_modules
 from fused_act.matching import LeftAlone, first_line
 from fused_act.matching.nodes import METADATA, is_elementwise, spelling
 from fused_act.patching import guards, rules
@@ -210,7 +210,7 @@ def _require_tensors_from_children(module: nn.Module, graph: Graph, required: Gu
 
 def is_activation(child: nn.Module) -> bool:
     """Whether it is the same elementwise function in training and in evaluation."""
-    is_leaf = not pytorch.children_of(child) and not is_projection(child)
+    is_leaf = not nn_modules.children_of(child) and not is_projection(child)
     if not is_leaf or type(child).__call__ is not nn.Module.__call__:
         return False
     try:

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from fused_act.backends.problems import Tensors
-from fused_act.internals.pytorch import children, is_untouched
+from fused_act.internals.nn_modules import children, is_untouched
 from fused_act.matching.recognition import Match, tensor_keywords
 from fused_act.nn.fusion import (
     ALONE,
@@ -63,10 +63,10 @@ class Fusion:
         is_flat = self.firsts and all(len(path) == 1 for path in paths)
         return tuple(name for (name,) in paths) if is_flat else None
 
-    def admits(self, operands: MlpOperands) -> bool:
-        """The tests that the op's own checks do not imply. Most fusions have none."""
-        unrestricted = self.width is None and (self.last or not self.recast_on)
-        return bool(unrestricted) or self.accepts(operands)
+    @property
+    def is_restricted(self) -> bool:
+        """Whether ``accepts`` tests more than the op's own checks do. Most fusions are not."""
+        return self.width is not None or bool(self.recast_on and not self.last)
 
     def accepts(self, operands: MlpOperands) -> bool:
         x, weight = operands.x, operands.w_in

@@ -9,14 +9,14 @@ import functools
 import math
 import types
 import weakref
-from collections.abc import Callable, Collection
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import nn
 from torch.compiler import is_dynamo_compiling
 
-from fused_act.internals import cpython, pytorch
+from fused_act.internals import cpython, nn_modules, pytorch
 
 Path = tuple[str, ...]
 Guard = tuple[Path, Callable[..., bool], tuple[Any, ...]]
@@ -71,8 +71,8 @@ def same(value: Any, expected: Any) -> bool:
     return value is expected
 
 
-# The tests, with those of nn.Module's tables in internals.pytorch. None of them runs a property or
-# a parametrization, which may change state.
+# The tests, with those of nn.Module's tables in internals.nn_modules. None of them runs a property
+# or a parametrization, which may change state.
 
 
 def has_value(owner: Any, name: str, expected: Any) -> bool:
@@ -135,7 +135,7 @@ class Guards:
     def __init__(self) -> None:
         # An owner's own guard comes before those on its attributes.
         self.on_module: list[Guard] = []
-        self._bindings: list[tuple[Any, str, Any]] = []
+        self.bindings: list[tuple[Any, str, Any]] = []
         self.modules = weakref.WeakSet[nn.Module]()  # the modules that share these guards
         self._name = str(id(self))
         _by_name[self._name] = self
@@ -145,8 +145,8 @@ class Guards:
         guard = path, test, facts
         if any(same(guard, other) for other in self.on_module):
             return
-        weaker = path, pytorch.has_child, facts[:1]
-        if test is pytorch.has_plain_child and weaker in self.on_module:
+        weaker = path, nn_modules.has_child, facts[:1]
+        if test is nn_modules.has_plain_child and weaker in self.on_module:
             self.on_module[self.on_module.index(weaker)] = guard
         else:
             self.on_module.append(guard)
@@ -154,23 +154,16 @@ class Guards:
     def bind(self, owner: Any, name: str) -> Any:
         """Returns the attribute of an object outside the module, which must stay as it is."""
         value = getattr(owner, name, ABSENT)
-        if not any(other is owner and key == name for other, key, _ in self._bindings):
-            self._bindings.append((owner, name, copy_data(value)))
+        if not any(other is owner and key == name for other, key, _ in self.bindings):
+            self.bindings.append((owner, name, copy_data(value)))
         return value
-
-    def without_projections(self, names: Collection[str]) -> list[Guard]:
-        """Drops the guards on children that the caller tests itself, unless one looks inside."""
-        if any(path[:1] and path[0] in names for path, _, _ in self.on_module):
-            return self.on_module
-        covered = [((), pytorch.has_nonempty_child, (name,)) for name in names]
-        return [guard for guard in self.on_module if not any(same(guard, x) for x in covered)]
 
     def hold(self, module: nn.Module) -> bool:
         bound = _hold_when_compiled(self._name) if is_dynamo_compiling() else self.bindings_hold()
         return bound and all_hold(self.on_module, module)
 
     def bindings_hold(self) -> bool:
-        for owner, name, expected in self._bindings:
+        for owner, name, expected in self.bindings:
             value = getattr(owner, name, ABSENT)
             if value is not expected and not same(value, expected):
                 return False

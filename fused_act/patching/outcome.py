@@ -6,7 +6,7 @@ from typing import NamedTuple
 from torch import nn
 
 from fused_act.internals import huggingface
-from fused_act.internals.pytorch import has_global_hooks, is_untouched, plain_linear_tensors
+from fused_act.internals.nn_modules import has_global_hooks, is_untouched, plain_linear_tensors
 from fused_act.matching import LeftAlone
 from fused_act.nn.fusion import ALONE, BOTH, FIRST, fusion_level, regular_level
 from fused_act.ops.checks import any_dtensor, is_wrapper

@@ -14,7 +14,7 @@ from typing import Any, Generic, NoReturn, Protocol, TypeVar
 
 from torch import Tensor, nn
 
-from fused_act.internals import cpython, pytorch
+from fused_act.internals import cpython, nn_modules
 from fused_act.ops.definition import Bound, Op
 from fused_act.patching import guards, rules, survey
 from fused_act.patching.guards import ABSENT, ATOMS, SEQUENCES, Guards, Path, copy_data, same
@@ -88,7 +88,7 @@ class Sandbox:
     def read(self, owner: "_ObjectProxy", name: str) -> Any:
         """Guards and lends an attribute. Returns ``ABSENT`` if there is none."""
         _, target, path = unwrap(owner)
-        if name.startswith("__") or name in pytorch.TENSOR_TABLES:
+        if name.startswith("__") or name in nn_modules.TENSOR_TABLES:
             refuse(f"reads {name}")
         if isinstance(target, nn.Module) and path is not None:
             if name == "forward":
@@ -97,9 +97,9 @@ class Sandbox:
                 if path:
                     self.guards.require(path, guards.has_value, name, self._training)
                 return self._training
-            if name == pytorch.CHILD_TABLE:
-                names = tuple(pytorch.children_of(target))
-                self.guards.require(path, pytorch.has_children, names)
+            if name == nn_modules.CHILD_TABLE:
+                names = tuple(nn_modules.children_of(target))
+                self.guards.require(path, nn_modules.has_children, names)
                 return {key: self.read(owner, key) for key in names}
         static = inspect.getattr_static(target, name, None)
         if not isinstance(target, type) and name not in getattr(target, "__dict__", ()):
@@ -120,15 +120,15 @@ class Sandbox:
         value = getattr(target, name, ABSENT)
         require = functools.partial(self.guards.require, path)
         if isinstance(value, Tensor):
-            require(pytorch.has_tensor, name)
+            require(nn_modules.has_tensor, name)
             return self.evaluator.tensor((*path, name), value)
         if isinstance(value, nn.Module):
-            children = pytorch.children_of(target) if isinstance(target, nn.Module) else {}
+            children = nn_modules.children_of(target) if isinstance(target, nn.Module) else {}
             if name not in children or children[name] is not value:
                 refuse(f"uses {name}, a module that is not its own child: register it")
             # A wrapper may replace a projection. A layer without weights might alias its input.
             is_projection = survey.is_projection(value)
-            require(pytorch.has_nonempty_child if is_projection else pytorch.has_child, name)
+            require(nn_modules.has_nonempty_child if is_projection else nn_modules.has_child, name)
             return self.proxy(value, (*path, name))
         # Guards are tested before the forward runs, so they would miss such a change.
         if name not in _FEATURES and any(path[: len(child)] == child for child in self._called):
@@ -189,7 +189,7 @@ class Sandbox:
         self, callee: "_ObjectProxy", child: nn.Module, path: Path, args: Any, kwargs: Any
     ) -> Any:
         if self.evaluator.inlines(child):
-            self.guards.require(path[:-1], pytorch.has_plain_child, path[-1], type(child))
+            self.guards.require(path[:-1], nn_modules.has_plain_child, path[-1], type(child))
             return self.lend(self.guards.bind(type(child), "forward"))(callee, *args, **kwargs)
         if not survey.is_torch_layer(child):
             self._called.append(path)

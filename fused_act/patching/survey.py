@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from torch import nn
 
-from fused_act.internals import huggingface, pytorch
+from fused_act.internals import huggingface, nn_modules
 from fused_act.nn.mlps import MLP, GatedMLP
 
 _CONVOLUTIONS = (nn.Conv1d, nn.Conv2d, nn.Conv3d)
@@ -26,7 +26,7 @@ def is_projection(module: nn.Module) -> bool:
 
 def is_torch_layer(module: nn.Module) -> bool:
     """Whether it is a layer of torch.nn without children, which changes no Python state."""
-    return type(module).__module__.startswith("torch.nn.") and not pytorch.children_of(module)
+    return type(module).__module__.startswith("torch.nn.") and not nn_modules.children_of(module)
 
 
 def _projections(module: nn.Module) -> Iterator[nn.Module]:

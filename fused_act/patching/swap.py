@@ -35,10 +35,11 @@ def _subclass(base: Any, method: str) -> type[nn.Module]:
         ):
             inputs = (*args, *map(kwargs.get, patched.arguments[len(args) :])) if kwargs else args
             if not is_dynamo_compiling():
+                whole = patched.whole_mlps[1 if self.training else 0]
+                if whole and (y := whole(self, inputs[0])) is not None:
+                    return y
                 if patched.loses(inputs[0]):
                     return inherited(self, *args, **kwargs)
-                if (y := patched.run_whole_mlp(self, inputs[0])) is not None:
-                    return y
             program = as_in_forward(patched.program(self), self)
             if program is not None and all(map(is_dense_float, inputs)):
                 return program.run(self, *inputs)

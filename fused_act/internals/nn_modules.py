@@ -1,0 +1,155 @@
+"""nn.Module's private tables: its children, its tensors and its hooks."""
+
+import operator
+import os
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import nn
+from torch.compiler import is_dynamo_compiling
+from torch.nn import Linear
+
+from fused_act.internals import cpython, huggingface
+from fused_act.internals.pytorch import aten_linear, has_function_mode
+
+# The dictionaries in which an nn.Module stores its children and its tensors.
+CHILD_TABLE, TENSOR_TABLES = "_modules", ("_parameters", "_buffers")
+_HOOK_TABLES = "_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks"
+_GLOBAL_HOOKS = tuple(getattr(nn.modules.module, f"_global{name}") for name in _HOOK_TABLES)
+
+
+class ModuleTables(NamedTuple):
+    """For the registry, which reads them as the functions below do."""
+
+    children: str = CHILD_TABLE
+    parameters: str = TENSOR_TABLES[0]
+    hooks: tuple[str, ...] = _HOOK_TABLES
+    global_hooks: tuple[Any, ...] = _GLOBAL_HOOKS
+
+
+def is_untouched(module: Any, but_for_forward: bool = False) -> bool:
+    """Whether a call of the module runs its class's forward, and no hook of its own."""
+    state = module.__dict__
+    return not (
+        state["_forward_hooks"]
+        or state["_forward_pre_hooks"]
+        or state["_backward_hooks"]
+        or state["_backward_pre_hooks"]
+        or ("forward" in state and not but_for_forward)
+    )
+
+
+def has_global_hooks() -> bool:
+    hooks = torch.nn.modules.module
+    return bool(
+        hooks._global_forward_hooks
+        or hooks._global_forward_pre_hooks
+        or hooks._global_backward_hooks
+        or hooks._global_backward_pre_hooks
+    )
+
+
+# nn.Module's getattr costs a one-token call all that fusion saves it. So outside Dynamo, these two
+# read its dictionaries.
+
+
+def children(module: Any, names: Sequence[str]) -> Any:
+    """Two or more children of the module."""
+    if not is_dynamo_compiling():
+        try:
+            return operator.itemgetter(*names)(module._modules)
+        except KeyError:
+            pass
+    return [getattr(module, name) for name in names]
+
+
+def plain_linear_tensors(layers: Sequence[Any]) -> list[Any]:
+    """Each layer's weight and bias, up to the first layer whose call does more than F.linear."""
+    found: list[Any] = []
+    traced = is_dynamo_compiling()
+    as_at_import = not traced and Linear.__call__ is _CALL and Linear.forward is _FORWARD
+    if not as_at_import and not (_is_torchs(Linear.__call__) and _is_torchs(Linear.forward)):
+        return found
+    if F.linear is not aten_linear or has_global_hooks() or has_function_mode():
+        return found
+    for layer in layers:
+        if type(layer) is not Linear or not is_untouched(layer):
+            break
+        state = layer.__dict__
+        own: Any = () if traced or "weight" in state or "bias" in state else state["_parameters"]
+        is_usual = "weight" in own and "bias" in own
+        found += (own["weight"], own["bias"]) if is_usual else (layer.weight, layer.bias)
+    return found
+
+
+def _is_torchs(function: Any) -> bool:
+    """Judges by its file, since an override may be older than this module, and copy the name."""
+    return cpython.file_of(function).startswith(_TORCH_SOURCES)
+
+
+_TORCH_SOURCES = os.path.dirname(torch.__file__) + os.sep
+_CALL, _FORWARD = (f if _is_torchs(f) else None for f in (Linear.__call__, Linear.forward))
+# While each of these attributes has its value, an untouched nn.Linear is ATen's linear.
+LINEAR_BINDINGS = (
+    (Linear, "__call__", _CALL),
+    (Linear, "forward", _FORWARD),
+    (F, "linear", aten_linear),
+)
+
+
+def linear_is_watched() -> bool:
+    """Whether an override of F.linear, or a TorchFunctionMode, must still see its calls."""
+    return F.linear is not aten_linear or has_function_mode()
+
+
+def modules_are_watched() -> bool:
+    """Whether a global hook, a mode or an override must still see the calls in a forward."""
+    return has_global_hooks() or has_function_mode() or not _is_torchs(torch.nn.Module.__call__)
+
+
+def children_of(module: nn.Module) -> dict[str, Any]:
+    """Unlike ``named_children``, this has the entries that are None or repeat a module."""
+    return module._modules
+
+
+# These are guards of patched modules. They run on every call, so they read the tables directly.
+
+
+def has_tensor(owner: Any, name: str) -> bool:
+    if not isinstance(owner, nn.Module):
+        return isinstance(getattr(owner, name, None), torch.Tensor)
+    for table in (owner._parameters, owner._buffers):
+        if name in table:
+            return table[name] is not None
+    return isinstance(owner.__dict__.get(name), torch.Tensor)
+
+
+def has_child(owner: nn.Module, name: str) -> bool:
+    return owner._modules.get(name) is not None
+
+
+def has_children(owner: nn.Module, names: tuple[str, ...]) -> bool:
+    return tuple(owner._modules) == names
+
+
+def has_nonempty_child(owner: nn.Module, name: str) -> bool:
+    """Whether that child has a parameter, a buffer or a child of its own."""
+    child = owner._modules.get(name)
+    return (
+        child is not None and len(child._parameters) + len(child._modules) + len(child._buffers) > 0
+    )
+
+
+def has_plain_child(owner: nn.Module, name: str, kind: type) -> bool:
+    """Whether a call of that child runs that class's forward and nothing else."""
+    child = owner._modules.get(name)
+    return type(child) is kind and (is_untouched(child) or _is_only_moved(child))
+
+
+def _is_only_moved(child: Any) -> bool:
+    """accelerate's hook on a module without tensors moves its input to where it already is."""
+    moves = huggingface.has_device_hook(child)
+    stateless = not (child._parameters or child._buffers)
+    return moves and stateless and is_untouched(child, but_for_forward=True)

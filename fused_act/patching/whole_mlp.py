@@ -1,0 +1,82 @@
+"""Hands a forward that is one fused GEMM op to the registry, which also tests its guards.
+
+Most MLPs are of this kind. csrc_registry/whole_mlp.h reads the description that is made here.
+"""
+
+import functools
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+from torch import nn
+
+from fused_act.backends import registry
+from fused_act.internals import nn_modules, pytorch
+from fused_act.ops.encoding import encode
+from fused_act.ops.gemm.operands import MlpOperands
+from fused_act.patching.fused_call import Fusion
+from fused_act.patching.guards import ABSENT, Guard, Guards, all_hold, has_value, same
+
+# Takes the module and its input. It returns None for a call that must take the general way.
+WholeMlp = Callable[[nn.Module, Any], Any]
+_Values = tuple[tuple[str, Any], ...]  # attributes, each with the value that it must have
+
+
+class _Child(NamedTuple):
+    """It must have exactly this class, and no hook."""
+
+    name: str
+    kind: type
+    values: _Values
+    weight_position: int | None  # among the operands, if it is a projection. Its bias comes next.
+
+
+class _Description(NamedTuple):
+    options: Any
+    bindings: tuple[tuple[Any, str, Any], ...]
+    values: _Values
+    children: tuple[_Child, ...]
+    others_hold: Callable[[nn.Module], bool] | None  # the guards of any other kind
+    same: Callable[[Any, Any], bool] = pytorch.hidden_from_dynamo(lambda *pair: same(*pair))
+    absent: Any = ABSENT
+    tables: nn_modules.ModuleTables = nn_modules.ModuleTables()
+
+
+def whole_mlp(fusion: Fusion, guards: Guards) -> WholeMlp | None:
+    """For a fusion that is its module's whole forward. None if the registry cannot serve it."""
+    native, names, op = registry.load().module, fusion.names, fusion.match.op
+    if not native or not names or fusion.is_learnable or fusion.is_restricted:
+        return None
+    roles = *("w_in", "w_up")[: len(fusion.firsts)], "w_out"
+    projections = [(name, nn.Linear, MlpOperands._fields.index(r)) for name, r in zip(names, roles)]
+    others, inlined = list[Guard](), list[Any]()
+    for guard in guards.on_module:
+        path, test, facts = guard
+        if not path and test is nn_modules.has_plain_child:
+            inlined.append((*facts, None))
+        elif path or test is not nn_modules.has_nonempty_child or facts[0] not in names:
+            others.append(guard)
+
+    def take_values(*path: str) -> _Values:
+        values = tuple(facts for at, test, facts in others if (at, test) == (path, has_value))
+        others[:] = [guard for guard in others if guard[:2] != (path, has_value)]
+        return values
+
+    values = take_values()
+    children = [
+        _Child(name, kind, take_values(name), at) for name, kind, at in projections + inlined
+    ]
+    options = {**encode(op, fusion.options), "recompute": fusion.recompute and bool(fusion.last)}
+    description = _Description(
+        native.mlp_options(options),
+        (*guards.bindings, *nn_modules.LINEAR_BINDINGS, (op, "_signature", op._signature)),
+        values,
+        tuple(children),
+        functools.partial(_hold, others) if others else None,
+    )
+    function: WholeMlp = native.whole_mlp_function(description)
+    return function
+
+
+@pytorch.hidden_from_dynamo
+def _hold(guards: list[Guard], module: nn.Module) -> bool:
+    return all_hold(guards, module)
