@@ -69,8 +69,8 @@ def _host_bound(tokens: int, around: range, hidden: int, intermediate: int) -> l
             Case(
                 f"{name}, a new count from {others[0]} to {others[-1]}",
                 partial(build, tokens=others),
-                turns=15,
-                calls=5,
+                turns=11,
+                calls=3,
                 new_token_counts=True,
             ),
         ]

@@ -5,6 +5,7 @@ import torch
 from torch.autograd import forward_ad
 
 import fused_act as fa
+from fused_act.backends import registry
 from fused_act.ops.family import AnyActivationOp
 from fused_act.ops.gemm import dispatch
 from tests.mlps import GELU, Calls, Network, shifted, step
@@ -66,7 +67,8 @@ def test_a_strided_input_takes_the_same_way_once(kind, dispatched, monkeypatch, 
     with own_plans():
         value = {"function": function, "layer": layer, "patched": stock}[kind](x)
     torch.testing.assert_close(value, expected)
-    assert (len(tries), dispatched) == (1, [])
+    in_registry = kind == "patched" and registry.load().module  # which runs its whole forward
+    assert (len(tries), dispatched) == (0 if in_registry else 1, [])
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float64])
