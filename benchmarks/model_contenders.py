@@ -44,11 +44,13 @@ _CHANGES: dict[str, Callable[[nn.Module], Any]] = {
 
 def contenders(case: Case, names: Sequence[str], scale: Scale, device: str) -> Contenders:
     with torch.device(device):  # initialising on the CPU would take longer than measuring
-        original, step = case.build(scale)
+        original, step, warm_up = case.build(scale)
     weights = {id(p): p for p in original.parameters()}
     models = {name: copy.deepcopy(original, dict(weights)) for name in names}
     outcomes = {name: _CHANGES[name](model) for name, model in models.items()}
     if case.compiled:
         models = {n: torch.compile(m, fullgraph=True, dynamic=False) for n, m in models.items()}
+    for model in models.values():
+        warm_up(model)
     steps = {name: functools.partial(step, model) for name, model in models.items()}
     return Contenders(steps, outcomes.get("patched", 0))

@@ -34,6 +34,7 @@ class Setup(NamedTuple):
 
     model: nn.Module
     step: Callable[[nn.Module], Sequence[Tensor | None]]
+    warm_up: Callable[[nn.Module], Any] = lambda model: None
 
 
 def _training(model: nn.Module, loss_of: Callable[[Any], Tensor], autocast: bool = False) -> Setup:
@@ -288,17 +289,18 @@ def single_mlp_training(
     make: Callable[[int, int], nn.Module],
     sizes: tuple[int, int],
     tokens: Sequence[int],
+    warm_tokens: Sequence[int] = (),
 ) -> Setup:
     """It has no loss, whose cost on the host would dilute the MLP's."""
     hidden, intermediate = scale.pick(sizes, (32, 16))
     model, draw = make(hidden, intermediate).bfloat16(), token_counts(tokens)
-    inputs, grad = torch.randn(2, max(tokens), hidden, dtype=bfloat16)
+    inputs, grad = torch.randn(2, max((*tokens, *warm_tokens)), hidden, dtype=bfloat16)
     parameters = list(model.parameters())
 
-    def step(mlp: nn.Module) -> list[Tensor]:
-        count = draw()
+    def step(mlp: nn.Module, count: int = 0) -> list[Tensor]:
+        count = count or draw()
         x = _leaf(inputs[:count])
         y = mlp(x)
         return [y, *torch.autograd.grad(y, [x, *parameters], grad[:count])]
 
-    return Setup(model, step)
+    return Setup(model, step, lambda mlp: [step(mlp, count) for count in warm_tokens])

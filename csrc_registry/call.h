@@ -159,7 +159,7 @@ class Key : public Bytes {
   Key(const Call& call, const Rows& rows, bool is_backward) {
     // The size bucket: tiles change only at powers of two, and vectors have up to 8 elements.
     add(c10::llvm::Log2_64_Ceil(call.tensors[0].numel()));
-    add(std::gcd(rows.count, int64_t{8}));
+    add(has_whole_vectors(call) ? 0 : std::gcd(rows.count, int64_t{8}));
     // The kernel that sums gradients also sizes its grid by the rows, whatever their width.
     const auto sizes = call.tensors[0].sizes();
     if (is_backward && call.has_shared_tensors() && !sizes.empty()) {
@@ -176,6 +176,15 @@ class Key : public Bytes {
   }
 
  private:
+  // Whether any number of these rows makes whole vectors, as do their gate and up halves.
+  static bool has_whole_vectors(const Call& call) {
+    const auto is_dense = [](const at::Tensor& tensor) {
+      return tensor.dim() && tensor.size(-1) % 16 == 0 && tensor.is_contiguous();
+    };
+    return !call.has_shared_tensors() &&
+           std::all_of(call.tensors.begin(), call.tensors.end(), is_dense);
+  }
+
   void add_tensor(const at::Tensor& tensor, size_t row_dims) {
     add('T');
     add_kind(tensor);

@@ -173,12 +173,12 @@ def check_every_element(case, form, sizes, device, dtype=torch.bfloat16, arrange
 
 
 def saved_for_backward(function, tensors):
-    """The shapes of what a call saves, other than views of its weights and biases."""
+    """The sizes of what a call saves, other than empty tensors and views of its parameters."""
     parameters = {t.untyped_storage().data_ptr() for name, t in tensors.items() if name != "x"}
     saved = {}
 
     def record(tensor):
-        if tensor.untyped_storage().data_ptr() not in parameters:
+        if tensor.numel() and tensor.untyped_storage().data_ptr() not in parameters:
             saved[tensor.untyped_storage().data_ptr()] = tensor
         return tensor
 

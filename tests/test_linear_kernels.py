@@ -127,6 +127,7 @@ def test_both_directions_of_an_mlp_are_fused(cute_runs, device):
     assert [name.rpartition("_")[0] for name in ours] == [
         "fused_act_swiglu_forward_gemm",
         "fused_act_swiglu_backward_gemm",
+        "fused_act_identity_forward_gemm",  # the input's gradient
     ]
 
 

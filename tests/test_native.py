@@ -72,13 +72,14 @@ def test_no_line_of_ours_runs(device):
 
 @pytest.mark.awkward
 @pytest.mark.parametrize("form", FORMS)
-@pytest.mark.parametrize("width", [12, 40])
+@pytest.mark.parametrize("width", [12, 20, 48])
 def test_row_counts_share_entries(form, width, trips, device):
-    # One size bucket, in which only the count's divisors of 8 matter.
+    # One size bucket, in which at most the count's divisors of 8 matter.
     for rows in range(1024 // width + 1, 2048 // width + 1, 3):
         leading = (2, rows // 2) if rows % 2 == 0 else (rows,)
         check_form(form, *(random((*leading, width), device) for _ in range(3)))
-    assert trips == {"describe": 2 * 4}
+    entries = 1 if width == 48 and form != "chunks" else 4
+    assert trips == {"describe": 2 * entries}
 
 
 @pytest.mark.parametrize("shape", [(), (1, 1, 1), (24,), (6, 1), (1, 6, 1)], ids=str)
@@ -112,11 +113,11 @@ def views(draw, shape):
 @settings(max_examples=60)
 @given(data=st.data())
 def test_an_entry_gives_what_python_gives_for_any_call_that_finds_it(data, trips, device):
-    shape = data.draw(st.lists(st.sampled_from([1, 2, 3, 8]), min_size=0, max_size=3))
+    shape = data.draw(st.lists(st.sampled_from([1, 2, 3, 8, 16]), min_size=0, max_size=3))
     layouts = [data.draw(views([11, *shape])) for _ in range(2)]
     packed = shape and shape[-1] % 2 == 0 and data.draw(st.booleans())
     options = {"layout": "interleaved", "backend": "triton"}
-    ops, storage = fa.swiglu._registration, random((2, 2**17), device)
+    ops, storage = fa.swiglu._registration, random((2, 2**20), device)
     for rows in (11, 9, 8):
         inputs = [
             memory.as_strided((rows, *shape), strides, memory.storage_offset() + offset)

@@ -1,9 +1,12 @@
 """A patched block runs its own forward where the host's time decides, and ours is longer."""
 
+from functools import partial
+
 import pytest
 import torch
 from torch import nn
 from torch.profiler import ProfilerActivity, profile
+from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
 
 import fused_act as fa
 from fused_act.backends import registry
@@ -39,6 +42,17 @@ def test_small_calls_need_the_registry_or_many_steps(name, grad, x):
     assert ("python -m fused_act build" in repr(report)) == (not wins)
     assert is_fused(patched, x.repeat(1000, 1, 1), grad)
     assert_same(patched, stock, x)
+
+
+@pytest.mark.parametrize(("tokens", "fused"), [(7999, False), (8000, True)])
+def test_a_selective_checkpoint_needs_a_larger_call(tokens, fused, x):
+    stock, patched, _ = pair(lambda: Block(llama), x)
+    x = x.new_empty(tokens, HIDDEN).normal_().requires_grad_()
+    contexts = partial(create_selective_checkpoint_contexts, [torch.ops.aten.mm.default])
+    selective = partial(checkpoint, patched, use_reentrant=False, context_fn=contexts)
+    assert is_fused(selective, x, grad=True) == fused
+    gradients = [torch.autograd.grad(block(x).sum(), x) for block in (selective, stock)]
+    torch.testing.assert_close(*gradients)
 
 
 def test_recompute_is_never_given_up(x):

@@ -19,6 +19,7 @@ FP8_DTYPES = (torch.float8_e4m3fn, torch.float8_e5m2, torch.float8_e4m3fnuz)
 GROUP_SIZES = (32, 64, 128)
 MIN_AMAX = 1e-10  # keeps the scale of an all-zero group positive
 VECTOR = 8  # the elements in 16 bytes of the narrowest dtype
+_HOST_MICROSECONDS = 11.0  # for one of ATen's launches
 
 Tensors = Sequence[torch.Tensor]
 # Takes (inputs, outputs), with the shapes, strides and dtypes that it was prepared for.
@@ -234,7 +235,11 @@ class GemmProblem:
                 len(self.saved + self.outputs) if self.is_backward else 1
             )
         launches = len({b.name for segment in self.segments for b in segment.b})
-        return matmuls + passes * m * n * self.pointwise.dtype.itemsize / 5e6 + 3.0 * launches
+        on_gpu = matmuls + passes * m * n * self.pointwise.dtype.itemsize / 5e6 + 3.0 * launches
+        # A small backward waits for the host. A small forward is often served from a CUDA graph.
+        if self.is_backward or self.is_sum_of_products:
+            return max(on_gpu, _HOST_MICROSECONDS * (launches + self.is_backward))
+        return on_gpu
 
 
 class QuantizeProblem(NamedTuple):

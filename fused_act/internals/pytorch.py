@@ -156,23 +156,29 @@ def current_checkpoint() -> tuple[object, object | None] | None:
     return None
 
 
+def selective_checkpoint() -> Any:
+    """The dispatch mode of the selective checkpoint that is running, or None."""
+    for position in range(dispatch_modes_active()):
+        mode = torch._C._get_dispatch_stack_at(position)
+        if type(mode).__module__ == checkpoint.__name__:
+            return mode
+    return None
+
+
 def checkpoint_policy_skips(op: OpOverload, *args: Any, **kwargs: Any) -> bool:
     """Whether a selective checkpoint is running whose policy does not save this op."""
-    for position in range(dispatch_modes_active()):
-        mode: Any = torch._C._get_dispatch_stack_at(position)
-        if type(mode).__module__ != checkpoint.__name__:
-            continue
-        # The recomputation's mode may lack the policy, but it shares the forward's storage.
-        key = "fused_act", op
-        if key not in mode.storage and hasattr(mode, "policy_fn"):
-            context = checkpoint.SelectiveCheckpointContext(is_recompute=False)
-            try:
-                mode.storage[key] = mode.policy_fn(context, op, *args, **kwargs)
-            except (AttributeError, TypeError):  # it reads the op's output, which is None as yet
-                mode.storage[key] = False
-        policies = checkpoint.CheckpointPolicy
-        return mode.storage.get(key) not in (True, policies.MUST_SAVE, policies.PREFER_SAVE)
-    return False
+    if (mode := selective_checkpoint()) is None:
+        return False
+    # The recomputation's mode may lack the policy, but it shares the forward's storage.
+    key = "fused_act", op
+    if key not in mode.storage and hasattr(mode, "policy_fn"):
+        context = checkpoint.SelectiveCheckpointContext(is_recompute=False)
+        try:
+            mode.storage[key] = mode.policy_fn(context, op, *args, **kwargs)
+        except (AttributeError, TypeError):  # it reads the op's output, which is None as yet
+            mode.storage[key] = False
+    policies = checkpoint.CheckpointPolicy
+    return mode.storage.get(key) not in (True, policies.MUST_SAVE, policies.PREFER_SAVE)
 
 
 def is_exporting() -> bool:

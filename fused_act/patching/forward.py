@@ -10,7 +10,7 @@ from torch.fx import Graph
 
 from fused_act.backends import aten, registry
 from fused_act.internals.nn_modules import modules_are_watched
-from fused_act.internals.pytorch import is_exporting
+from fused_act.internals.pytorch import is_exporting, selective_checkpoint
 from fused_act.matching import nodes
 from fused_act.nn.fusion import ALONE, regular_level
 from fused_act.ops.checks import ORDINARY
@@ -24,6 +24,8 @@ from fused_act.patching.whole_mlp import whole_mlp
 # Below this many tokens × features², a layer's kernels may take less time than their launches do.
 # BERT-base reaches it with 29,000 tokens, and a hidden size of 2048 with 4096.
 _HOST_BOUND_WORK = 2**34
+# A selective checkpoint takes every op through Python, so its layers wait for the host for longer.
+_SELECTIVE_FACTOR = 8
 
 
 class Program(NamedTuple):
@@ -70,12 +72,14 @@ class PatchedForward:
 
     def loses(self, x: Any) -> bool:
         """Whether this eager call is so small that the host's time decides, and ours is longer."""
+        selective = selective_checkpoint() is not None and not self.recompute
+        limit = _HOST_BOUND_WORK * (_SELECTIVE_FACTOR if selective else 1)
         return (
-            self._may_lose[torch.is_grad_enabled()]
+            (selective or self._may_lose[torch.is_grad_enabled()])
             and type(x) in ORDINARY
             and x.is_cuda
             and x.ndim > 0
-            and x.numel() * x.shape[-1] < _HOST_BOUND_WORK
+            and x.numel() * x.shape[-1] < limit
             and not torch.cuda.is_current_stream_capturing()
         )
 
