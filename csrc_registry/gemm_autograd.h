@@ -6,6 +6,8 @@
 #include <ATen/ops/alias.h>
 #include <torch/csrc/autograd/custom_function.h>
 
+#include <list>
+
 #include "gemm.h"
 
 namespace fused_act {
@@ -33,20 +35,23 @@ inline at::Tensor placeholder(const at::Tensor& like, const at::Tensor& weight) 
 }
 
 // A bias's gradient is summed in the kernel that writes its pre-activation's. It waits here for the
-// bias's own node, which runs next and on the same thread.
+// bias's own node, on the same thread. That thread may run other backward passes in between.
 class ColumnSums {
  public:
-  static void offer(size_t weight, const at::Tensor& gradient, at::Tensor sums) {
+  static void offer(const at::Tensor& gradient, at::Tensor sums) {
     if (gradient.is_inference()) return;  // It has no version.
-    waiting()[weight] = {Weak(gradient.getIntrusivePtr()), gradient._version(), std::move(sums)};
+    waiting().remove_if([](const Offer& each) { return each.gradient.expired(); });
+    waiting().push_back({Weak(gradient.getIntrusivePtr()), gradient._version(), std::move(sums)});
   }
 
   static at::Tensor of(const at::Tensor& gradient) {
-    for (auto& each : waiting()) {
-      if (each.gradient._unsafe_get_target() != gradient.unsafeGetTensorImpl()) continue;
-      auto found = std::exchange(each, {});
+    for (auto each = waiting().begin(); each != waiting().end(); ++each) {
+      if (each->gradient._unsafe_get_target() != gradient.unsafeGetTensorImpl()) continue;
+      auto found = std::move(*each);
+      waiting().erase(each);
       // Autograd may have added another gradient to this one in place.
       if (found.version == gradient._version()) return std::move(found.sums);
+      break;
     }
     return as_matrix(gradient).sum(0);
   }
@@ -54,14 +59,14 @@ class ColumnSums {
  private:
   using Weak = c10::weak_intrusive_ptr<c10::TensorImpl, c10::UndefinedTensorImpl>;
   struct Offer {
-    Weak gradient{at::Tensor().getIntrusivePtr()};
-    int64_t version = 0;
+    Weak gradient;
+    int64_t version;
     at::Tensor sums;
   };
 
   // Never freed, since a thread may end after CUDA has.
-  static std::array<Offer, 2>& waiting() {
-    thread_local auto* offers = new std::array<Offer, 2>();
+  static std::list<Offer>& waiting() {
+    thread_local auto* offers = new std::list<Offer>();
     return *offers;
   }
 };
@@ -252,7 +257,7 @@ struct ActivationOutput : GemmNode<ActivationOutput> {
       if (return_value) value = results[weights];
       for (size_t i = 0; i < weights; ++i) {
         gradients[i] = results[i];
-        if (biased) ColumnSums::offer(i, results[i], results[weights + return_value + i]);
+        if (biased) ColumnSums::offer(results[i], results[weights + return_value + i]);
       }
     }
     const auto matrix = as_matrix(grad);

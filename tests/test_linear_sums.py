@@ -81,6 +81,26 @@ def test_a_gradient_that_is_changed_on_its_way_is_summed_again(device):
         torch.testing.assert_close(doubled, 2 * expected)
 
 
+@pytest.mark.usefixtures("on_hoppers_gemm")
+def test_another_backward_in_between_changes_no_bit_of_a_sum(device):
+    """Several threads' backward passes take turns on a GPU's one autograd thread."""
+    network = Network(GELU)
+    tensors = network.tensors(device, sizes=(200, 16, 64))
+    grad = torch.randn_like(network.eager(tensors))
+    expected = step(network.ours, tensors, grad)
+
+    @torch.enable_grad()
+    def another_step(*_):
+        step(network.ours, tensors, 2 * grad)
+
+    def interrupted(tensors):
+        value = network.ours(tensors)
+        value.grad_fn.register_hook(another_step)
+        return value
+
+    torch.testing.assert_close(step(interrupted, tensors, grad), expected, rtol=0, atol=0)
+
+
 def test_the_new_ops_pass_opcheck_and_refuse_bad_input(device):
     x, w = random((2, 3, 16), device), random((16, 24), device)
     saved, sums = random((2, 3, 24), device), {"activation": "silu", "output_mask": [True]}
