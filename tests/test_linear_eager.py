@@ -155,3 +155,25 @@ def test_whatever_watches_ops_sees_ours(device):
     assert "fused_act::mlp" in [event.name for event in profile.events()]
     with torch.no_grad():
         assert "fused_act::mlp" in str(torch.jit.trace(layer, x).inlined_graph)
+
+
+@pytest.mark.usefixtures("no_compiled_graphs")
+def test_a_compiled_jvp_leaves_later_calls_their_short_path(python):
+    printed = python("""
+        import sys, torch, fused_act as fa
+        layer, x = fa.nn.GatedMLP(8, 16), torch.randn(3, 8, requires_grad=True)
+
+        def ways_into_the_dispatcher():
+            layer(x), fa.silu(x)
+            names = []
+            sys.setprofile(lambda frame, event, _: names.append(frame.f_code.co_name))
+            layer(x), fa.silu(x)
+            sys.setprofile(None)
+            return names.count("redispatch"), names.count("autograd_kernel")
+
+        before = ways_into_the_dispatcher()
+        jvp = lambda x: torch.func.jvp(fa.silu, (x,), (x,))
+        torch.compile(jvp, backend="eager", fullgraph=True)(x.detach())
+        print(before, ways_into_the_dispatcher())
+    """)
+    assert printed == "(0, 0) (0, 0)"
