@@ -2,9 +2,11 @@
 
 import inspect
 import json
+from functools import partial
 from pathlib import Path
 
 import torch
+import torch.nn.functional as F
 from torch import nn
 
 import fused_act as fa
@@ -32,10 +34,32 @@ class Backward(nn.Module):
         return *gradients, *ops._geglu_backward(x, *saved), *ops._relu_backward(x, value)
 
 
+class Sums(Backward):
+    """Those for the gradients of biases, of tensor parameters, and of a pair's input."""
+
+    def forward(self, x):
+        gate, up, alpha = x @ self.gate, x @ self.up, self.up[0]
+        snake = {"activation": "fused_act_user.stored_snake(alpha)", "output_mask": [True, True]}
+        return (
+            *ops._mlp_backward_sums(x, self.up, gate, up, activation="swiglu", output_mask=[True]),
+            *ops._mlp_backward_sums_learnable(x, self.up, gate, None, [alpha], **snake),
+            ops._paired_matmul(gate, self.gate, up, self.up, activation="linear"),
+            ops._paired_matmul_learnable(gate, self.gate, up, self.up, [], activation="linear"),
+            *ops._functional_backward(
+                x, ops._functional(x, name="softsign"), name="elu", alpha=0.5
+            ),
+            *ops._logsigmoid_backward(x, ops._logsigmoid(x)),
+            *ops._tanhshrink_backward(x, ops._tanhshrink(x)),
+        )
+
+
 class Quantized(nn.Module):
     def forward(self, x):
         q, scale = fa.act_quant(x, activation=fa.swiglu_oai.bind(limit=7.0), layout="interleaved")
         return q.float() * scale
+
+
+INFERENCE = {"backward_ops": Backward, "sums": Sums, "quantized": Quantized}
 
 
 def models():
@@ -51,7 +75,16 @@ def models():
         fa.nn.MLP(4, 8, stored_snake.module(alpha=torch.rand(8) + 1, gain=0.5)),
         stored_snake.module(alpha=torch.rand(4) + 1),
     )
-    return {"patched": patched, "layers": layers, "own_op": own}
+    torchs = nn.Sequential(
+        fa.nn.MLP(4, 8, nn.LeakyReLU(0.3), out_features=6),
+        fa.nn.GatedMLP(6, 8, nn.GLU(), out_features=5),
+        fa.nn.MLP(5, 8, F.logsigmoid, out_features=4),
+        fa.nn.MLP(4, 8, partial(F.hardtanh, min_val=-0.25)),
+        fa.nn.MLP(4, 8, nn.Tanhshrink(), out_features=2),
+    )
+    for parameter in torchs.parameters():
+        parameter.data *= 2  # or the first layers' gradients would vanish below the tolerance
+    return {"patched": patched, "layers": layers, "own_op": own, "torch_activations": torchs}
 
 
 def results(module, x):
@@ -84,7 +117,7 @@ def store(folder):
     torch.manual_seed(0)
     x, modules = 2 * torch.randn(3, 4), models()
     expected = {name: results(module, x) for name, module in modules.items()}
-    inference = {"backward_ops": Backward().requires_grad_(False), "quantized": Quantized()}
+    inference = {name: make().requires_grad_(False) for name, make in INFERENCE.items()}
     expected |= {name: module(x) for name, module in inference.items()}
     torch.save((x, expected), folder / "expected.pt")
     torch.save(modules, folder / "modules.pt")

@@ -10,10 +10,11 @@ import fused_act as fa
 from tests import released
 from tests.blocks import fused_calls
 
-INFERENCE = ("backward_ops", "quantized")
+FOLDERS = sorted(path.parent for path in released.DATA.glob("*/interface.json"))
+PROGRAMS = sorted(released.DATA.glob("*/*.pt2"))
 
 
-@pytest.fixture(params=sorted(path.parent for path in released.DATA.glob("*/interface.json")))
+@pytest.fixture(params=FOLDERS, ids=lambda path: path.name)
 def folder(request):
     return request.param
 
@@ -28,12 +29,17 @@ def test_pickled_modules_and_state_dicts(folder):
     assert fused_calls(pickled["patched"], x) == ["linear_act", "mlp"]
 
 
-@pytest.mark.parametrize("name", ["patched", "layers", "own_op", *INFERENCE])
-def test_exported_programs(folder, name):
-    x, expected = torch.load(folder / "expected.pt")
-    module = torch.export.load(folder / f"{name}.pt2").module()
-    result = module(x) if name in INFERENCE else released.results(module, x)
-    torch.testing.assert_close(result, expected[name])
+def test_each_release_has_a_program_for_each_result(folder):
+    _, expected = torch.load(folder / "expected.pt")
+    assert {path.stem for path in PROGRAMS if path.parent == folder} == set(expected)
+
+
+@pytest.mark.parametrize("path", PROGRAMS, ids=lambda path: f"{path.parent.name}-{path.stem}")
+def test_exported_programs(path):
+    x, expected = torch.load(path.parent / "expected.pt")
+    module = torch.export.load(path).module()
+    result = module(x) if path.stem in released.INFERENCE else released.results(module, x)
+    torch.testing.assert_close(result, expected[path.stem])
 
 
 def test_every_schema_and_every_way_to_call_lasts(folder):
