@@ -10,15 +10,17 @@ from fused_act import activations as _activations
 from fused_act import integrations as _integrations  # noqa: F401
 from fused_act import nn as nn
 from fused_act.functional import act_quant as act_quant
+from fused_act.functional import grouped_mlp as grouped_mlp
 from fused_act.functional import linear_act as linear_act
 from fused_act.functional import mlp as mlp
+from fused_act.functional import moe as moe
 from fused_act.ops.definition import define as define
 from fused_act.ops.names import Activation as Activation
 from fused_act.patching import Report as Report
 from fused_act.patching import patch as patch
 from fused_act.patching import unpatch as unpatch
 
-__version__ = "0.6.0"
+__version__ = "0.7.0"
 
 # A pickle names the module of a function or class. Those of 0.5.0 name these four.
 for _name in ("linear", "quantize", "backends.choice", "patching.report"):
@@ -31,7 +33,7 @@ else:
     from fused_act.backends.select import backend as backend
 
     __all__ = ["act_quant", "backend", "define", "linear_act", "mlp", "nn", "patch", "unpatch"]
-    __all__ += ["Activation", "Report"]
+    __all__ += ["grouped_mlp", "moe", "Activation", "Report"]
     __all__ += _activations.__all__
-    for _public in (act_quant, backend, linear_act, mlp, Report):
+    for _public in (act_quant, backend, grouped_mlp, linear_act, mlp, moe, Report):
         _public.__module__ = __name__

@@ -1,4 +1,4 @@
-"""``fa.linear_act``, ``fa.mlp`` and ``fa.act_quant``: any activation, fused with its neighbours."""
+"""The functions that fuse any activation with its neighbours: GEMMs, or rounding to FP8."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -9,7 +9,9 @@ from torch import Tensor
 from fused_act.backends.problems import pack, split
 from fused_act.internals import nn_modules
 from fused_act.ops.checkpoints import as_in_forward
-from fused_act.ops.checks import check_is_tensor, given
+from fused_act.ops.checks import check_is_tensor, given, is_wrapper
+from fused_act.ops.experts.expert_call import ExpertOperands
+from fused_act.ops.experts.expert_ops import GROUPED_MLP, MOE, ExpertsOp
 from fused_act.ops.gemm.dispatch import run_fused, run_unfused
 from fused_act.ops.gemm.operands import MlpOperands
 from fused_act.ops.names import DEFAULT_LAYOUT, Activation, keywords, resolve_with_layout
@@ -60,6 +62,68 @@ def mlp(
     if b_out is not None:
         check_is_tensor("mlp", "b_out", b_out)
     return _run("mlp", x, w_in, w_out, b_in, b_out, activation, layout, recompute)
+
+
+def moe(
+    x: Tensor,
+    expert_ids: Tensor,
+    expert_weights: Tensor,
+    w_in: _Weight,
+    w_out: Tensor,
+    b_in: _Bias = None,
+    b_out: Tensor | None = None,
+    *,
+    activation: Activation,
+    layout: Layout = DEFAULT_LAYOUT,
+    recompute: bool = False,
+) -> Tensor:
+    """``Σ_k expert_weights[t, k] · mlp_e(x[t])`` for each token t, with ``e = expert_ids[t, k]``.
+
+    Args:
+        x: (..., H).
+        expert_ids: (..., K), int32 or int64. An id outside [0, E) adds nothing.
+        expert_weights: (..., K), in any float dtype.
+        w_in: (E, 2I, H) packed by ``layout``, a (gate, up) pair of (E, I, H), or (E, I, H) if the
+            activation is not gated. Like ``w_out``, it may be a transposed view.
+        w_out: (E, H, I).
+        b_in: (E, 2I), a pair, or (E, I).
+        b_out: (E, H).
+        activation: As for ``mlp``.
+        layout: How a packed weight or bias divides into gate and up.
+        recompute: The backward repeats the first GEMM, so that the pre-activation is not saved.
+    """
+    check_is_tensor("moe", "expert_ids", expert_ids)
+    check_is_tensor("moe", "expert_weights", expert_weights)
+    weights, options = (w_in, w_out, b_in, b_out), (activation, layout, recompute)
+    return _run_experts(MOE, x, expert_ids, expert_weights, *weights, *options)
+
+
+def grouped_mlp(
+    x: Tensor,
+    offsets: Tensor,
+    w_in: _Weight,
+    w_out: Tensor,
+    b_in: _Bias = None,
+    b_out: Tensor | None = None,
+    *,
+    activation: Activation,
+    layout: Layout = DEFAULT_LAYOUT,
+    row_scale: Tensor | None = None,
+    recompute: bool = False,
+) -> Tensor:
+    """``moe`` for rows that are sorted by expert already, as after an all-to-all.
+
+    Args:
+        x: (R, H).
+        offsets: (E,) on x's device: where each expert's rows end, as for ``F.grouped_mm``. Rows
+            past the last offset give zeros.
+        row_scale: (R,), which multiplies each row's whole result.
+    """
+    check_is_tensor("grouped_mlp", "offsets", offsets)
+    if row_scale is not None:
+        check_is_tensor("grouped_mlp", "row_scale", row_scale)
+    weights, options = (w_in, w_out, b_in, b_out), (activation, layout, recompute)
+    return _run_experts(GROUPED_MLP, x, offsets, row_scale, *weights, *options)
 
 
 def act_quant(
@@ -126,8 +190,39 @@ def _run(
     return result
 
 
+def _run_experts(
+    op: ExpertsOp,
+    x: Tensor,
+    routing: Tensor,
+    scale: Tensor | None,
+    w_in: _Weight,
+    w_out: Tensor,
+    b_in: _Bias,
+    b_out: Tensor | None,
+    activation: Activation,
+    layout: str,
+    recompute: bool,
+) -> Tensor:
+    name, packed = op.name, isinstance(w_in, Tensor) or isinstance(b_in, Tensor)
+    bound, layout = resolve_with_layout(name, activation, layout, packed, stacklevel=3)
+    check_is_tensor(name, "x", x)
+    check_is_tensor(name, "w_out", w_out)
+    if b_out is not None:
+        check_is_tensor(name, "b_out", b_out)
+    weights, biases = _weights_and_biases(name, w_in, b_in, layout, stacked=True)
+    w_up, b_up = (weights[1], biases[1]) if len(weights) == 2 else (None, None)
+    operands = ExpertOperands(x, routing, scale, weights[0], w_out, biases[0], b_out, w_up, b_up)
+    options = keywords(bound, layout)
+    options["activation"] = options["activation"] or "linear"
+    if is_wrapper(weights[0]) or is_wrapper(w_up) or is_wrapper(w_out):
+        learnable = options.pop("learnable", ())
+        return op.composite((*operands, *learnable), options)[0]
+    result: Tensor = op(operands, **options, recompute=recompute)
+    return result
+
+
 def _weights_and_biases(
-    name: str, weight: _Weight, bias: _Bias, layout: str
+    name: str, weight: _Weight, bias: _Bias, layout: str, stacked: bool = False
 ) -> tuple[list[Any], list[Any]]:
     """Returns one or two of each. If their forms differ, the bias is converted: it is small."""
     weights, biases = _one_or_two(name, "weight", weight), _one_or_two(name, "bias", bias)
@@ -139,12 +234,15 @@ def _weights_and_biases(
         check_is_tensor(name, "a bias", tensor)
     biases = [torch.zeros_like(present[0]) if b is None else b for b in biases]
     if len(biases) != len(weights):
-        biases = _regrouped(name, biases, weights[0].shape[0] * len(weights), layout)
+        biases = _regrouped(name, biases, weights[0].shape[: 1 + stacked], len(weights), layout)
     return weights, biases
 
 
-def _regrouped(name: str, biases: list[Any], total: int, layout: str) -> list[Any]:
-    if total % 2 or any(bias.shape != (total // len(biases),) for bias in biases):
+def _regrouped(
+    name: str, biases: list[Any], rows: Sequence[int], weights: int, layout: str
+) -> list[Any]:
+    total = rows[-1] * weights
+    if total % 2 or any(bias.shape != (*rows[:-1], total // len(biases)) for bias in biases):
         raise ValueError(
             f"{name}: a gate's and an up's {total} weight rows need as many biases, packed or in "
             f"two halves, not {[tuple(bias.shape) for bias in biases]}."

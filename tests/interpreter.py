@@ -19,10 +19,11 @@ from triton.runtime import interpreter
 from triton.runtime.jit import JITFunction
 
 from fused_act.backends import devices, select
-from fused_act.backends.triton import decode, driver
+from fused_act.backends.triton import driver, overlap
 from fused_act.formula.primitives import PRIMITIVES
 
 _ELEMENTS = {"fp16": tl.float16, "bf16": tl.bfloat16, "fp32": tl.float32, "fp64": tl.float64}
+_ELEMENTS |= {"i32": tl.int32, "i64": tl.int64}
 _FLOAT8 = {"fp8e4nv": torch.float8_e4m3fn, "fp8e5": torch.float8_e5m2}
 _ELEMENTS |= {name: tl.dtype(name) for name in _FLOAT8}
 _SCALARS = {
@@ -239,7 +240,8 @@ def install(monkeypatch):
     monkeypatch.setattr(builder, "create_dot", _dot_in_float32(builder.create_dot))
     patch_tensor = _with_index(interpreter._patch_lang_tensor)
     monkeypatch.setattr(interpreter, "_patch_lang_tensor", patch_tensor)
-    monkeypatch.setattr(decode, "gdc_wait", lambda: None)
+    for name in ("gdc_wait", "gdc_launch_dependents"):
+        monkeypatch.setattr(overlap, name, lambda: None)
     for name, row in PRIMITIVES.items():
         if spelling := re.match(r"libdevice\.(\w+)", row.triton or ""):
             function = row.aten or getattr(torch, name)

@@ -283,6 +283,8 @@ class Candidate(NamedTuple):
     sums_gradients: bool = False
     # For the registry: a pointwise kernel's launches, for these inputs and outputs.
     recipe: Callable[[Tensors, Tensors], Recipe | None] = lambda inputs, outputs: None
+    # The shape of each buffer of partial sums that a grouped GEMM's caller must pass.
+    partials: Mapping[str, tuple[int, ...]] = {}
 
 
 def is_aligned(tensor: torch.Tensor) -> bool:

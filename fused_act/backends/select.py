@@ -10,7 +10,9 @@ from collections.abc import Iterator
 
 import torch
 
-from fused_act.backends import devices
+from fused_act.backends import devices, grouping
+from fused_act.backends.aten_grouped import AtenRouter
+from fused_act.backends.grouping import FewTokensProblem, GroupedGemmProblem, Router
 from fused_act.backends.problems import (
     Candidate,
     GemmProblem,
@@ -158,3 +160,53 @@ def choose_gemm(requested: str, problem: GemmProblem) -> Candidate | None:
         if wins and not _why_not(name, pointwise):
             return offer
     return None
+
+
+def _routes_in_kernels(requested: str, problem: PointwiseProblem, groups: int) -> bool:
+    """The routing's kernels are Triton's, whichever back end has the GEMMs."""
+    return (
+        requested != "torch"
+        and not _needs_aten(problem)
+        and 0 not in problem.shape
+        and problem.shape[0] < grouping.MAX_ROWS
+        and groups <= grouping.MAX_GROUPS
+        and not why_unavailable("triton", problem.device)
+    )
+
+
+def choose_router(requested: str, problem: PointwiseProblem, groups: int) -> Router:
+    """``problem`` is the experts' activation. Only ATen's GEMMs can follow ATen's routing."""
+    check_request(requested, problem)
+    if not _routes_in_kernels(requested, problem, groups):
+        return AtenRouter()
+    router: Router = importlib.import_module(f"{__package__}.triton.routing").TritonRouter()
+    return router
+
+
+def _first_offer(
+    names: list[str], problem: GroupedGemmProblem | FewTokensProblem
+) -> Candidate | None:
+    for name in names:
+        module = importlib.import_module(f"{__package__}.{_MODULES[name]}")
+        for offer in module.candidates(problem):
+            if not _why_not(name, problem.pointwise):
+                return offer  # type: ignore[no-any-return]
+    return None
+
+
+def choose_grouped(requested: str, problem: GroupedGemmProblem, in_aten: bool) -> Candidate | None:
+    """None leaves the problem to a plain GEMM, or to ATen.
+
+    ``in_aten`` says that F.grouped_mm has a kernel for it, which is faster than Triton's.
+    """
+    if 0 in problem.pointwise.shape or not problem.k:
+        return None
+    if requested == "triton":
+        return _first_offer(["triton"], problem)
+    return _first_offer(["cute"] if in_aten else ["cute", "triton"], problem)
+
+
+def choose_few_tokens(requested: str, problem: FewTokensProblem) -> Candidate | None:
+    check_request(requested, problem.pointwise)
+    serves = _routes_in_kernels(requested, problem.pointwise, problem.first.groups)
+    return _first_offer(["triton"], problem) if serves and requested != "cute" else None

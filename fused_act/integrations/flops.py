@@ -1,10 +1,13 @@
 """What ``FlopCounterMode`` counts for a GEMM op: its matmuls, as it does for nn.Linear."""
 
+import functools
 import math
 from types import ModuleType
 from typing import Any
 
 from fused_act.internals.optional import Integration
+from fused_act.ops.experts.expert_call import DIFFERENTIABLE
+from fused_act.ops.experts.expert_ops import ExpertsOp
 from fused_act.ops.family import LibraryOp
 from fused_act.ops.gemm.gemm_ops import GemmOp
 
@@ -12,18 +15,35 @@ _COUNTER = Integration("FlopCounterMode", "it leaves out the linear ops' matmuls
 _WEIGHTS = ("w_in", "w_up", "w_out")
 
 
-def connect(op: LibraryOp[Any]) -> None:
-    if not isinstance(op, GemmOp):
-        return
+def _dense_flops(op: GemmOp, *shapes: Any, **_options: Any) -> Any:
+    """Every token of the first argument meets each weight once."""
+    weights = [s for name, s in zip(op.fields, shapes) if name in _WEIGHTS and s is not None]
+    return 2 * math.prod(shapes[0][:-1]) * sum(map(math.prod, weights))
 
-    def count(*shapes: Any, **_options: Any) -> Any:
-        """Every token of the first argument meets each weight once."""
-        weights = [s for name, s in zip(op.fields, shapes) if name in _WEIGHTS and s is not None]
-        return 2 * math.prod(shapes[0][:-1]) * sum(map(math.prod, weights))
+
+def _expert_flops(op: ExpertsOp, *shapes: Any, **options: Any) -> Any:
+    """Every slot counts, since telling which have no expert would wait for the GPU."""
+    given = {name: shape for name, shape in zip(op.fields, shapes) if shape is not None}
+    first, weights = [name for name in ("w_in", "w_up") if name in given], list(_WEIGHTS)
+    if mask := options.get("output_mask"):
+        needed = {name for name, need in zip(DIFFERENTIABLE, mask) if need}
+        inner = bool(needed - {"w_out", "b_out"}) or any(mask[len(DIFFERENTIABLE) :])
+        recomputes = "saved" not in given and (inner or "w_out" in needed)
+        weights = [*needed.intersection(_WEIGHTS), *["w_out"] * inner]
+        weights += first * (recomputes + ("x" in needed))
+    presorted = options.get("presorted", op.presorted)
+    rows = given["x"][0] if presorted else math.prod(given["routing"])
+    return 2 * rows * sum(math.prod(given[name][1:]) for name in weights if name in given)
+
+
+def connect(op: LibraryOp[Any]) -> None:
+    if not isinstance(op, (GemmOp, ExpertsOp)):
+        return
+    formula: Any = _dense_flops if isinstance(op, GemmOp) else _expert_flops
 
     def add_formula(counter: ModuleType) -> None:
         packets = [overload.overloadpacket for overload in op.overloads]
-        counter.register_flop_formula(packets)(count)
+        counter.register_flop_formula(packets)(functools.partial(formula, op))
         _COUNTER.on_failure(lambda: list(map(counter.flop_registry.pop, packets)))
 
     # The counter's module imports Triton, so this waits for whoever needs it.

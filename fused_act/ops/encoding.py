@@ -109,16 +109,25 @@ class DecodedActivation(NamedTuple):
         """In the order of the op's schema, with None for each that is not given."""
         return [self.options.get(name) for name in self.op._signature.learnable]
 
-    def forward(self, inputs: Tensors) -> torch.Tensor:
-        return self.op._overload(*inputs, **self.options)
+    def with_learnable(self, tensors: Tensors) -> "DecodedActivation":
+        """Replaces the tensor parameters that are given."""
+        return self._replace(options=self.options | dict(zip(self.variant.tensor_names, tensors)))
+
+    def forward(self, inputs: Tensors, **extras: Any) -> torch.Tensor:
+        return self.op._overload(*inputs, **self.options, **extras)
 
     def backward(
-        self, grad: torch.Tensor, saved: Tensors, requires_grad: Sequence[bool] = (), **extras: Any
+        self,
+        grad: torch.Tensor,
+        saved: Tensors,
+        requires_grad: Sequence[bool] = (),
+        needs_scale: bool = False,
+        **extras: Any,
     ) -> list[torch.Tensor]:
         """Returns the inputs' gradients, then those of the tensor parameters that require grad."""
-        if learnable := self.learnable:
+        if (learnable := self.learnable) or "row_scale" in extras:
             flags, arity = iter(requires_grad), self.op._signature.formula.arity
             mask = [tensor is not None and next(flags, False) for tensor in learnable]
-            extras["output_mask"] = [True] * arity + mask + [False, False]  # bias and row_scale
+            extras["output_mask"] = [True] * arity + mask + [False, needs_scale]  # bias, row_scale
         backward = self.op._registration.backward.overloads[0]
         return list(backward(grad, *saved, **self.options, **extras))

@@ -41,9 +41,9 @@ _CallT = TypeVar("_CallT", bound=Call)
 class LibraryOp(abc.ABC, Generic[_CallT]):
     """An op of torch.library, with a kernel for each key of the dispatcher that needs one."""
 
-    # Transforms, DTensor and selective checkpoints have rules for matmuls, so they get the
-    # composite form of an op that has one.
-    has_matmul = False
+    # Transforms and DTensor have rules for matmuls, so they get the composite form of an op that
+    # has one. So does a selective checkpoint that does not save the op, if that form is as fast.
+    has_matmul = matmuls_may_be_saved = False
 
     @abc.abstractmethod
     def describe(self, tensors: Arguments, options: Options) -> _CallT:
@@ -145,8 +145,10 @@ class LibraryOp(abc.ABC, Generic[_CallT]):
             outputs = self.composite(tensors, options)
         elif needs_gradient(tensors):
             outputs = self.record(tensors, options, redispatch)
-        elif self.has_matmul and pytorch.checkpoint_policy_skips(op, *arguments, **options):
-            outputs = self.composite(tensors, options)  # the policy may still save aten.mm
+        elif self.matmuls_may_be_saved and pytorch.checkpoint_policy_skips(
+            op, *arguments, **options
+        ):
+            outputs = self.composite(tensors, options)
         else:
             outputs = redispatch()
         return self.returned(outputs)
@@ -185,8 +187,8 @@ class AnyActivationOp(LibraryOp[_CallT]):
     """An op that takes its activation as an argument.
 
     Its flat tensors are a named tuple of ``operands``, followed by the activation's own tensors.
-    Those travel in the last positional argument of a twin op, ``_<name>_learnable``. An overload
-    instead of a twin would make the op ambiguous to ``opcheck``.
+    Those travel in its last positional argument, ``Tensor[] learnable``. A schema without it gets a
+    twin op, ``_<name>_learnable``, since an overload would make the op ambiguous to ``opcheck``.
     """
 
     operands: Any  # the named tuple's class
@@ -198,7 +200,7 @@ class AnyActivationOp(LibraryOp[_CallT]):
         tensors, _, options = rest.partition("*")
         # A list of tensors can have no default, and so neither can what comes before it.
         twin = f"_{name.lstrip('_')}_learnable({tensors.replace('=None', '')}Tensor[] learnable, *"
-        self.register("fused_act", schema, twin + options)
+        self.register("fused_act", schema, *[twin + options] * ("learnable" not in tensors))
 
     def split(self, tensors: Arguments) -> tuple[Any, Any]:
         """Returns the named operands, and the activation's tensors."""
@@ -213,8 +215,8 @@ class AnyActivationOp(LibraryOp[_CallT]):
 
     def __call__(self, operands: Any, learnable: Tensors = (), **options: Any) -> Any:
         arguments = [getattr(operands, name) for name in self.fields]
-        if learnable:
-            return self.overloads[1](*arguments, list(learnable), **options)
+        if learnable or len(self.overloads) == 1:
+            return self.overloads[-1](*arguments, list(learnable), **options)
         return self.overloads[0](*arguments, **options)
 
 

@@ -6,12 +6,15 @@ from functools import partial
 from typing import Any
 
 from fused_act.backends.cute.gemm import tiles
+from fused_act.backends.grouping import GroupedGemmProblem
 from fused_act.backends.problems import Candidate, GemmProblem, PointwiseProblem, Problem
 
 
 def candidates(problem: Problem) -> Iterator[Candidate]:
     if isinstance(problem, PointwiseProblem):
         yield Candidate(partial(_prepare, "elementwise", problem))
+    elif isinstance(problem, GroupedGemmProblem):
+        pass
     elif isinstance(problem, GemmProblem) and tiles.fits(problem):
         module = "gemm.gradient_totals" if problem.totals else "gemm.kernel"
         yield Candidate(partial(_prepare, module, problem), tiles.microseconds(problem))

@@ -3,12 +3,19 @@
 from collections.abc import Iterator
 from functools import partial
 
+from fused_act.backends.grouping import FewTokensProblem, GroupedGemmProblem
 from fused_act.backends.problems import Candidate, GemmProblem, Problem, QuantizeProblem
-from fused_act.backends.triton import decode, driver, fp8, pointwise, sums
+from fused_act.backends.triton import decode, driver, few_tokens, fp8, grouped, pointwise, sums
 
 
-def candidates(problem: Problem) -> Iterator[Candidate]:
-    if isinstance(problem, GemmProblem):
+def candidates(problem: Problem | FewTokensProblem) -> Iterator[Candidate]:
+    if isinstance(problem, FewTokensProblem):
+        if few_tokens.fits(problem):
+            yield Candidate(partial(few_tokens.prepare, problem))
+    elif isinstance(problem, GroupedGemmProblem):
+        if grouped.fits(problem):
+            yield Candidate(partial(grouped.prepare, problem))
+    elif isinstance(problem, GemmProblem):
         if decode.fits(problem):
             microseconds = decode.microseconds(problem)
             yield Candidate(partial(decode.prepare, problem), microseconds)

@@ -4,18 +4,17 @@ The time is that of reading the weights once. A program streams a tile of their 
 gate's and up's alternate, through all of K. Fixed rules choose the tile.
 """
 
-import math
 from typing import NamedTuple
 
 import triton
 import triton.language as tl
-from triton.language.extra.cuda import gdc_wait
 
 from fused_act.backends.launches import Grid, Growing, Recipe, ceil_div
 from fused_act.backends.problems import VECTOR, GemmProblem
 from fused_act.backends.tiling import next_power_of_two
 from fused_act.backends.triton import driver, launch
 from fused_act.backends.triton.driver import POINTER_TYPES, Constant, Dynamic
+from fused_act.backends.triton.overlap import overlapped_build, wait_for_previous
 
 # mypy: disable-error-code="no-untyped-def, assignment"
 # ruff: noqa: RUF005
@@ -82,8 +81,7 @@ def decode(
     weights = weights[:, None] + step
     x = inputs[0] + token * input_strides[0] + step
 
-    if OVERLAPPED:  # with the end of the stream's previous kernel, up to here
-        gdc_wait()
+    wait_for_previous(OVERLAPPED)
     # Hopper's fast instruction needs 64 rows on its left: with fewer tokens, the weights go there.
     SWAPPED: tl.constexpr = TILE_M < 64
     acc = tl.full((TILE_N, TILE_M) if SWAPPED else (TILE_M, TILE_N), 0, tl.float32)
@@ -149,13 +147,13 @@ def choose(problem: GemmProblem) -> DecodeTile:
 def prepare(problem: GemmProblem) -> Recipe:
     pointwise, tile = problem.pointwise, choose(problem)
     (m, n), (segment,) = pointwise.shape, problem.segments
-    capability = driver.capability_of(pointwise.device)
+    build = overlapped_build(decode, _THREADS, tile.stages, pointwise.device)
     pointer = POINTER_TYPES[pointwise.dtype]
     vectors = (*problem.biases, *problem.parameters)
     sources = (*segment.b, *vectors)
 
     def size(value: int, kind: str = "i64") -> Dynamic:
-        return Dynamic(kind, math.gcd(VECTOR, value), value)
+        return launch.extent(value, kind)
 
     arguments = (
         (
@@ -173,9 +171,8 @@ def prepare(problem: GemmProblem) -> Recipe:
         Constant(problem.accumulators),
         Constant(len(problem.biases)),
         Constant(max(16, next_power_of_two(m))),
-        *map(Constant, (tile.n, tile.k, capability >= 90)),
+        *map(Constant, (tile.n, tile.k, build.overlapped)),
     )
-    build = driver.Build(decode, _THREADS, tile.stages, overlapped=capability >= 90)
     grid = Grid(_programs(problem, tile.n))
     places = ([each.place for each in side] for side in ((segment.a, *sources), problem.outputs))
     return Recipe([driver.step(arguments, build, grid, pointwise.device, *places)])

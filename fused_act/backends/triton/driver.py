@@ -20,6 +20,8 @@ from fused_act.backends import devices
 from fused_act.backends.launches import Grid, Launcher, NativeLaunch, Place, Step
 
 POINTER_TYPES = {
+    torch.int32: "*i32",
+    torch.int64: "*i64",
     torch.float16: "*fp16",
     torch.bfloat16: "*bf16",
     torch.float32: "*fp32",

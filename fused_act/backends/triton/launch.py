@@ -1,10 +1,13 @@
 """What the kernels' launches share: pointers, views, sizes, the math and a name."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
-from fused_act.backends.problems import PointwiseProblem, Tensors
+import torch
+
+from fused_act.backends.launches import Grid, Step
+from fused_act.backends.problems import VECTOR, Operand, PointwiseProblem, Tensors
 from fused_act.backends.tiling import COMPILED_IN, Tiling, View
 from fused_act.backends.triton import driver
 from fused_act.backends.triton.driver import POINTER_TYPES, Constant, Dynamic
@@ -57,3 +60,30 @@ def view_argument(view: View, divisor: int) -> tuple[Any, ...]:
 
 def offset(value: int, divisor: int = 1) -> Constant | Dynamic:
     return Constant(value) if value <= COMPILED_IN else Dynamic("i64", divisor, value)
+
+
+def count(value: int) -> Dynamic:
+    """A number on which the kernel is not specialised at all."""
+    return Dynamic("i32", 1, value)
+
+
+def extent(value: int, kind: str = "i32") -> Dynamic:
+    """A size or stride of which the compiler knows whether it makes whole vectors."""
+    return Dynamic(kind, math.gcd(VECTOR, value), value)
+
+
+def step_over(
+    build: driver.Build,
+    grid: Grid,
+    device: torch.device,
+    sources: Sequence[Operand],
+    targets: Sequence[Operand],
+    *others: Any,
+) -> Step:
+    sides = sources, targets
+    addresses = (
+        tuple(Dynamic(POINTER_TYPES[each.dtype], 16 if each.aligned else 1) for each in side)
+        for side in sides
+    )
+    places = ([each.place for each in side] for side in sides)
+    return driver.step((*addresses, *others), build, grid, device, *places)

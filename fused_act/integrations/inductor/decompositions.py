@@ -20,7 +20,7 @@ from fused_act.ops.pointwise.registration import PointwiseOp
 def connect(op: LibraryOp[Any]) -> None:
     is_pointwise = isinstance(op, PointwiseOp)
     # A GEMM op can have a CPU scalar only among the activation's tensors, and so only in its twin.
-    overloads = op.overloads[1:] if op.has_matmul else op.overloads
+    overloads = op.overloads[-1:] if op.has_matmul else op.overloads
 
     def decompose(*arguments: Any, **options: Any) -> Any:
         tensors = op.flatten(arguments)

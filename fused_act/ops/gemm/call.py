@@ -100,7 +100,7 @@ class GemmCall:
         for name, tensor in self.parameters.items():
             if roles[name].one_per == "channel" or tensor.device != epilogue.device:
                 return None
-        operands = functools.partial(_operands, epilogue)
+        operands = functools.partial(operands_of, epilogue)
         segments = tuple(
             Segment(Operand(name, 0, (k, 1), True, a.dtype), operands(b, 0), k)
             for (name, a), b in zip(self.a.items(), self.b)
@@ -128,7 +128,7 @@ class GemmCall:
             is_scalar = name in roles and roles[name].one_per == "tensor"
             width = self.n if is_scalar else math.prod(shape)
             buffer = torch.empty(2, width, dtype=torch.float32, device="meta")  # for its strides
-            parts = _operands(problem.pointwise, {f"partials of {name}": buffer}, -1)
+            parts = operands_of(problem.pointwise, {f"partials of {name}": buffer}, -1)
             (rows if is_scalar else columns).extend((next(results), part) for part in parts)
             totals[parts[0].name] = f"grad of {name}", dtype
         return dataclasses.replace(
@@ -136,7 +136,7 @@ class GemmCall:
         )
 
 
-def _operands(epilogue: PointwiseProblem, tensors: Named, dim: int) -> tuple[Operand, ...]:
+def operands_of(epilogue: PointwiseProblem, tensors: Named, dim: int) -> tuple[Operand, ...]:
     """N lies along ``dim``. A packed tensor gives two operands."""
     found = []
     for name, tensor in tensors.items():

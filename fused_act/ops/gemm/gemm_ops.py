@@ -4,12 +4,11 @@ import abc
 import dataclasses
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from fused_act.backends import select
 from fused_act.backends.launches import Recipe
-from fused_act.backends.problems import Tensors, is_aligned
+from fused_act.backends.problems import Tensors
 from fused_act.internals import pytorch
 from fused_act.ops.checks import given
 from fused_act.ops.encoding import DecodedActivation
@@ -20,9 +19,11 @@ from fused_act.ops.gemm.operands import (
     BackwardOperands,
     MlpOperands,
     PairedOperands,
+    as_dense,
     as_matrix,
     backward_call,
     forward_call,
+    is_dense,
     linear,
     paired_call,
 )
@@ -39,7 +40,7 @@ OPTIONS = (
 
 
 class GemmOp(AnyActivationOp[GemmCall]):
-    has_matmul = True
+    has_matmul = matmuls_may_be_saved = True
 
     @abc.abstractmethod
     def unfused(self, tensors: Arguments, options: Options) -> list[Tensor]:
@@ -59,10 +60,10 @@ class GemmOp(AnyActivationOp[GemmCall]):
 
         # A copy costs little beside the GEMM, and so strides never change the kernel or a bit.
         streamed = [names.index(name) for name in (*call.a, *call.saved)]
-        if not all(_is_dense(tensors[i]) for i in streamed):
+        if not all(is_dense(tensors[i]) for i in streamed):
 
             def copied(tensors: Any) -> Arguments:
-                return tuple(_dense(t) if i in streamed else t for i, t in enumerate(tensors))
+                return tuple(as_dense(t) if i in streamed else t for i, t in enumerate(tensors))
 
             plan = self.make_plan(copied(tensors), options)
             return lambda tensors: plan(copied(tensors))
@@ -87,14 +88,6 @@ def fused_recipe(call: GemmCall, outputs: Tensors, backend: str) -> Recipe | Non
     problem = call.gemm_problem(outputs) if outputs[0].numel() else None
     kernel = None if problem is None else select.choose_gemm(backend, problem)
     return None if kernel is None else kernel.prepare()
-
-
-def _is_dense(tensor: Any) -> bool:
-    return bool(tensor.is_contiguous()) and is_aligned(tensor)
-
-
-def _dense(tensor: Tensor) -> Tensor:
-    return tensor if _is_dense(tensor) else tensor.clone(memory_format=torch.contiguous_format)
 
 
 class _LinearActForBackward(GemmOp):

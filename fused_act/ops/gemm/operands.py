@@ -4,8 +4,10 @@ import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor
 
+from fused_act.backends.problems import is_aligned
 from fused_act.internals.pytorch import aten_linear
 from fused_act.ops.checks import check_float, on_two_devices
 from fused_act.ops.encoding import DecodedActivation
@@ -64,7 +66,15 @@ def as_matrix(tensor: Tensor) -> Tensor:
     return tensor.reshape(math.prod(tensor.shape[:-1]), tensor.shape[-1])
 
 
-def _named(operands: Any, *names: str) -> Named:
+def is_dense(tensor: Any) -> bool:
+    return bool(tensor.is_contiguous()) and is_aligned(tensor)
+
+
+def as_dense(tensor: Tensor) -> Tensor:
+    return tensor if is_dense(tensor) else tensor.clone(memory_format=torch.contiguous_format)
+
+
+def named(operands: Any, *names: str) -> Named:
     return {name: t for name in names if (t := getattr(operands, name)) is not None}
 
 
@@ -72,44 +82,44 @@ def forward_call(name: str, operands: MlpOperands, activation: DecodedActivation
     """Checks x and the first projections, and describes their GEMM."""
     x, weight = operands.x, operands.w_in
     labels = {key: own if name == "linear_act" else key for key, own in LINEAR_LABELS.items()}
-    weights, biases = _named(operands, "w_in", "w_up"), _named(operands, "b_in", "b_up")
-    _check_alike(name, {"x": x} | {labels[key]: t for key, t in _named(operands, *labels).items()})
+    weights, biases = named(operands, "w_in", "w_up"), named(operands, "b_in", "b_up")
+    check_alike(name, {"x": x} | {labels[key]: t for key, t in named(operands, *labels).items()})
     if not x.ndim or weight.ndim != 2 or weight.shape[1] != x.shape[-1]:
         raise ValueError(
             f"{name}: x must be (..., features) and {labels['w_in']} (outputs, features), as in "
             f"nn.Linear, but they are {tuple(x.shape)} and {tuple(weight.shape)}."
         )
-    _check_shape(name, labels["b_in"], operands.b_in, weight.shape[:1], f"{labels['w_in']}'s rows")
-    _check_shape(name, labels["w_up"], operands.w_up, weight.shape, "the gate's")
-    _check_shape(name, labels["b_up"], operands.b_up, weight.shape[:1], f"{labels['w_up']}'s rows")
+    check_shape(name, labels["b_in"], operands.b_in, weight.shape[:1], f"{labels['w_in']}'s rows")
+    check_shape(name, labels["w_up"], operands.w_up, weight.shape, "the gate's")
+    check_shape(name, labels["b_up"], operands.b_up, weight.shape[:1], f"{labels['w_up']}'s rows")
     if biases and (operands.b_in is None or len(biases) != len(weights)):
         raise ValueError(f"{name}: give a bias for each weight, or none.")
-    n = _value_width(name, len(weights), weight.shape[0], activation)
+    n = value_width(name, len(weights), weight.shape[0], activation)
     return GemmCall(activation, {"x": x}, [weights], n, {"value": n}, biases)
 
 
 def check_last_projection(operands: Any, n: int) -> None:
-    _check_alike("mlp", _named(operands, "x", "w_out", "b_out"))
+    check_alike("mlp", named(operands, "x", "w_out", "b_out"))
     if operands.w_out.ndim != 2 or operands.w_out.shape[1] != n:
         raise ValueError(
             f"mlp: the activation gives {n} features, so w_out must be (outputs, {n}), "
             f"not {tuple(operands.w_out.shape)}."
         )
-    _check_shape("mlp", "b_out", operands.b_out, operands.w_out.shape[:1], "w_out's rows")
+    check_shape("mlp", "b_out", operands.b_out, operands.w_out.shape[:1], "w_out's rows")
 
 
 def backward_call(
     operands: BackwardOperands, activation: DecodedActivation, options: Options
 ) -> GemmCall:
-    name, grad, saved = "_mlp_backward", operands.grad, _named(operands, "x", "up")
-    _check_alike(name, _named(operands, *operands._fields))
+    name, grad, saved = "_mlp_backward", operands.grad, named(operands, "x", "up")
+    check_alike(name, named(operands, *operands._fields))
     if not grad.ndim or not operands.x.ndim:
         raise ValueError(f"{name}: grad and x need at least one dimension.")
     width = operands.x.shape[-1]
-    n = _value_width(name, len(saved), width, activation)
-    _check_shape(name, "w_out", operands.w_out, (grad.shape[-1], n), "grad and x")
+    n = value_width(name, len(saved), width, activation)
+    check_shape(name, "w_out", operands.w_out, (grad.shape[-1], n), "grad and x")
     for label, tensor in saved.items():
-        _check_shape(name, label, tensor, (*grad.shape[:-1], width), "grad")
+        check_shape(name, label, tensor, (*grad.shape[:-1], width), "grad")
     widths = {f"grad_{label}": width for label in saved}
     widths |= {"value": n} if options.get("return_value") else {}
     weight, sums = {"w_out": operands.w_out.T}, options.get("output_mask", ())
@@ -121,18 +131,18 @@ def backward_call(
 
 def paired_call(operands: PairedOperands, activation: DecodedActivation) -> GemmCall:
     name, (grad, w_in, grad_up, w_up) = "_paired_matmul", operands
-    _check_alike(name, _named(operands, *operands._fields))
+    check_alike(name, named(operands, *operands._fields))
     if not grad.ndim or w_in.ndim != 2 or activation.op.__name__ != "_identity":
         raise ValueError(f"{name}: it takes rows, matrices and activation='linear'.")
     n = w_in.shape[1]
-    _check_shape(name, "w_in", w_in, (grad.shape[-1], n), "grad")
-    _check_shape(name, "grad_up", grad_up, grad.shape, "grad")
-    _check_shape(name, "w_up", w_up, w_in.shape, "w_in")
-    a, b = _named(operands, "grad", "grad_up"), [{"w_in": w_in.T}, {"w_up": w_up.T}]
+    check_shape(name, "w_in", w_in, (grad.shape[-1], n), "grad")
+    check_shape(name, "grad_up", grad_up, grad.shape, "grad")
+    check_shape(name, "w_up", w_up, w_in.shape, "w_in")
+    a, b = named(operands, "grad", "grad_up"), [{"w_in": w_in.T}, {"w_up": w_up.T}]
     return GemmCall(activation, a, b, n, {"value": n})
 
 
-def _check_alike(name: str, tensors: Named) -> None:
+def check_alike(name: str, tensors: Named) -> None:
     (first_label, first), *_ = tensors.items()
     for label, tensor in tensors.items():
         check_float(name, label, tensor)
@@ -145,7 +155,7 @@ def _check_alike(name: str, tensors: Named) -> None:
             raise on_two_devices(name, **{first_label: first.device, label: tensor.device})
 
 
-def _check_shape(
+def check_shape(
     name: str, label: str, tensor: Tensor | None, shape: Sequence[int], source: str
 ) -> None:
     if tensor is not None and tensor.shape != shape:
@@ -154,7 +164,7 @@ def _check_shape(
         )
 
 
-def _value_width(name: str, inputs: int, width: int, activation: DecodedActivation) -> int:
+def value_width(name: str, inputs: int, width: int, activation: DecodedActivation) -> int:
     """N, for one or two pre-activations of that width."""
     op = activation.op
     op._signature.check_options(activation.options)

@@ -1,0 +1,119 @@
+"""A few tokens through their experts: two GEMMs and the sum over top-k, with nothing sorted.
+
+The time is that of reading the chosen experts' weights once. A program streams a tile of one
+expert's weights through all of K, and finds that expert's rows in the routing by itself.
+"""
+
+import torch
+import triton
+import triton.language as tl
+
+from fused_act.backends.grouping import FewTokensProblem, GroupedGemmProblem
+from fused_act.backends.launches import Grid, Recipe, Step, ceil_div
+from fused_act.backends.problems import Operand
+from fused_act.backends.tiling import next_power_of_two
+from fused_act.backends.triton import combine, grouped, launch
+from fused_act.backends.triton.driver import Constant
+from fused_act.backends.triton.grouped import GroupedTile, work_on_tile
+from fused_act.backends.triton.launch import count
+from fused_act.backends.triton.overlap import let_next_start, overlapped_build, wait_for_previous
+
+# mypy: disable-error-code="no-untyped-def, assignment"
+
+_MAX_ROWS = 1024
+_THREADS = 128
+# Each GEMM's tile and stages.
+_FIRST, _LAST = (GroupedTile(16, 64, 128), 4), (GroupedTile(16, 64, 128), 4)
+
+
+@triton.jit(repr=launch.named_after_math("_few_tokens"))
+def few_tokens(
+    inputs,
+    outputs,
+    layout,
+    MATH: tl.constexpr,
+    FORM: tl.constexpr,
+    rows,
+    experts,
+    top_k,
+    FROM_OFFSETS: tl.constexpr,
+    LANES: tl.constexpr,
+    TILE: tl.constexpr,
+    IS_FIRST: tl.constexpr,
+    OVERLAPPED: tl.constexpr,
+):
+    """The first input is the ids or the offsets. Row r of the result is slot r's."""
+    # The routing is complete once the first GEMM has started, so the last reads it early.
+    if IS_FIRST:
+        wait_for_previous(OVERLAPPED)
+    let_next_start(OVERLAPPED)
+    expert, lane = tl.program_id(1), tl.arange(0, LANES)
+    if FROM_OFFSETS:
+        ends = tl.load(inputs[0] + lane, lane <= expert, 0)
+        ends = tl.minimum(tl.maximum(ends, 0), rows).to(tl.int32)
+        start = tl.max(tl.where(lane < expert, ends, 0), 0)
+        size = tl.max(ends, 0) - start
+    else:
+        # With fewer slots than experts, a slot's programs serve its expert if no earlier one's do.
+        by_slot, own = rows < experts, expert
+        ids = tl.load(inputs[0] + lane, lane < rows, -1)
+        chosen = tl.where(by_slot, tl.load(inputs[0] + own, by_slot, 0), own)
+        expert = tl.where((chosen >= 0) & (chosen < experts), chosen, -1).to(tl.int32)
+        matches = ((ids == expert) & (expert >= 0)).to(tl.int32)
+        repeats = by_slot & (tl.sum(tl.where(lane < own, matches, 0), 0) > 0)
+        size, ranks = tl.where(repeats, 0, tl.sum(matches, 0)), tl.cumsum(matches, 0)
+    for first in range(0, size, TILE):
+        rank = first + tl.arange(0, TILE)
+        if FROM_OFFSETS:
+            row = start + rank
+        else:
+            row = tl.sum((ranks[None, :] <= rank[:, None]).to(tl.int32), 1)
+        if not IS_FIRST:
+            wait_for_previous(OVERLAPPED)
+        sources, column = row // top_k if IS_FIRST else row, tl.program_id(0)
+        work_on_tile(inputs, outputs, layout, MATH, FORM, expert, sources, row, rank < size, column)
+    # Or this launch could end before the first, and the next kernel would overtake that.
+    if not IS_FIRST:
+        if tl.program_id(0) + tl.program_id(1) == 0:
+            wait_for_previous(OVERLAPPED)
+
+
+def fits(problem: FewTokensProblem) -> bool:
+    """An expert with more rows than a tile reads its weights again, so most must have fewer."""
+    rows, tile = problem.pointwise.shape[0], _FIRST[0].m
+    limit = min(_MAX_ROWS, max(tile, problem.first.groups * tile // 2))
+    return problem.pointwise.dtype.itemsize == 2 and rows <= limit
+
+
+def _gemm_step(problem: FewTokensProblem, gemm: GroupedGemmProblem) -> Step:
+    is_first, from_offsets = gemm is problem.first, problem.weights is None
+    (tile, stages), rows, experts = (
+        _FIRST if is_first else _LAST,
+        gemm.pointwise.shape[0],
+        gemm.groups,
+    )
+    build = overlapped_build(few_tokens, _THREADS, stages, gemm.pointwise.device)
+    grid = Grid(grouped.column_tiles(gemm, tile), experts if from_offsets else min(rows, experts))
+    lanes = next_power_of_two(experts if from_offsets else min(_MAX_ROWS, experts * tile.m))
+    constants = map(Constant, (from_offsets, lanes, tile.m, is_first, build.overlapped))
+    sizes = map(count, (rows, experts, problem.top_k))
+    return grouped.tile_step(gemm, tile, build, grid, [problem.routing], *sizes, *constants)
+
+
+def prepare(problem: FewTokensProblem) -> Recipe:
+    first, last, routing, weights, top_k = problem
+    (rows, n), width, device = (
+        first.pointwise.shape,
+        last.pointwise.shape[1],
+        first.pointwise.device,
+    )
+    steps = [_gemm_step(problem, first), _gemm_step(problem, last)]
+    y = Operand("y", 0, (width, 1), True, first.pointwise.dtype)
+    scratch = {"value": rows * n}
+    if weights is None:
+        steps += combine.cleared_tail(device, [routing, y], rows, width, first.groups)
+    else:
+        operands, scratch["results"] = [*last.outputs, routing, weights, y], rows * width
+        steps += combine.token_sums(device, operands, rows // top_k, width, top_k, first.groups)
+    per_word = torch.float32.itemsize // y.dtype.itemsize
+    return Recipe(steps, {name: ceil_div(size, per_word) for name, size in scratch.items()})

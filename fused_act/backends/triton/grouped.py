@@ -1,0 +1,234 @@
+"""Grouped GEMMs for any GPU, dtype, size and stride. Only a forward has an epilogue."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+import triton
+import triton.language as tl
+
+from fused_act.backends.grouping import TILE_M, GroupedGemmProblem, max_tiles
+from fused_act.backends.launches import Grid, Recipe, Step, ceil_div
+from fused_act.backends.problems import Operand
+from fused_act.backends.triton import driver, launch
+from fused_act.backends.triton.driver import Build, Constant, Dynamic
+from fused_act.backends.triton.launch import count, extent
+
+# mypy: disable-error-code="no-untyped-def, assignment"
+# ruff: noqa: RUF005
+
+_THREADS, _STAGES = 256, 3
+_STEP_BYTES = 64  # of a row in one step. Three stages then fit every GPU's shared memory.
+
+
+class GroupedTile(NamedTuple):
+    m: int
+    n: int  # gate's and up's columns together
+    k: int
+
+
+@triton.jit
+def work_on_tile(
+    inputs,
+    outputs,
+    layout,
+    MATH: tl.constexpr,
+    FORM: tl.constexpr,
+    expert,
+    sources,
+    targets,
+    inside,
+    column_tile,
+):
+    """Multiplies the ``sources`` rows by an expert's weights, and writes the ``targets`` rows.
+
+    After FIRST others, the inputs are each segment's A and its PARTS B, the biases, the
+    activation's tensor parameters and any scales. The outputs are any pre-activations, then the
+    value.
+    """
+    strides, output_strides, scalars, n, ks = layout
+    FIRST: tl.constexpr = len(inputs) - len(strides)
+    PARTS: tl.constexpr = FORM[0]
+    INTERLEAVED: tl.constexpr = FORM[1]  # one B then has the columns of both gate and up
+    BIASES: tl.constexpr = FORM[2]
+    SCALED: tl.constexpr = FORM[3]
+    COLUMNS: tl.constexpr = FORM[4]
+    TILE_K: tl.constexpr = FORM[5]
+    PRECISION: tl.constexpr = FORM[6]
+    WIDTH: tl.constexpr = COLUMNS * (1 + INTERLEAVED)
+    expert, dtype = expert.to(tl.int64), inputs[FIRST].dtype.element_ty
+    b_column, step = column_tile * WIDTH + tl.arange(0, WIDTH)[None, :], tl.arange(0, TILE_K)
+    first = tl.zeros((sources.shape[0], WIDTH), tl.float32)
+    second = first
+    for at in tl.static_range(0, len(ks) * (1 + PARTS), 1 + PARTS):
+        k = ks[at // (1 + PARTS)]
+        a = inputs[FIRST + at] + sources.to(tl.int64)[:, None] * strides[at][0] + step[None, :]
+        for start in range(0, k, TILE_K):
+            a_tile = tl.load(a + start, inside[:, None] & (step < k - start)[None, :], 0.0)
+            depth = (start + step)[:, None]
+            needed = (depth < k) & (b_column < n * (1 + INTERLEAVED))
+            b = _element(inputs[FIRST + at + 1], strides[at + 1], b_column, depth, expert)
+            first = tl.dot(a_tile, tl.load(b, needed, 0.0), first, PRECISION)
+            if PARTS == 2:
+                b = _element(inputs[FIRST + at + 2], strides[at + 2], b_column, depth, expert)
+                second = tl.dot(a_tile, tl.load(b, needed, 0.0), second, PRECISION)
+    if INTERLEAVED:
+        parts = tl.split(tl.reshape(first, (sources.shape[0], COLUMNS, 2)))
+    else:
+        parts = (first, second) if PARTS == 2 else (first,)
+
+    column = (column_tile * COLUMNS + tl.arange(0, COLUMNS)[None, :]).to(tl.int64)
+    row, operands = targets.to(tl.int64)[:, None], ()
+    VECTORS: tl.constexpr = len(ks) * (1 + PARTS)
+    for i in tl.static_range(len(parts)):
+        total = parts[i]
+        if BIASES:
+            bias = inputs[FIRST + VECTORS + i] + expert * strides[VECTORS + i][1]
+            total += tl.load(bias + column * strides[VECTORS + i][0], column < n).to(tl.float32)
+        operands = operands + (total.to(dtype).to(tl.float32),)
+    others = ()
+    for i in tl.static_range(VECTORS + BIASES, len(strides) - SCALED):
+        vector = tl.load(inputs[FIRST + i] + column * strides[i][0], column < n)
+        others = others + (vector.to(tl.float32),)
+    if SCALED:
+        others = others + (tl.load(inputs[len(inputs) - 1] + row, inside[:, None]).to(tl.float32),)
+    results = MATH(operands + others, scalars)
+    if len(outputs) > 1:
+        results = operands + results
+    for i in tl.static_range(len(outputs)):
+        pointers = outputs[i] + row * output_strides[i][0] + column * output_strides[i][1]
+        tl.store(pointers, results[i].to(dtype), inside[:, None] & (column < n))
+
+
+@triton.jit
+def _element(stack, strides, column, depth, expert):
+    offset = column.to(tl.int64) * strides[0] + depth.to(tl.int64) * strides[1]
+    return stack + expert * strides[2] + offset
+
+
+@triton.jit(repr=launch.named_after_math("_grouped"))
+def grouped_gemm(
+    inputs,
+    outputs,
+    layout,
+    MATH: tl.constexpr,
+    FORM: tl.constexpr,
+    groups,
+    across,
+    GATHERED: tl.constexpr,
+    TILE: tl.constexpr,
+):
+    """The first inputs are the routing's tile bounds, its tiles and any tokens."""
+    tile = tl.program_id(0) // across
+    if tile < tl.load(inputs[0] + groups):
+        entry = inputs[1] + 4 * tile
+        size = tl.load(entry + 3)
+        within, height = tl.program_id(0) - tl.load(entry + 1) * across, tl.cdiv(size, TILE)
+        row = within % height * TILE + tl.arange(0, TILE)
+        inside = row < size
+        row += tl.load(entry + 2)
+        sources = tl.load(inputs[2] + row, inside, 0) if GATHERED else row
+        expert, column = tl.load(entry), within // height
+        work_on_tile(inputs, outputs, layout, MATH, FORM, expert, sources, row, inside, column)
+
+
+@triton.jit
+def fused_act_weight_gradient(
+    inputs,
+    outputs,
+    m,
+    n,
+    GATHERED: tl.constexpr,
+    TILE: tl.constexpr,
+    TILE_K: tl.constexpr,
+    PRECISION: tl.constexpr,
+):
+    """``a.T @ b`` over a group. The inputs are a, b, the bounds, and any tokens of a or b."""
+    group, across = tl.program_id(1), tl.cdiv(n, TILE)
+    i = (tl.program_id(0) // across * TILE + tl.arange(0, TILE))[:, None]
+    j = (tl.program_id(0) % across * TILE + tl.arange(0, TILE))[None, :]
+    total, end = tl.zeros((TILE, TILE), tl.float32), tl.load(inputs[2] + group + 1)
+    for first in range(tl.load(inputs[2] + group), end, TILE_K):
+        row = first + tl.arange(0, TILE_K)
+        token = row if GATHERED is None else tl.load(inputs[3] + row, row < end, 0)
+        a = inputs[0] + (token if GATHERED == 0 else row).to(tl.int64)[None, :] * m + i
+        b = inputs[1] + (token if GATHERED == 1 else row).to(tl.int64)[:, None] * n + j
+        a_tile = tl.load(a, (row < end)[None, :] & (i < m), 0.0)
+        total = tl.dot(a_tile, tl.load(b, (row < end)[:, None] & (j < n), 0.0), total, PRECISION)
+    pointers = outputs[0] + (group.to(tl.int64) * m + i) * n + j
+    tl.store(pointers, total.to(outputs[0].dtype.element_ty), (i < m) & (j < n))
+
+
+def fits(problem: GroupedGemmProblem) -> bool:
+    return not problem.is_backward
+
+
+def column_tiles(problem: GroupedGemmProblem, tile: GroupedTile) -> int:
+    return ceil_div(problem.pointwise.shape[1] * problem.accumulators, tile.n)
+
+
+def _precision(problem: GroupedGemmProblem) -> str:
+    rounds = problem.tf32 and driver.capability_of(problem.pointwise.device) >= 80
+    return "tf32" if rounds else "ieee"
+
+
+def tile_step(
+    problem: GroupedGemmProblem,
+    tile: GroupedTile,
+    build: Build,
+    grid: Grid,
+    routing: Sequence[Operand],
+    *others: Any,
+) -> Step:
+    """For a kernel that takes the first five arguments of ``work_on_tile``, and then others."""
+    pointwise, interleaved = problem.pointwise, problem.interleaves_b
+
+    def weights(b: tuple[Operand, ...]) -> Sequence[Operand]:
+        stride, *rest = b[0].strides
+        return [b[0]._replace(strides=(stride // 2, *rest))] if interleaved else b
+
+    sources = [operand for a, b, _ in problem.segments for operand in (a, *weights(b))]
+    sources += [*problem.biases, *problem.parameters, *filter(None, [problem.scales])]
+    layout = (
+        *(tuple(map(_strides, side)) for side in (sources, problem.outputs)),
+        tuple(Dynamic("fp32", 1, scalar) for scalar in pointwise.scalars),
+        extent(pointwise.shape[1]),
+        tuple(extent(segment.k) for segment in problem.segments),
+    )
+    form = (
+        *(1 if interleaved else problem.accumulators, int(interleaved), len(problem.biases)),
+        *(int(bool(problem.scales)), tile.n // problem.accumulators, tile.k, _precision(problem)),
+    )
+    math = Constant(launch.function_of(pointwise))
+    operands = [*routing, *sources], problem.outputs
+    arguments = layout, math, tuple(map(Constant, form)), *others
+    return launch.step_over(build, grid, pointwise.device, *operands, *arguments)
+
+
+def _strides(operand: Operand) -> tuple[Any, ...]:
+    return tuple(Constant(1) if s == 1 else extent(s, "i64") for s in operand.strides)
+
+
+def _integers(*names: str) -> list[Operand]:
+    return [Operand(name, 0, (1,), True, torch.int32) for name in names]
+
+
+def prepare(problem: GroupedGemmProblem) -> Recipe:
+    (m, n), device = problem.pointwise.shape, problem.pointwise.device
+    tile = GroupedTile(TILE_M, TILE_M, _STEP_BYTES // problem.pointwise.dtype.itemsize)
+    tokens, across = ["tokens"] * bool(problem.gathered), column_tiles(problem, tile)
+    if not problem.along_k:
+        build = Build(grouped_gemm, _THREADS, _STAGES)
+        grid = Grid(max_tiles(m, problem.groups) * across)
+        others = count(problem.groups), count(across), Constant(bool(tokens)), Constant(tile.m)
+        routing = _integers("tile_bounds", "tiles", *tokens)
+        return Recipe([tile_step(problem, tile, build, grid, routing, *others)])
+    ((a, (b,), _),) = problem.segments
+    gathered = {a.name: 0, b.name: 1}.get(problem.gathered or "")
+    build = Build(fused_act_weight_gradient, _THREADS, _STAGES)
+    grid = Grid(ceil_div(m, tile.m) * across, problem.groups)
+    constants = map(Constant, (gathered, tile.m, tile.k, _precision(problem)))
+    operands = [a, b, *_integers("bounds", *tokens)], problem.outputs
+    return Recipe(
+        [launch.step_over(build, grid, device, *operands, extent(m), extent(n), *constants)]
+    )

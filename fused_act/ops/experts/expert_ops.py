@@ -1,0 +1,167 @@
+"""The ops ``moe`` and ``grouped_mlp``, the two helpers that they share, and their autograd."""
+
+import dataclasses
+from typing import Any
+
+from torch import Tensor
+
+from fused_act.backends import devices
+from fused_act.internals import pytorch
+from fused_act.ops import autocast
+from fused_act.ops.encoding import DecodedActivation, op_of
+from fused_act.ops.experts import few_rows, masked
+from fused_act.ops.experts.expert_call import (
+    DIFFERENTIABLE,
+    ExpertOperands,
+    ExpertsCall,
+    check_backward,
+    check_offsets,
+    checked_call,
+)
+from fused_act.ops.experts.passes import Passes
+from fused_act.ops.family import AnyActivationOp, Redispatch
+from fused_act.ops.gemm.backward import check_formula
+from fused_act.ops.gemm.gemm_ops import OPTIONS
+from fused_act.ops.plans import Arguments, Options, Plan
+
+
+class ExpertsOp(AnyActivationOp[ExpertsCall]):
+    operands = ExpertOperands
+    has_matmul = True
+    presorted = False  # unless an option says otherwise
+
+    def describe(self, tensors: Arguments, options: Options) -> ExpertsCall:
+        operands, learnable = self.split(tensors)
+        activation = DecodedActivation.decode(options, learnable)
+        return checked_call(operands, activation, options.get("presorted", self.presorted))
+
+    def make_plan(self, tensors: Arguments, options: Options) -> Plan:
+        example = self.describe(tensors, options)
+        x, options = example.operands.x, dict(options)
+        device, empty = x.device, not (example.rows and len(example.operands.w_in))
+        passes, (_, _, *fixed) = Passes(example, options["backend"]), vars(example).values()
+        run = passes.forward if example.output_mask is None else passes.backward
+
+        def plan(tensors: Arguments) -> list[Tensor]:
+            operands, learnable = self.split(tensors)
+            learnable = [devices.moved(tensor, device) for tensor in learnable]
+            call = ExpertsCall(operands, DecodedActivation.decode(options, learnable), *fixed)
+            if call.presorted:
+                check_offsets(operands.routing, call.rows)
+            return [t.zero_() for t in call.allocate()] if empty else run(call)
+
+        return plan
+
+
+class _Forward(ExpertsOp):
+    def __init__(self, schema: str, fields: tuple[str, ...], presorted: bool) -> None:
+        self.presorted = presorted
+        super().__init__(schema, fields)
+
+    def make_plan(self, tensors: Arguments, options: Options) -> Plan:
+        few = few_rows.make_plan(self.describe(tensors, options), options["backend"])
+        return few or super().make_plan(tensors, options)
+
+    def composite(self, tensors: Arguments, options: Options) -> list[Tensor]:
+        return [masked.forward(self.describe(tensors, options))]
+
+    def record(
+        self, tensors: Arguments, options: Options, redispatch: Redispatch | None
+    ) -> list[Tensor]:
+        operands, learnable = self.split(tensors)
+        own = [getattr(operands, name) for name in DIFFERENTIABLE]
+        return [_Experts.apply((self, operands.routing, options), *own, *learnable)]
+
+    def follows_autocast(self, key: str) -> bool:
+        return True
+
+    def autocast(self, tensors: Arguments, options: Options, device_type: str) -> list[Tensor]:
+        operands, learnable = self.split(tensors)
+        cast = ExpertOperands(*autocast.cast_for_matmul(operands._replace(scale=None), device_type))
+        tensors = (*cast._replace(scale=operands.scale), *learnable)
+        return super().autocast(tensors, options, device_type)
+
+
+class _ForBackward(ExpertsOp):
+    """Returns the result, and then each sorted pre-activation unless the backward recomputes."""
+
+    def describe(self, tensors: Arguments, options: Options) -> ExpertsCall:
+        call = super().describe(tensors, options)
+        return dataclasses.replace(call, returns_preactivations=not options["recompute"])
+
+    def composite(self, tensors: Arguments, options: Options) -> list[Tensor]:
+        """The composite backward does not read the pre-activations."""
+        call = self.describe(tensors, options)
+        return [masked.forward(call), *(t.zero_() for t in call.allocate()[1:])]
+
+
+class _Backward(ExpertsOp):
+    def describe(self, tensors: Arguments, options: Options) -> ExpertsCall:
+        call = super().describe(tensors, options)
+        call = dataclasses.replace(call, output_mask=options["output_mask"])
+        check_backward(call)
+        return call
+
+    def composite(self, tensors: Arguments, options: Options) -> list[Tensor]:
+        return masked.backward(self.describe(tensors, options))
+
+
+class _Experts(pytorch.SingleLevelFunction):
+    """Its inputs are the ``DIFFERENTIABLE`` operands, and then the activation's tensors."""
+
+    @staticmethod
+    def forward(ctx: Any, known: Any, *tensors: Any) -> Tensor:
+        op, routing, options = known
+        own, learnable = tensors[: len(DIFFERENTIABLE)], tensors[len(DIFFERENTIABLE) :]
+        operands = ExpertOperands(routing=routing, **dict(zip(DIFFERENTIABLE, own)))
+        ctx.options = {**options, "presorted": op.presorted}
+        recompute, ctx.formula = (
+            ctx.options.pop("recompute", False),
+            op_of(options)._signature.formula,
+        )
+        # With recompute too it is the helper, so that few tokens get the same bits either way.
+        result, *saved = FOR_BACKWARD(operands, learnable, **ctx.options, recompute=recompute)
+        ctx.save_for_backward(routing, *[*saved, None, None][:2], *tensors)
+        ctx.set_materialize_grads(False)
+        return result  # type: ignore[no-any-return]
+
+    @staticmethod
+    @pytorch.hidden_from_dynamo
+    def backward(ctx: Any, grad: Tensor | None) -> tuple[Tensor | None, ...]:
+        mask = pytorch.gradients_needed(ctx)[1:]
+        if grad is None or not any(mask):
+            return (None,) * (1 + len(mask))
+        routing, saved, saved_up, *tensors = ctx.saved_tensors
+        own, learnable = dict(zip(DIFFERENTIABLE, tensors)), tensors[len(DIFFERENTIABLE) :]
+        operands = ExpertOperands(routing=routing, grad=grad, saved=saved, saved_up=saved_up, **own)
+        check_formula(ctx.formula, {**ctx.options, "learnable": learnable})
+        with pytorch.without_autocast():
+            found = iter(BACKWARD(operands, learnable, **ctx.options, output_mask=mask))
+        return None, *(next(found).to(t.device) if need else None for t, need in zip(tensors, mask))
+
+
+_WEIGHTS = "Tensor w_in, Tensor w_out, Tensor? b_in, Tensor? b_out, Tensor? w_up, Tensor? b_up"
+_FIELDS = ExpertOperands._fields[:9]
+_LAST = f"Tensor[] learnable, {OPTIONS}"
+_SHARED = f"Tensor x, Tensor routing, Tensor? scale, {_WEIGHTS}"
+
+MOE: ExpertsOp = _Forward(
+    f"moe(Tensor x, Tensor expert_ids, Tensor expert_weights, {_WEIGHTS}, {_LAST}, "
+    "bool recompute=False) -> Tensor",
+    _FIELDS,
+    presorted=False,
+)
+GROUPED_MLP: ExpertsOp = _Forward(
+    f"grouped_mlp(Tensor x, Tensor offsets, Tensor? row_scale, {_WEIGHTS}, {_LAST}, "
+    "bool recompute=False) -> Tensor",
+    _FIELDS,
+    presorted=True,
+)
+FOR_BACKWARD: ExpertsOp = _ForBackward(
+    f"_experts_for_backward({_SHARED}, {_LAST}, bool presorted, bool recompute) -> Tensor[]",
+    _FIELDS,
+)
+BACKWARD: ExpertsOp = _Backward(
+    f"_experts_backward({_SHARED}, Tensor grad, Tensor? saved, Tensor? saved_up, {_LAST}, "
+    "bool presorted, bool[] output_mask) -> Tensor[]"
+)
