@@ -86,12 +86,14 @@ def test_a_real_model(name, blocks, call, device):
     assert losses[0][-1] < 0.95 * losses[0][0]
 
 
-def test_nine_in_ten_gated_families_are_fused_and_none_is_wrong():
+def test_nine_in_ten_families_are_fused_and_none_is_wrong():
     outcomes = families.sweep()
     print(families.summary(outcomes))
     fused, missed = (len(outcomes[f"gated, {how}"]) for how in ("fused", "not all fused"))
     assert outcomes["wrong"] == []
     assert fused >= 0.9 * (fused + missed) >= 60
+    fused, *missed = (len(outcomes[f"experts, {how}"]) for how in ("fused", "not fused", "not run"))
+    assert fused >= 0.9 * (fused + sum(missed)) >= 36
 
 
 @pytest.mark.parametrize(
@@ -119,19 +121,6 @@ def test_a_vision_transformer(device):
     expected = model(pixels).last_hidden_state
     assert len(fa.patch(model).patched) >= 2
     torch.testing.assert_close(model(pixels).last_hidden_state, expected)
-
-
-@pytest.mark.parametrize("implementation", ["grouped_mm", "batched_mm", "eager"])
-@pytest.mark.parametrize(
-    ("family", "op"), [("mixtral", "swiglu"), ("qwen3_moe", "swiglu"), ("gpt_oss", "swiglu_oai")]
-)
-def test_stacked_experts(family, op, implementation, tokens, device):
-    stock, patched = pair(family, device)
-    for model in (stock, patched):
-        model.set_experts_implementation(implementation)
-    assert_same(patched, stock, tokens)
-    # transformers' own loop over the experts does not always call their gate.
-    assert fused_calls(patched, tokens) == {op} or implementation == "eager"
 
 
 @pytest.mark.parametrize("first", ["patch", "peft"])

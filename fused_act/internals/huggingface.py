@@ -1,14 +1,27 @@
 """The private names of transformers and accelerate. Neither library is imported."""
 
 import inspect
+import sys
+from collections.abc import Iterator
+from types import FunctionType, ModuleType
 from typing import Any
 
 from fused_act.internals import cpython
 
-# transformers' stacked experts call this method between their two grouped GEMMs.
-EXPERTS_GATE = "_apply_gate"
 # When accelerate hooks a module, it moves the module's bound forward to this attribute.
 HOOKED_FORWARD = "_old_forward"
+
+EXPERTS_MODULE = "transformers.integrations.moe"
+FP8_MODULE = "transformers.integrations.finegrained_fp8"
+_INTERFACES = {EXPERTS_MODULE: "ALL_EXPERTS_FUNCTIONS", FP8_MODULE: "ALL_FP8_EXPERTS_FUNCTIONS"}
+_PARALLELISM = "transformers.distributed.", "transformers.integrations.tensor_parallel"
+
+OUR_IMPLEMENTATION = "fused_act"
+# These compute in the weights' dtype, since autocast does not know F.grouped_mm.
+IGNORING_AUTOCAST = ("grouped_mm", "auto")
+# The attributes that tell the generic implementations what stacked experts compute.
+EXPERTS_FLAGS = ("has_gate", "has_bias", "is_transposed", "has_post_expert_norm")
+_EXPERTS_INPUTS = ("hidden_states", "top_k_index", "top_k_weights")
 
 
 def has_device_hook(module: Any) -> bool:
@@ -16,17 +29,104 @@ def has_device_hook(module: Any) -> bool:
     return type(getattr(module, "_hf_hook", None)).__name__ == "AlignDevicesHook"
 
 
-def why_gate_is_not_called(experts: Any) -> str | None:
-    """None if a call of the stacked experts runs their ``EXPERTS_GATE`` method."""
-    if not getattr(experts, "has_gate", True):
-        return "its experts have no gate, and only a gate is fused in stacked experts"
-    name = getattr(getattr(experts, "config", None), "_experts_implementation", None) or "eager"
-    if name in ("grouped_mm", "batched_mm", "auto"):
+def _home_of(function: Any) -> str:
+    """Its module's name, which ``functools.wraps`` does not copy."""
+    return str(getattr(function, "__globals__", {}).get("__name__"))
+
+
+def _dispatcher_of(kind: type) -> Any:
+    """The forward that ``use_experts_implementation`` gave the class or a base, or None."""
+    forwards = (vars(base).get("forward") for base in kind.__mro__)
+    return next((forward for forward in forwards if _home_of(forward) == EXPERTS_MODULE), None)
+
+
+def is_experts(kind: type) -> bool:
+    """Whether its instances are stacked experts, which run the implementation that is set."""
+    return _dispatcher_of(kind) is not None
+
+
+def is_dispatcher(forward: Any) -> bool:
+    return _home_of(forward) == EXPERTS_MODULE
+
+
+def experts_loop(kind: type) -> Any:
+    """The class's own forward, which is its "eager" implementation."""
+    return inspect.getclosurevars(_dispatcher_of(kind)).nonlocals["original_forward"]
+
+
+def experts_activation(experts: Any, x: Any) -> Any:
+    """What the generic implementations call between their two GEMMs."""
+    return experts._apply_gate(x) if experts.has_gate else experts.act_fn(x)
+
+
+def experts_tensor_names(experts: Any) -> tuple[str, ...]:
+    """The two weights, and then any biases."""
+    weights = "gate_up_proj" if experts.has_gate else "up_proj", "down_proj"
+    return (*weights, *(f"{name}_bias" for name in weights if experts.has_bias))
+
+
+def why_experts_are_not_mlps(experts: Any) -> str | None:
+    closure = inspect.getclosurevars(_dispatcher_of(type(experts))).nonlocals
+    if closure.get("experts_interface", experts_interface()) is not experts_interface():
+        return "its experts are quantised, or have kernels of their own"
+    if getattr(experts, "has_post_expert_norm", False):
+        return "a norm follows each of its experts"
+    return None
+
+
+def experts_inputs(args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, ...] | None:
+    """x, the ids and the weights. None if the call has any other argument."""
+    if len(args) + len(kwargs) != len(_EXPERTS_INPUTS):
         return None
-    own_forward = inspect.unwrap(type(experts).forward)
-    if name == "eager" and EXPERTS_GATE in cpython.attributes_read(own_forward):
-        return None
-    return (
-        f"its {name!r} implementation does not call {EXPERTS_GATE}: "
-        "use model.set_experts_implementation('grouped_mm')"
-    )
+    return (*args, *map(kwargs.get, _EXPERTS_INPUTS[len(args) :])) if kwargs else args
+
+
+def implementation_of(experts: Any) -> str:
+    return experts.config._experts_implementation or "eager"
+
+
+def interface_in(module: ModuleType) -> Any:
+    """It maps the name of each implementation, other than "eager", to its function."""
+    return getattr(module, _INTERFACES[module.__name__])
+
+
+def experts_interface() -> Any:
+    return sys.modules[EXPERTS_MODULE].ALL_EXPERTS_FUNCTIONS
+
+
+def generic_implementations() -> dict[str, Any]:
+    """Those in plain PyTorch, as transformers wrote them, whatever the interface has by now."""
+    own = vars(sys.modules[EXPERTS_MODULE])
+    names = (name for name in ("grouped_mm", "batched_mm", "auto") if name in experts_interface())
+    functions = {name: own.get(f"{name}_experts_forward") for name in names}
+    return {name: each for name, each in functions.items() if _home_of(each) == EXPERTS_MODULE}
+
+
+def batched_implementation() -> Any:
+    return sys.modules[EXPERTS_MODULE].batched_mm_experts_forward
+
+
+def default_implementation(interface: Any) -> Any:
+    return interface["auto" if "auto" in interface else "grouped_mm"]
+
+
+def forward_holders(module: Any) -> Iterator[tuple[Any, str]]:
+    """Each (owner, attribute) where tensor or expert parallelism keeps the module's bound forward.
+
+    Their wrappers are closures that hold it, or hold objects that do.
+    """
+    pending, seen = [vars(module).get(name) for name in ("forward", HOOKED_FORWARD)], set()
+    while pending:
+        wrapper = pending.pop()
+        is_function = isinstance(wrapper, FunctionType)
+        home = _home_of(wrapper) if is_function else type(wrapper).__module__
+        if not home.startswith(_PARALLELISM) or id(wrapper) in seen:
+            continue
+        seen.add(id(wrapper))
+        attributes = [(wrapper, name) for name in getattr(wrapper, "__dict__", ())]
+        for owner, name in cpython.replaceable_parts(wrapper) if is_function else attributes:  # type: ignore[arg-type]
+            held = getattr(owner, name)
+            if inspect.ismethod(held) and held.__self__ is module:
+                yield owner, name
+            else:
+                pending.append(held)

@@ -1,8 +1,9 @@
 """nn.Module's private tables: its children, its tensors and its hooks."""
 
+import functools
 import operator
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -11,13 +12,15 @@ from torch import nn
 from torch.compiler import is_dynamo_compiling
 from torch.nn import Linear
 
-from fused_act.internals import cpython, huggingface
+from fused_act.internals import cpython, huggingface, pytorch
+from fused_act.internals.optional import Integration
 from fused_act.internals.pytorch import aten_linear, has_function_mode
 
 # The dictionaries in which an nn.Module stores its children and its tensors.
 CHILD_TABLE, TENSOR_TABLES = "_modules", ("_parameters", "_buffers")
 _HOOK_TABLES = "_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks"
 _GLOBAL_HOOKS = tuple(getattr(nn.modules.module, f"_global{name}") for name in _HOOK_TABLES)
+_VARIABLES = Integration("Dynamo's variables", "compiled experts need fa.patch to be fused")
 
 
 class ModuleTables(NamedTuple):
@@ -51,8 +54,8 @@ def has_global_hooks() -> bool:
     )
 
 
-# nn.Module's getattr costs a one-token call all that fusion saves it. So outside Dynamo, these two
-# read its dictionaries.
+# nn.Module's getattr costs a one-token call all that fusion saves it. So outside Dynamo, these
+# three read its dictionaries.
 
 
 def children(module: Any, names: Sequence[str]) -> Any:
@@ -60,6 +63,16 @@ def children(module: Any, names: Sequence[str]) -> Any:
     if not is_dynamo_compiling():
         try:
             return operator.itemgetter(*names)(module._modules)
+        except KeyError:
+            pass
+    return [getattr(module, name) for name in names]
+
+
+def tensors(module: Any, names: Sequence[str]) -> Any:
+    """Two or more attributes of the module, which are usually its parameters."""
+    if not is_dynamo_compiling() and module.__dict__.keys().isdisjoint(names):
+        try:
+            return operator.itemgetter(*names)(module._parameters)
         except KeyError:
             pass
     return [getattr(module, name) for name in names]
@@ -112,6 +125,46 @@ def modules_are_watched() -> bool:
 def children_of(module: nn.Module) -> dict[str, Any]:
     """Unlike ``named_children``, this has the entries that are None or repeat a module."""
     return module._modules
+
+
+def replica(
+    module: nn.Module, replacement: Callable[[tuple[str, ...], torch.Tensor], torch.Tensor]
+) -> nn.Module:
+    """A copy without hooks, in which ``replacement(path, tensor)`` takes each tensor's place."""
+    copy, state = object.__new__(type(module)), dict(vars(module))
+    for name in ("forward", huggingface.HOOKED_FORWARD, "_compiled_call_impl"):
+        state.pop(name, None)
+    for table in TENSOR_TABLES:
+        state[table] = {
+            name: None if tensor is None else replacement((name,), tensor)
+            for name, tensor in state[table].items()
+        }
+    state[CHILD_TABLE] = {
+        name: None
+        if child is None
+        else replica(child, functools.partial(_below, name, replacement))
+        for name, child in children_of(module).items()
+    }
+    vars(copy).update(state | {table: {} for table in _HOOK_TABLES})
+    return copy
+
+
+def _below(name: str, function: Callable[..., Any], path: tuple[str, ...], *others: Any) -> Any:
+    return function((name, *path), *others)
+
+
+def traced_module(variable: str) -> nn.Module | None:
+    """The real module in a variable of the function that Dynamo is tracing.
+
+    As an argument of a constant function, it would tie the graph to that one instance.
+    """
+
+    def read() -> nn.Module:
+        frame = pytorch._dynamo_translator().output.current_tx
+        module: nn.Module = frame.symbolic_locals[variable].realize().value
+        return module
+
+    return _VARIABLES.attempt(read)
 
 
 # These are guards of patched modules. They run on every call, so they read the tables directly.

@@ -1,10 +1,12 @@
-"""A layer for each op, and two MLPs. Where torch.nn has that layer, ours takes the same arguments.
+"""A layer for each op, two MLPs, and the experts of a mixture.
 
-Every layer also takes its op's options by keyword, and stores them as attributes.
+Where torch.nn has that layer, ours takes the same arguments. Every layer also takes its op's
+options by keyword, and stores them as attributes.
 """
 
 from typing import TYPE_CHECKING
 
+from fused_act.nn.experts_layer import Experts as Experts
 from fused_act.nn.mlps import MLP as MLP
 from fused_act.nn.mlps import GatedMLP as GatedMLP
 

@@ -29,6 +29,21 @@ def _accepts(operands: MlpOperands) -> bool:
     return has_regular_weights(operands)
 
 
+def check_has_no_loose_tensors(layer: nn.Module, activation: Activation) -> None:
+    if isinstance(activation, Bound) and any(map(torch.is_tensor, activation._options.values())):
+        raise TypeError(
+            f"{type(layer).__name__} would not train, move or save the tensors of op.bind(...). "
+            "Pass op.module(...) instead."
+        )
+
+
+def shown_options(layer: Any) -> list[str]:
+    """For ``extra_repr``. An activation that is a module has a line of its own."""
+    is_child = isinstance(layer.activation, nn.Module)
+    shown = [] if is_child else [f"activation={layer.activation!r}"]
+    return shown + ["recompute=True"] * bool(layer.recompute)
+
+
 class _MLPLayer(nn.Module):
     _projections: tuple[str, ...]
 
@@ -41,13 +56,7 @@ class _MLPLayer(nn.Module):
                 f"{type(self).__name__} needs an activation of {examples[inputs - 1]}, "
                 f"not {activation!r}."
             )
-        if isinstance(activation, Bound) and any(
-            map(torch.is_tensor, activation._options.values())
-        ):
-            raise TypeError(
-                f"{type(self).__name__} would not train, move or save the tensors of op.bind(...). "
-                "Pass op.module(...) instead."
-            )
+        check_has_no_loose_tensors(self, activation)
         self.activation, self.recompute = activation, recompute
 
     def forward(self, x: Tensor) -> Tensor:
@@ -82,10 +91,7 @@ class _MLPLayer(nn.Module):
         return recomputed(unfused, x) if recompute else unfused(x)
 
     def extra_repr(self) -> str:
-        shown = (
-            [] if isinstance(self.activation, nn.Module) else [f"activation={self.activation!r}"]
-        )
-        return ", ".join(shown + ["recompute=True"] * self.recompute)
+        return ", ".join(shown_options(self))
 
 
 class GatedMLP(_MLPLayer):

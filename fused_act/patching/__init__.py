@@ -7,7 +7,7 @@ import warnings
 from torch import nn
 
 from fused_act.matching import LeftAlone
-from fused_act.patching import survey, swap
+from fused_act.patching import experts_interface, survey, swap  # noqa: F401
 from fused_act.patching.outcome import outcome_of
 
 _BUILD_THE_REGISTRY = "To fuse small calls too, build the registry: python -m fused_act build"
@@ -39,7 +39,7 @@ class Report:
 
 
 def patch(model: nn.Module, *, recompute: bool = False) -> Report:
-    """Fuses the activations of a model's MLPs, in place, without changing what it computes.
+    """Fuses a model's MLPs and stacked experts, in place, without changing what it computes.
 
     A block is recognised by its dataflow and checked numerically. Whatever cannot be shown equal is
     left alone. With ``recompute``, an MLP saves only its input for backward.
@@ -47,9 +47,9 @@ def patch(model: nn.Module, *, recompute: bool = False) -> Report:
     _check_is_module("patch", model)
     report, recomputes = Report(), False
     for name, module in model.named_modules():
-        if method := survey.method_of(module):
+        if survey.is_candidate(module):
             try:
-                patched = swap.install(module, method, recompute)
+                patched = swap.install(module, recompute)
                 outcome = outcome_of(module, patched)
             except LeftAlone as reason:
                 if survey.is_block(module):
@@ -61,7 +61,7 @@ def patch(model: nn.Module, *, recompute: bool = False) -> Report:
                 report.patched.append(name)
                 report._fusions[name] = outcome.text
                 recomputes |= outcome.recomputes
-                report._needs_registry |= patched.needs_registry(module)
+                report._needs_registry |= outcome.needs_registry
         elif survey.has_mlp_of_parameters(module):
             report.skipped[name] = "it does its own matmuls, without nn.Linear: call fa.mlp there"
         elif survey.has_mlp_of_convolutions(module):

@@ -31,6 +31,8 @@ _OTHER_OPERATORS = (
     *("eq", "ne", "lt", "le", "gt", "ge", "neg", "pos", "abs", "invert", "getitem", "setitem"),
 )
 _CONVERSIONS = ("bool", "index", "int", "float", "len", "contains", "hash", "repr", "str", "format")
+# Whether a child's forward is traced too. Any other child is a leaf.
+Inlines = Callable[[nn.Module], bool]
 
 
 class Trace(NamedTuple):
@@ -103,8 +105,8 @@ class _Tracer:
 
     tensor_type: type = _TensorProxy
 
-    def __init__(self, training: bool) -> None:
-        self.graph, self.sandbox = Graph(), Sandbox(self, training)
+    def __init__(self, training: bool, inlines: Inlines) -> None:
+        self.graph, self.sandbox, self._inlines = Graph(), Sandbox(self, training), inlines
         self._root = self.placeholder()
 
     def placeholder(self) -> _TensorProxy:
@@ -165,7 +167,7 @@ class _Tracer:
         return self.record(call_child, (self._root, path, *args), kwargs)
 
     def inlines(self, child: nn.Module) -> bool:
-        return is_activation(child)
+        return self._inlines(child)
 
 
 def _holds_value(argument: Any) -> bool:
@@ -174,8 +176,8 @@ def _holds_value(argument: Any) -> bool:
     return type(argument) is _TensorProxy
 
 
-def trace(module: nn.Module, function: Any, training: bool) -> Trace:
-    tracer = _Tracer(training)
+def trace(module: nn.Module, function: Any, training: bool, inlines: Inlines) -> Trace:
+    tracer = _Tracer(training, inlines)
     graph, sandbox = tracer.graph, tracer.sandbox
     try:
         inputs = [tracer.placeholder() for _ in required_arguments(function)]
@@ -208,13 +210,19 @@ def _require_tensors_from_children(module: nn.Module, graph: Graph, required: Gu
             required.require(path[:-1], guards.has_object, path[-1], type(child))
 
 
+def has_usual_call(child: nn.Module) -> bool:
+    return type(child).__call__ is nn.Module.__call__
+
+
 def is_activation(child: nn.Module) -> bool:
     """Whether it is the same elementwise function in training and in evaluation."""
     is_leaf = not nn_modules.children_of(child) and not is_projection(child)
-    if not is_leaf or type(child).__call__ is not nn.Module.__call__:
+    if not is_leaf or not has_usual_call(child):
         return False
     try:
-        graphs = [trace(child, type(child).forward, mode).graph for mode in (False, True)]
+        graphs = [
+            trace(child, type(child).forward, mode, is_activation).graph for mode in (False, True)
+        ]
     except LeftAlone:
         return False
     steps = (node for node in graphs[0].nodes if node.op.startswith("call"))

@@ -18,7 +18,7 @@ from fused_act.patching import capture
 from fused_act.patching.fused_call import Fusion
 from fused_act.patching.guards import Guards, same
 from fused_act.patching.rewrite import fuse
-from fused_act.patching.verify import check
+from fused_act.patching.verify import check, input_widths
 from fused_act.patching.whole_mlp import whole_mlp
 
 # Below this many tokens × features², a layer's kernels may take less time than their launches do.
@@ -42,11 +42,10 @@ class PatchedForward:
         self,
         module: nn.Module,
         original: Any,
-        method: str,
         recompute: bool,
         traces: list[capture.Trace],
     ) -> None:
-        self.original, self.method, self.recompute = original, method, recompute
+        self.original, self.recompute = original, recompute
         self.arguments = capture.required_arguments(original)
         self.spellings = [nodes.spelling(trace.graph) for trace in traces]
         self.programs: list[Program] = []
@@ -54,9 +53,10 @@ class PatchedForward:
             if training and self.spellings[0] == self.spellings[1]:
                 self.programs.append(self.programs[0]._replace(guards=guards))
                 continue
-            fusions = fuse(module, graph, method != "forward", recompute)
+            fusions = fuse(module, graph, False, recompute)
             run = aten.function_of(graph)
-            check(original, run, module, len(self.arguments), bool(training))
+            widths = input_widths(module, len(self.arguments))
+            check(original, run, module, widths, bool(training), capture.is_activation)
             self.programs.append(Program(run, _is_one_call(graph), fusions, guards))
         fusions = [fusion for program in self.programs for fusion in program.fusions]
         self.whole_mlps = [
@@ -109,23 +109,22 @@ class PatchedForward:
 
     def __reduce__(self) -> tuple[Any, ...]:
         """A copy or a pickle keeps only the request, and its module is recognised anew."""
-        return dict, ({"method": self.method, "recompute": self.recompute},)
+        return dict, ({"recompute": self.recompute},)
 
 
 _shared = weakref.WeakSet[PatchedForward]()
 
 
-def patched_forward(
-    module: nn.Module, original: Any, method: str, recompute: bool
-) -> PatchedForward:
+def patched_forward(module: nn.Module, original: Any, recompute: bool) -> PatchedForward:
     """Equal modules share one, so that torch.compile makes one graph for all of them."""
-    traces = [capture.trace(module, original, training) for training in (False, True)]
-    request = original, method, recompute
-    alike = (
-        each for each in list(_shared) if (each.original, each.method, each.recompute) == request
-    )
+    traces = [
+        capture.trace(module, original, training, capture.is_activation)
+        for training in (False, True)
+    ]
+    request = original, recompute
+    alike = (each for each in list(_shared) if (each.original, each.recompute) == request)
     patched = next((each for each in alike if each.serves(traces)), None)
-    patched = patched or PatchedForward(module, original, method, recompute, traces)
+    patched = patched or PatchedForward(module, original, recompute, traces)
     _shared.add(patched)
     for program in patched.programs:
         program.guards.modules.add(module)

@@ -73,7 +73,7 @@ class Fusion:
         return (
             is_dense_float(x)
             and has_regular_weights(operands)
-            and self._fits(x, weight.shape[0], ())
+            and self.fits(x, weight.shape[0], ())
         )
 
     def function(self, arity: int) -> Any:
@@ -113,16 +113,16 @@ class Fusion:
         for each in inputs:
             if not is_dense_float(each) or (each.dtype, each.device) != (x.dtype, x.device):
                 return False
-        return self._fits(x, x.shape[-1], tensors) and _keep_dtype(x, tensors)
+        return self.fits(x, x.shape[-1], tensors) and _keep_dtype(x, tensors)
 
     def _gemm_takes(self, operands: MlpOperands, tensors: Tensors, level: int) -> bool:
         x = operands.x
-        if not is_dense_float(x) or not self._fits(x, operands.w_in.shape[0], tensors):
+        if not is_dense_float(x) or not self.fits(x, operands.w_in.shape[0], tensors):
             return False
         # Under autocast, the last projection hides the dtype to which tensors promote the value.
         return _keep_dtype(x, tensors) or (level == BOTH and _autocast_is_on(x, ("cpu", "cuda")))
 
-    def _fits(self, x: Tensor, width: int, tensors: Tensors) -> bool:
+    def fits(self, x: Tensor, width: int, tensors: Tensors) -> bool:
         if self.layout and (width % 2 or (self.width is not None and width != self.width)):
             return False
         if self.last is None and _autocast_is_on(x, self.recast_on):

@@ -169,15 +169,19 @@ class Guards:
                 return False
         return True
 
-    def _unseen_hold(self) -> bool:
-        """Tests what Dynamo does not trace: the bindings, and every module's own closures."""
-        closures = [
+    @property
+    def closures(self) -> list[tuple[Path, tuple[Any, ...]]]:
+        """The guards on a module's own functions that have free variables."""
+        return [
             (p, facts) for p, test, facts in self.on_module if test is has_function and facts[-1]
         ]
+
+    def _unseen_hold(self) -> bool:
+        """Tests what Dynamo does not trace: the bindings, and every module's own closures."""
         try:
             return self.bindings_hold() and all(
                 has_function(fetch(module, path), *facts)
-                for path, facts in closures
+                for path, facts in self.closures
                 for module in self.modules
             )
         except AttributeError:

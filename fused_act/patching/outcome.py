@@ -1,17 +1,25 @@
 """What a patched module will run as it stands now, in the words of the report."""
 
 import inspect
+from collections.abc import Callable
 from typing import NamedTuple
 
 from torch import nn
 
 from fused_act.internals import huggingface
-from fused_act.internals.nn_modules import has_global_hooks, is_untouched, plain_linear_tensors
+from fused_act.internals.nn_modules import (
+    has_global_hooks,
+    is_untouched,
+    plain_linear_tensors,
+    tensors,
+)
 from fused_act.matching import LeftAlone
 from fused_act.nn.fusion import ALONE, BOTH, FIRST, fusion_level, regular_level
-from fused_act.ops.checks import any_dtensor, is_wrapper
+from fused_act.ops.checks import FLOAT_DTYPES, any_dtensor, is_wrapper
 from fused_act.patching.forward import PatchedForward
 from fused_act.patching.fused_call import Fusion
+from fused_act.patching.guards import Guards
+from fused_act.patching.stacked_experts import PatchedExperts
 
 _LEVELS = ("alone", "with the first projection", "with both projections")
 
@@ -19,34 +27,58 @@ _LEVELS = ("alone", "with the first projection", "with both projections")
 class Outcome(NamedTuple):
     text: str
     recomputes: bool
+    needs_registry: bool = False
 
 
-def outcome_of(module: nn.Module, patched: PatchedForward) -> Outcome:
+def outcome_of(module: nn.Module, patched: PatchedForward | PatchedExperts) -> Outcome:
     """Raises ``LeftAlone`` if no op of ours would run."""
-    program = patched.programs[module.training]
-    if patched.method != "forward" and (reason := huggingface.why_gate_is_not_called(module)):
-        raise LeftAlone(reason)
+    if isinstance(patched, PatchedExperts):
+        return _outcome_of_experts(module, patched)
+    return _outcome_of_mlp(module, patched)
+
+
+def _check_holds(module: nn.Module, guards: Guards) -> None:
     if has_global_hooks():
         raise LeftAlone("a global module hook must see its children: it is fused once that is gone")
-    if not program.guards.hold(module):
+    if not guards.hold(module):
         if all(map(is_untouched, module.modules())):
             raise LeftAlone("its forward reads a tensor that is not registered with it")
         raise LeftAlone("its activation has a hook or a new forward: it is fused once that is gone")
-    now, other = (
-        _describe(module, patched.programs[training].fusions)
-        for training in (module.training, not module.training)
-    )
-    text = now + f"; in {'evaluation' if module.training else 'training'}, {other}" * (other != now)
+
+
+def _for_both_modes(module: nn.Module, describe: Callable[[bool], str]) -> str:
+    now, other = describe(module.training), describe(not module.training)
+    return now + f"; in {'evaluation' if module.training else 'training'}, {other}" * (other != now)
+
+
+def _outcome_of_experts(module: nn.Module, patched: PatchedExperts) -> Outcome:
+    _check_holds(module, patched.activations[module.training].guards)
+    if not patched.replaces(implementation := huggingface.implementation_of(module)):
+        raise LeftAlone(
+            f"its {implementation!r} implementation is not known to compute what fa.moe does: "
+            "use model.set_experts_implementation('grouped_mm')"
+        )
+    for name, stack in zip(patched.names, tensors(module, patched.names)):
+        # Under FSDP and transformers' parallelism, a DTensor is a plain tensor in a forward.
+        if is_wrapper(stack) and not any_dtensor([stack]):
+            raise LeftAlone(f"its {name} is a {type(stack).__name__}")
+        if stack.dtype not in FLOAT_DTYPES:
+            raise LeftAlone(f"its {name} is {stack.dtype}")
+    label = _for_both_modes(module, lambda mode: patched.activations[mode].fusion.match.label)
+    return Outcome(f"{label}, with the experts' projections and routing", patched.recompute)
+
+
+def _outcome_of_mlp(module: nn.Module, patched: PatchedForward) -> Outcome:
+    _check_holds(module, patched.programs[module.training].guards)
+    text = _for_both_modes(module, lambda mode: _describe(module, patched.programs[mode].fusions))
     recomputes = patched.recompute and any(
         regular_level(fusion.layers(module)) == BOTH for fusion in patched.programs[True].fusions
     )
-    if patched.method != "forward":
-        text += f", in {patched.method}"
     if patched.recompute and not recomputes:
         text += " (recompute=True has no effect, as it needs both projections)"
     if len(inspect.signature(patched.original).parameters) > 1 + len(patched.arguments):
         text += f" (only in calls that pass nothing but {', '.join(patched.arguments)})"
-    return Outcome(text, recomputes)
+    return Outcome(text, recomputes, patched.needs_registry(module))
 
 
 def _describe(module: nn.Module, fusions: list[Fusion]) -> str:

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from torch import nn
 
 from fused_act.internals import huggingface, nn_modules
+from fused_act.nn.experts_layer import Experts
 from fused_act.nn.mlps import MLP, GatedMLP
 
 _CONVOLUTIONS = (nn.Conv1d, nn.Conv2d, nn.Conv3d)
@@ -37,19 +38,19 @@ def _projections(module: nn.Module) -> Iterator[nn.Module]:
             yield child
 
 
-def method_of(module: nn.Module) -> str | None:
-    """The name of the method that may hold an activation between projections."""
-    if hasattr(type(module), huggingface.EXPERTS_GATE):
-        return huggingface.EXPERTS_GATE
+def is_candidate(module: nn.Module) -> bool:
+    """Whether its forward may hold an activation between projections."""
+    if huggingface.is_experts(type(module)):
+        return True
     fusable = next(_projections(module), None) is not None
-    return "forward" if fusable and not isinstance(module, (MLP, GatedMLP, *_CONTAINERS)) else None
+    return fusable and not isinstance(module, (MLP, GatedMLP, *_CONTAINERS))
 
 
 def is_block(module: nn.Module) -> bool:
     """False for a LoRA layer, which has projections too, and for a model with blocks inside."""
     inner = (child for child in module.modules() if child is not module)
     return not is_projection(module) and not any(
-        method_of(child) and not is_projection(child) for child in inner
+        is_candidate(child) and not is_projection(child) for child in inner
     )
 
 
@@ -65,7 +66,7 @@ def has_mlp_of_children(module: nn.Module) -> bool:
 
 def has_mlp_of_parameters(module: nn.Module) -> bool:
     """Whether two of its matrices or stacks share a size, as in experts without nn.Linear."""
-    if is_projection(module) or is_torch_layer(module):
+    if is_projection(module) or is_torch_layer(module) or isinstance(module, Experts):
         return False
     weights = [p.shape[-2:] for p in module.parameters(recurse=False) if p.ndim in (2, 3)]
     for child in module.children():  # a stack of experts for each projection

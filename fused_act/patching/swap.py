@@ -5,6 +5,7 @@ Unlike a new module or an attribute called forward, this keeps hooks, wrappers a
 
 import contextlib
 import functools
+from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
@@ -18,16 +19,15 @@ from fused_act.matching import LeftAlone, first_line
 from fused_act.ops.checkpoints import as_in_forward
 from fused_act.patching.forward import PatchedForward, patched_forward
 from fused_act.patching.fused_call import is_dense_float
+from fused_act.patching.stacked_experts import PatchedExperts, patched_experts
 
 # Pickles hold this attribute, and refer to ``new_module``.
 _ATTRIBUTE = "_fused_act_plan"
 
 
-@functools.cache
-def _subclass(base: Any, method: str) -> type[nn.Module]:
-    @functools.wraps(getattr(base, method))
+def _mlp_forward(base: Any) -> Callable[..., Any]:
     def dispatch(self: nn.Module, *args: Any, **kwargs: Any) -> Any:
-        patched, inherited = self.__dict__.get(_ATTRIBUTE), getattr(base, method)
+        patched, inherited = self.__dict__.get(_ATTRIBUTE), base.forward
         if (
             isinstance(patched, PatchedForward)
             and patched.original is inherited
@@ -45,68 +45,122 @@ def _subclass(base: Any, method: str) -> type[nn.Module]:
                 return program.run(self, *inputs)
         return inherited(self, *args, **kwargs)
 
+    return dispatch
+
+
+def _experts_forward(base: Any) -> Callable[..., Any]:
+    def dispatch(self: nn.Module, *args: Any, **kwargs: Any) -> Any:
+        patched, inherited = self.__dict__.get(_ATTRIBUTE), base.forward
+        if (
+            isinstance(patched, PatchedExperts)
+            and patched.original is inherited
+            and (inputs := huggingface.experts_inputs(args, kwargs))
+            and (y := patched.run(self, huggingface.implementation_of(self), inputs)) is not None
+        ):
+            return y
+        return inherited(self, *args, **kwargs)
+
+    return dispatch
+
+
+@functools.cache
+def _subclass(base: Any) -> type[nn.Module]:
+    make = _experts_forward if huggingface.is_experts(base) else _mlp_forward
+    dispatch = functools.wraps(base.forward)(make(base))
     # Dynamo allows each code object only a few graphs, and a model may have many kinds of block.
-    cpython.rename_code(dispatch, f"{base.__name__}.{method}")
+    cpython.rename_code(dispatch, f"{base.__name__}.forward")
 
     def reduce(self: nn.Module, protocol: Any) -> tuple[Any, ...]:
-        return new_module, (base, method), self.__getstate__()
+        return new_module, (base,), self.__getstate__()
 
     def set_state(self: nn.Module, state: dict[str, Any]) -> None:
         base.__setstate__(self, state)
         if request := vars(self).pop(_ATTRIBUTE, None):
             recompute = request["recompute"] if isinstance(request, dict) else request.recompute
             with contextlib.suppress(LeftAlone):
-                install(self, method, recompute)
+                install(self, recompute)
 
-    members = {method: dispatch, "__reduce_ex__": reduce, "__setstate__": set_state}
+    members = {"forward": dispatch, "__reduce_ex__": reduce, "__setstate__": set_state}
     facts = {"__module__": base.__module__, "__qualname__": base.__qualname__, "_unpatched": base}
     return type(base.__name__, (base,), members | facts)
 
 
-def new_module(base: Any, method: str) -> nn.Module:
-    return object.__new__(_subclass(base, method))
+def new_module(base: Any, method: str = "forward") -> nn.Module:
+    """Pickles up to 0.6.0 name the method that was replaced. Now the class decides."""
+    return object.__new__(_subclass(base))
 
 
-def install(module: nn.Module, method: str, recompute: bool) -> PatchedForward:
+def recognise(module: nn.Module, recompute: bool) -> PatchedForward | PatchedExperts:
+    """Leaves the module as it is."""
+    kind = type(module)
+    make = patched_experts if huggingface.is_experts(kind) else patched_forward
+    # A new thread is outside the caller's inference mode, autocast and default device.
+    with _failures_leave_it_alone(), ThreadPoolExecutor(1) as thread:
+        return thread.submit(make, module, _original_forward(kind), recompute).result()
+
+
+def install(module: nn.Module, recompute: bool) -> PatchedForward | PatchedExperts:
     kind: Any = type(module)
     vars(module).pop(_ATTRIBUTE, None)
     if isinstance(module, (torch.fx.GraphModule, torch.jit.ScriptModule)):
         raise LeftAlone("it is a graph already")
     if is_parametrized(module):  # Removing one expects the module to have the class that it made.
         raise LeftAlone("it has a parametrization of its own: remove that first")
-    original = getattr(getattr(kind, "_unpatched", kind), method)
-    own = vars(module).get(method)
-    if method == "forward":
-        own = vars(module).get(huggingface.HOOKED_FORWARD, own)
-    if own is not None and getattr(own, "__func__", None) is not getattr(kind, method):
-        raise LeftAlone(f"something else has replaced its {method}")
+    own = vars(module).get(huggingface.HOOKED_FORWARD, vars(module).get("forward"))
+    if own is not None and not _is_bound(own, kind.forward) and not _wrapped_forwards(module):
+        raise LeftAlone("something else has replaced its forward")
+    if huggingface.is_experts(kind) and not huggingface.is_dispatcher(_original_forward(kind)):
+        raise LeftAlone(
+            "its class has a forward of its own: use model.set_experts_implementation('fused_act')"
+        )
     if kind.__reduce__ is not object.__reduce__ or (
         kind.__reduce_ex__ is not object.__reduce_ex__ and not hasattr(kind, "_unpatched")
     ):
         raise LeftAlone("it has its own way to be pickled")
-    # A new thread is outside the caller's inference mode, autocast and default device.
-    try:
-        with ThreadPoolExecutor(1) as thread:
-            patched = thread.submit(patched_forward, module, original, method, recompute).result()
-        if not hasattr(kind, "_unpatched"):
-            _become(module, _subclass(kind, method))
-    except LeftAlone:
-        raise
-    except Exception as error:  # a model's own code can raise anything
-        raise LeftAlone(f"it cannot be fused ({first_line(error)})") from error
+    patched = recognise(module, recompute)
+    if not hasattr(kind, "_unpatched"):
+        with _failures_leave_it_alone():
+            _become(module, _subclass(kind))
     vars(module)[_ATTRIBUTE] = patched
     return patched
 
 
 def remove(module: nn.Module) -> None:
-    """Under a later subclass, such as FSDP's, ours stays and calls the original method."""
+    """Under a later subclass, such as FSDP's, ours stays and calls the original forward."""
     vars(module).pop(_ATTRIBUTE, None)
     if base := vars(type(module)).get("_unpatched"):
         _become(module, base)
 
 
+def _original_forward(kind: Any) -> Any:
+    return getattr(kind, "_unpatched", kind).forward
+
+
+@contextlib.contextmanager
+def _failures_leave_it_alone() -> Iterator[None]:
+    try:
+        yield
+    except LeftAlone:
+        raise
+    except Exception as error:  # a model's own code can raise anything
+        raise LeftAlone(f"it cannot be fused ({first_line(error)})") from error
+
+
+def _is_bound(method: Any, function: Any) -> bool:
+    return getattr(method, "__func__", None) is function
+
+
+def _wrapped_forwards(module: nn.Module) -> list[tuple[Any, str]]:
+    """Where transformers' parallelism keeps the class's forward, wrapped as a model loads."""
+    holders = huggingface.forward_holders(module) if huggingface.is_experts(type(module)) else ()
+    return [holder for holder in holders if _is_bound(getattr(*holder), type(module).forward)]
+
+
 def _become(module: nn.Module, kind: type[nn.Module]) -> None:
+    wrapped = _wrapped_forwards(module)
     previous, module.__class__ = type(module).forward, kind
     for name in ("forward", huggingface.HOOKED_FORWARD):
-        if getattr(vars(module).get(name), "__func__", None) is previous:
+        if _is_bound(vars(module).get(name), previous):
             vars(module)[name] = kind.forward.__get__(module)
+    for owner, name in wrapped:
+        setattr(owner, name, kind.forward.__get__(module))

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from fused_act.matching import LeftAlone, first_line
-from fused_act.patching.capture import is_activation
+from fused_act.patching.capture import Inlines
 from fused_act.patching.guards import Path
 from fused_act.patching.rules import is_dropout
 from fused_act.patching.sandbox import Sandbox
@@ -17,11 +17,18 @@ from fused_act.patching.survey import features_of
 _LARGEST_TENSOR = 2**20
 
 
-def _probe(shape: Sequence[int], path: Path, spread: float) -> Tensor:
+def probe(shape: Sequence[int], path: Path, spread: float) -> Tensor:
     """Random values that depend only on the path. With a spread of 8 they reach ±1500."""
     generator = torch.Generator().manual_seed(zlib.crc32(repr(path).encode()))
     uniform = torch.rand(shape, generator=generator, dtype=torch.float64)
     return uniform.sub_(0.5).mul_(2 * spread).sinh_()
+
+
+def probe_like(real: Tensor, path: Path) -> Tensor:
+    if real.numel() > _LARGEST_TENSOR:
+        return torch.empty(real.shape, dtype=real.dtype, device="meta")
+    values = probe(real.shape, path, 1)
+    return values if real.is_floating_point() else values.to(real.dtype)
 
 
 class _Probes:
@@ -29,47 +36,44 @@ class _Probes:
 
     tensor_type: type = Tensor
 
-    def __init__(self) -> None:
+    def __init__(self, inlines: Inlines) -> None:
+        self._inlines = inlines
         self.seen: list[tuple[Path, Tensor]] = []
         self._tensors: dict[Path, Tensor] = {}
 
     def tensor(self, path: Path, real: Tensor) -> Tensor:
-        if real.numel() > _LARGEST_TENSOR:
-            return torch.empty(real.shape, dtype=real.dtype, device="meta")
-        probe = _probe(real.shape, path, 1)
-        return self._tensors.setdefault(
-            path, probe if real.is_floating_point() else probe.to(real.dtype)
-        )
+        return self._tensors.setdefault(path, probe_like(real, path))
 
     def child(self, path: Path, real: nn.Module, args: Any, kwargs: Any) -> Tensor:
         x, features = args[0], features_of(real)
         self.seen.append((path, x.clone()))
-        return _probe((*x.shape[:-1], features[1] if features else x.shape[-1]), path, 8)
+        return probe((*x.shape[:-1], features[1] if features else x.shape[-1]), path, 8)
 
     def operate(self, function: Any, args: Any, kwargs: Any) -> Any:
         return function(*args, **kwargs)
 
     def inlines(self, child: nn.Module) -> bool:
-        return is_activation(child)
+        return self._inlines(child)
 
 
-class _FixedDropout(torch.overrides.TorchFunctionMode):
+class FixedDropout(torch.overrides.TorchFunctionMode):
     """The global generator belongs to the user, and other threads may be drawing from it."""
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         name, kwargs = getattr(func, "__name__", ""), kwargs or {}
         if not is_dropout(name) or kwargs.get("p") == 0:
             return func(*args, **kwargs)
-        mask = _probe(args[0].shape, (name,), 1) > 0
+        mask = probe(args[0].shape, (name,), 1) > 0
         return args[0].mul_(mask) if kwargs.get("inplace") or name[-1] == "_" else args[0] * mask
 
 
 def _observed(
-    run: Callable[..., Any], shapes: Sequence[tuple[int, ...]], training: bool
+    run: Callable[..., Any], shapes: Sequence[tuple[int, ...]], training: bool, inlines: Inlines
 ) -> list[Any]:
     """The forward's result, its inputs afterwards, and the input of each child that it calls."""
-    inputs, probes = [_probe(shape, (str(i),), 8) for i, shape in enumerate(shapes)], _Probes()
-    with _FixedDropout(), torch.no_grad():
+    inputs = [probe(shape, (str(i),), 8) for i, shape in enumerate(shapes)]
+    probes = _Probes(inlines)
+    with FixedDropout(), torch.no_grad():
         result = run(Sandbox(probes, training), inputs)
     return [result, inputs, [x for _, x in sorted(probes.seen, key=lambda call: call[0])]]
 
@@ -78,9 +82,12 @@ def check(
     original: Callable[..., Any],
     rewritten: Callable[..., Any],
     module: nn.Module,
-    arguments: int,
+    widths: Sequence[Sequence[int]],
     training: bool,
+    inlines: Inlines,
 ) -> None:
+    """``widths`` has those of the inputs for each attempt. The first that runs decides."""
+
     def as_written(sandbox: Sandbox, inputs: list[Tensor]) -> Any:
         return sandbox.run(original, module, *inputs)
 
@@ -88,15 +95,15 @@ def check(
         return rewritten(sandbox.proxy(module, ()), *inputs)
 
     failure = ""
-    for widths in _input_widths(module, arguments):
-        shapes = [(5, 2, width) for width in widths]
+    for attempt in widths:
+        shapes = [(5, 2, width) for width in attempt]
         try:
-            expected = _observed(as_written, shapes, training)
+            expected = _observed(as_written, shapes, training, inlines)
         except Exception as error:  # A forward can raise anything on such input.
             failure = first_line(error)
             continue
         try:
-            actual = _observed(as_fused, shapes, training)
+            actual = _observed(as_fused, shapes, training, inlines)
             torch.testing.assert_close(actual, expected, rtol=1e-6, atol=1e-6, equal_nan=True)
         except Exception:
             raise LeftAlone("its traced forward gives other numbers") from None
@@ -104,12 +111,9 @@ def check(
     raise LeftAlone(f"its forward cannot be checked on made-up input ({failure})")
 
 
-def _input_widths(module: nn.Module, arguments: int) -> list[list[int]]:
+def input_widths(module: nn.Module, arguments: int) -> list[list[int]]:
     if features := [pair for pair in map(features_of, module.modules()) if pair]:
         own = [pair for pair in map(features_of, module.children()) if pair] or features
         # A second argument is often a residual, which is as wide as the result.
         return [[width, *[own[-1][1]] * (arguments - 1)] for width in dict(own)]
-    sizes = {
-        size for weight in module.parameters() if weight.ndim == 3 for size in weight.shape[1:]
-    }
-    return [[size] * arguments for size in (*sorted(sizes, reverse=True), 64)]
+    return [[64] * arguments]

@@ -1,0 +1,114 @@
+"""``fa.nn.Experts``: the MLPs of a mixture of experts, with their weights stacked."""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from fused_act import functional
+from fused_act.backends.problems import split
+from fused_act.internals import nn_modules
+from fused_act.nn.mlps import check_has_no_loose_tensors, shown_options
+from fused_act.ops.checkpoints import as_in_forward, recomputed
+from fused_act.ops.names import DEFAULT_LAYOUT, Activation, call_module, resolve_with_layout
+from fused_act.ops.pointwise.signature import Layout
+
+_GATED = "gate_up_proj", "down_proj", "gate_up_proj_bias", "down_proj_bias"
+_UNGATED = "up_proj", "down_proj", "up_proj_bias", "down_proj_bias"
+
+
+class Experts(nn.Module):
+    """``fa.moe`` with its parameters. It loads the state_dict of transformers' stacked experts.
+
+    They are ``gate_up_proj`` (E, 2I, H), packed by ``layout``, and ``down_proj`` (E, H, I). If the
+    activation is not gated, the first is ``up_proj`` (E, I, H). A bias has its weight's name with
+    ``_bias``. With ``recompute``, only the input and the routing are saved for the backward.
+    """
+
+    __module__ = "fused_act.nn"  # the name that pickles hold
+
+    def __init__(
+        self,
+        num_experts: int,
+        hidden_size: int,
+        intermediate_size: int,
+        activation: Activation = "swiglu",
+        bias: bool = False,
+        *,
+        layout: Layout = DEFAULT_LAYOUT,
+        recompute: bool = False,
+        device: torch.device | str | None = None,
+        dtype: torch.dtype | None = None,
+    ) -> None:
+        super().__init__()
+        bound, self.layout = resolve_with_layout("Experts", activation, layout, True, stacklevel=2)
+        check_has_no_loose_tensors(self, activation)
+        self.num_experts = num_experts
+        self.hidden_size, self.intermediate_size = hidden_size, intermediate_size
+        self.activation, self.recompute = activation, recompute
+        self.has_gate = bound is not None and bound._op._signature.formula.arity == 2
+        width = intermediate_size * (2 if self.has_gate else 1)
+        shapes = (width, hidden_size), (hidden_size, intermediate_size), (width,), (hidden_size,)
+        for name, shape in zip(_GATED if self.has_gate else _UNGATED, shapes):
+            parameter = None
+            if bias or len(shape) == 2:
+                empty = torch.empty(num_experts, *shape, device=device, dtype=dtype)
+                parameter = nn.Parameter(empty)
+            self.register_parameter(name, parameter)
+        self.reset_parameters()
+
+    def reset_parameters(self) -> None:
+        """Gives each expert the distribution of an nn.Linear of its size."""
+        fan_ins = (self.hidden_size, self.intermediate_size) * 2
+        for tensor, fan_in in zip(self._tensors(), fan_ins):
+            if tensor is not None:
+                limit = max(fan_in, 1) ** -0.5
+                nn.init.uniform_(tensor, -limit, limit)
+
+    def forward(self, x: Tensor, ids: Tensor, weights: Tensor) -> Tensor:
+        """x is (..., H). Each token's K experts and their weights are (..., K)."""
+        activation = self.activation
+        if isinstance(activation, nn.Module) and as_in_forward(
+            not nn_modules.is_untouched(activation), activation
+        ):  # a hook on the activation must still fire
+
+            def unfused(x: Tensor) -> Tensor:
+                return self._expert_by_expert(activation, x, ids, weights)
+
+            return recomputed(unfused, x) if self.recompute else unfused(x)
+        return functional.moe(
+            x,
+            ids,
+            weights,
+            *self._tensors(),
+            activation=activation,
+            layout=self.layout,
+            recompute=self.recompute,
+        )
+
+    def _tensors(self) -> tuple[Tensor, Tensor, Tensor | None, Tensor | None]:
+        return nn_modules.tensors(self, _GATED if self.has_gate else _UNGATED)  # type: ignore[no-any-return]
+
+    def _expert_by_expert(
+        self, activation: nn.Module, x: Tensor, ids: Tensor, weights: Tensor
+    ) -> Tensor:
+        """Calls the activation once, on a row for each routed slot, sorted by expert."""
+        w_in, w_out, b_in, b_out = self._tensors()
+        slots = [torch.where(ids.flatten() == expert)[0] for expert in range(len(w_in))]
+        order, counts = torch.cat(slots), [len(each) for each in slots]
+
+        def project(rows: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+            biases = [None] * len(weight) if bias is None else bias.unbind()
+            return torch.cat(list(map(F.linear, rows.split(counts), weight.unbind(), biases)))
+
+        hidden = project(x.reshape(-1, x.shape[-1])[order // ids.shape[-1]], w_in, b_in)
+        inputs = split(hidden, self.layout) if self.has_gate else (hidden,)
+        rows = project(call_module(activation, *inputs), w_out, b_out)
+        scaled = rows * weights.flatten()[order, None]
+        by_slot = scaled.new_zeros(ids.numel(), rows.shape[-1]).index_copy(0, order, scaled)
+        return by_slot.unflatten(0, ids.shape).sum(-2).to(rows.dtype)
+
+    def extra_repr(self) -> str:
+        sizes = [str(self.num_experts), str(self.hidden_size), str(self.intermediate_size)]
+        bias = ["bias=True"] * (self.down_proj_bias is not None)
+        layout = [f"layout={self.layout!r}"] * (self.has_gate and self.layout != "gate_up")
+        return ", ".join(sizes + shown_options(self) + bias + layout)

@@ -1,0 +1,62 @@
+"""``experts_implementation="fused_act"``, which is registered once transformers is imported."""
+
+import contextlib
+import weakref
+from types import ModuleType
+from typing import Any
+
+from torch import nn
+from torch.compiler import is_dynamo_compiling
+
+from fused_act.internals import huggingface, nn_modules, pytorch
+from fused_act.internals.optional import Integration
+from fused_act.matching import LeftAlone
+from fused_act.patching import swap
+from fused_act.patching.stacked_experts import PatchedExperts
+
+_NAME = huggingface.OUR_IMPLEMENTATION
+_TRANSFORMERS = Integration("transformers", f"experts_implementation={_NAME!r} is not available")
+# Each module is recognised at its first call, and keeps nothing of ours.
+_recognised = weakref.WeakKeyDictionary[nn.Module, PatchedExperts | None]()
+
+
+def _experts_forward(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+    patched = _recognise_traced() if is_dynamo_compiling() else _recognise(module)
+    inputs = huggingface.experts_inputs(args, kwargs)
+    if patched is not None and inputs and (y := patched.run(module, _NAME, inputs)) is not None:
+        return y
+    default = huggingface.default_implementation(huggingface.experts_interface())
+    return default(module, *args, **kwargs)
+
+
+def _recognise(module: nn.Module) -> PatchedExperts | None:
+    if module not in _recognised:
+        patched: Any = None
+        with contextlib.suppress(LeftAlone):
+            patched = swap.recognise(module, recompute=False)
+        _recognised[module] = patched
+    return _recognised[module]
+
+
+@pytorch.constant_under_dynamo
+def _recognise_traced() -> PatchedExperts | None:
+    """The graph may serve other modules too, and Dynamo cannot guard on their closures."""
+    module = nn_modules.traced_module("module")
+    patched = None if module is None else _recognise(module)
+    if patched is None or any(each.guards.closures for each in patched.activations):
+        return None
+    return patched
+
+
+def _register(module: ModuleType) -> None:
+    huggingface.interface_in(module).register(_NAME, _experts_forward)
+
+
+def _register_for_fp8(module: ModuleType) -> None:
+    """Quantised experts have an interface of their own, which must know the name too."""
+    interface = huggingface.interface_in(module)
+    interface.register(_NAME, huggingface.default_implementation(interface))
+
+
+_TRANSFORMERS.when_imported(huggingface.EXPERTS_MODULE, _register)
+_TRANSFORMERS.when_imported(huggingface.FP8_MODULE, _register_for_fp8)

@@ -1,0 +1,201 @@
+"""Runs transformers' stacked experts as one ``fa.moe``, with the activation traced from them."""
+
+import dataclasses
+import weakref
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+from torch.fx import Graph
+
+from fused_act import functional
+from fused_act.backends import aten
+from fused_act.formula.listing import ancestors
+from fused_act.internals import huggingface, nn_modules
+from fused_act.internals.pytorch import is_exporting
+from fused_act.matching import LeftAlone
+from fused_act.matching.recognition import tensor_keywords
+from fused_act.ops.checkpoints import as_in_forward
+from fused_act.ops.checks import FLOAT_DTYPES, ORDINARY, is_wrapper
+from fused_act.ops.definition import Bound
+from fused_act.patching import capture, verify
+from fused_act.patching.fused_call import Fusion
+from fused_act.patching.guards import ABSENT, Guards, has_value
+from fused_act.patching.replicas import implementations_that_agree, stacked_sizes
+from fused_act.patching.rewrite import fuse
+from fused_act.patching.subgraphs import FUSED
+
+_ID_DTYPES = (torch.int64, torch.int32)
+
+
+class TracedActivation(NamedTuple):
+    """For training, or for evaluation."""
+
+    fusion: Fusion
+    bound: Bound  # without its tensors
+    # Computes those from the module, if it has any.
+    tensors: Callable[[nn.Module], tuple[Tensor, ...]] | None
+    guards: Guards
+
+
+class PatchedExperts:
+    def __init__(self, module: nn.Module, original: Any, recompute: bool) -> None:
+        self.original, self.recompute = original, recompute
+        self.names = huggingface.experts_tensor_names(module)
+        self.transposed = bool(module.is_transposed)
+        self.activations = [_traced(module, training) for training in (False, True)]
+        self._exportable = all(each.fusion.built_in for each in self.activations)
+        self._interface = huggingface.experts_interface()
+        # Those that ``fa.moe`` may replace. The module's own loop is None, as in the interface.
+        self._implementations = implementations_that_agree(
+            module, self.names, [each.guards for each in self.activations], self._on_replica
+        )
+
+    def replaces(self, implementation: str) -> bool:
+        expected = self._implementations.get(implementation, ABSENT)
+        if expected is None:
+            return not nn_modules.linear_is_watched()
+        return implementation == huggingface.OUR_IMPLEMENTATION or (
+            self._interface.get(implementation) is expected
+        )
+
+    def activation(self, module: nn.Module, implementation: str) -> TracedActivation | None:
+        """None if this call needs transformers' own code."""
+        # Another process would lack an op that was made here.
+        if (not self._exportable and is_exporting()) or nn_modules.modules_are_watched():
+            return None
+        traced = self.activations[1 if module.training else 0]
+        return traced if self.replaces(implementation) and traced.guards.hold(module) else None
+
+    def run(self, module: nn.Module, implementation: str, inputs: Any) -> Tensor | None:
+        """Takes x, the ids and the weights. Returns None to leave the call to transformers."""
+        traced = as_in_forward(self.activation(module, implementation), module)
+        if traced is None:
+            return None
+        stacks = nn_modules.tensors(module, self.names)
+        if not _are_plain(*inputs, *stacks) or not _is_routing(*inputs):
+            return None
+        x, w_in = inputs[0], stacks[0]
+        if x.device != w_in.device or w_in.shape[0] != module.num_experts:
+            return None
+        device_type, dtype = x.device.type, w_in.dtype
+        if not all(stack.dtype == dtype for stack in stacks) or dtype not in FLOAT_DTYPES:
+            return None
+        if device_type == "meta" or not torch.is_autocast_enabled(device_type):
+            return self._moe(module, traced, inputs, stacks) if x.dtype == dtype else None
+        if implementation in huggingface.IGNORING_AUTOCAST:
+            with torch.autocast(device_type, enabled=False):
+                y = self._moe(module, traced, (x.to(dtype), *inputs[1:]), stacks)
+        elif x.dtype == dtype or torch.float64 not in (x.dtype, dtype):
+            y = self._moe(module, traced, inputs, stacks)
+        else:
+            return None
+        return None if y is None else y.to(x.dtype)
+
+    def _moe(
+        self, module: nn.Module, traced: TracedActivation, inputs: Any, stacks: Any
+    ) -> Tensor | None:
+        fusion, bound, learnable, _ = traced
+        if self.transposed:
+            stacks = stacks[0].mT, stacks[1].mT, *stacks[2:]
+        tensors = learnable(module) if learnable else ()
+        if not fusion.fits(inputs[0], stacks[0].shape[1], tensors):
+            return None
+        return functional.moe(
+            *inputs,
+            *stacks,
+            activation=bound.bind(**tensor_keywords(tensors)) if tensors else bound,
+            layout=fusion.layout or "gate_up",  # type: ignore[arg-type]
+            recompute=self.recompute,
+        )
+
+    def _on_replica(self, replica: nn.Module, *inputs: Tensor) -> Tensor | None:
+        traced = self.activations[replica.training]
+        return self._moe(replica, traced, inputs, nn_modules.tensors(replica, self.names))
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A copy or a pickle keeps only the request, and its module is recognised anew."""
+        return dict, ({"recompute": self.recompute},)
+
+
+_shared = weakref.WeakSet[PatchedExperts]()
+
+
+def patched_experts(module: nn.Module, original: Any, recompute: bool) -> PatchedExperts:
+    """Equal modules share one, so that torch.compile makes one graph for all of them."""
+    if reason := huggingface.why_experts_are_not_mlps(module):
+        raise LeftAlone(reason)
+    alike = (
+        each
+        for each in list(_shared)
+        if (each.original, each.recompute) == (original, recompute)
+        and each.activations[module.training].guards.hold(module)
+    )
+    patched = next(alike, None) or PatchedExperts(module, original, recompute)
+    _shared.add(patched)
+    for traced in patched.activations:
+        traced.guards.modules.add(module)
+    return patched
+
+
+def _traced(module: nn.Module, training: bool) -> TracedActivation:
+    function = huggingface.experts_activation
+    # Nothing can be called from inside a GEMM, so every child is inlined.
+    graph, guards = capture.trace(module, function, training, capture.has_usual_call)
+    for flag in huggingface.EXPERTS_FLAGS:
+        guards.require((), has_value, flag, getattr(module, flag, ABSENT))
+    fusion, *others = fuse(module, graph, True, False)
+    tensors = None if others else _tensors_of_only_call(graph)
+    if tensors is None or bool(fusion.layout) != bool(module.has_gate):
+        raise LeftAlone("its activation is not one elementwise function of the gate and up halves")
+    widths = [[stacked_sizes(module)[0]]]
+    verify.check(
+        function, aten.function_of(graph), module, widths, training, capture.has_usual_call
+    )
+    return TracedActivation(
+        # The second GEMM hides the dtype that autocast gives a step.
+        dataclasses.replace(fusion, recast_on=()),
+        Bound(fusion.match.op, fusion.options),
+        aten.function_of(tensors) if fusion.is_learnable else None,  # type: ignore[arg-type]
+        guards,
+    )
+
+
+def _tensors_of_only_call(graph: Graph) -> Graph | None:
+    """From the module to the fused call's tensor parameters. None if the graph does any more."""
+    module, x = graph.find_nodes(op="placeholder")
+    call = graph.output_node().args[0]
+    if list(x.users) != [call] or FUSED not in call.meta:  # type: ignore[union-attr]
+        return None
+    _, first, *tensors = call.args  # type: ignore[union-attr]
+    needed = {module, *ancestors(*tensors)}
+    if first is not x or needed | {x, call, graph.output_node()} != set(graph.nodes):
+        return None
+    result, copies = Graph(), {}
+    for node in sorted(needed):
+        copies[node] = result.node_copy(node, copies.__getitem__)
+    result.output(tuple(copies[node] for node in tensors))
+    return result
+
+
+def _are_plain(*tensors: Any) -> bool:
+    for tensor in tensors:
+        if type(tensor) not in ORDINARY and (not isinstance(tensor, Tensor) or is_wrapper(tensor)):
+            return False
+        if tensor.layout != torch.strided or tensor.is_nested:
+            return False
+    return True
+
+
+def _is_routing(x: Tensor, ids: Tensor, weights: Tensor) -> bool:
+    """transformers' implementations each take a few other forms too."""
+    return (
+        x.ndim == ids.ndim == 2
+        and ids.shape == weights.shape
+        and ids.shape[0] == x.shape[0]
+        and ids.dtype in _ID_DTYPES
+        and x.dtype in FLOAT_DTYPES
+        and weights.dtype in FLOAT_DTYPES
+        and x.device == ids.device == weights.device
+    )
