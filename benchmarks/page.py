@@ -27,6 +27,11 @@ PARTS = {
     "mlp": Part("MLP training", "forward and backward of eight models' MLPs (Hopper)", _GEMM),
     "linear": Part("Linear ops", "forward and decode GEMMs, kernel choice (Hopper)", _GEMM, True),
     "models": Part("A whole model", "training and inference, patched over stock", _MODELS),
+    "experts": Part(
+        "Mixture of experts",
+        "fa.moe in training, decode and a model (Hopper)",
+        ("nvidia-cutlass-dsl", "transformers"),
+    ),
     "elementwise": Part("Elementwise ops", "every op's kernel time, and the plot", _LIGER),
     "accuracy": Part("Accuracy", "every op's worst error against float64", _LIGER),
     "overhead": Part("Calls and compiled regions", "host time and start-up", _LIGER, True),

@@ -17,7 +17,8 @@ from benchmarks.__main__ import parse
 pytest.importorskip("transformers")
 pytest.importorskip("peft")
 
-from benchmarks import model_steps
+from benchmarks import experts_rows, experts_tables, model_steps
+from benchmarks.experts_inputs import Shape
 from benchmarks.model_cases import CASES, HOST_BOUND, WORKLOADS, Case
 from benchmarks.model_contenders import contenders
 from benchmarks.model_steps import Scale, token_counts
@@ -143,3 +144,38 @@ def test_a_process_has_enough_new_token_counts(
     assert all(n <= len(pool) for pool, n in draws.items() if len(pool) > 1)
     counts = [count for pool in draws for count in pool]
     assert len(set(counts)) == len(counts) > 0
+
+
+def tiny_run(row: experts_rows.Row) -> experts_rows.Run:
+    shape = Shape(min(row.shape.tokens, 16), 16, 8, 16, 2)
+    return experts_rows.measure(row._replace(shape=shape), experts_rows.Run("cpu", turns=1))
+
+
+def test_every_table_of_experts_is_full() -> None:
+    blocks = experts_tables.tables({row: tiny_run(row) for row in experts_rows.ROWS})
+    assert [block for block in blocks if "failed" in block or "|  |" in block] == []
+    assert sum(block.startswith("| ") for block in blocks) == 10
+
+
+@pytest.mark.parametrize("table", ["training", "decode"])
+def test_a_wrong_contender_is_not_timed_and_the_others_are(
+    table: str, monkeypatch: pytest.MonkeyPatch
+) -> None:
+    right = experts_rows.transformers_experts
+    monkeypatch.setattr(
+        experts_rows, "transformers_experts", lambda t, **options: lambda: 1.05 * right(t)()
+    )
+    row = next(row for row in experts_rows.ROWS if row.table == table)
+    run = tiny_run(row)
+    assert run.figures
+    for figures in run.figures.values():
+        assert "fused_act" in figures
+        assert not set(figures) & set(run.failures)
+    assert "failed:** ValueError: wrong value" in experts_tables.tables({row: run})[-1]
+
+
+def test_a_peer_has_the_better_of_its_forms() -> None:
+    times = {"limit": 100, "fused_act": 120, "SonicMoE, packed": 160, "SonicMoE, interleaved": 150}
+    run = experts_rows.Run("cpu", 1, figures={experts_rows.FORWARD: times})
+    printed = experts_tables.tables({experts_rows.ROWS[0]: run})[-1]
+    assert printed.endswith("| 100 | 1.200 | 1.500 | 0.800 |")
