@@ -2,6 +2,7 @@
 
 import collections
 import dataclasses
+import itertools
 import math
 from collections.abc import Callable
 from typing import NamedTuple
@@ -12,12 +13,33 @@ import torch.nn.functional as F
 
 import fused_act as fa
 from tests import learnable, mlps
+from tests.environment import HAS_GPU
 from tests.oracle import packed, random
 
 OPS = ["moe", "grouped_mlp"]
 each_op = pytest.mark.parametrize("op", OPS)
 BIASES = ("b", "b_out")
 COUNTS = (5, 0, 11, 2)
+
+
+def on_each_backend(*, interpreted, in_aten=True, **axes):
+    """Parametrizes over the back ends and every combination of the axes.
+
+    Triton's interpreter is slow, so it takes only that many values of the first axis, each with
+    the first value of the others.
+    """
+    first, *others = map(list, axes.values())
+    cases = [*itertools.product(first, *others)]
+    few = [*itertools.product(first[:interpreted], *(values[:1] for values in others))]
+    chosen = {
+        "torch": cases * in_aten,
+        "triton": cases if HAS_GPU else few,
+        "cute": cases * HAS_GPU,
+    }
+    rows = [(backend, *case) for backend, each in chosen.items() for case in each]
+    return pytest.mark.parametrize(
+        ("backend", *axes), rows, indirect=["backend"], ids=lambda v: getattr(v, "__name__", str(v))
+    )
 
 
 @fa.define

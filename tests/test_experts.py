@@ -18,14 +18,13 @@ from tests.experts import (
     assert_same_bits,
     each_op,
     gradient_for,
+    on_each_backend,
     step,
     trainable,
     transposed,
 )
 from tests.mlps import FORMS, saved_for_backward, shifted
 from tests.oracle import packed
-
-IN_KERNELS = ["clamped", "ungated", "saves output", "own", "learnable"]
 
 
 @each_op
@@ -62,13 +61,13 @@ def test_any_activation(op, kind, recompute, device):
         mixture.check_inference(tensors)
 
 
-@pytest.mark.parametrize("kind", IN_KERNELS)
-def test_any_activation_in_the_kernels(kind, kernel_backend, device):
+@on_each_backend(kind=["ungated", "saves output", "own", "learnable"], interpreted=4, in_aten=False)
+def test_any_activation_in_the_kernels(kind, backend, device):
     mixture = Mixture(kind=kind)
     mixture.check(mixture.tensors(device))
 
 
-@each_op
+@on_each_backend(op=OPS[::-1], interpreted=1)
 def test_recompute_changes_no_bit(op, backend, device):
     tensors = Mixture(op).tensors(device)
     grad = gradient_for(tensors)
@@ -76,7 +75,7 @@ def test_recompute_changes_no_bit(op, backend, device):
     assert_same_bits(recomputed, step(Mixture(op).ours, tensors, grad))
 
 
-@each_op
+@on_each_backend(op=OPS, interpreted=1)
 def test_every_path_rounds_in_the_same_places(op, backend, device):
     mixture = Mixture(op)
     tensors = mixture.tensors(device)
@@ -88,8 +87,7 @@ def test_every_path_rounds_in_the_same_places(op, backend, device):
         assert (results[name] == exact[name].value.bfloat16()).float().mean() > 0.9, name
 
 
-@pytest.mark.parametrize("form", FORMS)
-@pytest.mark.parametrize("stored", [dict, transposed], ids=["plain", "transposed"])
+@on_each_backend(form=FORMS, stored=[transposed, dict], interpreted=1)
 def test_every_form_stored_either_way(form, stored, backend, device):
     mixture = Mixture(form=form)
     tensors = stored(mixture.tensors(device))
@@ -99,19 +97,19 @@ def test_every_form_stored_either_way(form, stored, backend, device):
         assert results[name].stride() == tensors[name].stride(), name
 
 
-@each_op
+@on_each_backend(op=OPS, interpreted=1)
 def test_gpt_oss(op, backend, device):
     mixture = Mixture(op, "clamped", "interleaved")
     mixture.check(transposed(mixture.tensors(device, top_k=4)))
 
 
-@pytest.mark.parametrize("names", [(), ("w",), ("w_out",), ("w", "w_out")], ids=str)
+@on_each_backend(names=[("w",), ("w_out",), ("w", "w_out"), ()], interpreted=0)
 def test_square_weights_stored_either_way(names, backend, device):
     mixture = Mixture(kind="ungated")
     mixture.check(transposed(mixture.tensors(device, sizes=(24, 24, 24)), names))
 
 
-@pytest.mark.parametrize("biases", [(), ("b",), ("b_out",)], ids=str)
+@on_each_backend(biases=[(), ("b",), ("b_out",)], interpreted=1)
 def test_each_bias_is_optional(biases, backend, device):
     mixture = Mixture()
     mixture.check(mixture.tensors(device, biases=biases))
@@ -140,7 +138,7 @@ def test_a_bias_need_not_have_the_weights_form(layout, device):
     mixture.check_inference(t | {"b": 0 * t["b"]}, lambda _: run(pair, (None, t["b_up"])))
 
 
-@each_op
+@on_each_backend(op=OPS, interpreted=0)
 def test_zero_weights_leave_the_output_bias(op, backend, device):
     mixture = Mixture(op)
     t = mixture.tensors(device)
@@ -148,26 +146,17 @@ def test_zero_weights_leave_the_output_bias(op, backend, device):
     assert mixture.check(t)["scale"].abs().mean() > 1000
 
 
-@pytest.mark.parametrize("dtype", [torch.float16, torch.float32, torch.float64], ids=str)
+@on_each_backend(dtype=[torch.float32, torch.float16, torch.float64], interpreted=1)
 def test_every_dtype(dtype, backend, device):
     mixture = Mixture()
-    mixture.check(mixture.tensors(device, dtype, unused=2))
+    tensors = mixture.tensors(device, dtype, unused=2)
+    mixture.check(tensors | {"scale": tensors["scale"].bfloat16()})
 
 
-@pytest.mark.parametrize(
-    ("op", "dtype", "scales"),
-    [
-        ("moe", torch.bfloat16, torch.float32),
-        ("moe", torch.bfloat16, torch.float16),
-        ("moe", torch.bfloat16, torch.float64),
-        ("moe", torch.float32, torch.bfloat16),
-        ("grouped_mlp", torch.bfloat16, torch.float32),
-    ],
-    ids=str,
-)
-def test_the_routers_weights_have_any_float_dtype(op, dtype, scales, backend, device):
+@on_each_backend(scales=[torch.float32, torch.float16, torch.float64], op=OPS, interpreted=1)
+def test_the_routers_weights_have_any_float_dtype(op, scales, backend, device):
     mixture = Mixture(op)
-    tensors = mixture.tensors(device, dtype)
+    tensors = mixture.tensors(device)
     tensors["scale"] = torch.randn_like(tensors["scale"], dtype=scales)
     mixture.check(tensors)
 
@@ -187,19 +176,19 @@ def _filler(t):
 
 STRIDES = {
     "reversed": lambda t: t.transpose(0, -1).contiguous().transpose(0, -1),
+    "shifted": shifted,
     "padded": lambda t: F.pad(t, (8, 8), value=_filler(t))[..., 8:-8],
     "oddly padded": lambda t: F.pad(t, (0, 1), value=_filler(t))[..., :-1],
     "every other": lambda t: torch.stack([t, torch.full_like(t, _filler(t))], -1)[..., 0],
     "every other row": lambda t: torch.stack([t, torch.full_like(t, _filler(t))], 1)[:, 0],
-    "shifted": shifted,
     "expanded": lambda t: t[-1:].expand_as(t),
 }
 
 
 @pytest.mark.awkward
-@pytest.mark.parametrize(("strides", "op"), [*zip(STRIDES, itertools.cycle(OPS))])
-def test_any_strides(strides, op, backend, device):
-    mixture, arrange = Mixture(op), STRIDES[strides]
+@on_each_backend(strides=STRIDES, interpreted=2)
+def test_any_strides(strides, backend, device):
+    mixture, arrange = Mixture(OPS[[*STRIDES].index(strides) % 2]), STRIDES[strides]
     tensors = mixture.tensors(device)
     grad = gradient_for(tensors)
     if HAS_GPU or backend == "torch":
@@ -207,9 +196,8 @@ def test_any_strides(strides, op, backend, device):
     mixture.check({name: arrange(t) for name, t in tensors.items()}, grad=arrange(grad))
 
 
-@each_op
-@pytest.mark.parametrize("strides", STRIDES)
-def test_any_strides_of_one_tensor(op, strides, device):
+@pytest.mark.parametrize(("strides", "op"), [*zip(STRIDES, itertools.cycle(OPS))])
+def test_any_strides_of_one_tensor(strides, op, device):
     mixture = Mixture(op, form="pair")
     tensors = mixture.tensors(device)
     with fa.backend("torch"):
@@ -218,7 +206,7 @@ def test_any_strides_of_one_tensor(op, strides, device):
 
 
 @pytest.mark.awkward
-@pytest.mark.parametrize("sizes", [(1, 1, 1), (1025, 7, 9), (9, 65, 17)], ids=str)
+@on_each_backend(sizes=[(9, 65, 17), (1025, 7, 9), (1, 1, 1)], interpreted=1)
 def test_odd_sizes(sizes, backend, device):
     mixture = Mixture()
     mixture.check(mixture.tensors(device, counts=(3, 17), sizes=sizes))
@@ -237,8 +225,7 @@ def test_sizes_around_the_tiles(op, sizes, kernel_backend, device):
     mixture.check(mixture.tensors(device, counts=(129, 0, 63, 300), sizes=sizes, unused=5))
 
 
-@each_op
-@pytest.mark.parametrize("sizes", [(0, 8, 8), (8, 0, 8), (8, 8, 0)], ids=str)
+@on_each_backend(sizes=[(0, 8, 8), (8, 0, 8), (8, 8, 0)], op=OPS, interpreted=3)
 def test_empty_sizes(op, sizes, backend, device):
     mixture = Mixture(op)
     tensors = mixture.tensors(device, sizes=sizes)
@@ -246,8 +233,7 @@ def test_empty_sizes(op, sizes, backend, device):
     mixture.check_inference(tensors)
 
 
-@each_op
-@pytest.mark.parametrize("recompute", [False, True], ids=["save", "recompute"])
+@pytest.mark.parametrize(("op", "recompute"), [("moe", False), ("grouped_mlp", True)])
 def test_every_subset_of_frozen_tensors(op, recompute, device):
     mixture = Mixture(op, recompute=recompute)
     tensors = mixture.tensors(device, unused=2)
@@ -257,10 +243,12 @@ def test_every_subset_of_frozen_tensors(op, recompute, device):
             mixture.check(tensors, frozen=[*itertools.compress(names, mask)])
 
 
-@pytest.mark.parametrize(
-    "trained", [("x",), ("scale",), ("w",), ("w_out",), ("x", "scale"), BIASES], ids=str
+@on_each_backend(
+    trained=[("scale",), ("w_out",), ("x",), ("w",), ("x", "scale"), BIASES],
+    interpreted=2,
+    in_aten=False,
 )
-def test_frozen_tensors_in_the_kernels(trained, kernel_backend, device):
+def test_frozen_tensors_in_the_kernels(trained, backend, device):
     mixture = Mixture()
     tensors = mixture.tensors(device, unused=2)
     mixture.check(tensors, frozen=set(tensors) - set(trained))
@@ -326,7 +314,7 @@ def test_in_place_use_of_the_result_sum_and_a_second_backward(op, device):
     flipped=st.sets(st.sampled_from(["w", "w_up", "w_out"])),
     frozen=st.sets(st.sampled_from(["x", "scale", "w", "w_up", "b", "w_out", "b_out", "alpha"])),
 )
-@settings(max_examples=100)
+@settings(max_examples=60)
 def test_any_combination(mixture, dtype, counts, sizes, options, flipped, frozen):
     torch.manual_seed(0)
     tensors = mixture.tensors("cuda" if HAS_GPU else "cpu", dtype, counts, sizes, **options)

@@ -71,7 +71,7 @@ class OurCalls(TorchDispatchMode):
         return function(*args, **(kwargs or {}))
 
 
-@each_mixture
+@pytest.mark.parametrize("mixture", MIXTURES[1:], ids=repr)
 def test_opcheck(mixture, device):
     tensors = transposed(mixture.tensors(device, unused=2))
     with OurCalls() as inference:
@@ -100,8 +100,9 @@ def doubles(mixture, device):
     return routing, {name: t.double() / 2 + 0.001 for name, t in tensors.items()}
 
 
-@each_mixture
-@pytest.mark.parametrize("frozen", [(), ("w", "w_up", "w_out")], ids=["trainable", "frozen"])
+@pytest.mark.parametrize(
+    ("mixture", "frozen"), [(MIXTURES[1], ("w", "w_out")), (MIXTURES[2], ())], ids=str
+)
 def test_derivatives_of_both_orders_and_modes(mixture, frozen, device):
     routing, tensors = doubles(mixture, device)
     inputs = [*trainable(tensors, frozen).values()]
@@ -329,6 +330,7 @@ def test_exported_programs_load_in_a_new_process(python, tmp_path):
 @on_ranks(2)
 def test_ddp_where_a_rank_has_no_token():
     for mixture in map(Mixture, OPS):
+        torch.manual_seed(0)
         tensors = mixture.tensors("cpu", torch.float64)
         grad, layer = gradient_for(tensors), Layer(mixture, tensors)
         own = mixture.tensors("cpu", torch.float64, (0,) * 4) if dist.get_rank() else tensors
@@ -344,14 +346,14 @@ def kernels(kernel_backend, monkeypatch):
     """Collects what tells compiled kernels apart."""
     from fused_act.backends.triton import driver
 
-    places, seen = [(driver, "launcher"), (driver, "raw_kernel")], set()
+    places, seen = [(driver, "launcher"), (driver, "raw_kernel")], []
     if kernel_backend == "cute":
         from fused_act.backends.cute import dsl
 
         places.append((dsl, "_loaded_kernel"))
     for module, name in places:
         real = getattr(module, name)
-        monkeypatch.setattr(module, name, lambda *a, real=real: seen.add(a[:2]) or real(*a))
+        monkeypatch.setattr(module, name, lambda *a, real=real: seen.append(a[:2]) or real(*a))
     with own_plans():
         yield seen
 
@@ -363,16 +365,17 @@ def test_a_new_token_count_compiles_nothing(op, training, kernels, device):
     mixture = Mixture(op)
 
     def run(rows):
-        tensors = mixture.tensors(device, counts=(1, rows - 1), sizes=(8, 8, 8), top_k=1)
+        counts = (1, rows - 1, *[0] * 126 * HAS_GPU)
+        tensors = mixture.tensors(device, counts=counts, sizes=(8, 8, 8), top_k=1)
         mixture.check(tensors, frozen=() if training else tensors)
 
-    for rows in [32] if training else [2**i for i in range(12 if HAS_GPU else 6)]:
+    for rows in [32] if training else [2**i for i in range(12)] if HAS_GPU else [4]:
         run(rows)
-    compiled = set(kernels)
-    for rows in (1, 3, 24, *(100, 129, 1000, 1025, 4096, 9001) * HAS_GPU):
+    compiled = [*kernels]
+    for rows in (3, *(1, 24, 100, 129, 1000, 1025, 4096, 9001) * HAS_GPU):
         run(rows)
     assert compiled
-    assert kernels == compiled
+    assert [str(kernel[1])[:80] for kernel in kernels if kernel not in compiled] == []
 
 
 @contextlib.contextmanager

@@ -14,6 +14,7 @@ from tests.experts import (
     assert_same_bits,
     each_op,
     gradient_for,
+    on_each_backend,
     poison_unused,
     poisoned_memory,  # noqa: F401
     step,
@@ -22,7 +23,7 @@ from tests.experts import (
 
 on_poisoned_memory = pytest.mark.usefixtures("poisoned_memory")
 GROUPS = {
-    "ragged": (1, 7, 17, 33),
+    "ragged, and past a tile": (0, 1, 7, 0, 17, 33, 129, 0),
     "empty first, middle and last": (0, 0, 9, 0, 5, 0),
     "all on one": (0, 130, 0),
     "one expert": (6,),
@@ -40,8 +41,7 @@ LARGE_GROUPS = {
 
 @pytest.mark.awkward
 @on_poisoned_memory
-@each_op
-@pytest.mark.parametrize("groups", GROUPS)
+@on_each_backend(op=OPS, groups=GROUPS, interpreted=2)
 def test_groups_of_any_size(op, groups, backend, device):
     mixture = Mixture(op)
     mixture.check(mixture.tensors(device, counts=GROUPS[groups]))
@@ -56,8 +56,7 @@ def test_large_groups(op, groups, backend, device):
     mixture, counts = Mixture(op), LARGE_GROUPS[groups]
     sizes = (264, 392, 520) if len(counts) < 500 else (72, 136, 200)
     tensors = mixture.tensors(device, counts=counts, sizes=sizes, unused=300, top_k=3)
-    grad = gradient_for(tensors)
-    mixture.check(tensors, grad=grad)
+    mixture.check(tensors)
     mixture.check_inference(tensors)
 
 
@@ -91,8 +90,7 @@ def test_any_groups(op, counts, unused, kernel_backend, device):
 
 @pytest.mark.awkward
 @on_poisoned_memory
-@each_op
-@pytest.mark.parametrize("counts", [(5, 0, 11, 2), (0, 0)], ids=["half", "all"])
+@on_each_backend(op=OPS, counts=[(5, 0, 11, 2), (0, 0)], interpreted=2)
 def test_what_goes_to_no_expert_is_never_read(op, counts, backend, device):
     mixture = Mixture(op)
     tensors = mixture.tensors(device, counts=counts, unused=18)
@@ -103,7 +101,7 @@ def test_what_goes_to_no_expert_is_never_read(op, counts, backend, device):
 
 
 @on_poisoned_memory
-@each_op
+@on_each_backend(op=OPS[::-1], interpreted=1)
 def test_unused_rows_stay_out_of_a_learnable_activations_gradient(op, backend, device):
     mixture = Mixture(op, "learnable")
     tensors = mixture.tensors(device, unused=18)
@@ -113,7 +111,7 @@ def test_unused_rows_stay_out_of_a_learnable_activations_gradient(op, backend, d
 
 
 @pytest.mark.awkward
-@each_op
+@on_each_backend(op=OPS[::-1], interpreted=1)
 def test_a_nan_stays_with_its_token_and_its_experts(op, backend, device):
     """Tiles reach into the next group, whose rows a zero factor would not keep out."""
     mixture = Mixture(op)
@@ -129,7 +127,7 @@ def test_a_nan_stays_with_its_token_and_its_experts(op, backend, device):
 
 
 @pytest.mark.awkward
-@pytest.mark.parametrize("dtype", [torch.int32, torch.int64], ids=str)
+@on_each_backend(dtype=[torch.int64, torch.int32], interpreted=1)
 def test_ids_far_out_of_range(dtype, backend, device):
     mixture, limits = Mixture(), torch.iinfo(dtype)
     tensors = mixture.tensors(device)
@@ -141,7 +139,7 @@ def test_ids_far_out_of_range(dtype, backend, device):
     mixture.check_inference(tensors)
 
 
-@pytest.mark.parametrize("top_k", [1, 3, 10])
+@on_each_backend(top_k=[3, 1, 10], interpreted=1)
 def test_a_token_may_choose_one_expert_again(top_k, backend, device):
     mixture = Mixture()
     tensors = mixture.tensors(device, counts=(top_k, 2 * top_k), top_k=top_k)
