@@ -31,11 +31,11 @@ _INDEXER = {"n_heads": 2, "kv_heads": 1, "head_dim": 16, "budget": 8, "compress_
 _GEMMA_EXPERTS = {"enable_moe_block": True, "moe_intermediate_size": 48, "num_experts": 4}
 # What a family needs beyond those, to run or to have its experts.
 _SETTINGS = {
-    "bailing_hybrid": {"num_experts": 4, "expert_swiglu_limit_list": [0, 7.0]},
+    "bailing_hybrid": {"num_expert_group": 1, "expert_swiglu_limit_list": [0, 7.0]},
     "dots1": {"n_shared_experts": 1},
     "flint": {"mlp_only_layers": [0]},
     "gemma4_text": _GEMMA_EXPERTS | {"top_k_experts": 2},
-    "kolibri1_1": {"layer_types": ["sliding_attention"] * 2, "kv_source_layers": [0, 1]},
+    "kolibri1_1": {"kv_source_layers": [0, 1], "index_layers": [1], "index_num_heads": 1},
     "lfm2_moe": {"layer_types": ["conv", "full_attention"]},
     "qwen4_exp_text": {f"indexer_{name}": size for name, size in _INDEXER.items()},
     "zaya": {"num_experts_per_tok": 1},
@@ -82,7 +82,13 @@ def tiny_model(family, **settings):
         for name, weight in model.named_parameters():
             if weight.ndim > 1 and re.search(r"(gate|up)_proj|\.w[13]|fc1|c_fc", name):
                 weight.normal_(0, 0.7)
+            elif name.endswith("experts.down_proj_bias"):
+                weight.normal_(0, 0.1)
     return model
+
+
+def tiny_experts(family):
+    return next(m for name, m in tiny_model(family).named_modules() if name.endswith(".experts"))
 
 
 def logits_and_gradients(model, tokens):

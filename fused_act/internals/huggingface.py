@@ -6,6 +6,8 @@ from collections.abc import Iterator
 from types import FunctionType, ModuleType
 from typing import Any
 
+from torch.compiler import is_dynamo_compiling
+
 from fused_act.internals import cpython
 
 # When accelerate hooks a module, it moves the module's bound forward to this attribute.
@@ -81,8 +83,22 @@ def experts_inputs(args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, 
     return (*args, *map(kwargs.get, _EXPERTS_INPUTS[len(args) :])) if kwargs else args
 
 
-def implementation_of(experts: Any) -> str:
-    return experts.config._experts_implementation or "eager"
+def implementation_of(experts: Any) -> Any:
+    config = experts.config
+    if not is_dynamo_compiling():  # A config's own lookup takes four calls of Python functions.
+        state = object.__getattribute__(config, "__dict__")
+        if name := state.get("_experts_implementation_internal"):
+            return name
+    return config._experts_implementation or "eager"
+
+
+def flags_of(experts: Any) -> list[Any]:
+    state = experts.__dict__
+    return [state.get(name) for name in EXPERTS_FLAGS]
+
+
+def has_flags(experts: Any, *flags: Any) -> bool:
+    return flags_of(experts) == [*flags]
 
 
 def interface_in(module: ModuleType) -> Any:
@@ -124,7 +140,7 @@ def forward_holders(module: Any) -> Iterator[tuple[Any, str]]:
             continue
         seen.add(id(wrapper))
         attributes = [(wrapper, name) for name in getattr(wrapper, "__dict__", ())]
-        for owner, name in cpython.replaceable_parts(wrapper) if is_function else attributes:  # type: ignore[arg-type]
+        for owner, name in cpython.replaceable_parts(wrapper) if is_function else attributes:
             held = getattr(owner, name)
             if inspect.ismethod(held) and held.__self__ is module:
                 yield owner, name

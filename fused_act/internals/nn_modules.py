@@ -1,6 +1,5 @@
 """nn.Module's private tables: its children, its tensors and its hooks."""
 
-import functools
 import operator
 import os
 from collections.abc import Callable, Sequence
@@ -11,6 +10,7 @@ import torch.nn.functional as F
 from torch import nn
 from torch.compiler import is_dynamo_compiling
 from torch.nn import Linear
+from torch.nn.utils.parametrize import type_before_parametrizations
 
 from fused_act.internals import cpython, huggingface, pytorch
 from fused_act.internals.optional import Integration
@@ -128,29 +128,26 @@ def children_of(module: nn.Module) -> dict[str, Any]:
 
 
 def replica(
-    module: nn.Module, replacement: Callable[[tuple[str, ...], torch.Tensor], torch.Tensor]
+    module: nn.Module,
+    replacement: Callable[[torch.Tensor, tuple[str, ...]], torch.Tensor],
+    path: tuple[str, ...] = (),
 ) -> nn.Module:
-    """A copy without hooks, in which ``replacement(path, tensor)`` takes each tensor's place."""
-    copy, state = object.__new__(type(module)), dict(vars(module))
+    """A copy without hooks or parametrizations, with a ``replacement`` for each of its tensors."""
+    copy: nn.Module = object.__new__(type_before_parametrizations(module))
+    state: dict[str, Any] = vars(module) | {table: {} for table in _HOOK_TABLES}
     for name in ("forward", huggingface.HOOKED_FORWARD, "_compiled_call_impl"):
         state.pop(name, None)
     for table in TENSOR_TABLES:
         state[table] = {
-            name: None if tensor is None else replacement((name,), tensor)
+            name: None if tensor is None else replacement(tensor, (*path, name))
             for name, tensor in state[table].items()
         }
     state[CHILD_TABLE] = {
-        name: None
-        if child is None
-        else replica(child, functools.partial(_below, name, replacement))
+        name: None if child is None else replica(child, replacement, (*path, name))
         for name, child in children_of(module).items()
     }
-    vars(copy).update(state | {table: {} for table in _HOOK_TABLES})
+    vars(copy).update(state)
     return copy
-
-
-def _below(name: str, function: Callable[..., Any], path: tuple[str, ...], *others: Any) -> Any:
-    return function((name, *path), *others)
 
 
 def traced_module(variable: str) -> nn.Module | None:

@@ -105,7 +105,7 @@ class Experts(nn.Module):
         rows = project(call_module(activation, *inputs), w_out, b_out)
         scaled = rows * weights.flatten()[order, None]
         by_slot = scaled.new_zeros(ids.numel(), rows.shape[-1]).index_copy(0, order, scaled)
-        return by_slot.unflatten(0, ids.shape).sum(-2).to(rows.dtype)
+        return torch.unflatten(by_slot, 0, ids.shape).sum(-2).to(rows.dtype)
 
     def extra_repr(self) -> str:
         sizes = [str(self.num_experts), str(self.hidden_size), str(self.intermediate_size)]

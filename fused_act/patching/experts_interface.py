@@ -18,10 +18,15 @@ _NAME = huggingface.OUR_IMPLEMENTATION
 _TRANSFORMERS = Integration("transformers", f"experts_implementation={_NAME!r} is not available")
 # Each module is recognised at its first call, and keeps nothing of ours.
 _recognised = weakref.WeakKeyDictionary[nn.Module, PatchedExperts | None]()
+# Those that graphs use. Unlike a dict's, a module's entries may be added while Dynamo traces.
+_compiled = ModuleType(f"{__name__}.compiled")
 
 
 def _experts_forward(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
-    patched = _recognise_traced() if is_dynamo_compiling() else _recognise(module)
+    if is_dynamo_compiling():
+        patched = getattr(_compiled, name) if (name := _recognise_traced()) else None
+    else:
+        patched = _recognise(module)
     inputs = huggingface.experts_inputs(args, kwargs)
     if patched is not None and inputs and (y := patched.run(module, _NAME, inputs)) is not None:
         return y
@@ -39,13 +44,15 @@ def _recognise(module: nn.Module) -> PatchedExperts | None:
 
 
 @pytorch.constant_under_dynamo
-def _recognise_traced() -> PatchedExperts | None:
-    """The graph may serve other modules too, and Dynamo cannot guard on their closures."""
+def _recognise_traced() -> str:
+    """Recognises the caller's module, and returns the result's name in ``_compiled``."""
     module = nn_modules.traced_module("module")
     patched = None if module is None else _recognise(module)
+    # The graph may serve other modules too, and Dynamo cannot guard on their closures.
     if patched is None or any(each.guards.closures for each in patched.activations):
-        return None
-    return patched
+        return ""
+    setattr(_compiled, name := f"experts_{id(patched)}", patched)
+    return name
 
 
 def _register(module: ModuleType) -> None:

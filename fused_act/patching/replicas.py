@@ -9,11 +9,12 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import nn
+from torch.nn.utils.parametrize import is_parametrized
 
 from fused_act.internals import cpython, huggingface, nn_modules
 from fused_act.matching import LeftAlone
-from fused_act.patching.guards import Guards, Path
+from fused_act.patching.guards import Guards, fetch
 from fused_act.patching.verify import FixedDropout, probe, probe_like
 
 _EXPERTS, _HIDDEN, _TOP_K = 3, 5, 2
@@ -35,7 +36,12 @@ def implementations_that_agree(
 def _reads_only_guarded(loop: Any, module: nn.Module, names: Sequence[str], guards: Guards) -> bool:
     """Another attribute, such as a scale that is 1 for now, could change unnoticed."""
     guarded = {facts[0] for path, _, facts in guards.on_module if not path and facts}
-    read = cpython.attributes_read(loop) - {*names, "num_experts", *guarded}
+    read = cpython.attributes_read(loop) - {
+        *names,
+        "num_experts",
+        *huggingface.EXPERTS_FLAGS,
+        *guarded,
+    }
     return not any(hasattr(module, name) and not hasattr(nn.Module, name) for name in read)
 
 
@@ -61,8 +67,13 @@ def _agrees(
 
 def stacked_sizes(module: nn.Module) -> tuple[int, int]:
     """The widths of the activation's input and of its result."""
-    w_in, w_out, *_ = nn_modules.tensors(module, huggingface.experts_tensor_names(module))
-    first, second = w_in.shape, w_out.shape
+    # Reading a parametrized weight, as PEFT makes them during a call, would compute and cache it.
+    first, second = (
+        fetch(module, ("parametrizations", name, "original")).shape
+        if is_parametrized(module, name)
+        else getattr(module, name).shape
+        for name in huggingface.experts_tensor_names(module)[:2]
+    )
     if len(first) != 3 or len(second) != 3:
         raise LeftAlone("its weights are not stacks of matrices")
     return (first[2], second[1]) if module.is_transposed else (first[1], second[2])
@@ -73,11 +84,7 @@ def _replica(module: nn.Module, names: Sequence[str]) -> nn.Module:
     width, inner = stacked_sizes(module)
     order = -1 if module.is_transposed else 1
     sizes = (width, _HIDDEN)[::order], (_HIDDEN, inner)[::order], (width,), (_HIDDEN,)
-    shapes = {(name,): (_EXPERTS, *size) for name, size in zip(names, sizes)}
-
-    def replacement(path: Path, real: Tensor) -> Tensor:
-        return probe(shapes[path], path, 1) if path in shapes else probe_like(real, path)
-
-    replica = nn_modules.replica(module, replacement)
-    vars(replica)["num_experts"] = _EXPERTS
+    stacks = {name: probe((_EXPERTS, *size), (name,), 1) for name, size in zip(names, sizes)}
+    replica = nn_modules.replica(module, probe_like)
+    vars(replica).update(stacks, num_experts=_EXPERTS)
     return replica

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
-from torch.fx import Graph
+from torch.fx import Graph, Node
 
 from fused_act import functional
 from fused_act.backends import aten
@@ -21,7 +21,7 @@ from fused_act.ops.checks import FLOAT_DTYPES, ORDINARY, is_wrapper
 from fused_act.ops.definition import Bound
 from fused_act.patching import capture, verify
 from fused_act.patching.fused_call import Fusion
-from fused_act.patching.guards import ABSENT, Guards, has_value
+from fused_act.patching.guards import ABSENT, Guards
 from fused_act.patching.replicas import implementations_that_agree, stacked_sizes
 from fused_act.patching.rewrite import fuse
 from fused_act.patching.subgraphs import FUSED
@@ -33,10 +33,20 @@ class TracedActivation(NamedTuple):
     """For training, or for evaluation."""
 
     fusion: Fusion
-    bound: Bound  # without its tensors
-    # Computes those from the module, if it has any.
-    tensors: Callable[[nn.Module], tuple[Tensor, ...]] | None
+    # The op with its options, or a function from the module to its tensor parameters.
+    source: Bound | Callable[..., Any]
     guards: Guards
+
+    def bind(self, module: nn.Module, x: Tensor, width: int) -> Bound | None:
+        """None if the op would differ from the module's activation on rows of that width."""
+        fusion, source, _ = self
+        if isinstance(source, Bound):
+            is_usual = fusion.width is None and width % 2 == 0
+            return source if is_usual or fusion.fits(x, width, ()) else None
+        tensors = source(module)
+        if not _are_plain(*tensors) or not fusion.fits(x, width, tensors):
+            return None
+        return Bound(fusion.match.op, {**fusion.options, **tensor_keywords(tensors)})
 
 
 class PatchedExperts:
@@ -76,43 +86,39 @@ class PatchedExperts:
         stacks = nn_modules.tensors(module, self.names)
         if not _are_plain(*inputs, *stacks) or not _is_routing(*inputs):
             return None
-        x, w_in = inputs[0], stacks[0]
-        if x.device != w_in.device or w_in.shape[0] != module.num_experts:
+        x, ids, weights = inputs
+        device, dtype = stacks[0].device, stacks[0].dtype
+        if x.device != device or stacks[0].shape[0] != module.num_experts:
             return None
-        device_type, dtype = x.device.type, w_in.dtype
-        if not all(stack.dtype == dtype for stack in stacks) or dtype not in FLOAT_DTYPES:
+        for stack in stacks:
+            if stack.dtype != dtype or dtype not in FLOAT_DTYPES:
+                return None
+        if (bound := traced.bind(module, x, stacks[0].shape[1 + self.transposed])) is None:
             return None
-        if device_type == "meta" or not torch.is_autocast_enabled(device_type):
-            return self._moe(module, traced, inputs, stacks) if x.dtype == dtype else None
+        kind = "cuda" if x.is_cuda else device.type  # which makes a new string each time
+        if kind == "meta" or not torch.is_autocast_enabled(kind):
+            return self._moe(inputs, stacks, bound) if x.dtype == dtype else None
         if implementation in huggingface.IGNORING_AUTOCAST:
-            with torch.autocast(device_type, enabled=False):
-                y = self._moe(module, traced, (x.to(dtype), *inputs[1:]), stacks)
-        elif x.dtype == dtype or torch.float64 not in (x.dtype, dtype):
-            y = self._moe(module, traced, inputs, stacks)
-        else:
-            return None
-        return None if y is None else y.to(x.dtype)
+            with torch.autocast(kind, enabled=False):
+                return self._moe((x.to(dtype), ids, weights), stacks, bound).to(x.dtype)
+        is_cast = x.dtype == dtype or torch.float64 not in (x.dtype, dtype)
+        return self._moe(inputs, stacks, bound).to(x.dtype) if is_cast else None
 
-    def _moe(
-        self, module: nn.Module, traced: TracedActivation, inputs: Any, stacks: Any
-    ) -> Tensor | None:
-        fusion, bound, learnable, _ = traced
+    def _moe(self, inputs: Any, stacks: Any, bound: Bound) -> Tensor:
         if self.transposed:
             stacks = stacks[0].mT, stacks[1].mT, *stacks[2:]
-        tensors = learnable(module) if learnable else ()
-        if not fusion.fits(inputs[0], stacks[0].shape[1], tensors):
-            return None
+        layout = bound._options.get("layout", "gate_up")
         return functional.moe(
-            *inputs,
-            *stacks,
-            activation=bound.bind(**tensor_keywords(tensors)) if tensors else bound,
-            layout=fusion.layout or "gate_up",  # type: ignore[arg-type]
-            recompute=self.recompute,
+            *inputs, *stacks, activation=bound, layout=layout, recompute=self.recompute
         )
 
-    def _on_replica(self, replica: nn.Module, *inputs: Tensor) -> Tensor | None:
-        traced = self.activations[replica.training]
-        return self._moe(replica, traced, inputs, nn_modules.tensors(replica, self.names))
+    def _on_replica(self, replica: nn.Module, *inputs: Tensor) -> Tensor:
+        bound = self.activations[replica.training].bind(
+            replica, inputs[0], stacked_sizes(replica)[0]
+        )
+        if bound is None:
+            raise LeftAlone("its activation does not fit its weights")
+        return self._moe(inputs, nn_modules.tensors(replica, self.names), bound)
 
     def __reduce__(self) -> tuple[Any, ...]:
         """A copy or a pickle keeps only the request, and its module is recognised anew."""
@@ -143,8 +149,7 @@ def _traced(module: nn.Module, training: bool) -> TracedActivation:
     function = huggingface.experts_activation
     # Nothing can be called from inside a GEMM, so every child is inlined.
     graph, guards = capture.trace(module, function, training, capture.has_usual_call)
-    for flag in huggingface.EXPERTS_FLAGS:
-        guards.require((), has_value, flag, getattr(module, flag, ABSENT))
+    guards.require((), huggingface.has_flags, *huggingface.flags_of(module))
     fusion, *others = fuse(module, graph, True, False)
     tensors = None if others else _tensors_of_only_call(graph)
     if tensors is None or bool(fusion.layout) != bool(module.has_gate):
@@ -156,8 +161,9 @@ def _traced(module: nn.Module, training: bool) -> TracedActivation:
     return TracedActivation(
         # The second GEMM hides the dtype that autocast gives a step.
         dataclasses.replace(fusion, recast_on=()),
-        Bound(fusion.match.op, fusion.options),
-        aten.function_of(tensors) if fusion.is_learnable else None,  # type: ignore[arg-type]
+        aten.function_of(tensors)
+        if fusion.is_learnable
+        else Bound(fusion.match.op, fusion.options),
         guards,
     )
 
@@ -165,14 +171,14 @@ def _traced(module: nn.Module, training: bool) -> TracedActivation:
 def _tensors_of_only_call(graph: Graph) -> Graph | None:
     """From the module to the fused call's tensor parameters. None if the graph does any more."""
     module, x = graph.find_nodes(op="placeholder")
-    call = graph.output_node().args[0]
-    if list(x.users) != [call] or FUSED not in call.meta:  # type: ignore[union-attr]
+    call: Any = graph.output_node().args[0]
+    if list(x.users) != [call] or FUSED not in call.meta:
         return None
-    _, first, *tensors = call.args  # type: ignore[union-attr]
+    _, first, *tensors = call.args
     needed = {module, *ancestors(*tensors)}
     if first is not x or needed | {x, call, graph.output_node()} != set(graph.nodes):
         return None
-    result, copies = Graph(), {}
+    result, copies = Graph(), dict[Node, Node]()
     for node in sorted(needed):
         copies[node] = result.node_copy(node, copies.__getitem__)
     result.output(tuple(copies[node] for node in tensors))
@@ -182,8 +188,6 @@ def _tensors_of_only_call(graph: Graph) -> Graph | None:
 def _are_plain(*tensors: Any) -> bool:
     for tensor in tensors:
         if type(tensor) not in ORDINARY and (not isinstance(tensor, Tensor) or is_wrapper(tensor)):
-            return False
-        if tensor.layout != torch.strided or tensor.is_nested:
             return False
     return True
 

@@ -93,6 +93,7 @@ def new_module(base: Any, method: str = "forward") -> nn.Module:
 def recognise(module: nn.Module, recompute: bool) -> PatchedForward | PatchedExperts:
     """Leaves the module as it is."""
     kind = type(module)
+    make: Callable[..., PatchedForward | PatchedExperts]
     make = patched_experts if huggingface.is_experts(kind) else patched_forward
     # A new thread is outside the caller's inference mode, autocast and default device.
     with _failures_leave_it_alone(), ThreadPoolExecutor(1) as thread:
