@@ -4,9 +4,10 @@ Only the driver is replaced, for the C++ registry too, and the interpreter is gi
 bfloat16, FP8, libdevice and the PTX instructions of the table of primitives.
 """
 
-import contextlib
 import ctypes
 import dataclasses
+import functools
+import operator
 import re
 import types
 
@@ -126,6 +127,54 @@ def _argument(declared, value=None):
     return tl.tensor(interpreter.TensorHandle(np.array([value], storage), dtype), dtype)
 
 
+def _remembering(initialize, key):
+    """An __init__ that runs once for each key, and then only copies the attributes."""
+    known = {}
+
+    def remember(self, *arguments):
+        if (found := key(*arguments)) in known:
+            self.__dict__.update(known[found])
+        else:
+            initialize(self, *arguments)
+            known[found] = dict(vars(self))
+
+    return remember
+
+
+_init_block_type = _remembering(
+    tl.block_type.__init__, lambda element, shape: (element.name, *map(operator.index, shape))
+)
+_init_tensor_like = _remembering(tl.tensor.__init__, lambda handle, type: type.name)
+
+
+def _init_tensor(self, handle, type):
+    _init_tensor_like(self, handle, type)
+    self.handle = handle
+
+
+_numpy_dtypes = {}
+
+
+def _numpy_dtype(dtype, find=interpreter._get_np_dtype):
+    if dtype.name not in _numpy_dtypes:
+        _numpy_dtypes[dtype.name] = find(dtype)
+    return _numpy_dtypes[dtype.name]
+
+
+_interpreted = functools.cache(interpreter.InterpretedFunction)
+
+
+def _spare_work(scope):
+    """Most of the interpreter's time would go into building the same few types again."""
+    scope.set_attr(tl.block_type, "__init__", _init_block_type)
+    scope.set_attr(tl.tensor, "__init__", _init_tensor)
+    scope.set_attr(interpreter, "_get_np_dtype", _numpy_dtype)
+    # Outside its debug mode, it computes each overflow check and then drops it.
+    builder = interpreter.interpreter_builder
+    options = dataclasses.replace(builder.options, sanitize_overflow=builder.options.debug)
+    scope.set_attr(builder, "options", options)
+
+
 def _launcher(arguments, build, grid, device):
     def launch(sources, targets):
         values = [_argument(*pair) for pair in zip(arguments, (sources, targets))]
@@ -133,8 +182,14 @@ def _launcher(arguments, build, grid, device):
             argument.value if isinstance(argument, driver.Constant) else _argument(argument)
             for argument in arguments[2:]
         ]
-        with np.errstate(all="ignore"):
-            interpreter.InterpretedFunction(build.kernel.fn)[grid](*values)
+        # This covers tl.core, which Triton's own functions call.
+        scope = interpreter._patch_lang(tl.sum.fn)
+        try:
+            _spare_work(scope)
+            with np.errstate(all="ignore"):
+                _interpreted(build.kernel.fn)[grid](*values)
+        finally:
+            scope.restore()
 
     return launch
 
@@ -211,10 +266,7 @@ def refuse_raw_launches(monkeypatch):
 
 
 def _call_inner_function(function, *args, **kwargs):
-    with contextlib.ExitStack() as stack:
-        if function.fn.__module__.startswith("triton."):  # such as tl.sum, which calls into tl.core
-            stack.callback(interpreter._patch_lang(function.fn).restore)
-        return interpreter.InterpretedFunction(function.fn).rewrite()(*args, **kwargs)
+    return _interpreted(function.fn).rewrite()(*args, **kwargs)
 
 
 def pretend_gpu(monkeypatch, target, launcher):
