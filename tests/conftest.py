@@ -1,5 +1,7 @@
 """One suite for the CPU and the GPU. Without a GPU, Triton kernels run in the interpreter."""
 
+import functools
+import gc
 import os
 import subprocess
 import sys
@@ -11,7 +13,9 @@ import torch
 
 import fused_act as fa
 from fused_act.backends import registry
+from fused_act.internals import pytorch
 from fused_act.patching import forward
+from tests import forks
 from tests.environment import HAS_GPU, KERNEL_BACKENDS, ON_HOPPER, ROOT, backend_fixture
 from tests.plans import own_plans
 
@@ -33,6 +37,13 @@ hypothesis.settings.register_profile(
 hypothesis.settings.load_profile("seeded")
 
 
+def pytest_collection_finish():
+    # Or the collector walks the objects of torch and transformers again and again.
+    gc.collect()
+    gc.freeze()
+    gc.set_threshold(20_000)
+
+
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not HAS_GPU:
         pytest.skip("needs a GPU")
@@ -40,6 +51,15 @@ def pytest_runtest_setup(item):
         pytest.skip("needs a Hopper GPU")
     if item.get_closest_marker("native") and (reason := registry.load().why_inactive):
         pytest.skip(f"needs the registry, but {reason}")
+
+
+@pytest.fixture(autouse=True, scope="session")
+def _one_table_of_decompositions():
+    """torch takes 0.1 s to build it, for each of the suite's hundreds of formulas."""
+    table = functools.cache(pytorch.decompositions)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(pytorch, "decompositions", lambda extra: dict(table(tuple(extra))))
+        yield
 
 
 @pytest.fixture(autouse=True)
@@ -104,16 +124,23 @@ kernel_backend = backend_fixture("kernel_backend", *KERNEL_BACKENDS)
 
 @pytest.fixture
 def python():
-    """Runs a program in a new process, and returns what it printed."""
+    """Runs a program in a new process, and returns what it printed.
 
-    def run(program, cwd=ROOT, **variables):
-        result = subprocess.run(
-            [sys.executable, "-c", textwrap.dedent(program)],
-            env=os.environ | {name: str(value) for name, value in variables.items()},
-            cwd=cwd,
-            capture_output=True,
-            text=True,
-        )
+    That process has already imported torch, unless it is `fresh` or the machine has a GPU.
+    """
+
+    def run(program, cwd=ROOT, fresh=False, **variables):
+        program = textwrap.dedent(program)
+        environment = os.environ | {name: str(value) for name, value in variables.items()}
+        # Python reads its own variables only as it starts.
+        fresh = fresh or any(name.startswith("PYTHON") for name in variables)
+        if fresh or HAS_GPU or sys.platform != "linux":
+            command = [sys.executable, "-c", program]
+            result = subprocess.run(
+                command, env=environment, cwd=cwd, capture_output=True, text=True
+            )
+        else:
+            result = forks.run(program, cwd, environment)
         assert result.returncode == 0, result.stdout + result.stderr
         return result.stdout.strip()
 

@@ -76,11 +76,14 @@ def test_unknown_names(monkeypatch):
 
 
 def test_import_is_light(python):
-    printed = python("""
+    printed = python(
+        """
         import sys, torch, fused_act
         heavy = {"triton", "torch._dynamo", "torch._inductor", "sympy", "cutlass"}
         print(heavy & set(sys.modules), torch.cuda.is_initialized())
-    """)
+    """,
+        fresh=True,
+    )
     assert printed == "set() False"
 
 
@@ -113,6 +116,7 @@ def test_everything_runs_without_triton(python):
         fa.mlp(value, weight, weight.T, activation="relu_sq").sum().backward()
         print(x.grad.tolist(), fa.act_quant(x.detach(), activation="relu")[0].float().tolist())
         """,
+        fresh=True,  # so that torch is imported without it too
         CUDA_VISIBLE_DEVICES="",
     )
     assert printed == "[[24.0, 24.0]] [[448.0, 448.0]]"
