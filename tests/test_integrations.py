@@ -41,7 +41,9 @@ WARNINGS = """
 print([text.partition(",")[0] for text in caught if text.startswith("fused_act")])
 """
 COMPILE = """
-torch.compiler.config.force_disable_caches = True
+import torch._functorch.config, torch._inductor.config
+# No cached graph may stand in for the compilation. The C++ is cached by its source, so it may stay.
+torch._inductor.config.fx_graph_cache = torch._functorch.config.enable_autograd_cache = False
 x = torch.tensor([-1.0, 3.0], device="{device}", requires_grad=True)
 cube = fa.define(lambda x: x * x * x, name="cube")
 value = torch.compile(lambda x: fa.reglu(x + 1, cube(x)) * 2, fullgraph=True)(x)
