@@ -1,5 +1,6 @@
 """Where the tests run: the repository's root, the GPU, and the back ends that can run here."""
 
+import itertools
 from pathlib import Path
 
 import pytest
@@ -12,6 +13,14 @@ HAS_GPU = torch.cuda.is_available()
 ON_HOPPER = HAS_GPU and not torch.version.hip and torch.cuda.get_device_capability() == (9, 0)
 # CuTe has no interpreter, so without a GPU its kernels are only compiled.
 KERNEL_BACKENDS = ["triton", *["cute"] * HAS_GPU]
+
+
+def spread(*factors):
+    """Every combination with a GPU. Without one, only enough to have each value of each factor."""
+    if HAS_GPU:
+        return list(itertools.product(*factors))
+    count = max(map(len, factors))
+    return [tuple(factor[i % len(factor)] for factor in factors) for i in range(count)]
 
 
 def skip_without_memory(gibibytes):

@@ -8,6 +8,7 @@ import torch
 import fused_act as fa
 from tests import learnable, vocabulary
 from tests.assembly import LOAD, STORE, VECTORS_ONLY, accesses, by_operand
+from tests.environment import spread
 from tests.mlps import GELU, Network
 from tests.oracle import OPS, Case
 from tests.plans import own_plans
@@ -22,6 +23,17 @@ TARGETS = {
     "gfx942": GPUTarget("hip", "gfx942", 64),
 }
 each_target = pytest.mark.parametrize("target", TARGETS.values(), ids=TARGETS)
+
+
+def on_both_vendors(name, values, ids=None):
+    """Each value for AMD, and for NVIDIA's architectures in turn. With a GPU, for all of them."""
+    pairs = spread(range(len(values)), ["sm_80", "sm_90", "sm_100"])
+    pairs += [(i, "gfx942") for i in range(len(values))]
+    ids = ids or [str(value) for value in values]
+    return pytest.mark.parametrize(
+        (name, "target"),
+        [pytest.param(values[i], TARGETS[t], id=f"{ids[i]}-{t}") for i, t in pairs],
+    )
 
 
 @pytest.fixture
@@ -90,26 +102,24 @@ def streamed(kernel):
     ]
 
 
-@each_target
-@pytest.mark.parametrize("case", [*OPS, Case("gelu", approximate="tanh")], ids=repr)
+@on_both_vendors("case", [*OPS, Case("gelu", approximate="tanh")])
 def test_every_op_moves_16_bytes_at_a_time(case, target, assemble):
     shapes = [(4096, 1024)] * case.arity
     for kernel in assemble(getattr(fa, case.name), target, *shapes, **case.parameters):
         assert_vectors_only(kernel)
 
 
-@each_target
-@pytest.mark.parametrize(
-    ("shape", "options"),
+@on_both_vendors(
+    "call",
     [
         ((4096, 2 * 768), {"layout": "gate_up"}),
         ((512, 2 * 1000), {"layout": "up_gate", "dtype": torch.float16}),
         ((4096, 2 * 768), {"layout": "interleaved", "limit": 7.0}),
         ((512, 2 * 1004), {"layout": "gate_up", "dtype": torch.float32}),
     ],
-    ids=str,
 )
-def test_every_layout_moves_16_bytes_at_a_time(shape, options, target, assemble):
+def test_every_layout_moves_16_bytes_at_a_time(call, target, assemble):
+    shape, options = call
     for kernel in assemble(fa.swiglu, target, shape, **options):
         assert_vectors_only(kernel)
 
@@ -142,8 +152,19 @@ def test_every_primitive_compiles(target, assemble):
     assert (forward, backward) == ([LOAD] * 2 + [STORE], [LOAD] * 3 + [STORE] * 2)
 
 
-@pytest.mark.parametrize("name", vocabulary.ROWS)
-def test_each_row_compiles_for_amd(name, compiled):
+@pytest.mark.parametrize("share", range(4))
+def test_the_rows_without_a_fast_form_compile_for_amd(share, compiled):
+    """They may expand into rows that have one."""
+    names = [name for name, row in vocabulary.ROWS.items() if not row.fast][share::4]
+    kernels, x = compiled(TARGETS["gfx942"]), torch.empty(512)
+    op = fa.define(vocabulary.sum_of(names), name=f"share_{share}", gated=False)
+    with own_plans(op):
+        op(x, x, precision="fast", backend="triton")
+    assert operands(kernels[0]) == [LOAD, LOAD, STORE]
+
+
+@pytest.mark.parametrize("name", [name for name, row in vocabulary.ROWS.items() if row.fast])
+def test_each_row_with_a_fast_form_compiles_for_amd(name, compiled):
     """With the fast forms asked for: an instruction of NVIDIA's would leave the kernel empty."""
     kernels, op, x = compiled(TARGETS["gfx942"]), vocabulary.op_of(name), torch.empty(512)
     row = vocabulary.ROWS[name]
@@ -163,8 +184,7 @@ def test_fast_forms_go_by_dtype(dtype, assemble):
     assert ("cvt.rni" in forward) == (dtype == torch.float32)
 
 
-@each_target
-@pytest.mark.parametrize("shape", [(), (256, 1), (1024,)], ids=["scalar", "channel", "column"])
+@on_both_vendors("shape", [(), (256, 1), (1024,)], ids=["scalar", "channel", "column"])
 def test_learnable_tensors_keep_the_vectors_and_need_no_atomics(shape, target, assemble):
     alpha = torch.empty(shape, requires_grad=True)
     kernels = assemble(learnable.swish, target, (8, 256, 1024), alpha=alpha)
@@ -175,8 +195,7 @@ def test_learnable_tensors_keep_the_vectors_and_need_no_atomics(shape, target, a
     assert not any(ATOMIC.search(text(kernel)) for kernel in kernels)
 
 
-@each_target
-@pytest.mark.parametrize("layout", ["gate_up", "interleaved"])
+@on_both_vendors("layout", ["gate_up", "interleaved"])
 def test_a_bias_and_row_scales_keep_the_vectors_and_need_no_atomics(layout, target, assemble):
     bias = torch.empty(2 * 768, dtype=torch.bfloat16, requires_grad=True)
     options = {"bias": bias, "row_scale": torch.empty(4096, requires_grad=True), "layout": layout}
@@ -228,9 +247,8 @@ def test_fp8_of_broadcast_input_repeats_no_converted_pair(width, options, target
     assert all(sources[low] != sources[high] for low, high in words)
 
 
-@each_target
 @pytest.mark.parametrize("tokens", [1, 64])
-@pytest.mark.parametrize(
+@on_both_vendors(
     "network",
     [Network(), Network(form="interleaved"), Network(GELU)],
     ids=["pair", "packed", "plain"],

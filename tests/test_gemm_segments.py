@@ -1,5 +1,6 @@
 """The Hopper GEMM with several (A, B) segments in its K loop, given to it as a GemmProblem."""
 
+import itertools
 import re
 from typing import NamedTuple
 
@@ -13,6 +14,7 @@ from fused_act.backends.cute.gemm import tiles
 from fused_act.backends.problems import GemmProblem, PointwiseProblem, Segment
 from fused_act.formula.variants import Math
 from tests import gemms
+from tests.environment import spread
 from tests.gemms import BF16, FP16, NamedTensors, each_tile
 from tests.oracle import Case
 
@@ -121,9 +123,16 @@ def test_a_segment_must_have_16_bits(as_on_hopper):
     assert not list(cute.candidates(problem_with((64, 64), kind)))
 
 
-@each_kind
-@each_tile
-def test_segments_neither_spill_nor_serialise(kind, tile, as_on_hopper, monkeypatch, tmp_path):
+# The widest tile and a third consumer leave the fewest registers, so those get every kind.
+TIGHT = [tile for tile in tiles.TILES if tile.n > 128 or tile.consumers > 2]
+ROOMY = [tile for tile in tiles.TILES if tile not in TIGHT]
+
+
+@pytest.mark.parametrize(
+    ("name", "tile"), [*itertools.product(KINDS, TIGHT), *spread([*KINDS], ROOMY)], ids=str
+)
+def test_segments_neither_spill_nor_serialise(name, tile, as_on_hopper, monkeypatch, tmp_path):
+    kind = KINDS[name]
     monkeypatch.setattr(tiles, "choose", lambda problem: tile)
     sass = gemms.sass_of(problem_with((200, 16, 72), kind), monkeypatch, tmp_path)
 
