@@ -21,8 +21,6 @@ from tests import learnable
 from tests.dtensors import S0, close, collectives, randn, whole
 from tests.ranks import mesh, on_ranks, pools  # noqa: F401
 
-pytestmark = pytest.mark.dispatch
-
 
 def make_model(kind):
     snake = learnable.snake.module(alpha=1 + torch.rand(12))
@@ -60,6 +58,7 @@ def compare_training(model, reference, replicas=1, replica=0):
 
 
 @pytest.mark.parametrize("kind", MODELS)
+@pytest.mark.dispatch
 @on_ranks(2)
 def test_ddp(kind):
     reference = make_model(kind)
@@ -69,6 +68,7 @@ def test_ddp(kind):
 
 @pytest.mark.parametrize("each_child", [False, True])
 @pytest.mark.parametrize("kind", MODELS)
+@pytest.mark.dispatch
 @on_ranks(2)
 def test_fsdp(kind, each_child):
     reference = make_model(kind)
@@ -93,6 +93,7 @@ def parallelized(reference, on, use_local_output):
     ("kind", "use_local_output"),
     [*itertools.product(MODELS, [False]), *itertools.product(MODELS[:3], [True])],
 )
+@pytest.mark.dispatch
 @on_ranks(2)
 def test_tensor_parallelism(kind, use_local_output):
     reference = make_model(kind)
@@ -116,6 +117,7 @@ def test_a_sharded_parameter_refuses_local_outputs():
         model(randn(4, 6))
 
 
+@pytest.mark.dispatch
 @on_ranks(2)
 def test_compiled_tensor_parallelism():
     reference = make_model("gated")

@@ -20,8 +20,6 @@ from tests import learnable
 from tests.dtensors import S0, S1, S2, P, R, close, collectives, randn, spread, whole
 from tests.ranks import mesh, on_ranks, pools  # noqa: F401
 
-pytestmark = pytest.mark.dispatch
-
 Outcome = collections.namedtuple("Outcome", "value gradients forward backward")
 
 
@@ -60,6 +58,7 @@ def by_keyword(op, *names, **options):
     return lambda x, *others: op(x, **dict(zip(names, others, strict=True)), **options)
 
 
+@pytest.mark.dispatch
 @on_ranks(2)
 def test_every_built_in_stays_on_its_shards():
     ops = [value for value in vars(fa.activations).values() if isinstance(value, Op)]
@@ -72,6 +71,7 @@ def test_every_built_in_stays_on_its_shards():
 
 
 @pytest.mark.parametrize("shapes", [[(5, 3), (5, 3)], [(3, 1, 4), (5, 1)], [(), (1, 3)]], ids=str)
+@pytest.mark.dispatch
 @on_ranks(2)
 def test_two_inputs_and_their_gradient_lie_anywhere(shapes):
     tensors = [randn(*shape) for shape in shapes]
@@ -103,6 +103,7 @@ def test_partial_input_is_reduced_first():
 
 
 @pytest.mark.parametrize("layout", LAYOUTS)
+@pytest.mark.dispatch
 @on_ranks(2)
 def test_packed_input(layout):
     op = functools.partial(fa.swiglu, layout=layout)
@@ -122,6 +123,7 @@ def test_packed_input(layout):
             assert outcome.gradients[0].placements == (S2,)
 
 
+@pytest.mark.dispatch
 @on_ranks(2)
 def test_options_decide_each_call_anew():
     x, bias, grad = randn(4, 8), randn(8), randn(4, 4)
@@ -137,6 +139,7 @@ def test_options_decide_each_call_anew():
 
 
 @pytest.mark.parametrize("scale_shape", [(3, 5), (3, 5, 1)], ids=str)
+@pytest.mark.dispatch
 @on_ranks(2)
 def test_bias_and_row_scale(scale_shape):
     op = by_keyword(fa.sigmoid, "bias", "row_scale")
@@ -160,6 +163,7 @@ def test_bias_and_row_scale(scale_shape):
     ],
     ids=str,
 )
+@pytest.mark.dispatch
 @on_ranks(2)
 def test_tensor_parameters(name, shape, dim, own):
     op = by_keyword(getattr(learnable, name), "alpha" if name == "snake" else "weight")
@@ -171,6 +175,7 @@ def test_tensor_parameters(name, shape, dim, own):
         compare(op, tensors, placements)
 
 
+@pytest.mark.dispatch
 @on_ranks(2)
 def test_a_rank_without_elements_adds_nothing():
     op = by_keyword(learnable.mixed, "alpha", "bias", "row_scale")
@@ -178,6 +183,7 @@ def test_a_rank_without_elements_adds_nothing():
     assert_local(compare(op, tensors, [S0, R, R, R]), S0, S0, P, P, S0)
 
 
+@pytest.mark.dispatch
 @on_ranks(2)
 def test_a_plain_number_gets_a_plain_gradient():
     x, alpha = randn(5, 4), randn().requires_grad_()
@@ -187,6 +193,7 @@ def test_a_plain_number_gets_a_plain_gradient():
     close(alpha.grad, expected)
 
 
+@pytest.mark.dispatch
 @on_ranks(2)
 def test_other_plain_tensors_need_implicit_replication():
     x, bias = randn(5, 4), randn(4)
@@ -234,6 +241,7 @@ def test_mixed_dtypes_are_those_of_one_process():
     assert [(g.dtype, g.to_local().dtype) for g in gradients] == [(t.dtype,) * 2 for t in (x, up)]
 
 
+@pytest.mark.dispatch
 @on_ranks(2)
 def test_a_second_derivative():
     def slope(x, alpha):
@@ -244,6 +252,7 @@ def test_a_second_derivative():
         compare(slope, [randn(4, 8), randn(4)], [placement, R])
 
 
+@pytest.mark.dispatch
 @on_ranks(2)
 def test_an_op_that_is_defined_again():
     op = fa.define(lambda x: x * x, name="sharded_again")
@@ -302,6 +311,7 @@ def linear_ops(x, gate, up, w_out, b_gate, b_up, b_out, alpha):
     [[S0, R, R, R, R, R, R, R], [R, S0, S0, S1, S0, S0, R, S0], [S1, S1, S1, R, R, R, R, R]],
     ids=["tokens", "features", "in_features"],
 )
+@pytest.mark.dispatch
 @on_ranks(2)
 def test_linear_ops_send_no_more_than_pytorch(placements):
     tensors = [randn(*s) for s in [(6, 4), (8, 4), (8, 4), (4, 8), (8,), (8,), (4,), (8,)]]

@@ -17,8 +17,15 @@ onnx = pytest.importorskip("onnx", reason="needs onnx")
 onnxruntime = pytest.importorskip("onnxruntime", reason="needs onnxruntime")
 pytest.importorskip("onnxscript", reason="needs onnxscript")
 
-pytestmark = [pytest.mark.dispatch, pytest.mark.filterwarnings("ignore::DeprecationWarning")]
-exporters = pytest.mark.parametrize("dynamo", [True, False], ids=["dynamo", "torchscript"])
+pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning")
+# Only TorchScript's exporter runs real tensors, which the registry could serve.
+exporters = pytest.mark.parametrize(
+    "dynamo",
+    [
+        pytest.param(True, id="dynamo"),
+        pytest.param(False, id="torchscript", marks=pytest.mark.dispatch),
+    ],
+)
 
 LAYOUTS = "gate_up", "up_gate", "interleaved"
 NOT_IN_ONNX = {"erfcx", "erfinv", "lgamma", "i0", "i1", "nextafter"}
@@ -172,7 +179,8 @@ def test_the_other_primitives_are_named_in_the_error(dynamo):
         export(model, torch.rand(3, 2), dynamo)
 
 
-@exporters
+@pytest.mark.dispatch
+@pytest.mark.parametrize("dynamo", [True, False], ids=["dynamo", "torchscript"])
 @pytest.mark.parametrize("mode", [torch.enable_grad, torch.no_grad, torch.inference_mode])
 def test_linear_functions_and_blocks(dynamo, mode):
     packed, gate, up, down = nn.Linear(8, 12), nn.Linear(8, 6), nn.Linear(8, 6), nn.Linear(6, 8)
@@ -225,6 +233,7 @@ def our_ops(graph):
     }
 
 
+@pytest.mark.dispatch
 def test_other_tracers_keep_our_ops_and_an_exported_program_converts():
     model, x = Cases({"op": fa.nn.SiLU(), "mlp": fa.nn.GatedMLP(8, 6)}).eval(), torch.randn(3, 8)
     program = torch.export.export(model, (x,), dynamic_shapes=({0: torch.export.Dim.DYNAMIC},))
