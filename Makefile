@@ -6,15 +6,17 @@ PYTEST := $(BIN)/python -m pytest -q -n auto --maxprocesses 8 --dist worksteal
 # The tests that run a second time, through Python's kernels. On a GPU, that is all of them.
 WITHOUT_REGISTRY = $$($(BIN)/python -c '$(HAS_GPU)' || echo -m dispatch)
 
-.PHONY: demo test lint bench
+.PHONY: demo registry test lint bench
 
 # The registry is optional, so the demo goes on if its build fails.
 demo: $(VENV)/.installed
 	-if $(BIN)/python -c '$(HAS_GPU)'; then $(BIN)/python -m fused_act build; fi
 	$(BIN)/python -m fused_act
 
-test: $(VENV)/.installed-dev
+registry: $(VENV)/.installed-dev
 	$(BIN)/python -m fused_act build
+
+test: registry
 	$(PYTEST)
 	FUSED_ACT_NATIVE=0 $(PYTEST) $(WITHOUT_REGISTRY)
 
