@@ -75,7 +75,8 @@ def test_no_op_names_a_back_end():
         (r"\._(modules|parameters)\b|_forward_hooks", ["internals.nn_modules"]),
         (r"torch\._inductor", ["integrations.inductor.codegen", "internals.pytorch"]),
         (r"__code__|__closure__|_getframe|import dis\b", ["internals.cpython"]),
-        (r"_apply_gate|_hf_hook|_old_forward", ["internals.huggingface"]),
+        (r"symbolic_locals", ["internals.dynamo_variables"]),
+        (r"_apply_gate|_hf_hook|_old_forward|\._experts_impl", ["internals.huggingface"]),
         (r"triton\.(compiler|backends|knobs|runtime)", ["backends.triton.driver"]),
     ],
 )

@@ -12,15 +12,13 @@ from torch.compiler import is_dynamo_compiling
 from torch.nn import Linear
 from torch.nn.utils.parametrize import type_before_parametrizations
 
-from fused_act.internals import cpython, huggingface, pytorch
-from fused_act.internals.optional import Integration
+from fused_act.internals import cpython, huggingface
 from fused_act.internals.pytorch import aten_linear, has_function_mode
 
 # The dictionaries in which an nn.Module stores its children and its tensors.
 CHILD_TABLE, TENSOR_TABLES = "_modules", ("_parameters", "_buffers")
 _HOOK_TABLES = "_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks"
 _GLOBAL_HOOKS = tuple(getattr(nn.modules.module, f"_global{name}") for name in _HOOK_TABLES)
-_VARIABLES = Integration("Dynamo's variables", "compiled experts need fa.patch to be fused")
 
 
 class ModuleTables(NamedTuple):
@@ -148,20 +146,6 @@ def replica(
     }
     vars(copy).update(state)
     return copy
-
-
-def traced_module(variable: str) -> nn.Module | None:
-    """The real module in a variable of the function that Dynamo is tracing.
-
-    As an argument of a constant function, it would tie the graph to that one instance.
-    """
-
-    def read() -> nn.Module:
-        frame = pytorch._dynamo_translator().output.current_tx
-        module: nn.Module = frame.symbolic_locals[variable].realize().value
-        return module
-
-    return _VARIABLES.attempt(read)
 
 
 # These are guards of patched modules. They run on every call, so they read the tables directly.

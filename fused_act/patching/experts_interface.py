@@ -8,7 +8,8 @@ from typing import Any
 from torch import nn
 from torch.compiler import is_dynamo_compiling
 
-from fused_act.internals import huggingface, nn_modules, pytorch
+from fused_act.internals import huggingface, pytorch
+from fused_act.internals.dynamo_variables import traced_object
 from fused_act.internals.optional import Integration
 from fused_act.matching import LeftAlone
 from fused_act.patching import swap
@@ -46,7 +47,7 @@ def _recognise(module: nn.Module) -> PatchedExperts | None:
 @pytorch.constant_under_dynamo
 def _recognise_traced() -> str:
     """Recognises the caller's module, and returns the result's name in ``_compiled``."""
-    module = nn_modules.traced_module("module")
+    module = traced_object("module")
     patched = None if module is None else _recognise(module)
     # The graph may serve other modules too, and Dynamo cannot guard on their closures.
     if patched is None or any(each.guards.closures for each in patched.activations):

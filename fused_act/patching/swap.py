@@ -93,11 +93,15 @@ def new_module(base: Any, method: str = "forward") -> nn.Module:
 def recognise(module: nn.Module, recompute: bool) -> PatchedForward | PatchedExperts:
     """Leaves the module as it is."""
     kind = type(module)
-    make: Callable[..., PatchedForward | PatchedExperts]
-    make = patched_experts if huggingface.is_experts(kind) else patched_forward
+
+    def make() -> PatchedForward | PatchedExperts:
+        if huggingface.is_experts(kind):
+            return patched_experts(module, _original_forward(kind), recompute)
+        return patched_forward(module, _original_forward(kind), recompute)
+
     # A new thread is outside the caller's inference mode, autocast and default device.
     with _failures_leave_it_alone(), ThreadPoolExecutor(1) as thread:
-        return thread.submit(make, module, _original_forward(kind), recompute).result()
+        return thread.submit(make).result()
 
 
 def install(module: nn.Module, recompute: bool) -> PatchedForward | PatchedExperts:
