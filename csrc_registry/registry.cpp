@@ -1,8 +1,10 @@
-// Takes Python out of a repeated call of any pointwise or GEMM op. It knows no formula.
+// Takes Python out of a repeated call of any pointwise or GEMM op, and of experts on a few tokens.
+// It knows no formula.
 
 #include <torch/library.h>
 
 #include "autograd.h"
+#include "experts.h"
 #include "whole_mlp.h"
 
 namespace fused_act {
@@ -32,22 +34,39 @@ struct Attached {
   std::optional<torch::Library> library;
 };
 
-Attached* attach(const std::string& name, py::object make_entry,
-                 std::optional<std::tuple<std::string, bool, py::object>> derivative,
-                 size_t capacity, size_t learnable, const AmbientBackend& ambient) {
+Attached* new_attached(const std::string& name, py::object make_entry, size_t capacity,
+                       size_t learnable, const AmbientBackend& ambient) {
   const auto op = find_op(name);
   auto* self = new Attached{
       {op, {op.schema(), learnable}, ambient}, std::move(make_entry), Table<Launch>(capacity)};
+  self->library.emplace(torch::Library::IMPL, name.substr(0, name.find(':')), std::nullopt,
+                        __FILE__, __LINE__);
+  return self;
+}
+
+Attached* attach(const std::string& name, py::object make_entry,
+                 std::optional<std::tuple<std::string, bool, py::object>> derivative,
+                 size_t capacity, size_t learnable, const AmbientBackend& ambient) {
+  auto* self = new_attached(name, std::move(make_entry), capacity, learnable, ambient);
   const Derivative* own = nullptr;
   if (derivative) {
     const auto& [backward_name, saves_output, earlier] = *derivative;
     own = &self->derivative.emplace(Derivative{backward_name, saves_output, earlier, self->table});
   }
-  auto& library = self->library.emplace(torch::Library::IMPL, name.substr(0, name.find(':')),
-                                        std::nullopt, __FILE__, __LINE__);
+  auto& library = *self->library;
   register_kernels(library, name, [&](auto key, bool for_autograd) -> std::unique_ptr<Kernel> {
     if (for_autograd) return std::make_unique<AutogradKernel>(self->served, key, own);
     return std::make_unique<PointwiseKernel>(self->served, key, self->table, self->make_entry);
+  });
+  return self;
+}
+
+Attached* attach_experts(const std::string& name, py::object make_entry, size_t capacity,
+                         int64_t max_tokens, const AmbientBackend& ambient) {
+  auto* self = new_attached(name, std::move(make_entry), capacity, /*learnable=*/0, ambient);
+  register_kernels(*self->library, name, [&](auto key, bool for_autograd) {
+    return std::make_unique<ExpertsKernel>(self->served, key, for_autograd, max_tokens, self->table,
+                                           self->make_entry);
   });
   return self;
 }
@@ -82,6 +101,8 @@ PYBIND11_MODULE(TORCH_EXTENSION_NAME, module) {
       .def("detach", [](Attached& self) { self.library.reset(); });
   module.def("attach", &attach, "name"_a, "make_entry"_a, "derivative"_a, "capacity"_a,
              "learnable"_a, "ambient"_a, py::return_value_policy::reference);
+  module.def("attach_experts", &attach_experts, "name"_a, "make_entry"_a, "capacity"_a,
+             "max_tokens"_a, "ambient"_a, py::return_value_policy::reference);
   module.def("attach_gemms", &attach_gemms, "ops"_a, "make_entry"_a, "describe_activation"_a,
              "check_formula"_a, "capacity"_a, "saves_owner"_a, "ambient"_a);
   module.def("forget_gemms", [] { gemms->forget(); });

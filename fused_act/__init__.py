@@ -33,7 +33,7 @@ else:
     from fused_act.backends.select import backend as backend
 
     __all__ = ["act_quant", "backend", "define", "linear_act", "mlp", "nn", "patch", "unpatch"]
-    __all__ += ["grouped_mlp", "moe", "Activation", "Report"]
+    __all__ += ["Activation", "Report", "grouped_mlp", "moe"]
     __all__ += _activations.__all__
     for _public in (act_quant, backend, grouped_mlp, linear_act, mlp, moe, Report):
         _public.__module__ = __name__

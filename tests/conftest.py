@@ -1,6 +1,5 @@
 """One suite for the CPU and the GPU. Without a GPU, Triton kernels run in the interpreter."""
 
-import functools
 import gc
 import os
 import subprocess
@@ -13,7 +12,6 @@ import torch
 
 import fused_act as fa
 from fused_act.backends import registry
-from fused_act.internals import pytorch
 from fused_act.patching import forward
 from tests import forks
 from tests.environment import HAS_GPU, KERNEL_BACKENDS, ON_HOPPER, ROOT, backend_fixture
@@ -51,15 +49,6 @@ def pytest_runtest_setup(item):
         pytest.skip("needs a Hopper GPU")
     if item.get_closest_marker("native") and (reason := registry.load().why_inactive):
         pytest.skip(f"needs the registry, but {reason}")
-
-
-@pytest.fixture(autouse=True, scope="session")
-def _one_table_of_decompositions():
-    """torch takes 0.1 s to build it, for each of the suite's hundreds of formulas."""
-    table = functools.cache(pytorch.decompositions)
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(pytorch, "decompositions", lambda extra: dict(table(tuple(extra))))
-        yield
 
 
 @pytest.fixture(autouse=True)

@@ -11,7 +11,7 @@ import tvm_ffi
 
 from fused_act.backends import aten, cute, devices, select
 from fused_act.backends.cute import dsl
-from fused_act.backends.cute.gemm import kernel, tiles
+from fused_act.backends.cute.gemm import declaration, tiles
 from fused_act.backends.launches import Growing, NativeLaunch, Recipe, Step
 from fused_act.backends.problems import GemmProblem
 
@@ -70,8 +70,8 @@ def install(monkeypatch):
     offers = cute.candidates
     monkeypatch.setattr(select, "why_unavailable", lambda name, device: None)
     monkeypatch.setattr(devices, "capability_of", lambda device: 90)
-    monkeypatch.setattr(kernel, "prepare", _prepare)
-    # CuTe's pointwise kernel has no stand-in, so ATen's is left to serve.
+    monkeypatch.setattr(declaration, "prepare", _prepare)
+    # CuTe's other kernels have no stand-in, so they are not offered.
     monkeypatch.setattr(
-        cute, "candidates", lambda each: offers(each) if isinstance(each, GemmProblem) else ()
+        cute, "candidates", lambda each: offers(each) if type(each) is GemmProblem else ()
     )

@@ -224,7 +224,7 @@ def test_what_auto_chooses(sizes, capability, kernels, monkeypatch):
     monkeypatch.setattr(devices, "capability_of", lambda device: capability)
     monkeypatch.setattr(devices, "processors_of", lambda device: 132)
     monkeypatch.setattr("fused_act.backends.triton.decode.prepare", lambda _: "decode")
-    monkeypatch.setattr("fused_act.backends.cute.gemm.kernel.prepare", lambda _: "gemm")
+    monkeypatch.setattr("fused_act.backends.cute.gemm.declaration.prepare", lambda _: "gemm")
     tokens, hidden, width = sizes
     x, weight, w_out, saved = (  # never touched, so they take no memory
         torch.empty(shape, dtype=torch.bfloat16)

@@ -264,22 +264,22 @@ def test_one_of_a_pair_or_of_the_activations_tensors_learns_alone(trained, devic
 
 @each_op
 @pytest.mark.parametrize(
-    ("kind", "recompute", "frozen", "saves_x", "columns"),
+    ("kind", "recompute", "frozen", "columns"),
     [
-        ("swiglu", False, (), True, 2),
-        ("swiglu", True, (), True, 0),
-        ("swiglu", False, ("w", "w_out"), False, 2),
-        ("swiglu", True, ("w", "w_out"), True, 0),
-        ("ungated", False, (), True, 1),
-        ("saves output", False, (), True, 1),
-        ("learnable", True, (), True, 0),
+        ("swiglu", False, (), 2),
+        ("swiglu", True, (), 0),
+        ("swiglu", False, ("w", "w_out"), 2),
+        ("swiglu", True, ("w", "w_out"), 0),
+        ("ungated", False, (), 1),
+        ("saves output", False, (), 1),
+        ("learnable", True, (), 0),
     ],
     ids=str,
 )
-def test_what_is_saved_for_backward(op, kind, recompute, frozen, saves_x, columns, device):
+def test_what_is_saved_for_backward(op, kind, recompute, frozen, columns, device):
     mixture, slots = Mixture(op, kind, recompute=recompute), 120
     tensors = trainable(mixture.tensors(device, counts=(70, 50)), frozen)
-    expected = saves_x * tensors["x"].numel() + columns * slots * 40
+    expected = tensors["x"].numel() + columns * slots * 40
     routing = sum(saved_for_backward(mixture.ours, tensors)) - expected
     assert 0 <= routing <= 6 * slots
 

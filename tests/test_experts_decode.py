@@ -118,7 +118,7 @@ def test_the_registry_has_pythons_bits(op, monkeypatch, device):
     monkeypatch.setattr(driver, "raw_kernel", lambda *each: described.append(each) or real(*each))
     with own_plans():
         native = [mixture.check_inference(tensors) for tensors in calls]
-    assert described
+    assert described or (op == "grouped_mlp" and device.type == "cpu")  # Python checks such offsets
     interpreter.refuse_raw_launches(monkeypatch)
     with own_plans():
         assert_same_bits([mixture.ours(tensors) for tensors in calls], native)

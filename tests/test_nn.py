@@ -31,7 +31,7 @@ LAYERS = {
 
 
 def test_exports():
-    assert sorted(fa.nn.__all__) == sorted([*LAYERS.values(), "GatedMLP", "MLP"])
+    assert sorted(fa.nn.__all__) == sorted([*LAYERS.values(), "Experts", "GatedMLP", "MLP"])
 
 
 @pytest.mark.parametrize("case", CASES, ids=repr)

@@ -10,9 +10,11 @@ from typing import NamedTuple, Protocol
 import torch
 from torch import Tensor
 
+from fused_act.backends.launches import ceil_div
 from fused_act.backends.problems import GemmProblem, Operand, PointwiseProblem
 
 TILE_M = 128  # the rows of a tile in ``Routing.tiles``
+FEW_ROWS = 1024  # the most that a forward takes without sorting
 # The routing kernels hold one number for each expert in registers, and count rows in 32 bits.
 MAX_GROUPS, MAX_ROWS = 4096, 2**30
 
@@ -80,6 +82,13 @@ class GroupedGemmProblem(GemmProblem):
         """Whether the epilogue only rounds and stores."""
         math = self.pointwise.math
         return math.variant.formula.name == "_identity" and not (math.scaled or self.is_backward)
+
+    def partials(self, per_tile: int, tile_n: int) -> dict[str, tuple[int, ...]]:
+        """The buffers' shapes, for a kernel that writes so many rows of column sums for a tile."""
+        m, n = self.pointwise.shape
+        tiles, across = max_tiles(m, self.groups), ceil_div(n, tile_n)
+        by_column = {sums.name: (tiles, per_tile, sums.strides[0]) for _, sums in self.column_sums}
+        return by_column | {sums.name: (across, m) for _, sums in self.row_sums}
 
 
 class FewTokensProblem(NamedTuple):

@@ -1,5 +1,6 @@
 """Traces a function of tensors, which may call autograd, down to the primitives."""
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -84,6 +85,7 @@ def trace(
         ) from error
 
 
+@functools.cache  # torch takes 0.1 s to build the table
 def _decompositions() -> dict[Any, Callable[..., Any]]:
     aten = torch.ops.aten
     extra = [aten.clamp, aten.elu, aten.gelu, aten.hardtanh, aten.leaky_relu, aten.relu]

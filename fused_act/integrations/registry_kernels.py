@@ -43,7 +43,7 @@ def connect(op: LibraryOp[Any]) -> None:
     op.on_redefinition.append(redefine)
 
 
-def _by_keyword(keywords: list[str], arguments: list[Any]) -> tuple[list[Any], dict[str, Any]]:
+def by_keyword(keywords: list[str], arguments: list[Any]) -> tuple[list[Any], dict[str, Any]]:
     return arguments[: -len(keywords)], dict(zip(keywords, arguments[-len(keywords) :]))
 
 
@@ -51,13 +51,13 @@ def _by_keyword(keywords: list[str], arguments: list[Any]) -> tuple[list[Any], d
 def _earlier_backward(
     signatures: list[Signature], keywords: list[str], number: int, arguments: list[Any]
 ) -> Tensors:
-    return through_aten(backward_call(signatures[number], *_by_keyword(keywords, arguments)))
+    return through_aten(backward_call(signatures[number], *by_keyword(keywords, arguments)))
 
 
 @pytorch.hidden_from_dynamo
 def _make_entry(op: PointwiseOp, keywords: list[str], arguments: list[Any], row_dims: int) -> Any:
     """Returns None for a call that needs more than its kernel's launches."""
-    tensors, options = _by_keyword(keywords, arguments)
+    tensors, options = by_keyword(keywords, arguments)
     call = op.describe(tensors, options)
     problem, outputs = call.problem, call.allocate()
     if not outputs or not call.on_one_device:

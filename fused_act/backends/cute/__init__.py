@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from functools import partial
 from typing import Any
 
-from fused_act.backends.cute.gemm import tiles
+from fused_act.backends.cute.gemm import grouped_tiles, tiles
 from fused_act.backends.grouping import GroupedGemmProblem
 from fused_act.backends.problems import Candidate, GemmProblem, PointwiseProblem, Problem
 
@@ -14,9 +14,11 @@ def candidates(problem: Problem) -> Iterator[Candidate]:
     if isinstance(problem, PointwiseProblem):
         yield Candidate(partial(_prepare, "elementwise", problem))
     elif isinstance(problem, GroupedGemmProblem):
-        pass
+        if grouped_tiles.fits(problem):
+            prepare = partial(_prepare, "gemm.declaration", problem)
+            yield Candidate(prepare, partials=grouped_tiles.partials(problem))
     elif isinstance(problem, GemmProblem) and tiles.fits(problem):
-        module = "gemm.gradient_totals" if problem.totals else "gemm.kernel"
+        module = "gemm.gradient_totals" if problem.totals else "gemm.declaration"
         yield Candidate(partial(_prepare, module, problem), tiles.microseconds(problem))
 
 

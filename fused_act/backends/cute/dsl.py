@@ -22,6 +22,7 @@ from fused_act.formula import cache
 from fused_act.formula.isolation import in_clean_state
 
 DTYPES = {
+    torch.int32: cutlass.Int32,
     torch.float16: cutlass.Float16,
     torch.bfloat16: cutlass.BFloat16,
     torch.float32: cutlass.Float32,

@@ -13,8 +13,7 @@ def candidates(problem: Problem | FewTokensProblem) -> Iterator[Candidate]:
         if few_tokens.fits(problem):
             yield Candidate(partial(few_tokens.prepare, problem))
     elif isinstance(problem, GroupedGemmProblem):
-        if grouped.fits(problem):
-            yield Candidate(partial(grouped.prepare, problem))
+        yield Candidate(partial(grouped.prepare, problem), partials=grouped.partials(problem))
     elif isinstance(problem, GemmProblem):
         if decode.fits(problem):
             microseconds = decode.microseconds(problem)

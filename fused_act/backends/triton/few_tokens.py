@@ -8,7 +8,7 @@ import torch
 import triton
 import triton.language as tl
 
-from fused_act.backends.grouping import FewTokensProblem, GroupedGemmProblem
+from fused_act.backends.grouping import FEW_ROWS, FewTokensProblem, GroupedGemmProblem
 from fused_act.backends.launches import Grid, Recipe, Step, ceil_div
 from fused_act.backends.problems import Operand
 from fused_act.backends.tiling import next_power_of_two
@@ -20,10 +20,17 @@ from fused_act.backends.triton.overlap import let_next_start, overlapped_build, 
 
 # mypy: disable-error-code="no-untyped-def, assignment"
 
-_MAX_ROWS = 1024
 _THREADS = 128
-# Each GEMM's tile and stages.
-_FIRST, _LAST = (GroupedTile(16, 64, 128), 4), (GroupedTile(16, 64, 128), 4)
+_RUN = tl.constexpr(32)  # slots
+# The best of ten, for both GEMMs and from 1 to 64 tokens. Three programs are resident on Hopper.
+_TILE, _STAGES = GroupedTile(16, 64, 128), 4
+
+
+@triton.jit
+def _matches(ids, rows, expert, runs):
+    """1 for each slot of those runs that goes to the expert, and the slots."""
+    slot = runs[:, None] * _RUN + tl.arange(0, _RUN)[None, :]
+    return ((tl.load(ids + slot, slot < rows, -1) == expert) & (expert >= 0)).to(tl.int32), slot
 
 
 @triton.jit(repr=launch.named_after_math("_few_tokens"))
@@ -56,45 +63,47 @@ def few_tokens(
     else:
         # With fewer slots than experts, a slot's programs serve its expert if no earlier one's do.
         by_slot, own = rows < experts, expert
-        ids = tl.load(inputs[0] + lane, lane < rows, -1)
         chosen = tl.where(by_slot, tl.load(inputs[0] + own, by_slot, 0), own)
         expert = tl.where((chosen >= 0) & (chosen < experts), chosen, -1).to(tl.int32)
-        matches = ((ids == expert) & (expert >= 0)).to(tl.int32)
-        repeats = by_slot & (tl.sum(tl.where(lane < own, matches, 0), 0) > 0)
-        size, ranks = tl.where(repeats, 0, tl.sum(matches, 0)), tl.cumsum(matches, 0)
+        matches, slot = _matches(inputs[0], rows, expert, lane)
+        # Both sums in one, each in its own half of the word.
+        counts = tl.sum(tl.where(by_slot & (slot < own), matches << 16, matches), 1)
+        size = tl.sum(counts, 0)
+        size, ends = tl.where(size >> 16 > 0, 0, size), tl.cumsum(counts, 0)
     for first in range(0, size, TILE):
         rank = first + tl.arange(0, TILE)
         if FROM_OFFSETS:
             row = start + rank
         else:
-            row = tl.sum((ranks[None, :] <= rank[:, None]).to(tl.int32), 1)
+            # In two levels: first the run of slots in which each row lies, and then its place.
+            passed = ends[None, :] <= rank[:, None]
+            found = tl.sum(tl.where(passed, counts[None, :] + (1 << 16), 0), 1)
+            run, left = found >> 16, rank - (found & 0xFFFF)
+            ranks = tl.cumsum(_matches(inputs[0], rows, expert, run)[0], 1)
+            row = run * _RUN + tl.sum((ranks <= left[:, None]).to(tl.int32), 1)
         if not IS_FIRST:
             wait_for_previous(OVERLAPPED)
-        sources, column = row // top_k if IS_FIRST else row, tl.program_id(0)
-        work_on_tile(inputs, outputs, layout, MATH, FORM, expert, sources, row, rank < size, column)
+        sources, place = row // top_k if IS_FIRST else row, (expert, 0, tl.program_id(0))
+        work_on_tile(inputs, outputs, layout, MATH, FORM, place, sources, row, rank < size)
     # Or this launch could end before the first, and the next kernel would overtake that.
-    if not IS_FIRST:
-        if tl.program_id(0) + tl.program_id(1) == 0:
-            wait_for_previous(OVERLAPPED)
+    if tl.program_id(0) + tl.program_id(1) == 0:
+        wait_for_previous(OVERLAPPED and not IS_FIRST)
 
 
 def fits(problem: FewTokensProblem) -> bool:
     """An expert with more rows than a tile reads its weights again, so most must have fewer."""
-    rows, tile = problem.pointwise.shape[0], _FIRST[0].m
-    limit = min(_MAX_ROWS, max(tile, problem.first.groups * tile // 2))
+    rows, tile = problem.pointwise.shape[0], _TILE.m
+    limit = min(FEW_ROWS, max(tile, problem.first.groups * tile // 2))
     return problem.pointwise.dtype.itemsize == 2 and rows <= limit
 
 
 def _gemm_step(problem: FewTokensProblem, gemm: GroupedGemmProblem) -> Step:
     is_first, from_offsets = gemm is problem.first, problem.weights is None
-    (tile, stages), rows, experts = (
-        _FIRST if is_first else _LAST,
-        gemm.pointwise.shape[0],
-        gemm.groups,
-    )
-    build = overlapped_build(few_tokens, _THREADS, stages, gemm.pointwise.device)
+    tile, rows, experts = _TILE, gemm.pointwise.shape[0], gemm.groups
+    build = overlapped_build(few_tokens, _THREADS, _STAGES, gemm.pointwise.device)
     grid = Grid(grouped.column_tiles(gemm, tile), experts if from_offsets else min(rows, experts))
-    lanes = next_power_of_two(experts if from_offsets else min(_MAX_ROWS, experts * tile.m))
+    runs = ceil_div(min(FEW_ROWS, experts * tile.m), _RUN.value)
+    lanes = next_power_of_two(experts if from_offsets else runs)
     constants = map(Constant, (from_offsets, lanes, tile.m, is_first, build.overlapped))
     sizes = map(count, (rows, experts, problem.top_k))
     return grouped.tile_step(gemm, tile, build, grid, [problem.routing], *sizes, *constants)

@@ -1,4 +1,4 @@
-"""Grouped GEMMs for any GPU, dtype, size and stride. Only a forward has an epilogue."""
+"""Grouped GEMMs for any GPU, dtype, size and stride. They have the epilogues of Hopper's."""
 
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -29,23 +29,15 @@ class GroupedTile(NamedTuple):
 
 @triton.jit
 def work_on_tile(
-    inputs,
-    outputs,
-    layout,
-    MATH: tl.constexpr,
-    FORM: tl.constexpr,
-    expert,
-    sources,
-    targets,
-    inside,
-    column_tile,
+    inputs, outputs, layout, MATH: tl.constexpr, FORM: tl.constexpr, place, sources, targets, inside
 ):
     """Multiplies the ``sources`` rows by an expert's weights, and writes the ``targets`` rows.
 
-    After FIRST others, the inputs are each segment's A and its PARTS B, the biases, the
-    activation's tensor parameters and any scales. The outputs are any pre-activations, then the
-    value.
+    After FIRST others, the inputs are each segment's A and its PARTS B, the biases, what the
+    forward saved, the activation's tensor parameters and any scales. The outputs are matrices,
+    then partial column sums, then partial row sums. FORM ends in the result that each gets.
     """
+    expert, row_tile, column_tile = place
     strides, output_strides, scalars, n, ks = layout
     FIRST: tl.constexpr = len(inputs) - len(strides)
     PARTS: tl.constexpr = FORM[0]
@@ -55,8 +47,12 @@ def work_on_tile(
     COLUMNS: tl.constexpr = FORM[4]
     TILE_K: tl.constexpr = FORM[5]
     PRECISION: tl.constexpr = FORM[6]
+    SAVED: tl.constexpr = FORM[7]
+    MATRICES: tl.constexpr = FORM[8]
+    COLUMN_SUMS: tl.constexpr = FORM[9]
     WIDTH: tl.constexpr = COLUMNS * (1 + INTERLEAVED)
-    expert, dtype = expert.to(tl.int64), inputs[FIRST].dtype.element_ty
+    dtype: tl.constexpr = inputs[FIRST].dtype.element_ty
+    expert = expert.to(tl.int64)
     b_column, step = column_tile * WIDTH + tl.arange(0, WIDTH)[None, :], tl.arange(0, TILE_K)
     first = tl.zeros((sources.shape[0], WIDTH), tl.float32)
     second = first
@@ -86,18 +82,28 @@ def work_on_tile(
             bias = inputs[FIRST + VECTORS + i] + expert * strides[VECTORS + i][1]
             total += tl.load(bias + column * strides[VECTORS + i][0], column < n).to(tl.float32)
         operands = operands + (total.to(dtype).to(tl.float32),)
-    others = ()
+    others, valid = (), inside[:, None] & (column < n)
     for i in tl.static_range(VECTORS + BIASES, len(strides) - SCALED):
-        vector = tl.load(inputs[FIRST + i] + column * strides[i][0], column < n)
-        others = others + (vector.to(tl.float32),)
+        if i < VECTORS + BIASES + SAVED:
+            other = tl.load(inputs[FIRST + i] + row * strides[i][0] + column * strides[i][1], valid)
+        else:
+            other = tl.load(inputs[FIRST + i] + column * strides[i][0], column < n)
+        others = others + (other.to(tl.float32),)
     if SCALED:
         others = others + (tl.load(inputs[len(inputs) - 1] + row, inside[:, None]).to(tl.float32),)
-    results = MATH(operands + others, scalars)
-    if len(outputs) > 1:
-        results = operands + results
+    # In a backward the accumulator is the incoming gradient, which the math takes last.
+    results = operands + MATH(others + operands if SAVED else operands + others, scalars)
     for i in tl.static_range(len(outputs)):
-        pointers = outputs[i] + row * output_strides[i][0] + column * output_strides[i][1]
-        tl.store(pointers, results[i].to(dtype), inside[:, None] & (column < n))
+        result = results[FORM[10 + i]]
+        if i < MATRICES:
+            offset = row * output_strides[i][0] + column * output_strides[i][1]
+            tl.store(outputs[i] + offset, result.to(dtype), valid)
+        elif i < MATRICES + COLUMN_SUMS:
+            by_column = outputs[i] + row_tile * output_strides[i][0] + column * output_strides[i][1]
+            tl.store(by_column, tl.sum(tl.where(valid, result, 0.0), 0)[None, :], column < n)
+        else:
+            by_row = outputs[i] + column_tile * output_strides[i][0] + row
+            tl.store(by_row, tl.sum(tl.where(valid, result, 0.0), 1)[:, None], inside[:, None])
 
 
 @triton.jit
@@ -128,8 +134,8 @@ def grouped_gemm(
         inside = row < size
         row += tl.load(entry + 2)
         sources = tl.load(inputs[2] + row, inside, 0) if GATHERED else row
-        expert, column = tl.load(entry), within // height
-        work_on_tile(inputs, outputs, layout, MATH, FORM, expert, sources, row, inside, column)
+        place = tl.load(entry), tl.load(entry + 1) + within % height, within // height
+        work_on_tile(inputs, outputs, layout, MATH, FORM, place, sources, row, inside)
 
 
 @triton.jit
@@ -159,8 +165,14 @@ def fused_act_weight_gradient(
     tl.store(pointers, total.to(outputs[0].dtype.element_ty), (i < m) & (j < n))
 
 
-def fits(problem: GroupedGemmProblem) -> bool:
-    return not problem.is_backward
+def _tile(problem: GroupedGemmProblem) -> GroupedTile:
+    """A backward's epilogue needs the registers of half the accumulators."""
+    k = _STEP_BYTES // problem.pointwise.dtype.itemsize
+    return GroupedTile(TILE_M, TILE_M // 2 if problem.is_backward else TILE_M, k)
+
+
+def partials(problem: GroupedGemmProblem) -> dict[str, tuple[int, ...]]:
+    return problem.partials(1, _tile(problem).n)
 
 
 def column_tiles(problem: GroupedGemmProblem, tile: GroupedTile) -> int:
@@ -188,9 +200,17 @@ def tile_step(
         return [b[0]._replace(strides=(stride // 2, *rest))] if interleaved else b
 
     sources = [operand for a, b, _ in problem.segments for operand in (a, *weights(b))]
-    sources += [*problem.biases, *problem.parameters, *filter(None, [problem.scales])]
+    sources += [*problem.biases, *problem.saved, *problem.parameters]
+    sources += filter(None, [problem.scales])
+    sums, own = problem.column_sums + problem.row_sums, problem.accumulators
+    outputs = [*problem.outputs, *(operand for _, operand in sums)]
+    results = [*range(own)] * problem.stores_preactivations
+    results += [own + i for i in (*problem.stored_results, *(i for i, _ in sums))]
+    output_strides = [*map(_strides, outputs[: len(outputs) - len(problem.row_sums)])]
+    output_strides += [(Dynamic("i64", 1, each.strides[0]),) for _, each in problem.row_sums]
     layout = (
-        *(tuple(map(_strides, side)) for side in (sources, problem.outputs)),
+        tuple(map(_strides, sources)),
+        tuple(output_strides),
         tuple(Dynamic("fp32", 1, scalar) for scalar in pointwise.scalars),
         extent(pointwise.shape[1]),
         tuple(extent(segment.k) for segment in problem.segments),
@@ -198,9 +218,10 @@ def tile_step(
     form = (
         *(1 if interleaved else problem.accumulators, int(interleaved), len(problem.biases)),
         *(int(bool(problem.scales)), tile.n // problem.accumulators, tile.k, _precision(problem)),
+        *(len(problem.saved), len(problem.outputs), len(problem.column_sums), *results),
     )
     math = Constant(launch.function_of(pointwise))
-    operands = [*routing, *sources], problem.outputs
+    operands = [*routing, *sources], outputs
     arguments = layout, math, tuple(map(Constant, form)), *others
     return launch.step_over(build, grid, pointwise.device, *operands, *arguments)
 
@@ -215,7 +236,7 @@ def _integers(*names: str) -> list[Operand]:
 
 def prepare(problem: GroupedGemmProblem) -> Recipe:
     (m, n), device = problem.pointwise.shape, problem.pointwise.device
-    tile = GroupedTile(TILE_M, TILE_M, _STEP_BYTES // problem.pointwise.dtype.itemsize)
+    tile = _tile(problem)
     tokens, across = ["tokens"] * bool(problem.gathered), column_tiles(problem, tile)
     if not problem.along_k:
         build = Build(grouped_gemm, _THREADS, _STAGES)

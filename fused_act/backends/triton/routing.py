@@ -24,20 +24,18 @@ _BAND = 20
 
 
 @triton.jit
-def _experts_of_block(ids, first, slots, experts, SIZE: tl.constexpr):
-    """-1 for a slot that goes to no expert."""
-    slot = first + tl.arange(0, SIZE)
-    expert = tl.load(ids + slot, slot < slots, -1)
-    return slot, tl.where((expert >= 0) & (expert < experts), expert, -1).to(tl.int32)
-
-
-@triton.jit
 def fused_act_count_slots(
     inputs, outputs, slots, experts, EXPERTS: tl.constexpr, BLOCK: tl.constexpr
 ):
-    """From the ids to a count for each expert and block."""
-    block, expert = tl.program_id(0), tl.arange(0, EXPERTS)
-    _, chosen = _experts_of_block(inputs[0], block * BLOCK, slots, experts, BLOCK)
+    """From the ids to a count for each expert and block, and to a key for each slot.
+
+    Within a block, keys are ordered by expert and then by slot. They are negative for no expert.
+    """
+    block, expert, lane = tl.program_id(0), tl.arange(0, EXPERTS), tl.arange(0, BLOCK)
+    slot = block * BLOCK + lane
+    chosen = tl.load(inputs[0] + slot, slot < slots, -1)
+    chosen = tl.where((chosen >= 0) & (chosen < experts), chosen, -1).to(tl.int32)
+    tl.store(outputs[1] + slot, chosen * BLOCK + lane)
     counts = tl.histogram(tl.maximum(chosen, 0), EXPERTS)
     counts -= tl.where(expert == 0, tl.sum((chosen < 0).to(tl.int32), 0), 0)
     row = outputs[0] + expert.to(tl.int64) * tl.num_programs(0)
@@ -103,17 +101,19 @@ def fused_act_tile_groups(
 
 @triton.jit
 def fused_act_place_slots(inputs, outputs, slots, experts, top_k, BLOCK: tl.constexpr):
-    ids, weights, earlier_blocks, bounds = inputs
+    keys, weights, earlier_blocks, bounds = inputs
     scales, tokens, rows = outputs
-    block = tl.program_id(0)
-    slot, chosen = _experts_of_block(ids, block * BLOCK, slots, experts, BLOCK)
-    routed = chosen >= 0
+    block, lane = tl.program_id(0), tl.arange(0, BLOCK)
+    slot = block * BLOCK + lane
+    key = tl.load(keys + slot)
+    chosen, routed = key // BLOCK, key >= 0
     row = tl.load(bounds + chosen, routed, 0)
     row += tl.load(earlier_blocks + chosen.to(tl.int64) * tl.num_programs(0) + block, routed, 0)
     for part in tl.static_range(0, BLOCK, 64):
-        other, theirs = _experts_of_block(ids, block * BLOCK + part, slots, experts, 64)
-        before = (theirs[:, None] == chosen[None, :]) & (other[:, None] < slot[None, :])
-        row += tl.sum(before.to(tl.int32), 0)
+        # Unsigned, so that one comparison finds the earlier slots of the same expert.
+        others = tl.load(keys + block * BLOCK + part + tl.arange(0, 64))
+        distance = (others[:, None] - (key - lane)[None, :]).to(tl.uint32)
+        row += tl.sum((distance < lane.to(tl.uint32)[None, :]).to(tl.int32), 0)
     tl.store(rows + slot, tl.where(routed, row, -1), slot < slots)
     tl.store(tokens + row, slot // top_k, routed)
     tl.store(scales + row, tl.load(weights + slot, routed).to(tl.float32), routed)
@@ -142,15 +142,15 @@ def _offsets_steps(device: torch.device, operands: Any, rows: int, experts: int)
 def _sort_steps(
     device: torch.device, operands: Any, slots: int, experts: int, top_k: int
 ) -> list[Step]:
-    ids, weights, counts, sizes, bounds, scales, tokens, rows, *tiles = operands
+    ids, weights, counts, keys, sizes, bounds, scales, tokens, rows, *tiles = operands
     blocks, shared = ceil_div(slots, _BLOCK), (count(slots), count(experts))
 
     def step(kernel: Any, programs: int, *arguments: Any) -> Step:
         return launch.step_over(Build(kernel, _BLOCK), Grid(programs), device, *arguments)
 
-    block, placed = Constant(_BLOCK), ([ids, weights, counts, bounds], [scales, tokens, rows])
+    block, placed = Constant(_BLOCK), ([keys, weights, counts, bounds], [scales, tokens, rows])
     return [
-        step(fused_act_count_slots, blocks, [ids], [counts], *shared, _lanes(experts), block),
+        step(fused_act_count_slots, blocks, [ids], [counts, keys], *shared, _lanes(experts), block),
         step(fused_act_scan_counts, experts, [counts], [sizes], count(blocks)),
         _tiling(device, sizes, [bounds, *tiles], slots, experts, False),
         step(fused_act_place_slots, blocks, *placed, *shared, count(top_k), block),
@@ -175,15 +175,12 @@ class TritonRouter:
         run(tensors)
 
     def sort(self, ids: Tensor, weights: Tensor, experts: int, dtype: torch.dtype) -> Routing:
-        slots = ids.numel()
-        counts, sizes, tokens, rows = _integers(
-            ids, (experts, ceil_div(slots, _BLOCK)), experts, slots, ids.shape
-        )
+        slots, blocks = ids.numel(), ceil_div(ids.numel(), _BLOCK)
+        scratch = _integers(ids, (experts, blocks), (blocks, _BLOCK), experts)
+        tokens, rows = _integers(ids, slots, ids.shape)
         bounds, *tiles = _bounds_and_tiles(ids, slots, experts)
         routing = Routing(bounds, ids.new_empty(slots, dtype=dtype), tokens, rows, *tiles)
-        self._run(
-            _sort_steps, (ids, weights, counts, sizes, *routing), slots, experts, ids.shape[1]
-        )
+        self._run(_sort_steps, (ids, weights, *scratch, *routing), slots, experts, ids.shape[1])
         return routing
 
     def from_offsets(self, offsets: Tensor, rows: int) -> Routing:

@@ -70,7 +70,7 @@ class _Forward(ExpertsOp):
     ) -> list[Tensor]:
         operands, learnable = self.split(tensors)
         own = [getattr(operands, name) for name in DIFFERENTIABLE]
-        return [_Experts.apply((self, operands.routing, options), *own, *learnable)]
+        return [_ExpertsFunction.apply((self, operands.routing, options), *own, *learnable)]
 
     def follows_autocast(self, key: str) -> bool:
         return True
@@ -106,7 +106,7 @@ class _Backward(ExpertsOp):
         return masked.backward(self.describe(tensors, options))
 
 
-class _Experts(pytorch.SingleLevelFunction):
+class _ExpertsFunction(pytorch.SingleLevelFunction):
     """Its inputs are the ``DIFFERENTIABLE`` operands, and then the activation's tensors."""
 
     @staticmethod

@@ -15,11 +15,12 @@ from fused_act.ops.experts.grouped_gemms import GroupedGemm, numbered, plain_epi
 from fused_act.ops.gemm.operands import as_dense, as_matrix, named
 from fused_act.ops.plans import Plan
 
-_STREAMED = ("x", "routing", "scale")  # the recipe takes them contiguous and aligned
-
 
 def recipe_for(call: ExpertsCall, backend: str) -> Recipe | None:
-    """It names the call's operands by their fields, the parameters by number, and then "y"."""
+    """It names the call's operands by their fields, the parameters by number, and then "y".
+
+    x, the routing and the scales must be contiguous and aligned.
+    """
     operands, parameters = call.operands, given(*call.activation.learnable)
     x, routing, scale, w_in, w_out, *_ = operands
     if not (call.rows and w_in.numel() and w_out.numel()):
@@ -64,14 +65,19 @@ def make_plan(call: ExpertsCall, backend: str) -> Plan | None:
         return None
     parameters = numbered("parameter", given(*call.activation.learnable))
     run = recipe.bind([*ExpertOperands._fields, *parameters, "y"], call.operands.x.device)
-    shape, presorted, count = call.result_shape, call.presorted, len(_STREAMED)
+    shape, presorted = call.result_shape, call.presorted
 
     def plan(tensors: Any) -> list[Tensor]:
-        x, routing, scale = (t if t is None else as_dense(t) for t in tensors[:count])
+        x, routing, scale, *others = tensors
+        x, routing, scale = (
+            as_dense(x),
+            as_dense(routing),
+            scale if scale is None else as_dense(scale),
+        )
         if presorted:
             check_offsets(routing, len(x))
         y = x.new_empty(shape)
-        run((x, routing, scale, *tensors[count:], y))
+        run((x, routing, scale, *others, y))
         return [y]
 
     return plan

@@ -17,6 +17,8 @@ from fused_act.ops.definition import find_op
 from fused_act.ops.encoding import DecodedActivation
 from fused_act.ops.gemm.call import Named, operands_of
 
+_NONE: Named = {}
+
 
 class GroupedGemm(NamedTuple):
     """The tensors of one GEMM over groups of rows, in the names by which its kernel finds them."""
@@ -24,10 +26,10 @@ class GroupedGemm(NamedTuple):
     a: Named  # (R, K), one for each segment
     b: Sequence[Named]  # for each segment: one or two (E, N, K), or a packed one
     outputs: Named
-    biases: Named = {}  # (E, N)
-    saved: Named = {}
-    parameters: Named = {}
-    scales: Named = {}  # (R,)
+    biases: Named = _NONE  # (E, N)
+    saved: Named = _NONE
+    parameters: Named = _NONE
+    scales: Named = _NONE  # (R,)
 
     @property
     def tensors(self) -> dict[str, Tensor]:
@@ -152,7 +154,7 @@ class GroupedGemms:
         )
 
         def problem() -> GroupedGemmProblem:
-            epilogue = plain_epilogue(result, *result.shape, scaled=scales is not None)
+            epilogue = plain_epilogue(result, self.rows, result.shape[1], scaled=scales is not None)
             return gemm.problem(epilogue, tokens is not None)
 
         if self._launch(label, gemm.tensors, problem) is not None:
@@ -197,7 +199,7 @@ class GroupedGemms:
         if transposed:
             return self.weight_gradient(label, rows, grad, gathered, False).mT
         (m, n), tokens = (grad.shape[1], rows.shape[1]), self.routing.tokens
-        result = grad.new_empty((len(self.routing.bounds) - 1, m, n))
+        result = grad.new_empty(shape := (len(self.routing.bounds) - 1, m, n))
 
         def problem() -> GroupedGemmProblem:
             a, b = (
@@ -206,9 +208,11 @@ class GroupedGemms:
             return GroupedGemmProblem(
                 plain_epilogue(grad, m, n),
                 (Segment(a, (b,), self.rows),),
-                *[()] * 3,
+                biases=(),
+                saved=(),
+                parameters=(),
                 outputs=(Operand("result", 0, (n, 1, m * n), True, grad.dtype),),
-                groups=len(result),
+                groups=shape[0],
                 along_k=True,
                 gathered=None if tokens is None else "a" if gathered is grad else "b",
                 tf32=_allows_tf32(grad.dtype),
@@ -244,7 +248,9 @@ class GroupedGemms:
             # The op sums over all rows. So the tail gets no gradient, and an input that is valid.
             self.router.clear_tail(inner, bounds)
             row = torch.arange(self.rows, device=grad.device)
-            saved = [t[torch.where(row < bounds[-1], row, 0)] for t in saved]
+            scales, *saved = (
+                t[torch.where(row < bounds[-1], row, 0)] for t in given(scales, *saved)
+            )
         results = activation.backward(
             inner,
             saved,

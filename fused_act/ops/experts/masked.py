@@ -4,6 +4,7 @@ Each expert computes every token, and masks those of the others. So it is for co
 """
 
 import dataclasses
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -50,7 +51,7 @@ def backward(call: ExpertsCall) -> list[Tensor]:
             name: t.view_as(t) if t.requires_grad else t.detach().requires_grad_()
             for name, t in call.needed.items()
         }
-        tensors = differentiable | leaves
+        tensors: dict[str, Any] = differentiable | leaves
         operands = call.operands._replace(**{name: tensors.pop(name) for name in DIFFERENTIABLE})
         activation = call.activation.with_learnable(given(*tensors.values()))
         result = forward(dataclasses.replace(call, operands=operands, activation=activation))

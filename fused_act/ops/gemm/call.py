@@ -140,7 +140,9 @@ def operands_of(epilogue: PointwiseProblem, tensors: Named, dim: int) -> tuple[O
     """N lies along ``dim``. A packed tensor gives two operands."""
     found = []
     for name, tensor in tensors.items():
-        views: Tensors = [tensor.view(-1, tensor.shape[-1]) if dim else tensor]
+        views: Tensors = [
+            tensor.view(math.prod(tensor.shape[:-1]), tensor.shape[-1]) if dim else tensor
+        ]
         if epilogue.layout and tensor.shape[dim] != epilogue.shape[1]:
             halves = split(views[0].movedim(dim, -1), epilogue.layout)
             views = [half.movedim(-1, dim) for half in halves]

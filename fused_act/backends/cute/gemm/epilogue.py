@@ -15,7 +15,7 @@ import torch
 from cutlass import Float32, Int32, Int64, Uint32, cute
 
 from fused_act.backends.cute.arithmetic import Arithmetic, Lanes
-from fused_act.backends.cute.gemm import fragments, tma
+from fused_act.backends.cute.gemm import fragments, groups, tma
 from fused_act.backends.cute.gemm.arguments import GemmShape, KernelOperand, NamedArguments
 from fused_act.backends.cute.gemm.fragments import MMA_M, ROWS, Words
 from fused_act.backends.cute.gemm.reductions import ColumnSums, RowSums
@@ -37,6 +37,7 @@ class EpilogueTensors(NamedTuple):
     biases: list[Any]
     column_sums: list[Any]
     row_sums: list[Any]
+    scales: list[Any]  # one, or none
 
 
 @dataclass(frozen=True)
@@ -55,6 +56,9 @@ class Epilogue:
     stored_results: tuple[int, ...]
     column_sums: Sums
     row_sums: Sums
+    scales: KernelOperand | None = None  # (M,), for math that is scaled
+    interleaved: bool = False  # whether gate and up alternate in the accumulators' columns
+    store_slots: int = 1
 
     @property
     def chunk(self) -> tma.Box:
@@ -70,8 +74,9 @@ class Epilogue:
 
     @property
     def staging_bytes(self) -> int:
-        """A warp stages one chunk on its way out, and then those on their way in."""
-        return self.chunk.bytes * (_parts(self.stores) + self.load_slots * _parts(self.loads))
+        """A warp stages the chunks on their way out, and then those on their way in."""
+        outgoing = self.store_slots * _parts(self.stores)
+        return self.chunk.bytes * (outgoing + self.load_slots * _parts(self.loads))
 
     @property
     def strips(self) -> int:
@@ -96,6 +101,28 @@ class Epilogue:
             [arguments.vector(bias, n) for bias in self.biases],
             [arguments.partials(o, height, n, strides[o.name]) for _, o in self.column_sums],
             [arguments.partials(o, count, m, Int64(m)) for _, o in self.row_sums],
+            [arguments.vector(self.scales, m)] if self.scales else [],
+        )
+
+    def part_of(self, tensors: EpilogueTensors, group: Any) -> EpilogueTensors:
+        """The tensors as a dense GEMM of the group alone would have them."""
+
+        def moved(tensor: Any, offset: Any, shape: Any) -> Any:
+            layout = cute.make_layout(shape, stride=tensor.stride)
+            return cute.make_tensor(cute.domain_offset(offset, tensor).iterator, layout)
+
+        height = WARPS * ((group.size - 1) // self.tile_m + 1)
+        return EpilogueTensors(
+            [o.part_of(each, group) for o, each in zip(self.loads, tensors.loads)],
+            [o.part_of(each, group) for o, each in zip(self.stores, tensors.stores)],
+            tensors.parameters,
+            [groups.part_of("stacked", bias, group) for bias in tensors.biases],
+            [
+                moved(t, (WARPS * group.first_tile, 0), (height, t.shape[1]))
+                for t in tensors.column_sums
+            ],
+            [moved(t, (0, group.start), (t.shape[0], group.size)) for t in tensors.row_sums],
+            [moved(t, (group.start,), (group.size,)) for t in tensors.scales],
         )
 
 
@@ -114,7 +141,7 @@ class WarpTile:
     earlier_tiles: Any  # of this warp. They decide the phases of its barriers.
 
     def start(self) -> None:
-        """Asks for the biases, each scalar parameter and the first chunks, before the mainloop."""
+        """Asks for biases, scalars, scales and the first chunks, before the mainloop."""
         pairs = zip(self.tensors.parameters, self.epilogue.parameters)
         self._held = [vector[0].to(Float32) if p.scalar else vector for vector, p in pairs]
         # Each lane holds one of every 32 columns, since the accumulators leave few registers.
@@ -124,6 +151,10 @@ class WarpTile:
             for bias in self.tensors.biases
             for column in range(0, self.epilogue.tile_n, 32)
         ]
+        # And each lane holds the scale of one of the warp's rows.
+        lane = cute.arch.lane_idx()
+        row = cutlass.min(self._first_row(0) + lane // ROWS * MMA_M + lane % ROWS, self.shape.m - 1)
+        self._scales = [scales[row] for scales in self.tensors.scales]
         if self.epilogue.loads:
             self._request_first_chunks()
 
@@ -143,18 +174,25 @@ class WarpTile:
             sums.write(partials, self.index[1], self._first_row(0))
 
     def _add_biases(self, accumulators: Any) -> None:
-        """Of every 8 columns, a thread has two neighbours."""
-        first = 2 * (cute.arch.lane_idx() % 4)
+        """Of every 8 columns of the accumulators, a thread has two neighbours."""
+        quad = cute.arch.lane_idx() % 4
         for block, held in enumerate(self._biases):
-            for group, i in itertools.product(range(4), range(2)):
-                value = cute.arch.shuffle_sync(held.to(Float32), first + (8 * group + i))
-                own = accumulators[(i, None, 4 * block + group), None, 0]
+            part, first = divmod(block, self.epilogue.tile_n // 32)
+            for j in range(8):
+                if self.epilogue.interleaved:
+                    lane, i, run = quad + 4 * j, part, 8 * first + j
+                else:
+                    lane, i, run = 2 * quad + (j // 2 * 8 + j % 2), j % 2, 4 * block + j // 2
+                value = cute.arch.shuffle_sync(held.to(Float32), lane)
+                own = accumulators[(i, None, run), None, 0]
                 own.store(own.load() + value)
 
     def _in_chunk_order(self, accumulators: Any) -> Any:
         """Returns words by (position, part, chunk). Gate and up lie side by side in the tile."""
         epilogue, corners = self.epilogue, fragments.corners(self.epilogue.chunk)
         words = fragments.packed(fragments.items(accumulators), epilogue.dtype)
+        if epilogue.interleaved:
+            words = _side_by_side(words, epilogue.tile_n)
         parts = len(words) // (epilogue.chunks * len(corners))
         queue = cute.make_rmem_tensor((len(corners), parts, epilogue.chunks), Int32)
         blocks = range(0, epilogue.tile_m // WARPS, ROWS)
@@ -186,7 +224,8 @@ class WarpTile:
             saved = self._receive(chunk)
             own = [fragments.unpacked(part, epilogue.dtype) for part in words]
             # In a backward the accumulator is the incoming gradient, which the math takes last.
-            operands = saved + parameters + own if saved else own + parameters
+            others = parameters + self._scale_lanes(down)
+            operands = saved + others + own if saved else own + others
             results = epilogue.arithmetic(operands, self.scalars)
             for by_column, (i, _) in zip(column_sums, epilogue.column_sums):
                 by_column.add(results[i], self.shape.m - self._first_row(down))
@@ -205,6 +244,16 @@ class WarpTile:
             else fragments.by_column(held, column, chunk)
             for held, operand in zip(self._held, self.epilogue.parameters)
         ]
+
+    def _scale_lanes(self, down: int) -> list[Lanes]:
+        chunk, lanes = self.epilogue.chunk, []
+        for held in self._scales:
+            first = down * chunk.rows + cute.arch.lane_idx() // 4
+            own = {
+                row: cute.arch.shuffle_sync(held, first + row) for row in range(0, chunk.rows, 8)
+            }
+            lanes.append([own[row] for row, _ in fragments.corners(chunk) for _ in range(2)])
+        return lanes
 
     def _first_column(self, strip: Any) -> Any:
         return self.index[1] * self.epilogue.tile_n + strip * self.epilogue.chunk.columns
@@ -231,7 +280,7 @@ class WarpTile:
         epilogue = self.epilogue
         position = Uint32(self.earlier_tiles * epilogue.chunks + chunk)
         slot, phase = Int32(position % _LOAD_SLOTS), position // _LOAD_SLOTS % 2
-        first = _parts(epilogue.stores) + slot * _parts(epilogue.loads)
+        first = epilogue.store_slots * _parts(epilogue.stores) + slot * _parts(epilogue.loads)
         return self._buffers(first, epilogue.loads), tma.barrier_at(self.barriers, slot), phase
 
     def _request(self, chunk: Any) -> None:
@@ -264,9 +313,14 @@ class WarpTile:
         dtypes = [matrix.dtype for matrix in stores for _ in range(matrix.parts)]
         rounded = map(fragments.packed, results, dtypes[len(preactivations) :])
         parts = iter([*preactivations, *rounded])
-        buffers = self._buffers(0, stores)
-        # The last chunk has had the time of this one's arithmetic to leave.
-        tma.wait_for_stores()
+        slots, position = (
+            self.epilogue.store_slots,
+            self.earlier_tiles * self.epilogue.chunks + chunk,
+        )
+        slot = Int32(Uint32(position) % slots) if slots > 1 else 0
+        buffers = self._buffers(slot * _parts(stores), stores)
+        # The slot's last chunk has had the time of this one's arithmetic to leave.
+        tma.wait_for_stores(but=slots - 1)
         cute.arch.sync_warp()
         for matrix, (box, address) in zip(stores, buffers):
             fragments.write(box, address, list(itertools.islice(parts, matrix.parts)))
@@ -274,6 +328,16 @@ class WarpTile:
         for tensor_map, (box, address) in zip(self.tensors.stores, buffers):
             box.store(tensor_map, self._box_index(chunk), address)
         cute.arch.cp_async_bulk_commit_group()
+
+
+def _side_by_side(words: Words, tile_n: int) -> Words:
+    """Reorders each 64 rows' words, from alternating gates and ups to all gates and all ups."""
+    ordered = []
+    for block in range(0, len(words), tile_n // 2):
+        firsts = (block + run + row for run in range(0, tile_n // 2, 4) for row in range(2))
+        gates, ups = zip(*(fragments.deinterleaved(words[i], words[i + 2]) for i in firsts))
+        ordered += [*gates, *ups]
+    return ordered
 
 
 def _move_up(queue: Any, strips: int) -> None:

@@ -76,6 +76,20 @@ def write(box: Box, address: Any, parts: list[Words]) -> None:
             _ptx(_STORE_PAIR, 0, at, *_transposed(gates, ups))
 
 
+def deinterleaved(first: Any, second: Any) -> Words:
+    """From the (gate, up) words of two runs of four columns, to the gates' word and the ups'.
+
+    Lane q of a quad has column q of each run, and needs columns 2q and 2q + 1 of the eight.
+    """
+    lane = cute.arch.lane_idx()
+    odd, upper = lane % 2 == 1, lane % 4 >= 2
+    source = lane - lane % 4 + lane % 2 * 2 + lane // 2 % 2
+    one = cute.arch.shuffle_sync(Int32(cutlass.select_(odd, second, first)), source)
+    other = cute.arch.shuffle_sync(Int32(cutlass.select_(odd, first, second)), source ^ 1)
+    swap = Int32(cutlass.select_(upper, Int32(0x4444), Int32(0)))
+    return [Int32(cute.arch.prmt(one, other, swap ^ selector)) for selector in (0x5410, 0x7632)]
+
+
 def _matrix_rows(box: Box, address: Any) -> list[Any]:
     """For every four words, the 16 bytes that this lane names to ldmatrix or stmatrix."""
     lane = cute.arch.lane_idx()

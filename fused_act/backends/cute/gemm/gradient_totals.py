@@ -1,6 +1,6 @@
 """The backward GEMM, followed by the launch that adds up its epilogue's partial sums."""
 
-from fused_act.backends.cute.gemm import kernel, tiles
+from fused_act.backends.cute.gemm import declaration, tiles
 from fused_act.backends.launches import Growing, Recipe
 from fused_act.backends.problems import GemmProblem
 from fused_act.backends.triton import totals
@@ -14,4 +14,4 @@ def prepare(problem: GemmProblem) -> Recipe:
     shapes |= {sums.name: (every_row, 1) for _, sums in problem.row_sums}
     matrices = [totals.Partials(name, *shapes[name], *problem.totals[name]) for name in shapes]
     rest = totals.recipe(problem.pointwise, matrices)
-    return Recipe([*kernel.prepare(problem).steps, *rest.steps], rest.scratch)
+    return Recipe([*declaration.prepare(problem).steps, *rest.steps], rest.scratch)

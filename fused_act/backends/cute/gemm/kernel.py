@@ -1,9 +1,9 @@
 """The GEMM's kernel: persistent and warp-specialised, with consumers in ping-pong.
 
-A block has three or four warpgroups, and the scheduler gives it its tiles. One warp of the last
-warpgroup, the producer, runs the loader. The others take turns at the mainloop, each with a whole
-tile of its own, so that epilogues run while another consumer has the tensor cores. Cooperative
-consumers instead split every tile.
+A block has three or four warpgroups, and the scheduler gives it its tiles. The last warpgroup, the
+producer, runs the loader. The others take turns at the mainloop, each with a whole tile of its own,
+so that epilogues run while another consumer has the tensor cores. Cooperative consumers instead
+split every tile.
 """
 
 from dataclasses import dataclass
@@ -13,18 +13,20 @@ import cutlass
 from cutlass import Int32, cute
 
 from fused_act.backends.cute import dsl
-from fused_act.backends.cute.arithmetic import Arithmetic
 from fused_act.backends.cute.gemm import loader, tiles, tma
-from fused_act.backends.cute.gemm.arguments import GemmShape, KernelOperand, NamedArguments
+from fused_act.backends.cute.gemm.arguments import GemmShape, NamedArguments
 from fused_act.backends.cute.gemm.epilogue import Epilogue, WarpTile
 from fused_act.backends.cute.gemm.mainloop import Mainloop
 from fused_act.backends.cute.gemm.pipeline import KernelSegment, Pipeline
-from fused_act.backends.cute.gemm.scheduler import TileScheduler, steps_of
+from fused_act.backends.cute.gemm.scheduler import (
+    DepthGroupScheduler,
+    RowGroupScheduler,
+    TileScheduler,
+)
 from fused_act.backends.cute.gemm.tiles import WARPS
-from fused_act.backends.launches import Growing, Recipe
-from fused_act.backends.problems import GemmProblem, Operand, Segment
 
-_CONSUMER_REGISTERS, _PRODUCER_REGISTERS = {2: 240, 3: 160}, 24  # by the number of consumers
+# A consumer's and the producer's registers, by the consumers' number and whether there are groups.
+_REGISTERS = {(2, False): (240, 24), (2, True): (232, 40), (3, False): (160, 24)}
 _SHARED_BYTES = 227 * 1024
 _BARRIERS_BYTES = 1024
 
@@ -38,6 +40,11 @@ class GemmKernel:
     epilogue: Epilogue
     address_names: tuple[str, ...]
     integer_names: tuple[str, ...]
+
+    @property
+    def grouping(self) -> Any:
+        """Whether groups divide A's rows or its columns."""
+        return self.segments[0].a.grouping
 
     @property
     def stage_bytes(self) -> int:
@@ -56,10 +63,17 @@ class GemmKernel:
         arguments = NamedArguments(dict(zip(self.address_names, addresses)), named)
         m, n = Int32(named["m"]), Int32(named["n"])
         ks = tuple(Int32(named[f"k{i}"]) for i in range(len(self.segments)))
-        maps = [loader.bind(segment, arguments, m, n, k) for segment, k in zip(self.segments, ks)]
+        b_rows = 2 * n if self.epilogue.interleaved else n
+        maps = [
+            loader.bind(segment, arguments, m, b_rows, k) for segment, k in zip(self.segments, ks)
+        ]
         tensors = self.epilogue.bind(arguments, m, n)
-        dsl.name_in_profiles(GemmKernel._kernel, f"{self.epilogue.arithmetic.math.name}_gemm")
-        self._kernel(maps, tensors, GemmShape(m, n, ks, Int32(named["band"])), scalars).launch(
+        fields = [name for name in ("tiles", "tile_bounds", "bounds") if name in self.address_names]
+        routing = [*map(arguments.indices, fields), Int32(named["groups"])] if fields else []
+        kind = {None: "gemm", "rows": "grouped_gemm", "columns": "weight_gradient"}[self.grouping]
+        dsl.name_in_profiles(GemmKernel._kernel, f"{self.epilogue.arithmetic.math.name}_{kind}")
+        shape = GemmShape(m, n, ks, Int32(named["band"]))
+        self._kernel(maps, tensors, shape, scalars, routing).launch(
             grid=[Int32(named["blocks"])],
             block=[32 * WARPS * (self.tile.consumers + 1)],
             cluster=[self.tile.cluster, 1, 1],
@@ -70,22 +84,27 @@ class GemmKernel:
         )
 
     @cute.kernel
-    def _kernel(self, maps: Any, tensors: Any, shape: Any, scalars: Any) -> None:
-        _ThreadBlock(self, maps, tensors, shape, scalars).run()
+    def _kernel(self, maps: Any, tensors: Any, shape: Any, scalars: Any, routing: Any) -> None:
+        _ThreadBlock(self, maps, tensors, shape, scalars, routing).run()
 
 
 class _ThreadBlock:
     """The device's code."""
 
-    def __init__(self, gemm: GemmKernel, maps: Any, tensors: Any, shape: Any, scalars: Any) -> None:
+    def __init__(
+        self, gemm: GemmKernel, maps: Any, tensors: Any, shape: Any, scalars: Any, routing: Any
+    ) -> None:
+        self._maps, self._routing = maps, routing
+        self._gemm, self._shape, gathers = gemm, shape, gemm.segments[0].gathers
         self._epilogue, self._tensors, self._scalars = gemm.epilogue, tensors, scalars
         self._warp = cute.arch.make_warp_uniform(cute.arch.warp_idx())
         self._tile = tile = gemm.tile
         consumer = self._warp // WARPS
         self._turn = Int32(0) if tile.cooperative else consumer
         self._share = consumer if tile.cooperative else 0
-        self._turns, self._consumer_warps = tile.consumers // tile.sharers, tile.consumers * WARPS
-        self._shape, self._steps = shape, steps_of(shape)
+        self._turns, self._consumer_warps = tile.turns, tile.consumers * WARPS
+        self._producer_warps = WARPS if gathers else 1
+        self._registers = _REGISTERS[tile.consumers, gemm.grouping is not None]
 
         # Shared memory holds the stages, each consumer warp's staging area, and the barriers. Its
         # address is made opaque, or the mainloop would read a special register in every step.
@@ -94,11 +113,10 @@ class _ThreadBlock:
         self._staging = start + gemm.stages * gemm.stage_bytes
         barriers = self._staging + self._consumer_warps * gemm.epilogue.staging_bytes
 
+        fillers = 1 + 32 * WARPS * gathers
         self._pipeline = Pipeline(
-            gemm.stages, gemm.stage_bytes, tile.cluster, tile.sharers, start, barriers
+            gemm.stages, gemm.stage_bytes, tile.cluster, tile.sharers, fillers, start, barriers
         )
-        self._scheduler = TileScheduler(gemm.tile, gemm.epilogue.tile_n, shape)
-        self._loader = loader.TmaLoader(self._pipeline, gemm.segments, maps, shape)
         self._mainloop = Mainloop(self._pipeline, gemm.segments, self._share)
 
     @cute.jit
@@ -113,12 +131,31 @@ class _ThreadBlock:
         cute.arch.griddepcontrol_wait()
 
         if self._warp < self._consumer_warps:
-            cute.arch.setmaxregister_increase(_CONSUMER_REGISTERS[self._tile.consumers])
+            cute.arch.setmaxregister_increase(self._registers[0])
+            self._schedule()
             self._consume()
         else:
-            cute.arch.setmaxregister_decrease(_PRODUCER_REGISTERS)
-            if self._warp == self._consumer_warps:
+            cute.arch.setmaxregister_decrease(self._registers[1])
+            if self._warp < self._consumer_warps + self._producer_warps:
                 self._produce()
+
+    def _schedule(self) -> None:
+        """Each role does this for itself, or it would have to fit the producer's registers."""
+        gemm, routing = self._gemm, self._routing
+        sizes = gemm.tile, gemm.epilogue.tile_n, self._shape
+        if gemm.grouping is None:
+            self._scheduler = TileScheduler(*sizes)
+        elif gemm.grouping == "rows":
+            self._scheduler = RowGroupScheduler(*sizes, routing)
+        else:
+            self._scheduler = DepthGroupScheduler(*sizes, routing, gemm.segments[0].b[0].gathered)
+
+    def _load(self, stage: Any, phase: Any) -> Any:
+        self._schedule()
+        parts = self._pipeline, self._gemm.segments, self._maps, self._shape, self._scheduler
+        if self._gemm.segments[0].gathers:
+            return loader.GatheringLoader(*parts, warp=self._warp % WARPS).run(stage, phase)
+        return loader.TmaLoader(*parts).run(stage, phase)
 
     def _epilogue_barriers(self, warp: Any) -> Any:
         """The address of a warp's barriers. They follow the pipeline's, which has two a stage."""
@@ -132,11 +169,8 @@ class _ThreadBlock:
 
     @cute.jit
     def _produce(self) -> None:
-        scheduler = self._scheduler
-        stage, phase = Int32(0), Int32(1)  # so that the first pass finds every stage empty
-        for number in cutlass.range(scheduler.first, scheduler.end, scheduler.stride, unroll=1):
-            index = self._scheduler.locate(number)
-            stage, phase = self._loader.load_tile(index, self._steps, stage, phase)
+        # The phase is such that the first pass finds every stage empty.
+        stage, phase = self._load(Int32(0), Int32(1))
         # The block must outlive its neighbour's last signals to it.
         for _ in cutlass.range(self._pipeline.stages, unroll=1):
             cute.arch.mbarrier_wait(self._pipeline.empty(stage), phase)
@@ -144,23 +178,30 @@ class _ThreadBlock:
 
     @cute.jit
     def _consume(self) -> None:
-        scheduler, steps = self._scheduler, sum(self._steps)
+        scheduler = self._scheduler
         first = scheduler.first + self._turn * scheduler.stride
-        position = self._turn * steps  # in the ring, where each skips the others' stages
+        # In the ring, where each consumer skips the others' stages.
+        position = scheduler.steps_from(scheduler.first, self._turn)
         finished = Int32(0)
         for number in cutlass.range(first, scheduler.end, self._turns * scheduler.stride, unroll=1):
             position %= 2 * self._pipeline.stages
             self._work_on_tile(number, position, finished)
-            position, finished = position + self._turns * steps, finished + 1
+            position, finished = (
+                position + self._scheduler.steps_from(number, self._turns),
+                finished + 1,
+            )
         tma.wait_for_stores()
 
     def _work_on_tile(self, number: Any, position: Any, finished: Any) -> None:
-        row, column = self._scheduler.locate(number)
+        place, shape = self._scheduler.locate(number), self._shape
+        row, column, group, _ = place
+        if self._gemm.grouping == "rows":
+            shape = shape._replace(m=group.size)
         tile = WarpTile(
             self._epilogue,
-            self._tensors,
+            self._tensors if group is None else self._epilogue.part_of(self._tensors, group),
             self._scalars,
-            self._shape,
+            shape,
             self._staging + self._warp * self._epilogue.staging_bytes,
             self._epilogue_barriers(self._warp),
             self._warp % WARPS,
@@ -169,15 +210,15 @@ class _ThreadBlock:
         )
         tile.start()
         accumulators = self._mainloop.make_accumulators()
-        self._multiply_in_turn(accumulators, number, position)
+        self._multiply_in_turn(accumulators, number, self._scheduler.steps_of(place), position)
         tile.finish(accumulators)
 
     @cute.jit
-    def _multiply_in_turn(self, accumulators: Any, number: Any, position: Any) -> None:
+    def _multiply_in_turn(self, accumulators: Any, number: Any, steps: Any, position: Any) -> None:
         stage, phase = position % self._pipeline.stages, position // self._pipeline.stages
         if (number > self._scheduler.first) & (self._turns > 1):
             cute.arch.barrier(**_turn_of(self._turn))
-        stage = self._mainloop.multiply(accumulators, self._steps, stage, phase)
+        stage = self._mainloop.multiply(accumulators, steps, stage, phase)
         if (number + self._scheduler.stride < self._scheduler.end) & (self._turns > 1):
             cute.arch.barrier_arrive(**_turn_of((self._turn + 1) % self._turns))
         self._mainloop.finish(stage)
@@ -185,63 +226,3 @@ class _ThreadBlock:
 
 def _turn_of(consumer: Any) -> dict[str, Any]:
     return {"barrier_id": 1 + consumer, "number_of_threads": 2 * 32 * WARPS}
-
-
-def _arithmetic_of(problem: GemmProblem) -> Arithmetic:
-    arithmetic, dtype = dsl.arithmetic_of(problem.pointwise), problem.pointwise.dtype
-    if arithmetic.math.variant.formula.built_in and {o.dtype for o in problem.outputs} == {dtype}:
-        return Arithmetic(arithmetic.math, arithmetic.target._replace(shortcuts_for=dtype))
-    return arithmetic
-
-
-def prepare(problem: GemmProblem) -> Recipe:
-    pointwise, tile = problem.pointwise, tiles.choose(problem)
-    m, n = pointwise.shape
-    resident = problem.processors // tile.cluster * tile.cluster
-    blocks = min(tiles.blocks_needed(problem, tile), resident)
-    integers = {"blocks": blocks, "m": Growing(m), "n": n}
-    operands: dict[str, Operand] = {}
-    integers["band"] = tiles.band(problem, tile)
-
-    def declare_address(role: str, operand: Operand, **layout: Any) -> KernelOperand:
-        # It is named after its role, so that ops with other names for it share the kernel.
-        name = f"{role}_{len(operands)}"
-        operands[name] = operand
-        return KernelOperand(name, operand.dtype, **layout)
-
-    def declare(role: str, operand: Operand, **layout: Any) -> KernelOperand:
-        declared = declare_address(role, operand, **layout)
-        integers[declared.name] = operand.strides[declared.transposed]
-        return declared
-
-    def declare_segment(i: int, segment: Segment) -> KernelSegment:
-        integers[f"k{i}"] = segment.k
-        a, transposed = declare("a", segment.a), not segment.b_is_dense_along(1, n)
-        b = tuple(declare("b", each, transposed=transposed) for each in segment.b)
-        return KernelSegment(a, b, tile)
-
-    def declare_matrices(role: str, halves: tuple[Operand, ...]) -> tuple[KernelOperand, ...]:
-        """An interleaved gate and up move together, from the gate's address."""
-        whole = [half for half in halves if half.strides[1] == 1 or not half.offset]
-        return tuple(declare(role, matrix, parts=matrix.strides[1]) for matrix in whole)
-
-    segments = tuple(declare_segment(*pair) for pair in enumerate(problem.segments))
-    epilogue = Epilogue(
-        _arithmetic_of(problem),
-        pointwise.dtype,
-        tile.m // tile.sharers,
-        tile.n // problem.accumulators,
-        loads=declare_matrices("saved", problem.saved),
-        stores=declare_matrices("output", problem.outputs),
-        parameters=tuple(declare("param", p, scalar=not p.strides[0]) for p in problem.parameters),
-        biases=tuple(declare("bias", bias) for bias in problem.biases),
-        stores_preactivations=problem.stores_preactivations,
-        stored_results=problem.stored_results,
-        column_sums=tuple(
-            (i, declare("sums", sums, parts=sums.strides[1])) for i, sums in problem.column_sums
-        ),
-        row_sums=tuple((i, declare_address("sums", sums)) for i, sums in problem.row_sums),
-    )
-    kernel = GemmKernel(tile, segments, epilogue, tuple(operands), tuple(integers))
-    places, values = [operand.place for operand in operands.values()], list(integers.values())
-    return Recipe([dsl.step(kernel, places, values, pointwise.scalars, pointwise.device)])

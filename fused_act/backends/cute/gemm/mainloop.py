@@ -80,7 +80,9 @@ def _mma(segment: KernelSegment) -> Any:
         Float32,
         (MMA_M, segment.tile.n, _MMA_K),
         warpgroup.OperandSource.SMEM,
-        OperandMajorMode.K,
-        OperandMajorMode.MN if segment.b_box.transposed else OperandMajorMode.K,
+        *(
+            OperandMajorMode.MN if operand.transposed else OperandMajorMode.K
+            for operand in (segment.a, segment.b[0])
+        ),
     )
     return cute.make_tiled_mma(operation)

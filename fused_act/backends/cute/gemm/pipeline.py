@@ -20,12 +20,25 @@ class KernelSegment(NamedTuple):
 
     @property
     def a_box(self) -> tma.Box:
-        return tma.Box(self.a.dtype, self.tile.m, TILE_K)
+        """A gathered B cannot be multicast, so the cluster then lies along N and shares A."""
+        cluster = self.tile.cluster if self.b[0].gathered else 1
+        return tma.Box(self.a.dtype, self.tile.m, TILE_K, self.a.transposed, cluster)
 
     @property
     def b_box(self) -> tma.Box:
         b, n = self.b[0], self.tile.n // len(self.b)
-        return tma.Box(b.dtype, n, TILE_K, b.transposed, self.tile.cluster)
+        return tma.Box(b.dtype, n, TILE_K, b.transposed, 1 if b.gathered else self.tile.cluster)
+
+    @property
+    def boxes(self) -> list[tuple[KernelOperand, tma.Box, int]]:
+        """Each operand with its box, and with that box's offset in a stage."""
+        a_box, b_box = self.a_box, self.b_box
+        b = [(each, b_box, a_box.bytes + i * b_box.bytes) for i, each in enumerate(self.b)]
+        return [(self.a, a_box, 0), *b]
+
+    @property
+    def gathers(self) -> bool:
+        return self.a.gathered or self.b[0].gathered
 
 
 @dataclass
@@ -36,12 +49,13 @@ class Pipeline:
     stage_bytes: int
     cluster: int
     sharers: int  # the consumers in a block that read each stage
+    fillers: int  # the arrivals that fill a stage: TMA's, and one for each thread that gathers
     start: Any  # addresses in shared memory
     barriers: Any
 
     def initialise(self) -> None:
         for stage in range(self.stages):
-            cute.arch.mbarrier_init(self.full(stage), 1)
+            cute.arch.mbarrier_init(self.full(stage), self.fillers)
             cute.arch.mbarrier_init(self.empty(stage), WARPS * self.sharers * self.cluster)
 
     def address(self, stage: Any) -> Any:

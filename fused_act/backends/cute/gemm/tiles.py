@@ -21,6 +21,11 @@ class GemmTile(NamedTuple):
         """How many consumers work on one tile."""
         return self.consumers if self.cooperative else 1
 
+    @property
+    def turns(self) -> int:
+        """How many tiles a block works on at once."""
+        return self.consumers // self.sharers
+
 
 # For a backward whose epilogue takes longer than its K loop. Two epilogues then run at once.
 THREE_CONSUMERS = GemmTile(128, 128, 2, consumers=3)

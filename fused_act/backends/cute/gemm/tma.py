@@ -4,7 +4,7 @@ from typing import Any, NamedTuple
 
 import cutlass
 import torch
-from cutlass import Int16, cute
+from cutlass import Int16, Int32, cute
 from cutlass.cute.nvgpu import cpasync, warpgroup
 
 from fused_act.backends.cute.dsl import DTYPES
@@ -60,20 +60,26 @@ class Box(NamedTuple):
         return atom, coordinates
 
     # One whole warp calls each of these. ``index`` counts in boxes.
-    def load(self, tensor_map: Any, index: Any, address: Any, barrier: Any) -> None:
-        target, source = self._partition(tensor_map, index, address)
-        receivers = {"mcast_mask": Int16((1 << self.cluster) - 1)} if self.cluster > 1 else {}
-        cute.copy(tensor_map[0], source, target, tma_bar_ptr=barrier, **receivers)
+    def load(
+        self, tensor_map: Any, index: Any, address: Any, barrier: Any, alone: bool = False
+    ) -> None:
+        """A block that is ``alone`` in needing the box fetches every share, and keeps it."""
+        own = cute.arch.block_idx_in_cluster() if self.cluster > 1 else 0
+        mask = Int32(1) << own if alone else (1 << self.cluster) - 1
+        receivers = {"mcast_mask": Int16(mask)} if self.cluster > 1 else {}
+        for share in range(self.cluster) if alone else [own]:
+            target, source = self._partition(tensor_map, index, address, share)
+            cute.copy(tensor_map[0], source, target, tma_bar_ptr=barrier, **receivers)
 
     def store(self, tensor_map: Any, index: Any, address: Any) -> None:
-        cute.copy(tensor_map[0], *self._partition(tensor_map, index, address))
+        cute.copy(tensor_map[0], *self._partition(tensor_map, index, address, 0))
 
-    def _partition(self, tensor_map: Any, index: Any, address: Any) -> Any:
-        """This block's share of the box, in shared and in global memory."""
+    def _partition(self, tensor_map: Any, index: Any, address: Any, share: Any) -> Any:
+        """One block's share of the box, in shared and in global memory."""
         atom, coordinates = tensor_map
         return cpasync.tma_partition(
             atom,
-            cute.arch.block_idx_in_cluster() if self.cluster > 1 else 0,
+            share,
             cute.make_layout(self.cluster),
             cute.group_modes(self.shared(address), 0, 2),
             cute.group_modes(cute.local_tile(coordinates, (self.rows, self.columns), index), 0, 2),
@@ -103,9 +109,9 @@ def expect(barrier: Any, size: int) -> None:
         cute.arch.mbarrier_arrive_and_expect_tx(barrier, size)
 
 
-def wait_for_stores() -> None:
-    """Waits until TMA has read their source in shared memory."""
-    cute.arch.cp_async_bulk_wait_group(0, read=True)
+def wait_for_stores(but: int = 0) -> None:
+    """Waits until TMA has read the source in shared memory of all but the last groups."""
+    cute.arch.cp_async_bulk_wait_group(but, read=True)
 
 
 def fence() -> None:

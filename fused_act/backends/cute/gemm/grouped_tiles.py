@@ -1,0 +1,50 @@
+"""Which grouped problems the GEMM takes, and with what tile. No rule looks at the row count."""
+
+from fused_act.backends.cute.gemm.tiles import COOPERATIVE, WARPS, GemmTile
+from fused_act.backends.grouping import GroupedGemmProblem
+from fused_act.backends.problems import VECTOR, Operand, Segment
+
+WIDE, SQUARE = GemmTile(128, 192, 2), GemmTile(128, 128, 2)
+BAND = 16  # of a weight's gradient, in tiles
+
+
+def weights_of(problem: GroupedGemmProblem, segment: Segment) -> tuple[Operand, ...]:
+    """TMA needs one dense dimension. If gate and up alternate along it, they are one operand."""
+    gate = segment.b[0]
+    if problem.interleaves_b and gate.strides[0] == 2:
+        return (gate._replace(strides=(1, *gate.strides[1:])),)
+    return segment.b
+
+
+def fits(problem: GroupedGemmProblem) -> bool:
+    m, n = problem.pointwise.shape
+    return (
+        problem.on_hopper
+        and problem.pointwise.dtype.itemsize == 2
+        and not any(size % VECTOR for size in (n, m if problem.along_k else problem.k))
+        and max(m, n, problem.k) < 2**30
+        and all(problem.along_k or _segment_fits(problem, each) for each in problem.segments)
+    )
+
+
+def _segment_fits(problem: GroupedGemmProblem, segment: Segment) -> bool:
+    whole, n = segment._replace(b=weights_of(problem, segment)), problem.pointwise.shape[1]
+    return (
+        not segment.k % VECTOR
+        and (whole.b_is_dense_along(0, n) or whole.b_is_dense_along(1, n))
+        and all(b.strides[2] and not b.strides[2] % VECTOR for b in whole.b)
+    )
+
+
+def choose(problem: GroupedGemmProblem) -> GemmTile:
+    """Where both fit, the wide tile was faster than the square one for every shape tried."""
+    if problem.is_backward:
+        # Column sums would spill beside the wide tile's accumulators.
+        return SQUARE if problem.column_sums or problem.parameters else WIDE
+    is_long = not problem.along_k and not problem.gathered and problem.k >= 8192
+    return COOPERATIVE if is_long and problem.is_plain else WIDE
+
+
+def partials(problem: GroupedGemmProblem) -> dict[str, tuple[int, ...]]:
+    """Each warp writes column sums of its own."""
+    return problem.partials(WARPS, choose(problem).n)

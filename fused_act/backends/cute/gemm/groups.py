@@ -1,0 +1,44 @@
+"""One group's part of an operand of a grouped GEMM, as a view that the dense code can use.
+
+TMA clips a box only at the edge of its tensor. So a matrix of sorted rows is declared as a window
+of 2³⁰ rows, with two more dimensions that slide it until its edge is the group's end. Their strides
+add 2⁶⁴ to the address, which wraps around. Triton's ragged tensor descriptors work in the same way.
+"""
+
+from typing import Any, Literal, NamedTuple
+
+from cutlass import Int64, cute
+
+from fused_act.backends.problems import VECTOR
+
+# An operand has a matrix or vector for each group, or the groups divide its rows or its columns.
+Grouping = Literal["stacked", "rows", "columns"]
+
+_WINDOW = 2**30
+_UNBOUNDED = 2**31 - 1
+
+
+class Group(NamedTuple):
+    """An expert's rows, or one band of them."""
+
+    expert: Any
+    start: Any
+    size: Any
+    first_tile: Any  # among those of all groups along M
+
+
+def windowed(grouping: Grouping, width: Any, stride: Any) -> Any:
+    """Runs on the host, and gives the layout of a matrix whose sorted rows have that width."""
+    order = 1 if grouping == "rows" else -1
+    back = cute.assume(Int64(2**64 // _WINDOW) - stride, VECTOR)
+    shape, strides = (_WINDOW, width)[::order], (stride, 1)[::order]
+    return cute.make_layout((*shape, _UNBOUNDED, _UNBOUNDED), stride=(*strides, back, stride))
+
+
+def part_of(grouping: Grouping | None, tensor: Any, group: Any) -> Any:
+    if grouping is None:
+        return tensor
+    if grouping == "stacked":
+        return tensor[(*[None] * (cute.rank(tensor) - 1), group.expert)]
+    window, skipped = tensor[None, None, _WINDOW, group.start + group.size], _WINDOW - group.size
+    return cute.domain_offset((skipped, 0) if grouping == "rows" else (0, skipped), window)
