@@ -15,6 +15,7 @@ from fused_act.ops.gemm.linear_ops import LINEAR_ACT
 from fused_act.ops.gemm.operands import MlpOperands
 from tests import learnable, mlps, vocabulary
 from tests.assembly import LOAD, STORE, VECTORS_ONLY, accesses, by_operand
+from tests.environment import spread
 from tests.mlps import GELU, SWIGLU, Network
 from tests.oracle import OPS, Case
 from tests.plans import own_plans
@@ -71,8 +72,10 @@ def both_directions(op, *shapes, dtype=torch.bfloat16, **options):
     return run, op
 
 
-@each_capability
-@pytest.mark.parametrize("case", OPS, ids=repr)
+# Only sm_100 has arithmetic of its own.
+@pytest.mark.parametrize(
+    ("case", "capability"), [*spread(OPS, [80, 90]), *((case, 100) for case in OPS)], ids=repr
+)
 def test_every_op_moves_16_bytes_at_a_time(case, capability, assemble):
     call = both_directions(getattr(fa, case.name), *[(512, 1024)] * case.arity, **case.parameters)
     forward, backward = assemble(*call, capability)
