@@ -40,16 +40,27 @@ def pretend_hopper(monkeypatch):
     monkeypatch.setattr(devices, "processors_of", lambda device: 132)
 
 
-def sass_of(problem, monkeypatch, directory):
+def disassemble_launches(monkeypatch, directory):
+    """From then on, each CuTe kernel that is prepared adds its SASS to the returned list."""
     dsl = pytest.importorskip("fused_act.backends.cute.dsl", reason="needs the CuTe DSL")
     tools = pytest.importorskip("triton", reason="needs Triton's disassembler").knobs.nvidia
+    found = []
 
     def launcher(kernel, addresses, integers, scalars, device):
+        own = directory / str(len(found))
+        own.mkdir()
         counts = dsl.Counts(addresses, len(integers), len(scalars) + 1)
-        dsl.compile_kernel(kernel, counts, 90, f"--keep-cubin --dump-dir {directory}")
+        dsl.compile_kernel(kernel, counts, 90, f"--keep-cubin --dump-dir {own}")
+        (cubin,) = own.glob("*.cubin")
+        found.append(subprocess.check_output([tools.nvdisasm.path, "-c", cubin], text=True))
+        return lambda *addresses: None
 
     monkeypatch.setattr(dsl, "launcher", launcher)
+    return found
+
+
+def sass_of(problem, monkeypatch, directory):
+    found = disassemble_launches(monkeypatch, directory)
     (candidate,) = cute.candidates(problem)
     candidate.prepare()
-    (cubin,) = directory.glob("*.cubin")
-    return subprocess.check_output([tools.nvdisasm.path, "-c", cubin], text=True)
+    return found[0]

@@ -205,11 +205,37 @@ def test_any_strides_of_one_tensor(strides, op, device):
             mixture.check(tensors | {name: STRIDES[strides](tensor)})
 
 
+@pytest.fixture
+def exact_split_k():
+    """By default cuBLAS rounds the parts of a long K, and the pre-activation is no longer exact."""
+    torch.backends.cuda.matmul.allow_bf16_reduced_precision_reduction = False
+    yield
+    torch.backends.cuda.matmul.allow_bf16_reduced_precision_reduction = True
+
+
 @pytest.mark.awkward
 @on_each_backend(sizes=[(9, 65, 17), (1025, 7, 9), (1, 1, 1)], interpreted=1)
-def test_odd_sizes(sizes, backend, device):
+def test_odd_sizes(sizes, backend, device, exact_split_k):
     mixture = Mixture()
     mixture.check(mixture.tensors(device, counts=(3, 17), sizes=sizes))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("sizes", [(9, 65, 17), (10, 66, 18), (12, 68, 20), (8, 67, 16)], ids=str)
+@pytest.mark.parametrize(
+    ("mixture", "dtype"),
+    [
+        (Mixture("moe", "swiglu", "interleaved"), torch.bfloat16),
+        (Mixture("grouped_mlp", "learnable", "pair"), torch.float16),
+        (Mixture("moe", "ungated"), torch.float32),
+    ],
+    ids=str,
+)
+def test_every_width_of_tritons_vectors(mixture, dtype, sizes, on_triton, device):
+    """Each gives its masks and sums another layout, which only the compiled kernel has."""
+    tensors = mixture.tensors(device, dtype, counts=(3, 150), sizes=sizes, unused=2)
+    mixture.check(tensors)
+    mixture.check_inference(mixture.tensors(device, dtype, counts=(3, 9), sizes=sizes))
 
 
 @pytest.mark.gpu

@@ -7,7 +7,7 @@ from typing import Any
 
 from fused_act.internals.optional import Integration
 from fused_act.ops.experts.expert_call import DIFFERENTIABLE
-from fused_act.ops.experts.expert_ops import ExpertsOp
+from fused_act.ops.experts.expert_ops import INPUT_BACKWARD, ExpertsOp
 from fused_act.ops.family import LibraryOp
 from fused_act.ops.gemm.gemm_ops import GemmOp
 
@@ -28,9 +28,11 @@ def _expert_flops(op: ExpertsOp, *shapes: Any, **options: Any) -> Any:
     if mask := options.get("output_mask"):
         needed = {name for name, need in zip(DIFFERENTIABLE, mask) if need}
         inner = bool(needed - {"w_out", "b_out"}) or any(mask[len(DIFFERENTIABLE) :])
-        recomputes = "saved" not in given and (inner or "w_out" in needed)
-        weights = [*needed.intersection(_WEIGHTS), *["w_out"] * inner]
-        weights += first * (recomputes + ("x" in needed))
+        if op is INPUT_BACKWARD:
+            weights = [*needed.intersection(first), *first * ("x" in needed)]
+        else:
+            recomputes = "saved" not in given and (inner or "w_out" in needed)
+            weights = ["w_out"] * (inner + ("w_out" in needed)) + first * recomputes
     presorted = options.get("presorted", op.presorted)
     rows = given["x"][0] if presorted else math.prod(given["routing"])
     return 2 * rows * sum(math.prod(given[name][1:]) for name in weights if name in given)

@@ -65,6 +65,12 @@ def gradients_needed(ctx: Any) -> list[bool]:
     return [need and _will_run(next(nodes)) for need in ctx.needs_input_grad]
 
 
+def release_saved_tensors(ctx: Any) -> None:
+    """Unless the graph is retained. Autograd itself does so only when the backward returns."""
+    if not torch.compiler.is_dynamo_compiling():
+        ctx.maybe_clear_saved_tensors()
+
+
 def version_of(tensor: torch.Tensor) -> int:
     """Counts the writes to its memory."""
     return tensor._version

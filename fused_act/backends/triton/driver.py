@@ -6,6 +6,7 @@ eager activation. So we tell the compiler what it may assume, and call its launc
 
 import ctypes
 import functools
+import re
 import tempfile
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
@@ -32,6 +33,9 @@ POINTER_TYPES = {
 }
 # Triton gives every kernel two last parameters: pointers to scratch memory, which ours do not use.
 _HIDDEN_WORDS = (0, 0)
+# LLVM pairs up integers, and may mark an unused one as not overflowing although it does. Its NVPTX
+# back end then computes the pair in 64 bits, and the overflow spoils the other. Seen in Triton 3.6.
+_PAIR_WITHOUT_WRAP = re.compile(r"(shl|mul) (?:n[us]w )+(?=<2 x i32>)")
 
 _Result = TypeVar("_Result")
 _kernels: dict[tuple[Any, ...], Any] = {}
@@ -138,7 +142,14 @@ def compile_kernel(arguments: tuple[Any, ...], build: Build, target: GPUTarget) 
     options |= {"enable_reflect_ftz": False} if target.backend == "cuda" else {}
     options |= {"num_stages": build.stages} if build.stages else {}
     options |= {"launch_pdl": True} if build.overlapped else {}
-    return triton.compile(source, target=target, options=options)
+    kernel = triton.compile(source, target=target, options=options)
+    mended, hazards = _PAIR_WITHOUT_WRAP.subn(r"\1 ", kernel.asm.get("llir", ""))
+    if not hazards or target.backend != "cuda":
+        return kernel
+    with tempfile.NamedTemporaryFile("w", suffix=".llir") as file:
+        file.write(mended)
+        file.flush()
+        return triton.compile(source, target=target, options=options | {"ir_override": file.name})
 
 
 def _loaded_kernel(arguments: tuple[Any, ...], build: Build, device: torch.device) -> Any:

@@ -73,21 +73,22 @@ def work_on_tile(
     else:
         parts = (first, second) if PARTS == 2 else (first,)
 
-    column = (column_tile * COLUMNS + tl.arange(0, COLUMNS)[None, :]).to(tl.int64)
+    column = column_tile * COLUMNS + tl.arange(0, COLUMNS)[None, :]
+    wanted, column = column < n, column.to(tl.int64)
     row, operands = targets.to(tl.int64)[:, None], ()
     VECTORS: tl.constexpr = len(ks) * (1 + PARTS)
     for i in tl.static_range(len(parts)):
         total = parts[i]
         if BIASES:
             bias = inputs[FIRST + VECTORS + i] + expert * strides[VECTORS + i][1]
-            total += tl.load(bias + column * strides[VECTORS + i][0], column < n).to(tl.float32)
+            total += tl.load(bias + column * strides[VECTORS + i][0], wanted).to(tl.float32)
         operands = operands + (total.to(dtype).to(tl.float32),)
-    others, valid = (), inside[:, None] & (column < n)
+    others, valid = (), inside[:, None] & wanted
     for i in tl.static_range(VECTORS + BIASES, len(strides) - SCALED):
         if i < VECTORS + BIASES + SAVED:
             other = tl.load(inputs[FIRST + i] + row * strides[i][0] + column * strides[i][1], valid)
         else:
-            other = tl.load(inputs[FIRST + i] + column * strides[i][0], column < n)
+            other = tl.load(inputs[FIRST + i] + column * strides[i][0], wanted)
         others = others + (other.to(tl.float32),)
     if SCALED:
         others = others + (tl.load(inputs[len(inputs) - 1] + row, inside[:, None]).to(tl.float32),)
@@ -100,10 +101,10 @@ def work_on_tile(
             tl.store(outputs[i] + offset, result.to(dtype), valid)
         elif i < MATRICES + COLUMN_SUMS:
             by_column = outputs[i] + row_tile * output_strides[i][0] + column * output_strides[i][1]
-            tl.store(by_column, tl.sum(tl.where(valid, result, 0.0), 0)[None, :], column < n)
+            tl.store(by_column, tl.sum(tl.where(inside[:, None], result, 0.0), 0)[None, :], wanted)
         else:
             by_row = outputs[i] + column_tile * output_strides[i][0] + row
-            tl.store(by_row, tl.sum(tl.where(valid, result, 0.0), 1)[:, None], inside[:, None])
+            tl.store(by_row, tl.sum(tl.where(wanted, result, 0.0), 1)[:, None], inside[:, None])
 
 
 @triton.jit

@@ -18,6 +18,7 @@ from fused_act.ops.pointwise.calls import parameter_roles
 
 # What may have a gradient, in the order of ``output_mask``. The activation's tensors follow.
 DIFFERENTIABLE = ("x", "scale", "w_in", "w_out", "b_in", "b_out", "w_up", "b_up")
+BEFORE_ACTIVATION = ("x", "w_in", "w_up")  # whose gradients the second half of a backward gives
 WEIGHTS = ("w_in", "w_up", "w_out")
 
 
@@ -31,7 +32,8 @@ class ExpertOperands(NamedTuple):
     b_out: Tensor | None = None
     w_up: Tensor | None = None  # (E, N, H), if w_in is the gate's alone
     b_up: Tensor | None = None
-    # A backward has the result's gradient, and the sorted pre-activations unless it recomputes.
+    # A backward has the result's gradient, and the sorted pre-activations unless it recomputes. Its
+    # second half has their gradients instead.
     grad: Tensor | None = None
     saved: Tensor | None = None
     saved_up: Tensor | None = None
@@ -43,7 +45,8 @@ class ExpertsCall:
     activation: DecodedActivation
     presorted: bool
     n: int
-    returns_preactivations: bool = False
+    # Whether its last outputs are the sorted pre-activations, or in a backward their gradients.
+    returns_rows: bool = False
     output_mask: Sequence[bool] | None = None  # of a backward
 
     @property
@@ -84,19 +87,18 @@ class ExpertsCall:
         return {name: tensor for name, tensor in masked if tensor is not None}
 
     def allocate(self) -> list[Tensor]:
-        x, w_in, w_up = self.operands.x, self.operands.w_in, self.operands.w_up
-        if self.output_mask is not None:
-            return [
-                x.new_empty(t.mT.shape).mT
-                if name in WEIGHTS and is_transposed(t)
-                else x.new_empty(t.shape, dtype=t.dtype)
-                for name, t in self.needed.items()
-            ]
-        saved = given(w_in, w_up) if self.returns_preactivations else []
-        return [
-            x.new_empty(self.result_shape),
-            *(x.new_empty(self.rows, w.shape[1]) for w in saved),
+        new = self.operands.x.new_empty
+        gradients = [
+            new(t.mT.shape).mT
+            if name in WEIGHTS and is_transposed(t)
+            else new(t.shape, dtype=t.dtype)
+            for name, t in self.needed.items()
         ]
+        return (gradients if self.output_mask else [new(self.result_shape)]) + self.allocate_rows()
+
+    def allocate_rows(self) -> list[Tensor]:
+        weights = given(self.operands.w_in, self.operands.w_up) if self.returns_rows else []
+        return [self.operands.x.new_empty(self.rows, weight.shape[1]) for weight in weights]
 
 
 def is_transposed(weight: Tensor) -> bool:
@@ -158,12 +160,13 @@ def _check_routing(name: str, operands: ExpertOperands, presorted: bool) -> None
             raise on_two_devices(name, x=x.device, **{label: tensor.device})
 
 
-def check_backward(call: ExpertsCall) -> None:
-    name, operands = "_experts_backward", call.operands
+def check_backward(name: str, call: ExpertsCall, may_recompute: bool) -> None:
+    operands = call.operands
     check_shape(name, "grad", operands.grad, call.result_shape, "the result")
     saved = named(operands, "saved", "saved_up")
-    if list(saved) not in ([], ["saved", "saved_up"][: 1 + (operands.w_up is not None)]):
-        raise ValueError(f"{name}: give a pre-activation for each first weight, or none.")
+    expected = ["saved", "saved_up"][: 1 + (operands.w_up is not None)]
+    if list(saved) != expected and (saved or not may_recompute):
+        raise ValueError(f"{name}: it needs {' and '.join(expected)}, one for each first weight.")
     for label, tensor in saved.items():
         check_shape(
             name, label, tensor, (call.rows, operands.w_in.shape[1]), "the routing and w_in"

@@ -1,6 +1,8 @@
-"""The ops ``moe`` and ``grouped_mlp``, the two helpers that they share, and their autograd."""
+"""The ops ``moe`` and ``grouped_mlp``, the helpers that they share, and their autograd."""
 
 import dataclasses
+import itertools
+from collections.abc import Sequence
 from typing import Any
 
 from torch import Tensor
@@ -11,6 +13,7 @@ from fused_act.ops import autocast
 from fused_act.ops.encoding import DecodedActivation, op_of
 from fused_act.ops.experts import few_rows, masked
 from fused_act.ops.experts.expert_call import (
+    BEFORE_ACTIVATION,
     DIFFERENTIABLE,
     ExpertOperands,
     ExpertsCall,
@@ -35,12 +38,20 @@ class ExpertsOp(AnyActivationOp[ExpertsCall]):
         activation = DecodedActivation.decode(options, learnable)
         return checked_call(operands, activation, options.get("presorted", self.presorted))
 
+    def run_pass(self, passes: Passes, call: ExpertsCall) -> list[Tensor]:
+        return passes.forward(call)
+
+    def composite(self, tensors: Arguments, options: Options) -> list[Tensor]:
+        """It has no use for sorted rows, and so gives zeros for them."""
+        call = self.describe(tensors, options)
+        results = masked.backward(call) if call.output_mask else [masked.forward(call)]
+        return results + [rows.zero_() for rows in call.allocate_rows()]
+
     def make_plan(self, tensors: Arguments, options: Options) -> Plan:
         example = self.describe(tensors, options)
         x, options = example.operands.x, dict(options)
         device, empty = x.device, not (example.rows and len(example.operands.w_in))
         passes, (_, _, *fixed) = Passes(example, options["backend"]), vars(example).values()
-        run = passes.forward if example.output_mask is None else passes.backward
 
         def plan(tensors: Arguments) -> list[Tensor]:
             operands, learnable = self.split(tensors)
@@ -48,7 +59,7 @@ class ExpertsOp(AnyActivationOp[ExpertsCall]):
             call = ExpertsCall(operands, DecodedActivation.decode(options, learnable), *fixed)
             if call.presorted:
                 check_offsets(operands.routing, call.rows)
-            return [t.zero_() for t in call.allocate()] if empty else run(call)
+            return [t.zero_() for t in call.allocate()] if empty else self.run_pass(passes, call)
 
         return plan
 
@@ -61,9 +72,6 @@ class _Forward(ExpertsOp):
     def make_plan(self, tensors: Arguments, options: Options) -> Plan:
         few = few_rows.make_plan(self.describe(tensors, options), options["backend"])
         return few or super().make_plan(tensors, options)
-
-    def composite(self, tensors: Arguments, options: Options) -> list[Tensor]:
-        return [masked.forward(self.describe(tensors, options))]
 
     def record(
         self, tensors: Arguments, options: Options, redispatch: Redispatch | None
@@ -87,23 +95,36 @@ class _ForBackward(ExpertsOp):
 
     def describe(self, tensors: Arguments, options: Options) -> ExpertsCall:
         call = super().describe(tensors, options)
-        return dataclasses.replace(call, returns_preactivations=not options["recompute"])
-
-    def composite(self, tensors: Arguments, options: Options) -> list[Tensor]:
-        """The composite backward does not read the pre-activations."""
-        call = self.describe(tensors, options)
-        return [masked.forward(call), *(t.zero_() for t in call.allocate()[1:])]
+        return dataclasses.replace(call, returns_rows=not options["recompute"])
 
 
-class _Backward(ExpertsOp):
+class _BackwardHalf(ExpertsOp):
+    """Returns its share of the gradients in ``output_mask``.
+
+    The first half appends the pre-activations' gradients, if the second has any work.
+    """
+
+    def __init__(self, name: str, is_first: bool) -> None:
+        self.is_first = is_first
+        tensors = f"{_SHARED}, Tensor grad, Tensor? saved, Tensor? saved_up"
+        options = f"{_LAST}, bool presorted, bool[] output_mask"
+        super().__init__(f"{name}({tensors}, {options}) -> Tensor[]")
+
+    def share(self, mask: Sequence[bool]) -> list[bool]:
+        names = itertools.chain(DIFFERENTIABLE, itertools.repeat("learnable"))
+        return [
+            need and (name in BEFORE_ACTIVATION) != self.is_first for need, name in zip(mask, names)
+        ]
+
     def describe(self, tensors: Arguments, options: Options) -> ExpertsCall:
-        call = super().describe(tensors, options)
-        call = dataclasses.replace(call, output_mask=options["output_mask"])
-        check_backward(call)
+        call, mask = super().describe(tensors, options), list(options["output_mask"])
+        continues = self.is_first and self.share(mask) != mask
+        call = dataclasses.replace(call, returns_rows=continues, output_mask=self.share(mask))
+        check_backward(self.name, call, may_recompute=self.is_first)
         return call
 
-    def composite(self, tensors: Arguments, options: Options) -> list[Tensor]:
-        return masked.backward(self.describe(tensors, options))
+    def run_pass(self, passes: Passes, call: ExpertsCall) -> list[Tensor]:
+        return passes.backward(call) if self.is_first else passes.input_backward(call)
 
 
 class _ExpertsFunction(pytorch.SingleLevelFunction):
@@ -115,10 +136,8 @@ class _ExpertsFunction(pytorch.SingleLevelFunction):
         own, learnable = tensors[: len(DIFFERENTIABLE)], tensors[len(DIFFERENTIABLE) :]
         operands = ExpertOperands(routing=routing, **dict(zip(DIFFERENTIABLE, own)))
         ctx.options = {**options, "presorted": op.presorted}
-        recompute, ctx.formula = (
-            ctx.options.pop("recompute", False),
-            op_of(options)._signature.formula,
-        )
+        ctx.formula = op_of(options)._signature.formula
+        recompute = ctx.options.pop("recompute", False)
         # With recompute too it is the helper, so that few tokens get the same bits either way.
         result, *saved = FOR_BACKWARD(operands, learnable, **ctx.options, recompute=recompute)
         ctx.save_for_backward(routing, *[*saved, None, None][:2], *tensors)
@@ -131,13 +150,22 @@ class _ExpertsFunction(pytorch.SingleLevelFunction):
         mask = pytorch.gradients_needed(ctx)[1:]
         if grad is None or not any(mask):
             return (None,) * (1 + len(mask))
-        routing, saved, saved_up, *tensors = ctx.saved_tensors
+        routing, rows, up_rows, *tensors = ctx.saved_tensors
+        pytorch.release_saved_tensors(ctx)
         own, learnable = dict(zip(DIFFERENTIABLE, tensors)), tensors[len(DIFFERENTIABLE) :]
-        operands = ExpertOperands(routing=routing, grad=grad, saved=saved, saved_up=saved_up, **own)
         check_formula(ctx.formula, {**ctx.options, "learnable": learnable})
-        with pytorch.without_autocast():
-            found = iter(BACKWARD(operands, learnable, **ctx.options, output_mask=mask))
-        return None, *(next(found).to(t.device) if need else None for t, need in zip(tensors, mask))
+        gradients: list[Tensor | None] = [None] * len(mask)
+        # In two ops, so that the pre-activations are freed before w_in's gradient is allocated.
+        for op in (BACKWARD, INPUT_BACKWARD) if any(INPUT_BACKWARD.share(mask)) else (BACKWARD,):
+            operands = ExpertOperands(
+                routing=routing, grad=grad, saved=rows, saved_up=up_rows, **own
+            )
+            with pytorch.without_autocast():
+                found = iter(op(operands, learnable, **ctx.options, output_mask=mask))
+            for i in itertools.compress(range(len(mask)), op.share(mask)):
+                gradients[i] = next(found).to(tensors[i].device)
+            rows, up_rows = next(found, None), next(found, None)
+        return None, *gradients
 
 
 _WEIGHTS = "Tensor w_in, Tensor w_out, Tensor? b_in, Tensor? b_out, Tensor? w_up, Tensor? b_up"
@@ -161,7 +189,5 @@ FOR_BACKWARD: ExpertsOp = _ForBackward(
     f"_experts_for_backward({_SHARED}, {_LAST}, bool presorted, bool recompute) -> Tensor[]",
     _FIELDS,
 )
-BACKWARD: ExpertsOp = _Backward(
-    f"_experts_backward({_SHARED}, Tensor grad, Tensor? saved, Tensor? saved_up, {_LAST}, "
-    "bool presorted, bool[] output_mask) -> Tensor[]"
-)
+BACKWARD = _BackwardHalf("_experts_backward", is_first=True)
+INPUT_BACKWARD = _BackwardHalf("_experts_input_backward", is_first=False)

@@ -44,6 +44,8 @@ def forward(call: ExpertsCall) -> Tensor:
 
 def backward(call: ExpertsCall) -> list[Tensor]:
     """It can be differentiated again, and so ignores the saved pre-activations."""
+    if not call.needed:
+        return []
     differentiable, records = call.differentiable, torch.is_grad_enabled()
     with torch.enable_grad():
         # Aliases, so that no gradient follows a path between two inputs, as from scale to x.

@@ -48,27 +48,33 @@ class Passes:
 
     def _unsorted(self, results: Tensor, gemms: GroupedGemms, weights: Tensor | None) -> Tensor:
         if gemms.routing.rows is None:
-            self._router.clear_tail(results, gemms.routing.bounds)
-            return results
+            return self._without_tails([results], gemms)[0]
         weights = None if weights is None else _rows_of(weights)
         return self._router.combine(results, gemms.routing.rows, weights)
 
     def forward(self, call: ExpertsCall) -> list[Tensor]:
         operands, gemms = call.operands, self._start(call, needs_scales=False)
-        saved, value = self._project(call, gemms, call.returns_preactivations)
+        saved, value = self._project(call, gemms, call.returns_rows)
         results = gemms.matmul(
             "out", [value], [operands.w_out], operands.b_out, scaled=call.presorted
         )
         del value
-        return [_shaped(self._unsorted(results, gemms, operands.scale), call.result_shape), *saved]
+        result = _shaped(self._unsorted(results, gemms, operands.scale), call.result_shape)
+        return [result, *self._without_tails(saved, gemms)]
+
+    def _without_tails(self, matrices: Tensors, gemms: GroupedGemms) -> Tensors:
+        """No GEMM writes the rows past the last group, but a hook or NaN check reads them."""
+        for matrix in matrices:
+            self._router.clear_tail(matrix, gemms.routing.bounds)
+        return matrices
 
     def backward(self, call: ExpertsCall) -> list[Tensor]:
-        """Each large buffer is freed before the next is made, and the largest gradient is last."""
+        """From the result's gradient to the pre-activations'."""
         operands, needed, gemms = call.operands, call.needed, self._start(call, needs_scales=True)
         grad, scales, found = _rows_of(operands.grad), gemms.routing.scales, {}
         if "b_out" in needed:
             found["b_out"] = self._router.group_sums(grad, gemms.routing)
-        inner = needed.keys() - {"w_out", "b_out"}
+        inner = call.returns_rows or needed.keys() - {"w_out", "b_out"}
         saved: Tensors = list(map(_rows_of, given(operands.saved, operands.saved_up)))
         if not saved and (inner or "w_out" in needed):
             saved = self._project(call, gemms, saves=True)[0]
@@ -81,17 +87,23 @@ class Passes:
         if value is not None:
             transposed = is_transposed(operands.w_out)
             found["w_out"] = gemms.weight_gradient("w_out", grad, value, grad, transposed)
-        del value
-        weights = given(operands.w_in, operands.w_up)
+        rows = self._without_tails(gradients, gemms) if call.returns_rows else []
+        return [*(_shaped(found[name].to(t.dtype), t.shape) for name, t in needed.items()), *rows]
+
+    def input_backward(self, call: ExpertsCall) -> list[Tensor]:
+        """From the pre-activations' gradients on. x's comes first, so that its rows are freed."""
+        operands, needed, gemms = call.operands, call.needed, self._start(call, needs_scales=False)
+        gradients = list(map(_rows_of, given(operands.saved, operands.saved_up)))
+        weights, found = given(operands.w_in, operands.w_up), []
         if "x" in needed:
             results = gemms.matmul("x", gradients, [weight.mT for weight in weights])
-            found["x"] = self._unsorted(results, gemms, None)
+            found.append(_shaped(self._unsorted(results, gemms, None), operands.x.shape))
             del results
         for name, weight, gradient in zip(("w_in", "w_up"), weights, gradients):
             if name in needed:
                 x = _rows_of(operands.x)
-                found[name] = gemms.weight_gradient(name, gradient, x, x, is_transposed(weight))
-        return [_shaped(found[name].to(t.dtype), t.shape) for name, t in needed.items()]
+                found.append(gemms.weight_gradient(name, gradient, x, x, is_transposed(weight)))
+        return found
 
     def _through_activation(
         self,
