@@ -11,7 +11,7 @@ from fused_act.ops.experts.expert_ops import INPUT_BACKWARD, ExpertsOp
 from fused_act.ops.family import LibraryOp
 from fused_act.ops.gemm.gemm_ops import GemmOp
 
-_COUNTER = Integration("FlopCounterMode", "it leaves out the linear ops' matmuls")
+_COUNTER = Integration("FlopCounterMode", "it leaves out its ops' matmuls")
 _WEIGHTS = ("w_in", "w_up", "w_out")
 
 

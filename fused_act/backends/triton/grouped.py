@@ -18,7 +18,6 @@ from fused_act.backends.triton.launch import count, extent
 # ruff: noqa: RUF005
 
 _THREADS, _STAGES = 256, 3
-_STEP_BYTES = 64  # of a row in one step. Three stages then fit every GPU's shared memory.
 
 
 class GroupedTile(NamedTuple):
@@ -168,7 +167,9 @@ def fused_act_weight_gradient(
 
 def _tile(problem: GroupedGemmProblem) -> GroupedTile:
     """A backward's epilogue needs the registers of half the accumulators."""
-    k = _STEP_BYTES // problem.pointwise.dtype.itemsize
+    pointwise = problem.pointwise
+    # The longest step whose stages fit 99 KiB of shared memory, or 64 KiB before Ampere and on AMD.
+    k = (128 if driver.capability_of(pointwise.device) >= 80 else 64) // pointwise.dtype.itemsize
     return GroupedTile(TILE_M, TILE_M // 2 if problem.is_backward else TILE_M, k)
 
 

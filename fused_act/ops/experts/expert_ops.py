@@ -21,11 +21,14 @@ from fused_act.ops.experts.expert_call import (
     check_offsets,
     checked_call,
 )
+from fused_act.ops.experts.grouped_gemms import Runners, bucket_of
 from fused_act.ops.experts.passes import Passes
 from fused_act.ops.family import AnyActivationOp, Redispatch
 from fused_act.ops.gemm.backward import check_formula
 from fused_act.ops.gemm.gemm_ops import OPTIONS
-from fused_act.ops.plans import Arguments, Options, Plan
+from fused_act.ops.plans import Arguments, Options, Plan, PlanCache, plan_key
+
+_runners = PlanCache[Runners]()
 
 
 class ExpertsOp(AnyActivationOp[ExpertsCall]):
@@ -51,7 +54,8 @@ class ExpertsOp(AnyActivationOp[ExpertsCall]):
         example = self.describe(tensors, options)
         x, options = example.operands.x, dict(options)
         device, empty = x.device, not (example.rows and len(example.operands.w_in))
-        passes, (_, _, *fixed) = Passes(example, options["backend"]), vars(example).values()
+        passes = Passes(example, options["backend"], self._runners_for(example, options))
+        _, _, *fixed = vars(example).values()
 
         def plan(tensors: Arguments) -> list[Tensor]:
             operands, learnable = self.split(tensors)
@@ -62,6 +66,13 @@ class ExpertsOp(AnyActivationOp[ExpertsCall]):
             return [t.zero_() for t in call.allocate()] if empty else self.run_pass(passes, call)
 
         return plan
+
+    def _runners_for(self, call: ExpertsCall, options: Options) -> Runners:
+        """Nearby row counts share their GEMMs, since after an all-to-all each count is new."""
+        _, scale, *weights = call.differentiable.values()
+        key = self, plan_key(weights, options), scale is None, bucket_of(call.rows)
+        found = _runners.get(key)
+        return _runners.add(key, {}) if found is None else found
 
 
 class _Forward(ExpertsOp):

@@ -89,14 +89,22 @@ class _Runner(NamedTuple):
     partials: Mapping[str, tuple[int, ...]]
 
 
+# Kernels for a bucket of row counts, each found at its first use. None stands for the unfused way.
+Runners = dict[Hashable, _Runner | None]
+
+
+def bucket_of(rows: int) -> int:
+    """At most a quarter more. Kernels read the real count from the routing."""
+    return rows + -rows % (1 << max(rows.bit_length() - 3, 0))
+
+
 @dataclasses.dataclass
 class GroupedGemms:
     backend: str
     router: Router
     routing: Routing
     rows: int
-    # The plan's kernels, each found at its first use. None stands for the unfused way.
-    runners: dict[Hashable, _Runner | None]
+    runners: Runners
 
     def _launch(
         self, label: Hashable, tensors: Named, problem: Callable[[], GroupedGemmProblem]
@@ -118,6 +126,11 @@ class GroupedGemms:
         return partials
 
     def _prepare(self, tensors: Named, problem: GroupedGemmProblem) -> _Runner | None:
+        if not problem.along_k:
+            shape = torch.Size((bucket_of(self.rows), problem.pointwise.shape[1]))
+            problem = dataclasses.replace(
+                problem, pointwise=dataclasses.replace(problem.pointwise, shape=shape)
+            )
         matrices = [tensors[each.name] for a, b, _ in problem.segments for each in (a, *b)]
         in_aten = len(problem.segments) == 1 and not problem.biases
         in_aten = in_aten and aten_grouped.grouped_mm_serves(problem.groups, *matrices)
@@ -296,7 +309,7 @@ class GroupedGemms:
                 torch.empty(2, width, dtype=torch.float32, device="meta") for width in widths
             ]
             sums = operands_of(epilogue, numbered("sums", buffers), -1)
-            by_row = Operand("row sums", 0, (self.rows, 1), True, torch.float32)
+            by_row = Operand("row sums", 0, (bucket_of(self.rows), 1), True, torch.float32)
             return dataclasses.replace(
                 gemm.problem(epilogue, self.routing.tokens is not None),
                 column_sums=tuple(enumerate(sums, 0 if biased else arity)),
@@ -305,7 +318,7 @@ class GroupedGemms:
 
         if (partials := self._launch("backward", gemm.tensors, problem)) is None:
             return None
-        scale_grad = partials.pop("row sums").sum(0) if needs_scales else None
+        scale_grad = partials.pop("row sums")[:, : self.rows].sum(0) if needs_scales else None
         assert self.routing.tile_bounds is not None
         by_tile = Routing(self.routing.tile_bounds)
         sums = [

@@ -4,7 +4,6 @@ The backward sorts the routing again, which takes microseconds, so that only the
 """
 
 import dataclasses
-from collections.abc import Hashable
 from typing import Any
 
 import torch
@@ -14,17 +13,17 @@ from fused_act.backends import select
 from fused_act.backends.problems import Tensors
 from fused_act.ops.checks import given
 from fused_act.ops.experts.expert_call import ExpertsCall, is_transposed
-from fused_act.ops.experts.grouped_gemms import GroupedGemms
+from fused_act.ops.experts.grouped_gemms import GroupedGemms, Runners
 from fused_act.ops.gemm.operands import as_dense, as_matrix
 
 
 class Passes:
     """It holds the kernels for calls like the example, and none of its tensors."""
 
-    def __init__(self, example: ExpertsCall, backend: str) -> None:
+    def __init__(self, example: ExpertsCall, backend: str, runners: Runners) -> None:
+        self._runners = runners
         self._backend, self._epilogue, operands = backend, example.problem, example.operands
         self._router = select.choose_router(backend, self._epilogue, len(operands.w_in))
-        self._runners: dict[Hashable, Any] = {}
 
     def _start(self, call: ExpertsCall, needs_scales: bool) -> GroupedGemms:
         _, index, scale, w_in, *_ = call.operands

@@ -148,5 +148,7 @@ def operands_of(epilogue: PointwiseProblem, tensors: Named, dim: int) -> tuple[O
             views = [half.movedim(-1, dim) for half in halves]
         for view in views:
             offset = int(view.storage_offset() - tensor.storage_offset()) * view.itemsize
-            found.append(Operand(name, offset, view.stride(), is_aligned(view), view.dtype))
+            # A plan's key knows only whether the whole tensor is aligned.
+            aligned = is_aligned(tensor) and not offset % 16
+            found.append(Operand(name, offset, view.stride(), aligned, view.dtype))
     return tuple(found)

@@ -37,7 +37,7 @@ def _segment_fits(problem: GroupedGemmProblem, segment: Segment) -> bool:
 
 
 def choose(problem: GroupedGemmProblem) -> GemmTile:
-    """Where both fit, the wide tile was faster than the square one for every shape tried."""
+    """The square tile loads more for its work, and was slower at nearly every shape tried."""
     if problem.is_backward:
         # Column sums would spill beside the wide tile's accumulators.
         return SQUARE if problem.column_sums or problem.parameters else WIDE
