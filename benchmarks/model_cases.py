@@ -39,7 +39,6 @@ WORKLOADS = (
     Case("generation, float32 under autocast", partial(steps.llama_generation, dtype=float32), 11),
     Case("one MLP called 16 times, float32 under autocast", steps.repeated_mlp_training, 11),
     Case("16 MLPs with new token counts", steps.expert_loop_training, 13, new_token_counts=True),
-    Case("Qwen3-30B-A3B, two layers", steps.qwen3_moe_training, 7),
     Case("BERT-base, training", steps.bert_training, 21),
     Case("BERT-base, inference", steps.bert_inference, 101),
     Case("ViT-B, float32 under autocast", steps.vit_training, 11),

@@ -11,7 +11,7 @@ from fused_act.internals import nn_modules
 from fused_act.ops.checkpoints import as_in_forward
 from fused_act.ops.checks import check_is_tensor, given, is_wrapper
 from fused_act.ops.experts.expert_call import ExpertOperands
-from fused_act.ops.experts.expert_ops import GROUPED_MLP, MOE, ExpertsOp
+from fused_act.ops.experts.expert_ops import GROUPED_MLP, MOE, ExpertsForward
 from fused_act.ops.gemm.dispatch import run_fused, run_unfused
 from fused_act.ops.gemm.operands import MlpOperands
 from fused_act.ops.names import DEFAULT_LAYOUT, Activation, keywords, resolve_with_layout
@@ -191,7 +191,7 @@ def _run(
 
 
 def _run_experts(
-    op: ExpertsOp,
+    op: ExpertsForward,
     x: Tensor,
     routing: Tensor,
     scale: Tensor | None,
@@ -214,11 +214,15 @@ def _run_experts(
     operands = ExpertOperands(x, routing, scale, weights[0], w_out, biases[0], b_out, w_up, b_up)
     options = keywords(bound, layout)
     options["activation"] = options["activation"] or "linear"
-    if is_wrapper(weights[0]) or is_wrapper(w_up) or is_wrapper(w_out):
-        learnable = options.pop("learnable", ())
-        return op.composite((*operands, *learnable), options)[0]
+    if _hides_its_memory(weights[0]) or _hides_its_memory(w_up) or _hides_its_memory(w_out):
+        return op.run_unfused(operands, options, recompute)
     result: Tensor = op(operands, **options, recompute=recompute)
     return result
+
+
+def _hides_its_memory(weight: Tensor | None) -> bool:
+    """A collective's pending result is a wrapper too, but turns into a plain tensor for any op."""
+    return is_wrapper(weight) and type(weight).__name__ != "AsyncCollectiveTensor"
 
 
 def _weights_and_biases(
@@ -233,9 +237,10 @@ def _weights_and_biases(
     for tensor in present:
         check_is_tensor(name, "a bias", tensor)
     biases = [torch.zeros_like(present[0]) if b is None else b for b in biases]
-    if len(biases) != len(weights):
+    # The op reports a weight of the wrong rank.
+    if len(biases) != len(weights) and weights[0].ndim == 2 + stacked:
         biases = _regrouped(name, biases, weights[0].shape[: 1 + stacked], len(weights), layout)
-    return weights, biases
+    return weights, (biases * 2)[: len(weights)]
 
 
 def _regrouped(

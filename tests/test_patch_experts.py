@@ -183,7 +183,8 @@ def test_a_gate_that_is_not_an_activation_is_left_alone(body, device):
     patched = copy.deepcopy(stock)
     assert list(fa.patch(patched).skipped) == [""]
     assert_unfused(patched, stock)
-    assert_unfused(fused_twin(stock, "fused_act"), stock)
+    with pytest.warns(UserWarning, match="leaves .* to transformers"):
+        assert_unfused(fused_twin(stock, "fused_act"), stock)
 
 
 def with_loop(loop):

@@ -187,6 +187,11 @@ def checkpoint_policy_skips(op: OpOverload, *args: Any, **kwargs: Any) -> bool:
     return mode.storage.get(key) not in (True, policies.MUST_SAVE, policies.PREFER_SAVE)
 
 
+def is_proxy_tracing() -> bool:
+    """Whether make_fx is recording, which it also does on real tensors."""
+    return torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.PROXY) is not None
+
+
 def is_exporting() -> bool:
     """Dynamo in torch 2.11 takes torch.compiler.is_exporting() for true under torch.compile too."""
     return torch.compiler._is_exporting_flag

@@ -1,14 +1,15 @@
 """``fa.nn.Experts``: the MLPs of a mixture of experts, with their weights stacked."""
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
 from fused_act import functional
-from fused_act.backends.problems import split
+from fused_act.backends.problems import Tensors, split
 from fused_act.internals import nn_modules
 from fused_act.nn.mlps import check_has_no_loose_tensors, shown_options
 from fused_act.ops.checkpoints import as_in_forward, recomputed
+from fused_act.ops.experts.composite import looped
+from fused_act.ops.experts.expert_call import ExpertOperands, check_routing
 from fused_act.ops.names import DEFAULT_LAYOUT, Activation, call_module, resolve_with_layout
 from fused_act.ops.pointwise.signature import Layout
 
@@ -92,20 +93,14 @@ class Experts(nn.Module):
         self, activation: nn.Module, x: Tensor, ids: Tensor, weights: Tensor
     ) -> Tensor:
         """Calls the activation once, on a row for each routed slot, sorted by expert."""
-        w_in, w_out, b_in, b_out = self._tensors()
-        slots = [torch.where(ids.flatten() == expert)[0] for expert in range(len(w_in))]
-        order, counts = torch.cat(slots), [len(each) for each in slots]
+        operands = ExpertOperands(x, ids, weights, *self._tensors())
+        check_routing("moe", operands, presorted=False)
 
-        def project(rows: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-            biases = [None] * len(weight) if bias is None else bias.unbind()
-            return torch.cat(list(map(F.linear, rows.split(counts), weight.unbind(), biases)))
+        def activate(inputs: Tensors) -> Tensor:
+            parts = split(inputs[0], self.layout) if self.has_gate else inputs
+            return call_module(activation, *parts)  # type: ignore[no-any-return]
 
-        hidden = project(x.reshape(-1, x.shape[-1])[order // ids.shape[-1]], w_in, b_in)
-        inputs = split(hidden, self.layout) if self.has_gate else (hidden,)
-        rows = project(call_module(activation, *inputs), w_out, b_out)
-        scaled = rows * weights.flatten()[order, None]
-        by_slot = scaled.new_zeros(ids.numel(), rows.shape[-1]).index_copy(0, order, scaled)
-        return torch.unflatten(by_slot, 0, ids.shape).sum(-2).to(rows.dtype)
+        return looped(operands, False, activate)
 
     def extra_repr(self) -> str:
         sizes = [str(self.num_experts), str(self.hidden_size), str(self.intermediate_size)]

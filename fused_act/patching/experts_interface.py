@@ -1,6 +1,6 @@
 """``experts_implementation="fused_act"``, which is registered once transformers is imported."""
 
-import contextlib
+import warnings
 import weakref
 from types import ModuleType
 from typing import Any
@@ -38,8 +38,11 @@ def _experts_forward(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
 def _recognise(module: nn.Module) -> PatchedExperts | None:
     if module not in _recognised:
         patched: Any = None
-        with contextlib.suppress(LeftAlone):
+        try:
             patched = swap.recognise(module, recompute=False)
+        except LeftAlone as reason:
+            kind = type(module).__name__
+            warnings.warn(f"fused_act leaves {kind} to transformers: {reason}", stacklevel=2)
         _recognised[module] = patched
     return _recognised[module]
 

@@ -130,12 +130,12 @@ def checked_call(
             f"({experts}, outputs, {n}), not {tuple(w_out.shape)}."
         )
     check_shape(name, "b_out", operands.b_out, w_out.shape[:2], "w_out's experts and rows")
-    _check_routing(name, operands, presorted)
+    check_routing(name, operands, presorted)
     parameter_roles(activation.variant, activation.options, (1, n), x.device)
     return ExpertsCall(operands, activation, presorted, n)
 
 
-def _check_routing(name: str, operands: ExpertOperands, presorted: bool) -> None:
+def check_routing(name: str, operands: ExpertOperands, presorted: bool) -> None:
     x, routing, scale = operands[:3]
     labels = ("offsets", "row_scale") if presorted else ("expert_ids", "expert_weights")
     check_strided(name, routing)
@@ -146,7 +146,7 @@ def _check_routing(name: str, operands: ExpertOperands, presorted: bool) -> None
     elif routing.ndim != x.ndim or routing.shape[:-1] != x.shape[:-1]:
         raise ValueError(
             f"{name}: expert_ids must be {(*x.shape[:-1], 'top_k')} to match x, "
-            f"not {tuple(routing.shape)}.".replace("'", "")
+            f"not {tuple(routing.shape)}. For top-1, unsqueeze it.".replace("'", "")
         )
     if scale is not None:
         check_float(name, labels[1], scale)

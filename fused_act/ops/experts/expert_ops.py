@@ -5,13 +5,15 @@ import itertools
 from collections.abc import Sequence
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from fused_act.backends import devices
 from fused_act.internals import pytorch
 from fused_act.ops import autocast
+from fused_act.ops.checkpoints import recomputed
 from fused_act.ops.encoding import DecodedActivation, op_of
-from fused_act.ops.experts import few_rows, masked
+from fused_act.ops.experts import composite, few_rows
 from fused_act.ops.experts.expert_call import (
     BEFORE_ACTIVATION,
     DIFFERENTIABLE,
@@ -47,7 +49,7 @@ class ExpertsOp(AnyActivationOp[ExpertsCall]):
     def composite(self, tensors: Arguments, options: Options) -> list[Tensor]:
         """It has no use for sorted rows, and so gives zeros for them."""
         call = self.describe(tensors, options)
-        results = masked.backward(call) if call.output_mask else [masked.forward(call)]
+        results = composite.backward(call) if call.output_mask else [composite.forward(call)]
         return results + [rows.zero_() for rows in call.allocate_rows()]
 
     def make_plan(self, tensors: Arguments, options: Options) -> Plan:
@@ -75,7 +77,7 @@ class ExpertsOp(AnyActivationOp[ExpertsCall]):
         return _runners.add(key, {}) if found is None else found
 
 
-class _Forward(ExpertsOp):
+class ExpertsForward(ExpertsOp):
     def __init__(self, schema: str, fields: tuple[str, ...], presorted: bool) -> None:
         self.presorted = presorted
         super().__init__(schema, fields)
@@ -96,9 +98,23 @@ class _Forward(ExpertsOp):
 
     def autocast(self, tensors: Arguments, options: Options, device_type: str) -> list[Tensor]:
         operands, learnable = self.split(tensors)
-        cast = ExpertOperands(*autocast.cast_for_matmul(operands._replace(scale=None), device_type))
-        tensors = (*cast._replace(scale=operands.scale), *learnable)
-        return super().autocast(tensors, options, device_type)
+        return super().autocast((*_cast(operands, device_type), *learnable), options, device_type)
+
+    def run_unfused(self, operands: ExpertOperands, options: Options, recompute: bool) -> Tensor:
+        """For weights of a tensor subclass, which knows F.linear but not our op."""
+        device_type, learnable = operands.x.device.type, options.get("learnable", ())
+        if device_type in autocast.KEYS and torch.is_autocast_enabled(device_type):
+            operands = _cast(operands, device_type)
+
+        def unfused(x: Tensor) -> Tensor:
+            return self.composite((*operands._replace(x=x), *learnable), options)[0]
+
+        return recomputed(unfused, operands.x) if recompute else unfused(operands.x)
+
+
+def _cast(operands: ExpertOperands, device_type: str) -> ExpertOperands:
+    cast = ExpertOperands(*autocast.cast_for_matmul(operands._replace(scale=None), device_type))
+    return cast._replace(scale=operands.scale)
 
 
 class _ForBackward(ExpertsOp):
@@ -184,13 +200,13 @@ _FIELDS = ExpertOperands._fields[:9]
 _LAST = f"Tensor[] learnable, {OPTIONS}"
 _SHARED = f"Tensor x, Tensor routing, Tensor? scale, {_WEIGHTS}"
 
-MOE: ExpertsOp = _Forward(
+MOE = ExpertsForward(
     f"moe(Tensor x, Tensor expert_ids, Tensor expert_weights, {_WEIGHTS}, {_LAST}, "
     "bool recompute=False) -> Tensor",
     _FIELDS,
     presorted=False,
 )
-GROUPED_MLP: ExpertsOp = _Forward(
+GROUPED_MLP = ExpertsForward(
     f"grouped_mlp(Tensor x, Tensor offsets, Tensor? row_scale, {_WEIGHTS}, {_LAST}, "
     "bool recompute=False) -> Tensor",
     _FIELDS,
