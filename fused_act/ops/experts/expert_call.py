@@ -1,6 +1,7 @@
 """The named operands of the experts' ops, their checks, and the shapes of their outputs."""
 
 import dataclasses
+import functools
 import itertools
 import math
 from collections.abc import Sequence
@@ -74,13 +75,13 @@ class ExpertsCall:
             x.device,
         )
 
-    @property
+    @functools.cached_property
     def differentiable(self) -> dict[str, Tensor | None]:
         own = {name: getattr(self.operands, name) for name in DIFFERENTIABLE}
         learnable = enumerate(given(*self.activation.learnable))
         return own | {f"learnable[{i}]": tensor for i, tensor in learnable}
 
-    @property
+    @functools.cached_property
     def needed(self) -> dict[str, Tensor]:
         """The tensors whose gradients a backward returns."""
         masked = itertools.compress(self.differentiable.items(), self.output_mask or ())

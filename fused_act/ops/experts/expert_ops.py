@@ -57,7 +57,7 @@ class ExpertsOp(AnyActivationOp[ExpertsCall]):
         x, options = example.operands.x, dict(options)
         device, empty = x.device, not (example.rows and len(example.operands.w_in))
         passes = Passes(example, options["backend"], self._runners_for(example, options))
-        _, _, *fixed = vars(example).values()
+        fixed = example.presorted, example.n, example.returns_rows, example.output_mask
 
         def plan(tensors: Arguments) -> list[Tensor]:
             operands, learnable = self.split(tensors)
@@ -91,7 +91,8 @@ class ExpertsForward(ExpertsOp):
     ) -> list[Tensor]:
         operands, learnable = self.split(tensors)
         own = [getattr(operands, name) for name in DIFFERENTIABLE]
-        return [_ExpertsFunction.apply((self, operands.routing, options), *own, *learnable)]
+        known = self, operands.routing, options, redispatch is None
+        return [_ExpertsFunction.apply(known, *own, *learnable)]
 
     def follows_autocast(self, key: str) -> bool:
         return True
@@ -159,17 +160,18 @@ class _ExpertsFunction(pytorch.SingleLevelFunction):
 
     @staticmethod
     def forward(ctx: Any, known: Any, *tensors: Any) -> Tensor:
-        op, routing, options = known
+        op, routing, options, is_plain = known
         own, learnable = tensors[: len(DIFFERENTIABLE)], tensors[len(DIFFERENTIABLE) :]
         operands = ExpertOperands(routing=routing, **dict(zip(DIFFERENTIABLE, own)))
         ctx.options = {**options, "presorted": op.presorted}
         ctx.formula = op_of(options)._signature.formula
         recompute = ctx.options.pop("recompute", False)
         # With recompute too it is the helper, so that few tokens get the same bits either way.
-        result, *saved = FOR_BACKWARD(operands, learnable, **ctx.options, recompute=recompute)
+        run = FOR_BACKWARD.run if is_plain else FOR_BACKWARD.dispatch
+        result, *saved = run((*operands, *learnable), {**ctx.options, "recompute": recompute})
         ctx.save_for_backward(routing, *[*saved, None, None][:2], *tensors)
         ctx.set_materialize_grads(False)
-        return result  # type: ignore[no-any-return]
+        return result
 
     @staticmethod
     @pytorch.hidden_from_dynamo

@@ -319,13 +319,14 @@ class GroupedGemms:
         if (partials := self._launch("backward", gemm.tensors, problem)) is None:
             return None
         scale_grad = partials.pop("row sums")[:, : self.rows].sum(0) if needs_scales else None
-        assert self.routing.tile_bounds is not None
-        by_tile = Routing(self.routing.tile_bounds)
-        sums = [
-            self.router.group_sums(t.flatten(1), by_tile).unflatten(1, t.shape[1:]).sum(1)
-            for t in partials.values()
-        ]
+        sums = [self._tile_sums(each) for each in partials.values()]
         count = len(saved) * biased
         shares = zip(itertools.compress(parameters, trainable), sums[count:])
         totals = [share.sum_to_size(parameter.numel()) for parameter, share in shares]
         return ActivationGradients(gradients, value, scale_grad, sums[:count], totals)
+
+    def _tile_sums(self, partials: Tensor) -> Tensor:
+        """(tiles, rows of each, N) -> (E, N)"""
+        assert self.routing.tile_bounds is not None
+        bounds = self.routing.tile_bounds * partials.shape[1]
+        return self.router.group_sums(partials.flatten(0, 1), Routing(bounds))
