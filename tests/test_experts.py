@@ -346,3 +346,12 @@ def test_any_combination(mixture, dtype, counts, sizes, options, flipped, frozen
     tensors = mixture.tensors("cuda" if HAS_GPU else "cpu", dtype, counts, sizes, **options)
     with fa.backend("torch"):  # on which a combination costs no compiling
         mixture.check(transposed(tensors, flipped), frozen=frozen)
+
+
+@pytest.mark.parametrize("form", ["gate_up", "interleaved"])
+def test_float32_weights_on_both_sides_of_their_copy(form, on_triton, device):
+    """From 32 rows an expert the kernels get them transposed. Nearby counts share those kernels."""
+    mixture = Mixture("grouped_mlp", form=form)
+    for rows in (55, 57, 63, 64) if form == "gate_up" else (64,):
+        tensors = mixture.tensors(device, torch.float32, counts=(rows - 3, 3), sizes=(8, 12, 8))
+        mixture.check(tensors if form == "gate_up" else transposed(tensors, ["w_out"]))

@@ -4,6 +4,8 @@ The time is that of reading the chosen experts' weights once. A program streams 
 expert's weights through all of K, and finds that expert's rows in the routing by itself.
 """
 
+import dataclasses
+
 import torch
 import triton
 import triton.language as tl
@@ -94,12 +96,15 @@ def fits(problem: FewTokensProblem) -> bool:
     """An expert with more rows than a tile reads its weights again, so most must have fewer."""
     rows, tile = problem.pointwise.shape[0], _TILE.m
     limit = min(FEW_ROWS, max(tile, problem.first.groups * tile // 2))
-    return problem.pointwise.dtype.itemsize == 2 and rows <= limit
+    return rows <= limit
 
 
 def _gemm_step(problem: FewTokensProblem, gemm: GroupedGemmProblem) -> Step:
     is_first, from_offsets = gemm is problem.first, problem.weights is None
-    tile, rows, experts = _TILE, gemm.pointwise.shape[0], gemm.groups
+    tile = _TILE._replace(k=_TILE.k * 2 // gemm.pointwise.dtype.itemsize)  # as many bytes
+    rows, experts = gemm.pointwise.shape[0], gemm.groups
+    # Memory bounds it, so TF32 would gain nothing. The registry's key also lacks that setting.
+    gemm = dataclasses.replace(gemm, tf32=False)
     build = overlapped_build(few_tokens, _THREADS, _STAGES, gemm.pointwise.device)
     grid = Grid(grouped.column_tiles(gemm, tile), experts if from_offsets else min(rows, experts))
     runs = ceil_div(min(FEW_ROWS, experts * tile.m), _RUN.value)

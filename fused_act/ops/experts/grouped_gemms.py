@@ -18,6 +18,7 @@ from fused_act.ops.encoding import DecodedActivation
 from fused_act.ops.gemm.call import Named, operands_of
 
 _NONE: Named = {}
+_ROWS_FOR_A_COPY = 32  # of each expert
 
 
 class GroupedGemm(NamedTuple):
@@ -139,6 +140,16 @@ class GroupedGemms:
         names = [*Routing._fields, *tensors, *kernel.partials]
         return _Runner(kernel.prepare().bind(names, problem.pointwise.device), kernel.partials)
 
+    def _laid_out(self, weight: Tensor) -> Tensor:
+        """Without tensor cores, a K-major B is three times slower. Many rows repay a copy."""
+        copies = (
+            self.routing.tiles is not None
+            and weight.dtype == torch.float32
+            and not _allows_tf32(weight.dtype)
+            and bucket_of(self.rows) >= _ROWS_FOR_A_COPY * len(weight)
+        )
+        return weight.mT.contiguous().mT if copies else weight
+
     def _tokens(self, gathered: bool) -> Tensor | None:
         return self.routing.tokens if gathered else None
 
@@ -160,7 +171,7 @@ class GroupedGemms:
         result = self._new_rows(rows[0], weights[0].shape[1])
         gemm = GroupedGemm(
             numbered("a", rows),
-            [dict([pair]) for pair in numbered("b", weights).items()],
+            [dict([pair]) for pair in numbered("b", list(map(self._laid_out, weights))).items()],
             {"result": result},
             numbered("bias", given(bias)),
             scales=numbered("scale", given(scales)),
@@ -190,7 +201,7 @@ class GroupedGemms:
         value = self._new_rows(x, epilogue.shape[1])
         gemm = GroupedGemm(
             {"x": x},
-            [numbered("weight", weights)],
+            [numbered("weight", list(map(self._laid_out, weights)))],
             numbered("output", [*saved, value]),
             numbered("bias", biases),
             parameters=numbered("parameter", given(*activation.learnable)),
@@ -296,7 +307,7 @@ class GroupedGemms:
         value = self._new_rows(grad, n) if needs_value else None
         gemm = GroupedGemm(
             {"grad": grad},
-            [{"w_out": w_out.mT}],
+            [{"w_out": self._laid_out(w_out.mT)}],
             numbered("output", given(*gradients, value)),
             saved=numbered("saved", saved),
             parameters=numbered("parameter", parameters),
