@@ -82,10 +82,8 @@ def snake():
 
 @exporters
 def test_every_layer_and_option(dynamo):
-    names = [
-        name for name in fa.nn.__all__ if name not in ("MLP", "GatedMLP", "Softcap", "LogAddExp")
-    ]
-    cases = {name: getattr(fa.nn, name)() for name in names}
+    need_arguments = "MLP", "GatedMLP", "Experts", "Softcap", "LogAddExp"
+    cases = {name: getattr(fa.nn, name)() for name in fa.nn.__all__ if name not in need_arguments}
     owner, two = nn.Linear(8, 8), torch.tensor(2.0)
 
     @fa.define
@@ -203,6 +201,34 @@ def test_linear_functions_and_blocks(dynamo, mode):
         model(torch.randn(3, 4, 8))  # which leaves plans that the export must not take
         exported = export(model, torch.randn(3, 4, 8), dynamo)
     assert_same(exported, model, 2 * torch.randn(5, 4, 8))
+
+
+@exporters
+def test_experts_follow_the_routing_of_each_call(dynamo):
+    router, layer = nn.Linear(8, 4), fa.nn.Experts(4, 8, 6, bias=True, layout="interleaved")
+    w_in, w_out = layer.gate_up_proj, layer.down_proj
+    learned = snake().module(alpha=torch.rand(6) + 1)
+
+    def routed(x, shift=0):
+        weights, ids = router(x).softmax(-1).topk(2)
+        return x, ids + shift, weights
+
+    def sorted_rows(x):
+        offsets = (x[0, :4] > 0).long().cumsum(0)
+        return fa.grouped_mlp(x, offsets, w_in, w_out, activation="geglu", row_scale=x[:, 0])
+
+    cases = {
+        "layer": lambda x: layer(*routed(x)),
+        "ids out of range": lambda x: fa.moe(*routed(x, 2), w_in, w_out, activation="swiglu_oai"),
+        "learned": lambda x: fa.moe(*routed(x), w_in[:, :6], w_out, activation=learned),
+        "sorted": sorted_rows,
+    }
+    model = Cases(cases, router, layer, learned).eval()
+    with warnings.catch_warnings():
+        warnings.simplefilter("error", torch.jit.TracerWarning)
+        exported = export(model, torch.randn(5, 8), dynamo)
+    for tokens in (4, 9):
+        assert_same(exported, model, 2 * torch.randn(tokens, 8))
 
 
 def test_act_quant():

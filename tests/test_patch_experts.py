@@ -1,6 +1,7 @@
 """transformers' stacked experts, under fa.patch and with experts_implementation="fused_act"."""
 
 import copy
+import gc
 import io
 import pickle
 import re
@@ -444,10 +445,11 @@ class CountingBackend:
 @pytest.mark.usefixtures("no_compiled_graphs")
 @pytest.mark.parametrize("way", WAYS)
 def test_equal_layers_share_one_graph_and_others_get_their_own(way, device):
-    backend = CountingBackend()
+    backend, layers = CountingBackend(), []
     for limit in (2.5, 2.5, 3.5, 2.5):
+        gc.collect()
         stock = own(clamped, limit=limit).to(device)
-        ours = fused_twin(stock, way)
+        layers.append(ours := fused_twin(stock, way))  # what they share lives as long as they do
         ours.compile(fullgraph=True, backend=backend)
         assert_same(ours, stock)
     assert backend.fused_calls == [1, 1]

@@ -47,14 +47,14 @@ def test_the_patterns_are_found(case):
 
 
 def test_a_users_formula_takes_none(monkeypatch):
-    kernel = pytest.importorskip("fused_act.backends.cute.gemm.kernel", reason="needs the DSL")
+    gemm = pytest.importorskip("fused_act.backends.cute.gemm.declaration", reason="needs the DSL")
     monkeypatch.setattr("fused_act.backends.devices.capability_of", lambda device: 90)
     for op, expected in ((fa.silu, torch.float16), (learnable.swish, None)):
         forward = Math(op._signature.formula.select({"alpha": 0})[0])
         pointwise = PointwiseProblem(forward, (), None, "accurate", (8, 8), torch.float16, None)
         output = Operand("value", 0, (8, 1), True, torch.float16)
         problem = GemmProblem(pointwise, (), (), (), (), (output,))
-        assert kernel._arithmetic_of(problem).target.shortcuts_for == expected
+        assert gemm._arithmetic_of(problem).target.shortcuts_for == expected
 
 
 @pytest.mark.parametrize("case", CASES, ids=repr)

@@ -105,8 +105,8 @@ class PatchedExperts:
         return self._moe(inputs, stacks, bound).to(x.dtype) if is_cast else None
 
     def _moe(self, inputs: Any, stacks: Any, bound: Bound) -> Tensor:
-        if self.transposed:
-            stacks = stacks[0].mT, stacks[1].mT, *stacks[2:]
+        if self.transposed:  # not .mT, which the TorchScript exporter to ONNX lacks
+            stacks = stacks[0].transpose(1, 2), stacks[1].transpose(1, 2), *stacks[2:]
         layout = bound._options.get("layout", "gate_up")
         return functional.moe(
             *inputs, *stacks, activation=bound, layout=layout, recompute=self.recompute

@@ -41,7 +41,7 @@ def _ids_and_weights(operands: ExpertOperands, presorted: bool) -> tuple[Tensor,
         assert scale is not None
         return routing, scale.to(dtype)
     ones = routing.new_ones((x.shape[0], 1))  # a DTensor, if the offsets are one
-    ids = ((ones.cumsum(0) <= routing).cumsum(1) == 0).sum(1, keepdim=True)
+    ids = ((ones.cumsum(0) <= routing).long().cumsum(1) == 0).sum(1, keepdim=True)
     return ids, (ones if scale is None else scale.reshape(-1, 1)).to(dtype)
 
 
@@ -102,7 +102,7 @@ def _check_placements(operands: Any) -> None:
 def forward(call: ExpertsCall) -> Tensor:
     operands = call.operands
     _check_placements(operands)
-    if not (operands.w_in.shape[0] and _is_readable(operands.routing)):
+    if not (_is_readable(operands.routing) and operands.w_in.shape[0]):
         return _masked(call)
     if call.presorted:
         check_offsets(torch.func.debug_unwrap(operands.routing), call.rows)
