@@ -59,7 +59,43 @@ class Quantized(nn.Module):
         return q.float() * scale
 
 
-INFERENCE = {"backward_ops": Backward, "sums": Sums, "quantized": Quantized}
+class Routed(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.gated = fa.nn.Experts(3, 4, 6, fa.swiglu_oai.bind(limit=2.0), True, layout="up_gate")
+        snake = stored_snake.module(alpha=torch.rand(6) + 1)
+        self.ungated = fa.nn.Experts(3, 4, 6, snake, recompute=True)
+
+    def forward(self, x):
+        weights, ids = x.softmax(-1).topk(2)  # of which 3 names no expert
+        stacks, offsets = (self.gated.gate_up_proj, self.gated.down_proj), torch.tensor([1, 1, 3])
+        y = self.gated(x, ids, weights) + self.ungated(x, ids, weights)
+        return fa.grouped_mlp(y, offsets, *stacks, activation="geglu", row_scale=x[:, 0])
+
+
+class ExpertsBackward(nn.Module):
+    """The ops that the export of the experts' training step holds."""
+
+    def __init__(self):
+        super().__init__()
+        self.w_in, self.w_out = (nn.Parameter(torch.randn(4, 4, width)) for width in (4, 2))
+
+    def forward(self, x):
+        weights, ids = x.softmax(-1).topk(2)
+        operands = x, ids, weights, self.w_in, self.w_out, None, None, None, None
+        options = {"activation": "swiglu", "presorted": False}
+        y, saved = ops._experts_for_backward(*operands, [], **options, recompute=False)
+        options["output_mask"] = [True] * 4 + [False] * 4
+        *first, rows = ops._experts_backward(*operands, x, saved, None, [], **options)
+        return y, *first, *ops._experts_input_backward(*operands, x, rows, None, [], **options)
+
+
+INFERENCE = {
+    "backward_ops": Backward,
+    "sums": Sums,
+    "quantized": Quantized,
+    "experts_backward": ExpertsBackward,
+}
 
 
 def models():
@@ -84,7 +120,8 @@ def models():
     )
     for parameter in torchs.parameters():
         parameter.data *= 2  # or the first layers' gradients would vanish below the tolerance
-    return {"patched": patched, "layers": layers, "own_op": own, "torch_activations": torchs}
+    dense = {"patched": patched, "layers": layers, "own_op": own, "torch_activations": torchs}
+    return dense | {"experts": Routed()}
 
 
 def results(module, x):
@@ -135,4 +172,6 @@ def store(folder):
 
 
 if __name__ == "__main__":
-    store(DATA / fa.__version__)
+    from tests import released  # so that a pickle names this module's classes, not __main__'s
+
+    released.store(DATA / fa.__version__)
