@@ -231,6 +231,25 @@ def test_experts_follow_the_routing_of_each_call(dynamo):
         assert_same(exported, model, 2 * torch.randn(tokens, 8))
 
 
+@exporters
+def test_patched_experts_with_transposed_weights(dynamo):
+    pytest.importorskip("transformers", reason="needs transformers")
+    from tests.families import tiny_experts
+
+    experts = tiny_experts("gpt_oss")
+    count, _, hidden = experts.down_proj.shape
+
+    def routed(x):
+        weights, ids = x[:, :count].softmax(-1).topk(2)
+        return experts(x, ids, weights)
+
+    model, x = Cases({"experts": routed}, experts).eval(), 15 * torch.randn(9, hidden)
+    fa.patch(model)
+    exported = export(model, torch.randn(5, hidden), dynamo)
+    fa.unpatch(model)
+    assert_same(exported, model, x, atol=1e-6 * model(x)[0].abs().max().item())
+
+
 def test_act_quant():
     def quantized(**options):
         def case(x):
