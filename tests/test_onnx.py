@@ -3,7 +3,6 @@
 import copy
 import io
 import math
-import warnings
 
 import pytest
 import torch
@@ -26,6 +25,7 @@ exporters = pytest.mark.parametrize(
         pytest.param(False, id="torchscript", marks=pytest.mark.dispatch),
     ],
 )
+without_tracer_warnings = pytest.mark.filterwarnings("error::torch.jit.TracerWarning")
 
 LAYOUTS = "gate_up", "up_gate", "interleaved"
 NOT_IN_ONNX = {"erfcx", "erfinv", "lgamma", "i0", "i1", "nextafter"}
@@ -81,6 +81,7 @@ def snake():
 
 
 @exporters
+@without_tracer_warnings
 def test_every_layer_and_option(dynamo):
     need_arguments = "MLP", "GatedMLP", "Experts", "Softcap", "LogAddExp"
     cases = {name: getattr(fa.nn, name)() for name in fa.nn.__all__ if name not in need_arguments}
@@ -117,9 +118,7 @@ def test_every_layer_and_option(dynamo):
         layer = kind(inplace=True)
         cases[repr(layer)] = lambda x, layer=layer: layer(y := x * 2) + y
     model = Cases(cases, owner).eval()
-    with warnings.catch_warnings():
-        warnings.simplefilter("error", torch.jit.TracerWarning)
-        exported = export(model, torch.randn(3, 4, 8), dynamo)
+    exported = export(model, torch.randn(3, 4, 8), dynamo)
     for batch in (1, 5):
         assert_same(exported, model, 2 * torch.randn(batch, 4, 8))
 
@@ -204,6 +203,7 @@ def test_linear_functions_and_blocks(dynamo, mode):
 
 
 @exporters
+@without_tracer_warnings
 def test_experts_follow_the_routing_of_each_call(dynamo):
     router, layer = nn.Linear(8, 4), fa.nn.Experts(4, 8, 6, bias=True, layout="interleaved")
     w_in, w_out = layer.gate_up_proj, layer.down_proj
@@ -224,9 +224,7 @@ def test_experts_follow_the_routing_of_each_call(dynamo):
         "sorted": sorted_rows,
     }
     model = Cases(cases, router, layer, learned).eval()
-    with warnings.catch_warnings():
-        warnings.simplefilter("error", torch.jit.TracerWarning)
-        exported = export(model, torch.randn(5, 8), dynamo)
+    exported = export(model, torch.randn(5, 8), dynamo)
     for tokens in (4, 9):
         assert_same(exported, model, 2 * torch.randn(tokens, 8))
 

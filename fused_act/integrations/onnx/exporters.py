@@ -37,9 +37,7 @@ def _plain(op: LibraryOp[Any], arguments: Any, options: Any) -> Any:
     if isinstance(op, PointwiseOp):
         return op.returned(plain_pointwise.plain(op, tensors, options))
     if isinstance(op, ExpertsOp):
-        with pytorch.untraced():
-            call = op.describe(tensors, options)
-        return op.returned(op.in_plain_ops(call))
+        return op.returned(op.composite(tensors, options))
     plain = op.unfused if isinstance(op, GemmOp) else plain_quantize.plain
     return op.returned(plain(tensors, options))
 

@@ -102,6 +102,7 @@ def _check_placements(operands: Any) -> None:
 def forward(call: ExpertsCall) -> Tensor:
     operands = call.operands
     _check_placements(operands)
+    # In this order, since under torch.jit.trace testing a size warns.
     if not (_is_readable(operands.routing) and operands.w_in.shape[0]):
         return _masked(call)
     if call.presorted:

@@ -47,10 +47,9 @@ class ExpertsOp(AnyActivationOp[ExpertsCall]):
         return passes.forward(call)
 
     def composite(self, tensors: Arguments, options: Options) -> list[Tensor]:
-        return self.in_plain_ops(self.describe(tensors, options))
-
-    def in_plain_ops(self, call: ExpertsCall) -> list[Tensor]:
         """It has no use for sorted rows, and so gives zeros for them."""
+        with pytorch.untraced():
+            call = self.describe(tensors, options)
         results = composite.backward(call) if call.output_mask else [composite.forward(call)]
         return results + [rows.zero_() for rows in call.allocate_rows()]
 
