@@ -32,6 +32,9 @@ PARTS = {
         "fa.moe in training, decode and a model (Hopper)",
         ("nvidia-cutlass-dsl", "transformers"),
     ),
+    "lora": Part(
+        "LoRA", "an MLP with PEFT's adapters, stock and patched", ("nvidia-cutlass-dsl", "peft")
+    ),
     "elementwise": Part("Elementwise ops", "every op's kernel time, and the plot", _LIGER),
     "accuracy": Part("Accuracy", "every op's worst error against float64", _LIGER),
     "overhead": Part("Calls and compiled regions", "host time and start-up", _LIGER, True),

@@ -4,6 +4,7 @@ import functools
 import re
 import subprocess
 import sys
+import textwrap
 from collections import Counter
 from collections.abc import Sequence
 from pathlib import Path
@@ -17,7 +18,7 @@ from benchmarks.__main__ import parse
 pytest.importorskip("transformers")
 pytest.importorskip("peft")
 
-from benchmarks import experts_rows, experts_tables, model_steps
+from benchmarks import experts_rows, experts_tables, lora_rows, model_steps
 from benchmarks.experts_inputs import Shape
 from benchmarks.model_cases import CASES, HOST_BOUND, WORKLOADS, Case
 from benchmarks.model_contenders import contenders
@@ -179,3 +180,32 @@ def test_a_peer_has_the_better_of_its_forms() -> None:
     run = experts_rows.Run("cpu", 1, figures={experts_rows.FORWARD: times})
     printed = experts_tables.tables({experts_rows.ROWS[0]: run})[-1]
     assert printed.endswith("| 100 | 1.200 | 1.500 | 0.800 |")
+
+
+@pytest.mark.parametrize("row", lora_rows.ROWS, ids=str)
+def test_a_row_of_lora_has_pefts_gradients(row, monkeypatch) -> None:
+    monkeypatch.setattr(torch, "compile", functools.partial(torch.compile, backend="aot_eager"))
+    workload = lora_rows.Workload((8, 32, 64), "cpu")
+    stock = lora_rows.Row("stock", patched=False, rank=row.rank, dropout=row.dropout)
+    # Triton's kernels need a GPU.
+    rows = (row._replace(backend=None), stock)
+    actual, expected = (workload.step(each, workload.model(each)) for each in rows)
+    assert [grad.dtype for grad in actual] == [torch.bfloat16, *[torch.float32] * 6]
+    for ours, stocks in zip(actual, expected, strict=True):
+        assert (ours - stocks).norm() < 0.05 * stocks.norm()
+
+
+def test_loras_table_is_full() -> None:
+    """This takes a new process, because the timers change torch's settings."""
+    program = """
+        from benchmarks import bench_lora as part
+        part.gpu_times = lambda steps, turns: {k: float(len(f())) for k, f in steps[0].items()}
+        rows, shape = [part.ROWS[0], part.ROWS[2]], part.Shape(512, 32, 1024)
+        print(part.tabulate({shape: part.measure(rows, shape, 1, "cpu")}))
+    """
+    command = [sys.executable, "-c", textwrap.dedent(program)]
+    printed = subprocess.check_output(command, cwd=page.DOCS.parent, text=True)
+    bare, stock, patched = (line.strip("| ").split(" | ") for line in printed.splitlines()[2:])
+    assert bare == ["cuBLAS alone, µs", "4"]
+    assert stock[1] == patched[1] == "1.750"  # seven gradients over four GEMMs
+    assert 2 <= float(patched[2]) < 4 <= float(stock[2])
