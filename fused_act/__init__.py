@@ -15,6 +15,7 @@ from fused_act.functional import linear_act as linear_act
 from fused_act.functional import mlp as mlp
 from fused_act.functional import moe as moe
 from fused_act.ops.definition import define as define
+from fused_act.ops.lora.operands import LoRA as LoRA
 from fused_act.ops.names import Activation as Activation
 from fused_act.patching import Report as Report
 from fused_act.patching import patch as patch
@@ -33,7 +34,7 @@ else:
     from fused_act.backends.select import backend as backend
 
     __all__ = ["act_quant", "backend", "define", "linear_act", "mlp", "nn", "patch", "unpatch"]
-    __all__ += ["Activation", "Report", "grouped_mlp", "moe"]
+    __all__ += ["Activation", "LoRA", "Report", "grouped_mlp", "moe"]
     __all__ += _activations.__all__
-    for _public in (act_quant, backend, grouped_mlp, linear_act, mlp, moe, Report):
+    for _public in (act_quant, backend, grouped_mlp, linear_act, mlp, moe, LoRA, Report):
         _public.__module__ = __name__

@@ -1,5 +1,6 @@
 """The functions that fuse any activation with its neighbours: GEMMs, or rounding to FP8."""
 
+import numbers
 from collections.abc import Sequence
 from typing import Any
 
@@ -14,12 +15,15 @@ from fused_act.ops.experts.expert_call import ExpertOperands
 from fused_act.ops.experts.expert_ops import GROUPED_MLP, MOE, ExpertsForward
 from fused_act.ops.gemm.dispatch import run_fused, run_unfused
 from fused_act.ops.gemm.operands import MlpOperands
+from fused_act.ops.lora.dispatch import run_with_weights
+from fused_act.ops.lora.operands import Adapter, LoRA
 from fused_act.ops.names import DEFAULT_LAYOUT, Activation, keywords, resolve_with_layout
 from fused_act.ops.pointwise.signature import Layout
 from fused_act.ops.quantize import ACT_QUANT, QuantizeOperands
 
 _Weight = Tensor | Sequence[Tensor]
 _Bias = Tensor | Sequence[Tensor | None] | None
+_LoRAs = LoRA | Sequence[LoRA | None] | None
 
 
 def linear_act(
@@ -29,6 +33,7 @@ def linear_act(
     *,
     activation: Activation,
     layout: Layout = DEFAULT_LAYOUT,
+    lora: _LoRAs = None,
 ) -> Tensor:
     """``activation(F.linear(x, weight, bias))``, with the activation inside the GEMM's kernel.
 
@@ -38,8 +43,9 @@ def linear_act(
         activation: An op, ``op.bind(...)``, a layer of ``fa.nn``, one of torch's activations, a
             name, or None for the identity.
         layout: How a packed weight or bias divides into gate and up.
+        lora: A low-rank term. For a pair of weights it is a pair too, and either may be None.
     """
-    return _run("linear_act", x, weight, None, bias, None, activation, layout, False)
+    return _run("linear_act", x, weight, None, bias, None, activation, layout, False, lora, None)
 
 
 def mlp(
@@ -52,16 +58,21 @@ def mlp(
     activation: Activation,
     layout: Layout = DEFAULT_LAYOUT,
     recompute: bool = False,
+    lora_in: _LoRAs = None,
+    lora_out: LoRA | None = None,
 ) -> Tensor:
     """``F.linear(linear_act(x, w_in, b_in, ...), w_out, b_out)``, fused in the backward too.
 
     It saves x and the pre-activations for the backward. With ``recompute`` it saves only x, and
-    the backward repeats the first GEMM.
+    the backward repeats the first GEMM. ``lora_in`` is ``linear_act``'s ``lora``, and ``lora_out``
+    adds a low-rank term to the last projection.
     """
     check_is_tensor("mlp", "w_out", w_out)
     if b_out is not None:
         check_is_tensor("mlp", "b_out", b_out)
-    return _run("mlp", x, w_in, w_out, b_in, b_out, activation, layout, recompute)
+    return _run(
+        "mlp", x, w_in, w_out, b_in, b_out, activation, layout, recompute, lora_in, lora_out
+    )
 
 
 def moe(
@@ -175,6 +186,8 @@ def _run(
     activation: Activation,
     layout: str,
     recompute: bool,
+    lora_in: _LoRAs,
+    lora_out: LoRA | None,
 ) -> Tensor:
     packed = isinstance(w_in, Tensor) or isinstance(b_in, Tensor)
     bound, layout = resolve_with_layout(name, activation, layout, packed, stacklevel=3)
@@ -184,10 +197,39 @@ def _run(
     operands = MlpOperands(x, weights[0], biases[0], w_up, b_up, w_out, b_out)
     if bound is None and w_up is not None:
         raise ValueError(f"{name}: a (gate, up) pair needs a gated activation, not None.")
-    if as_in_forward(nn_modules.linear_is_watched()) or bound is None:
+    watched = as_in_forward(nn_modules.linear_is_watched())
+    if lora_in is not None or lora_out is not None:
+        adapters = _adapters(name, lora_in, lora_out, len(weights))
+        if any(each is not None for each in adapters):
+            return run_with_weights(operands, adapters, bound, layout, recompute, watched)
+    if watched or bound is None:
         return run_unfused(operands, bound, layout, recompute)
     result: Tensor = run_fused(operands, bound, layout, recompute)
     return result
+
+
+def _adapters(name: str, first: _LoRAs, last: LoRA | None, weights: int) -> list[Adapter | None]:
+    """Returns the gate's or the only first one, the up's and the last one."""
+    is_pair = isinstance(first, (tuple, list)) and not isinstance(first, LoRA)
+    loras: list[Any] = [*first, last] if is_pair else [first, None, last]  # type: ignore[misc]
+    for lora in loras:
+        if lora is None:
+            continue
+        if not isinstance(lora, LoRA):
+            raise TypeError(f"{name}: a LoRA must be fa.LoRA(a, b), not {type(lora).__name__}.")
+        check_is_tensor(name, "a LoRA's a", lora.a)
+        check_is_tensor(name, "a LoRA's b", lora.b)
+        if not isinstance(lora.scale, (numbers.Real, torch.SymFloat, torch.SymInt)):
+            raise TypeError(
+                f"{name}: a LoRA's scale must be a number, not {type(lora.scale).__name__}. "
+                "Multiply its b by a tensor instead."
+            )
+    if len(loras) != 3 or (first is not None and is_pair != (weights == 2)):
+        raise ValueError(
+            f"{name}: one first weight takes one LoRA, and a (gate, up) pair of weights takes a "
+            "pair, of which either may be None."
+        )
+    return [each if each is None else Adapter(each.a, each.b, float(each.scale)) for each in loras]
 
 
 def _run_experts(

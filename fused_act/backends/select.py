@@ -13,6 +13,7 @@ import torch
 from fused_act.backends import devices, grouping
 from fused_act.backends.aten_grouped import AtenRouter
 from fused_act.backends.grouping import FewTokensProblem, GroupedGemmProblem, Router
+from fused_act.backends.low_rank import LowRankProblem
 from fused_act.backends.problems import (
     Candidate,
     GemmProblem,
@@ -184,7 +185,7 @@ def choose_router(requested: str, problem: PointwiseProblem, groups: int) -> Rou
 
 
 def _first_offer(
-    names: list[str], problem: GroupedGemmProblem | FewTokensProblem
+    names: list[str], problem: GroupedGemmProblem | FewTokensProblem | LowRankProblem
 ) -> Candidate | None:
     for name in names:
         module = importlib.import_module(f"{__package__}.{_MODULES[name]}")
@@ -210,3 +211,19 @@ def choose_few_tokens(requested: str, problem: FewTokensProblem) -> Candidate | 
     check_request(requested, problem.pointwise)
     serves = _routes_in_kernels(requested, problem.pointwise, problem.first.groups)
     return _first_offer(["triton"], problem) if serves and requested != "cute" else None
+
+
+def choose_low_rank(requested: str, problem: LowRankProblem) -> Candidate | None:
+    """None leaves it to matmuls. The kernel is Triton's, whichever back end has the GEMMs."""
+    pointwise = problem.pointwise
+    if requested == "torch" or _needs_aten(pointwise) or 0 in pointwise.shape:
+        return None
+    return None if _why_not("triton", pointwise) else _first_offer(["triton"], problem)
+
+
+def adds_terms_after_gemms(requested: str, device: torch.device) -> bool:
+    """Whether low-rank terms are left to the activation's kernels, going forward and backward.
+
+    No size has a say, since a backward must know what its forward saved.
+    """
+    return requested == "triton" or (device.type == "cuda" and devices.capability_of(device) != 90)

@@ -4,12 +4,25 @@ from collections.abc import Iterator
 from functools import partial
 
 from fused_act.backends.grouping import FewTokensProblem, GroupedGemmProblem
+from fused_act.backends.low_rank import LowRankProblem
 from fused_act.backends.problems import Candidate, GemmProblem, Problem, QuantizeProblem
-from fused_act.backends.triton import decode, driver, few_tokens, fp8, grouped, pointwise, sums
+from fused_act.backends.triton import (
+    decode,
+    driver,
+    few_tokens,
+    fp8,
+    grouped,
+    pointwise,
+    sums,
+    terms,
+)
 
 
-def candidates(problem: Problem | FewTokensProblem) -> Iterator[Candidate]:
-    if isinstance(problem, FewTokensProblem):
+def candidates(problem: Problem | FewTokensProblem | LowRankProblem) -> Iterator[Candidate]:
+    if isinstance(problem, LowRankProblem):
+        if terms.fits(problem):
+            yield Candidate(partial(terms.prepare, problem))
+    elif isinstance(problem, FewTokensProblem):
         if few_tokens.fits(problem):
             yield Candidate(partial(few_tokens.prepare, problem))
     elif isinstance(problem, GroupedGemmProblem):

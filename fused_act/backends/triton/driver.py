@@ -21,6 +21,7 @@ from fused_act.backends import devices
 from fused_act.backends.launches import Grid, Launcher, NativeLaunch, Place, Step
 
 POINTER_TYPES = {
+    torch.bool: "*i8",
     torch.int32: "*i32",
     torch.int64: "*i64",
     torch.float16: "*fp16",

@@ -14,6 +14,7 @@ its recomputation in the other, so both must save the same tensors in the same o
 
 import functools
 import itertools
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
@@ -92,11 +93,11 @@ def _forward(setup: _Setup, project: Plan, learnable: Tensors, operands: Any) ->
     # F.linear saves views, which keep their memory when something assigns to a tensor's .data.
     w_in, saved_x = w_in[...], x if x.ndim == 2 else x[...]
     if w_up is None:
-        result = computed[0] if computed else _placeholder(value, w_in)
+        result = computed[0] if computed else placeholder(value, w_in)
         preactivations = [_Projection.apply((result, saved_x, True), x, w_in, b_in)]
     else:
         w_up = w_up[...]
-        preactivations = computed or [_placeholder(value, w_in) for _ in range(2)]
+        preactivations = computed or [placeholder(value, w_in) for _ in range(2)]
         if x.requires_grad:
             known = preactivations, setup.options["backend"], w_in, w_up
             preactivations = [*_InputGradient.apply(known, x)]
@@ -117,10 +118,10 @@ def _forward(setup: _Setup, project: Plan, learnable: Tensors, operands: Any) ->
     result, _ = _Output.apply(
         (setup, value, to_recompute, apart), w_out, b_out, *preactivations, *learnable
     )
-    return [_LastMatmul.apply((value, w_out, b_out), result) if apart else result]
+    return [LastMatmul.apply(lambda: linear(value, w_out, b_out), result) if apart else result]
 
 
-def _placeholder(like: Tensor, weight: Tensor) -> Tensor:
+def placeholder(like: Tensor, weight: Tensor) -> Tensor:
     """Takes the place, in autograd's graph, of a projection's result that is not saved."""
     return like.new_empty_strided((*like.shape[:-1], weight.shape[0]), [0] * like.ndim)
 
@@ -199,7 +200,7 @@ class _Output(pytorch.SingleLevelFunction):
         if w_out is None:
             return value, owner
         # Detached, as F.linear may give a view, which callers could then not update in place.
-        result = _placeholder(value, w_out) if apart else linear(value, w_out, b_out).detach()
+        result = placeholder(value, w_out) if apart else linear(value, w_out, b_out).detach()
         return result, owner
 
     @staticmethod
@@ -238,12 +239,12 @@ class _Output(pytorch.SingleLevelFunction):
         return None, w_out_grad, b_out_grad, *own
 
 
-class _LastMatmul(pytorch.SingleLevelFunction):
+class LastMatmul(pytorch.SingleLevelFunction):
     """Computes an MLP's result, and hands its gradient to the placeholder."""
 
     @staticmethod
-    def forward(ctx: Any, known: Any, placeholder: Tensor) -> Tensor:
-        return linear(*known).detach()
+    def forward(ctx: Any, compute: Callable[[], Tensor], _placeholder: Tensor) -> Tensor:
+        return compute().detach()
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[None, Tensor]:

@@ -1,0 +1,1 @@
+"""An MLP whose projections have low-rank terms."""
