@@ -95,11 +95,32 @@ def plain_linear_tensors(layers: Sequence[Any]) -> list[Any]:
     return found
 
 
+def plain_dropout_rate(layer: Any) -> Any:
+    """In training: 0 for an nn.Identity, and an nn.Dropout's p. None if a call does any more."""
+    kind = type(layer)
+    if kind not in (nn.Identity, nn.Dropout) or not is_untouched(layer):
+        return None
+    if not _is_torchs(kind.forward):
+        return None
+    if kind is nn.Identity:
+        return 0.0
+    return layer.p if _is_torchs(F.dropout) and not layer.inplace else None
+
+
+def may_draw(projection: Any) -> bool:
+    """False if a call of it is known to draw no random numbers."""
+    is_moved = huggingface.has_device_hook(projection)
+    is_known = type(projection).__module__ in _DETERMINISTIC
+    return not (is_known and is_untouched(projection, but_for_forward=is_moved))
+
+
 def _is_torchs(function: Any) -> bool:
     """Judges by its file, since an override may be older than this module, and copy the name."""
     return cpython.file_of(function).startswith(_TORCH_SOURCES)
 
 
+# Where nn.Linear, its quantised forms and GPT-2's Conv1D are defined.
+_DETERMINISTIC = Linear.__module__, "bitsandbytes.nn.modules", "transformers.pytorch_utils"
 _TORCH_SOURCES = os.path.dirname(torch.__file__) + os.sep
 _CALL, _FORWARD = (f if _is_torchs(f) else None for f in (Linear.__call__, Linear.forward))
 # While each of these attributes has its value, an untouched nn.Linear is ATen's linear.
@@ -123,6 +144,14 @@ def modules_are_watched() -> bool:
 def children_of(module: nn.Module) -> dict[str, Any]:
     """Unlike ``named_children``, this has the entries that are None or repeat a module."""
     return module._modules
+
+
+def descendant(module: Any, path: Sequence[str]) -> Any:
+    """None if there is no module at that path."""
+    for name in path:
+        if (module := module._modules.get(name)) is None:
+            break
+    return module
 
 
 def replica(

@@ -10,35 +10,62 @@ import torch
 from torch import Tensor
 
 from fused_act.backends.problems import Tensors
-from fused_act.internals.nn_modules import plain_linear_tensors
+from fused_act.internals.nn_modules import modules_are_watched, plain_linear_tensors
+from fused_act.internals.peft import is_lora
+from fused_act.nn.lora_layers import Terms, is_opaque, take_apart
 from fused_act.ops.checkpoints import as_in_forward
+from fused_act.ops.checks import FLOAT_DTYPES, ORDINARY, any_dtensor, is_wrapper
 from fused_act.ops.gemm.operands import MlpOperands
 
 # The fusion levels: the activation alone, with the first projections, and with the last one too.
+# They speak of a LoRA layer's base. Its term is fused at each of them.
 ALONE, FIRST, BOTH = range(3)
+# The level; unless that is ALONE, the GEMMs' operands; the layers, with a base in the place of each
+# LoRA layer that is taken apart; and None, or the term to add to each.
+Choice = tuple[int, Any, Sequence[Any], Terms | None]
 
 
-def fusion_level(layers: Sequence[Any], x: Any = None) -> tuple[int, Any]:
-    """Returns the level that the layers allow now, and unless it is ALONE, the GEMMs' operands.
+def fusion_level(layers: Sequence[Any], x: Any = None) -> Choice:
+    """Returns what the layers allow now.
 
-    Only a plain nn.Linear is fused. Reading any other layer's weight would bypass LoRA,
-    quantisation or offloading, and a hook on a layer must still fire.
+    Only a plain nn.Linear is fused. Reading any other layer's weight would bypass quantisation or
+    offloading, and a hook on a layer must still fire.
     """
-    tensors = plain_linear_tensors(layers)
+    tensors, terms = plain_linear_tensors(layers), None
     unfused = len(layers) - len(tensors) // 2
+    if unfused and _has_lora_to_fuse(layers, unfused, x):
+        layers, terms = take_apart(layers, x)
+        tensors = plain_linear_tensors(layers)
+        unfused = len(layers) - len(tensors) // 2
     if unfused > 1 or len(layers) == 1:
-        return ALONE, None
-    return FIRST if unfused else BOTH, _operands(x, tensors, len(layers) == 3)
+        return ALONE, None, layers, terms
+    operands = _operands(x, tensors, len(layers) == 3)
+    if terms is not None and (
+        (unfused and terms[-1] is not None)
+        or any(is_opaque(tensor, x) for tensor in tensors)
+        or not has_regular_weights(operands)
+    ):
+        return ALONE, None, layers, terms
+    return FIRST if unfused else BOTH, operands, layers, terms
 
 
-def level_of_call(layers: Sequence[Any], x: Any, *callers: object) -> tuple[int, Any]:
-    """As ``fusion_level``, except that a checkpoint's recomputation keeps its forward's level."""
-    level, operands = fusion_level(layers, x)
-    if (earlier := as_in_forward(level, *callers)) in (level, ALONE):
-        return earlier, operands
-    fused = layers if earlier == BOTH else layers[:-1]
-    tensors = [t for layer in fused for t in (layer.weight, layer.bias)]
-    return earlier, _operands(x, tensors, len(layers) == 3)
+def _has_lora_to_fuse(layers: Sequence[Any], unfused: int, x: Any) -> bool:
+    for layer in layers[-unfused:]:
+        if layer is not None and is_lora(layer):
+            takes_x = x is None or is_plain_float(x)
+            return len(layers) > 1 and takes_x and not modules_are_watched()
+    return False
+
+
+def level_of_call(layers: Sequence[Any], x: Any, *callers: object) -> Choice:
+    """As ``fusion_level``, except that a checkpoint's recomputation keeps its forward's choice."""
+    level, operands, layers, terms = fusion_level(layers, x)
+    earlier, layers, terms = as_in_forward((level, layers, terms), *callers)
+    if earlier not in (level, ALONE):
+        fused = layers if earlier == BOTH else layers[:-1]
+        tensors = [t for layer in fused for t in (layer.weight, layer.bias)]
+        operands = _operands(x, tensors, len(layers) == 3)
+    return earlier, operands, layers, terms
 
 
 def _operands(x: Any, tensors: list[Any], paired: bool) -> MlpOperands:
@@ -66,8 +93,23 @@ def has_regular_weights(operands: MlpOperands) -> bool:
 
 def regular_level(layers: Sequence[Any]) -> int:
     """The level at which a call would run, once its weights' shapes are considered too."""
-    level, operands = fusion_level(layers)
+    level, operands, _, _ = fusion_level(layers)
     return level if level != ALONE and has_regular_weights(operands) else ALONE
+
+
+def is_dense_float(x: Any) -> bool:
+    return (
+        isinstance(x, Tensor)
+        and x.dtype in FLOAT_DTYPES
+        and x.layout == torch.strided
+        and not x.is_nested
+        and x.ndim > 0
+        and (type(x) in ORDINARY or not is_wrapper(x) or any_dtensor([x]))
+    )
+
+
+def is_plain_float(x: Any) -> bool:
+    return is_dense_float(x) and not is_wrapper(x)
 
 
 def layer_by_layer(

@@ -15,6 +15,7 @@ from fused_act.nn.fusion import (
     layer_by_layer,
     level_of_call,
 )
+from fused_act.nn.lora_block import LoraBlock
 from fused_act.ops.checkpoints import as_in_forward, recomputed
 from fused_act.ops.checks import check_is_tensor
 from fused_act.ops.definition import Bound
@@ -62,12 +63,19 @@ class _MLPLayer(nn.Module):
     def forward(self, x: Tensor) -> Tensor:
         activation, recompute = self.activation, self.recompute
         layers = nn_modules.children(self, self._projections)
-        level, operands = level_of_call(layers, x, self)
+        level, operands, bases, terms = level_of_call(layers, x, self)
         must_call = isinstance(activation, nn.Module) and as_in_forward(
             not nn_modules.is_untouched(activation), activation
         )
         if must_call:  # a hook on the activation must still fire
             level = ALONE
+        elif terms is None:
+            layers = bases
+        elif (bound := resolve(activation)) is None:
+            level = ALONE
+        else:
+            block = LoraBlock(bases, terms, bound, "gate_up", lambda _: True, bound)
+            return block.run(x, level, operands, recompute)
         if level == BOTH or (level == FIRST and not recompute):
             if (bound := resolve(activation)) is None:
                 check_is_tensor("mlp", "x", x)

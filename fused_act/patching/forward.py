@@ -9,7 +9,8 @@ from torch import nn
 from torch.fx import Graph
 
 from fused_act.backends import aten, registry
-from fused_act.internals.nn_modules import modules_are_watched
+from fused_act.internals.nn_modules import descendant, modules_are_watched
+from fused_act.internals.peft import is_lora
 from fused_act.internals.pytorch import is_exporting, selective_checkpoint
 from fused_act.matching import nodes
 from fused_act.nn.fusion import ALONE, regular_level
@@ -63,6 +64,7 @@ class PatchedForward:
             whole_mlp(program.fusions[0], program.guards) if program.is_one_call else None
             for program in self.programs
         ]
+        self._projections = {p for f in fusions if f.firsts for p in (*f.firsts, f.last) if p}
         self._exportable = all(fusion.built_in for fusion in fusions)
         # Without and with gradients, whether ``program`` can cost the host more than it saves.
         self._may_lose = [
@@ -70,7 +72,7 @@ class PatchedForward:
             for grad in (False, True)
         ]
 
-    def loses(self, x: Any) -> bool:
+    def loses(self, module: nn.Module, x: Any) -> bool:
         """Whether this eager call is so small that the host's time decides, and ours is longer."""
         selective = selective_checkpoint() is not None and not self.recompute
         limit = _HOST_BOUND_WORK * (_SELECTIVE_FACTOR if selective else 1)
@@ -81,7 +83,15 @@ class PatchedForward:
             and x.ndim > 0
             and x.numel() * x.shape[-1] < limit
             and not torch.cuda.is_current_stream_capturing()
+            and not self._has_lora(module)
         )
+
+    def _has_lora(self, module: nn.Module) -> bool:
+        """PEFT's layers cost the host more than ours do.
+
+        Their state is not read, since a checkpoint's recomputation must get the same answer.
+        """
+        return any(is_lora(descendant(module, path)) for path in self._projections)
 
     def needs_registry(self, module: nn.Module) -> bool:
         """Whether some calls run the module's own forward only because the registry is missing."""
@@ -89,7 +99,7 @@ class PatchedForward:
         has_gemms = any(regular_level(fusion.layers(module)) != ALONE for fusion in fusions)
         on_gpu = any(parameter.is_cuda for parameter in module.parameters())
         declines = _HOST_BOUND_WORK > 0 and has_gemms and self._may_lose[True]
-        return on_gpu and declines and registry.load().module is None
+        return on_gpu and declines and registry.load().module is None and not self._has_lora(module)
 
     def serves(self, traces: list[capture.Trace]) -> bool:
         return all(

@@ -13,11 +13,14 @@ from fused_act.matching.recognition import Match, tensor_keywords
 from fused_act.nn.fusion import (
     ALONE,
     BOTH,
+    Choice,
     has_regular_weights,
+    is_dense_float,
     layer_by_layer,
     level_of_call,
 )
-from fused_act.ops.checks import FLOAT_DTYPES, ORDINARY, any_dtensor, is_wrapper
+from fused_act.nn.lora_block import LoraBlock
+from fused_act.ops.checks import FLOAT_DTYPES
 from fused_act.ops.definition import Bound
 from fused_act.ops.gemm.dispatch import run_fused
 from fused_act.ops.gemm.operands import MlpOperands
@@ -87,7 +90,9 @@ class Fusion:
             x, tensors = operands[0], operands[arity:]
             bound = fixed or Bound(op, {**options, **tensor_keywords(tensors)})
             layers = children(module, names) if names else self.layers(module)
-            level, found = level_of_call(layers, x, module, self)
+            level, found, layers, terms = level_of_call(layers, x, module, self)
+            if terms is not None:
+                return self._with_lora(x, (level, found, layers, terms), bound, tensors)
             if level != ALONE and (not restricted or self._gemm_takes(found, tensors, level)):
                 recompute = self.recompute and level == BOTH
                 if (value := run_fused(found, bound, layout, recompute, self.accepts)) is not None:
@@ -101,6 +106,26 @@ class Fusion:
             return layer_by_layer(operands[:arity], layers, activation, self.up_comes_first)
 
         return fused
+
+    def _with_lora(self, x: Tensor, choice: Choice, bound: Bound, tensors: Tensors) -> Tensor:
+        level, operands, bases, terms = choice
+        assert terms is not None
+        if level != ALONE and not self._gemm_takes(operands, tensors, level):
+            level = ALONE
+
+        def op_takes(inputs: Sequence[Tensor]) -> bool:
+            # A last layer that does not cast its input shows whether autocast has widened that.
+            shows, first = terms[-1] is not None and terms[-1].dtype is None, inputs[0]
+            if shows and first.dtype != torch.float32 and _autocast_is_on(first, self.recast_on):
+                return False
+            return self._op_takes(inputs, tensors) and not self.writes_for_a_hook(bases)
+
+        def as_written(*inputs: Tensor) -> Any:
+            return self.as_written(*inputs, *tensors)
+
+        layout = self.layout or "gate_up"
+        block = LoraBlock(bases, terms, bound, layout, op_takes, as_written, self.up_comes_first)
+        return block.run(x, level, operands, self.recompute and self.last is not None)
 
     def writes_for_a_hook(self, layers: Sequence[Any]) -> bool:
         """A hook that keeps a projection's result sees what an in-place step writes to it."""
@@ -132,17 +157,6 @@ class Fusion:
             t.dtype in FLOAT_DTYPES and t.device == x.device and tuple(t.shape) in shapes
             for t in tensors
         )
-
-
-def is_dense_float(x: Any) -> bool:
-    return (
-        isinstance(x, Tensor)
-        and x.dtype in FLOAT_DTYPES
-        and x.layout == torch.strided
-        and not x.is_nested
-        and x.ndim > 0
-        and (type(x) in ORDINARY or not is_wrapper(x) or any_dtensor([x]))
-    )
 
 
 def _autocast_is_on(x: Tensor, device_types: Sequence[str]) -> bool:

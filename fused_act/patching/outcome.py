@@ -2,11 +2,11 @@
 
 import inspect
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from torch import nn
 
-from fused_act.internals import huggingface
+from fused_act.internals import huggingface, peft
 from fused_act.internals.nn_modules import (
     has_global_hooks,
     is_untouched,
@@ -15,6 +15,7 @@ from fused_act.internals.nn_modules import (
 )
 from fused_act.matching import LeftAlone
 from fused_act.nn.fusion import ALONE, BOTH, FIRST, fusion_level, regular_level
+from fused_act.nn.lora_layers import is_opaque, parts_of
 from fused_act.ops.checks import FLOAT_DTYPES, any_dtensor, is_wrapper
 from fused_act.patching.forward import PatchedForward
 from fused_act.patching.fused_call import Fusion
@@ -22,6 +23,7 @@ from fused_act.patching.guards import Guards
 from fused_act.patching.stacked_experts import PatchedExperts
 
 _LEVELS = ("alone", "with the first projection", "with both projections")
+_LEVELS_WITH_LORA = ("with LoRA", *(f"{level} and LoRA" for level in _LEVELS[1:]))
 
 
 class Outcome(NamedTuple):
@@ -72,7 +74,7 @@ def _outcome_of_mlp(module: nn.Module, patched: PatchedForward) -> Outcome:
     _check_holds(module, patched.programs[module.training].guards)
     text = _for_both_modes(module, lambda mode: _describe(module, patched.programs[mode].fusions))
     recomputes = patched.recompute and any(
-        regular_level(fusion.layers(module)) == BOTH for fusion in patched.programs[True].fusions
+        _can_recompute(fusion.layers(module)) for fusion in patched.programs[True].fusions
     )
     if patched.recompute and not recomputes:
         text += " (recompute=True has no effect, as it needs both projections)"
@@ -81,11 +83,16 @@ def _outcome_of_mlp(module: nn.Module, patched: PatchedForward) -> Outcome:
     return Outcome(text, recomputes, patched.needs_registry(module))
 
 
+def _can_recompute(layers: list[Any]) -> bool:
+    has_terms = fusion_level(layers)[3] is not None
+    return layers[-1] is not None if has_terms else regular_level(layers) == BOTH
+
+
 def _describe(module: nn.Module, fusions: list[Fusion]) -> str:
     texts = [
         f"{fusion.match.label}, {_describe_level(module, fusion)}"
         for fusion in fusions
-        if not fusion.writes_for_a_hook(fusion.layers(module))
+        if not fusion.writes_for_a_hook(fusion_level(fusion.layers(module))[2])
     ]
     if not texts:
         raise LeftAlone("its activation writes to a hooked layer's result: pass inplace=False")
@@ -94,16 +101,36 @@ def _describe(module: nn.Module, fusions: list[Fusion]) -> str:
 
 def _describe_level(module: nn.Module, fusion: Fusion) -> str:
     layers = fusion.layers(module)
-    level = fusion_level(layers)[0]
-    named = [(".".join(path), x) for path, x in zip((*fusion.firsts, fusion.last), layers) if path]
+    level, _, bases, terms = fusion_level(layers)
     if level != regular_level(layers):
         return f"{_LEVELS[ALONE]} (a weight is sparse, or a projection broadcasts)"
-    # A call gives a wrapped weight to F.linear. FSDP's is a plain tensor again in a forward.
-    for name, layer in named[: {ALONE: 0, FIRST: len(fusion.firsts), BOTH: None}[level]]:
-        if is_wrapper(layer.weight) and not any_dtensor([layer.weight]):
-            return f"{_LEVELS[ALONE]} ({name}'s weight is a {type(layer.weight).__name__})"
+    if not fusion.firsts:
+        return _LEVELS[level]
+    named, through_peft = [], []
+    for path, layer, base in zip((*fusion.firsts, fusion.last), layers, bases):
+        name = ".".join(path or ())
+        if base is not layer:
+            named.append((f"{name}.base_layer", base))
+        elif peft.is_lora(layer):
+            through_peft.append((name, parts_of(layer, None, path == fusion.last)))
+        elif path:
+            named.append((name, layer))
     obstacles = [_obstacle(*pair) for pair in named if not plain_linear_tensors([pair[1]])]
-    return _LEVELS[level] + (f" ({obstacles[0]})" if fusion.firsts and obstacles else "")
+    # A call gives a wrapped weight to F.linear.
+    fused = bases if terms else bases[: {ALONE: 0, FIRST: len(fusion.firsts), BOTH: None}[level]]
+    for name, layer in named:
+        if layer in fused and plain_linear_tensors([layer]) and is_opaque(layer.weight, None):
+            level, obstacles = ALONE, [f"{name}'s weight is a {type(layer.weight).__name__}"]
+            break
+    reasons = "; ".join(obstacles[:1] + _through_peft(through_peft))
+    return (_LEVELS_WITH_LORA if terms else _LEVELS)[level] + f" ({reasons})" * bool(reasons)
+
+
+def _through_peft(layers: list[tuple[str, Any]]) -> list[str]:
+    """A phrase for each reason among the (name, reason) pairs."""
+    reasons = dict.fromkeys(why for _, why in layers)
+    names = (", ".join(name for name, why in layers if why == reason) for reason in reasons)
+    return [f"PEFT runs {each}: {reason}" for each, reason in zip(names, reasons)]
 
 
 def _obstacle(name: str, layer: nn.Module) -> str:

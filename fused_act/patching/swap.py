@@ -16,9 +16,9 @@ from torch.nn.utils.parametrize import is_parametrized
 
 from fused_act.internals import cpython, huggingface
 from fused_act.matching import LeftAlone, first_line
+from fused_act.nn.fusion import is_dense_float
 from fused_act.ops.checkpoints import as_in_forward
 from fused_act.patching.forward import PatchedForward, patched_forward
-from fused_act.patching.fused_call import is_dense_float
 from fused_act.patching.stacked_experts import PatchedExperts, patched_experts
 
 # Pickles hold this attribute, and refer to ``new_module``.
@@ -38,7 +38,7 @@ def _mlp_forward(base: Any) -> Callable[..., Any]:
                 whole = patched.whole_mlps[1 if self.training else 0]
                 if whole and (y := whole(self, inputs[0])) is not None:
                     return y
-                if patched.loses(inputs[0]):
+                if patched.loses(self, inputs[0]):
                     return inherited(self, *args, **kwargs)
             program = as_in_forward(patched.program(self), self)
             if program is not None and all(map(is_dense_float, inputs)):

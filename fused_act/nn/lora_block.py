@@ -1,0 +1,93 @@
+"""Runs an MLP whose projections have LoRA's terms, at the level that ``fusion.py`` chose."""
+
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import torch.nn.functional as F
+from torch import Tensor
+
+from fused_act.internals.nn_modules import may_draw
+from fused_act.nn.fusion import ALONE, BOTH, is_plain_float
+from fused_act.nn.lora_dropout import first_adapter, last_adapter
+from fused_act.nn.lora_layers import Terms
+from fused_act.ops.checkpoints import recomputed
+from fused_act.ops.definition import Bound
+from fused_act.ops.gemm.operands import MlpOperands
+from fused_act.ops.lora.dispatch import run_over_bases, run_with_weights
+from fused_act.ops.lora.operands import Adapter
+
+_Adapters = list[Adapter | None]
+
+
+class LoraBlock(NamedTuple):
+    bases: Sequence[Any]
+    terms: Terms
+    bound: Bound
+    layout: str
+    # For base layers whose results the op would treat differently: a test, and the activation.
+    op_takes: Callable[[Sequence[Tensor]], bool]
+    as_written: Callable[..., Tensor]
+    up_comes_first: bool = False
+
+    def run(self, x: Tensor, level: int, operands: Any, recompute: bool) -> Tensor:
+        has_dropout = any(term is not None and term.p > 0 for term in self.terms)
+        if not recompute or (level == BOTH and not has_dropout):
+            return self._at(level, x, operands, recompute)
+        # The masks are drawn again too. Only the checkpoint may hold x, or hooks cannot move it.
+        weights = () if operands is None else operands[1:]
+        return recomputed(lambda x: self._at(level, x, weights and MlpOperands(x, *weights)), x)
+
+    def _at(self, level: int, x: Tensor, operands: Any, recompute: bool = False) -> Tensor:
+        if level == ALONE:
+            return self._over_bases(x)
+        adapters = _in_three_places(self._first_adapters(x), last_adapter(self.terms[-1], x))
+        value = run_with_weights(operands, adapters, self.bound, self.layout, recompute)
+        return value if level == BOTH or self.bases[-1] is None else self.bases[-1](value)
+
+    def _in_order(self, function: Callable[[int], Any]) -> list[Any]:
+        """A result for each first projection, the gate's first, computed in the model's order."""
+        order = -1 if self.up_comes_first else 1
+        return [function(i) for i in list(range(len(self.bases) - 1))[::order]][::order]
+
+    def _first_adapters(self, x: Tensor) -> _Adapters:
+        return self._in_order(lambda i: first_adapter(self.terms[i], x))
+
+    def _over_bases(self, x: Tensor) -> Tensor:
+        bases, terms, last, out = self.bases, self.terms, self.terms[-1], None
+        # A draw needs two temporaries of its input's size. They are best gone before the results.
+        if last is not None and last.p and last.dtype and not any(map(may_draw, bases[:-1])):
+            firsts, out = self._first_adapters(x), last_adapter(last, x)
+            projected = self._in_order(lambda i: bases[i](x))
+        else:
+            pairs = self._in_order(lambda i: (bases[i](x), first_adapter(terms[i], x)))
+            projected, firsts = [pair[0] for pair in pairs], [pair[1] for pair in pairs]
+        if _are_alike(projected, x) and self.op_takes(projected):
+            adapters = _in_three_places(firsts, out or last_adapter(last, projected[0]))
+            return run_over_bases(x, projected, adapters, bases[-1], self.bound, self.layout)
+        value = self.as_written(*(_plus(y, x, each) for y, each in zip(projected, firsts)))
+        if bases[-1] is None:
+            return value
+        return _plus(bases[-1](value), value, out or last_adapter(last, value))
+
+
+def _in_three_places(firsts: _Adapters, out: Adapter | None) -> Any:
+    return firsts[0], firsts[1] if len(firsts) == 2 else None, out
+
+
+def _are_alike(projected: Sequence[Any], x: Tensor) -> bool:
+    first = projected[0]
+    return all(
+        is_plain_float(y)
+        and (y.dtype, y.device) == (first.dtype, x.device)
+        and y.shape == (*x.shape[:-1], first.shape[-1])
+        for y in projected
+    )
+
+
+def _plus(result: Tensor, x: Tensor, adapter: Adapter | None) -> Tensor:
+    """Adds the term with PyTorch's own ops, since it is too late to call PEFT's layer."""
+    if adapter is None:
+        return result
+    kept = x if adapter.keep is None else x * adapter.keep
+    term = F.linear(F.linear(kept.to(adapter.a.dtype), adapter.a), adapter.b)
+    return (result + term * adapter.scale).to(result.dtype)

@@ -1,0 +1,81 @@
+"""Takes PEFT's LoRA layers apart, each into its base layer and a low-rank term."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from fused_act.internals import nn_modules, peft
+from fused_act.ops.checks import FLOAT_DTYPES, any_dtensor, is_wrapper
+
+
+class LoraTerm(NamedTuple):
+    """``scale * (dropout(x, p) @ a.T) @ b.T``"""
+
+    a: Tensor
+    b: Tensor
+    scale: float
+    p: float
+    dtype: torch.dtype | None  # to which PEFT casts x before its dropout, if it does
+
+
+Terms = Sequence[LoraTerm | None]
+
+
+def take_apart(layers: Sequence[Any], x: Tensor | None) -> tuple[list[Any], Terms | None]:
+    """The layers to call in their place, and unless none has one, the term to add to each.
+
+    A layer that does anything else stays whole. Without x, it is for any usual call.
+    """
+    bases, terms = [], []
+    for position, layer in enumerate(layers):
+        found = parts_of(layer, x, position == len(layers) - 1) if peft.is_lora(layer) else ""
+        base, term = (layer, None) if isinstance(found, str) else found
+        bases.append(base)
+        terms.append(term)
+    return bases, terms if any(term is not None for term in terms) else None
+
+
+def parts_of(layer: Any, x: Tensor | None, is_last: bool) -> tuple[Any, LoraTerm | None] | str:
+    """A LoRA layer's base and term, or why it must run through PEFT. x is the block's input."""
+    if isinstance(found := peft.parts_of(layer), str):
+        return found
+    base, adapter = found
+    if adapter is None:
+        return base, None
+    tensors = nn_modules.plain_linear_tensors((adapter.a, adapter.b))
+    if len(tensors) < 4:
+        return "its lora_A or lora_B has a hook, or is not a plain nn.Linear"
+    a, a_bias, b, b_bias = tensors
+    if a_bias is not None or b_bias is not None:
+        return "its adapter has a bias"
+    if not (_is_float_matrix(a, x) and _is_float_matrix(b, x) and a.dtype == b.dtype):
+        return "its adapter's weights are not plain matrices of one dtype"
+    if not isinstance(adapter.scaling, (int, float)):
+        return "its scaling is not a number"
+    if (p := nn_modules.plain_dropout_rate(adapter.dropout)) is None or not 0 <= p < 1:
+        return "its lora_dropout has a hook, or is not a plain dropout"
+    # The last mask is drawn before the last base layer runs, and PEFT draws it afterwards.
+    if p and is_last and nn_modules.may_draw(base):
+        return "its base layer might draw random numbers before its dropout does"
+    p = p if adapter.dropout.training else 0.0
+    casts = adapter.always_casts or not torch.is_autocast_enabled()
+    if x is not None and not (a.device == b.device == x.device and (casts or _keeps_dtype(x))):
+        return "its adapter is on another device, or autocast widens its result"
+    return base, LoraTerm(a, b, adapter.scaling, p, a.dtype if casts else None)
+
+
+def is_opaque(weight: Tensor | None, x: Tensor | None) -> bool:
+    """Whether only F.linear can use it. FSDP's DTensor is a plain tensor again in a call."""
+    return is_wrapper(weight) and (x is not None or not any_dtensor([weight]))
+
+
+def _is_float_matrix(weight: Tensor, x: Tensor | None) -> bool:
+    is_dense = weight.layout == torch.strided and not is_opaque(weight, x)
+    return is_dense and weight.ndim == 2 and weight.dtype in FLOAT_DTYPES
+
+
+def _keeps_dtype(x: Tensor) -> bool:
+    """bitsandbytes' layers give x's dtype, and a term in autocast's is added without a cast."""
+    return x.is_cuda and x.dtype in (torch.float32, torch.get_autocast_dtype("cuda"))
