@@ -41,3 +41,7 @@ class LowRankProblem:
     stored: tuple[tuple[int, Operand], ...]  # each with the index of its result
     row_products: tuple[ProductOperands, ...]  # which sum over N
     column_products: tuple[ProductOperands, ...]  # which sum over M
+
+    @property
+    def matmuls(self) -> list[TermOperands | ProductOperands]:
+        return [*self.terms, *self.row_products, *self.column_products]

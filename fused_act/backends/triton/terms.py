@@ -19,7 +19,7 @@ from fused_act.backends.triton import driver, launch, totals
 from fused_act.backends.triton.driver import Build, Constant, Dynamic
 from fused_act.backends.triton.launch import count, extent
 
-# mypy: disable-error-code="no-untyped-def, assignment"
+# mypy: disable-error-code="no-untyped-def, assignment, misc"
 # ruff: noqa: RUF005
 
 _MAX_SIZE = 2**22  # of a row, so that offsets within a tile fit 32 bits
@@ -131,18 +131,18 @@ def low_rank(
 
     FIRST: tl.constexpr = len(stored) + len(by_row)
     for i in tl.static_range(len(by_column)):
-        total, RANK = sums[i] * scales[len(by_row) + i], by_column[i][1]
-        _write_sums(outputs, output_strides, FIRST + i, RANK, total, turn, first_column, across, n)
+        total = sums[i] * scales[len(by_row) + i]
+        _write_sums(outputs, output_strides, FIRST + i, by_column[i][1], total, turn, first_column, across, n)
 
 
 @triton.jit
 def _with_terms(matrix, MATRIX: tl.constexpr, terms, factors, keeps, inputs, strides, top, row, m):
-    total, dtype = matrix, matrix.dtype
+    total = matrix
     for i in tl.static_range(len(terms)):
         if terms[i][0] == MATRIX:
             term = tl.dot(_thin(inputs, strides, terms[i][2], terms[i][1], top, row, m), factors[i])
             total = total.to(tl.float32) + _kept(term, keeps, terms[i][4])
-    return total.to(dtype)
+    return total.to(matrix.dtype)
 
 
 def _padded(rank: int) -> int:
@@ -154,13 +154,12 @@ def strip_of(problem: LowRankProblem) -> Strip:
 
 
 def fits(problem: LowRankProblem) -> bool:
-    products = problem.row_products + problem.column_products
-    factors = [each.factor for each in (*problem.terms, *products)]
+    factors = [each.factor for each in problem.matmuls]
     m, n = problem.pointwise.shape
     return (
         bool(factors)
         and all(factor.dtype.itemsize == 2 for factor in factors)
-        and max(each.rank for each in (*problem.terms, *products)) <= 64
+        and max(each.rank for each in problem.matmuls) <= 64
         and m < 2**30
         and n < _MAX_SIZE
     )
@@ -182,7 +181,7 @@ def prepare(problem: LowRankProblem) -> Recipe:
     turns = min(ceil_div(m, strip.rows), max(1, resident // strips))
 
     products = problem.row_products + problem.column_products
-    masks = list(dict.fromkeys(each.keep for each in (*problem.terms, *products) if each.keep))
+    masks = list(dict.fromkeys(each.keep for each in problem.matmuls if each.keep))
     sources = [*problem.matrices, *masks]
 
     def describe(index: int, rank: int, keep: Operand | None, *thin: Operand) -> tuple[Any, ...]:

@@ -64,8 +64,8 @@ def run_over_bases(
     """For base layers that are called as they are. ``projected`` has the first ones' results."""
     bases = [x, *[None] * 6, *projected, None][:9]
     tensors, options = _arguments(bases, adapters, bound, layout)
-    value: Tensor
-    value, *thin = FORWARD(tensors, **options)
+    results: list[Tensor] = FORWARD(tensors, **options)
+    value, *thin = results
     if last is None:
         return value
     if adapters[2] is None:

@@ -76,10 +76,9 @@ class ForwardPass:
     def _thin_in(self, x: Tensor, first: FirstFactors) -> Tensor:
         if not first.each:
             return first.a.new_empty((len(x), 0))
-        if all(each.keep is None for each in first.each):
-            products = [(first.a, None)]
-        else:
-            products = list({each.place: (each.a, each.keep) for each in first.each}.values())  # type: ignore[misc]
+        products: list[tuple[Tensor, Tensor | None]] = [(first.a, None)]
+        if any(each.keep is not None for each in first.each):
+            products = list({each.place: (each.a, each.keep) for each in first.each}.values())
         thin = [a.new_empty((len(x), len(a))) for a, _ in products]
         taken = [Product(0, False, a.T, total, keep) for (a, keep), total in zip(products, thin)]
         self._steps.multiply("x", [x], taken)

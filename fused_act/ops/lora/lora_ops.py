@@ -219,7 +219,7 @@ class _LoraFunction(pytorch.SingleLevelFunction):
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
         mask, saved = pytorch.gradients_needed(ctx)[1:], ctx.saved_tensors
         learnable, operands = saved[: ctx.learnable], LoraOperands(*saved[ctx.learnable :])
-        tensors = *operands[: len(DIFFERENTIABLE)], *learnable
+        tensors: list[Any] = [*operands[: len(DIFFERENTIABLE)], *learnable]
         if operands.w_out is None:  # the caller multiplies by b
             mask[DIFFERENTIABLE.index("lora_b_out")] = False
         if not any(mask):
