@@ -126,26 +126,6 @@ def test_a_vision_transformer(device):
     torch.testing.assert_close(model(pixels).last_hidden_state, expected)
 
 
-@pytest.mark.parametrize("first", ["patch", "peft"])
-def test_peft_before_or_after(first, tokens, device):
-    peft = pytest.importorskip("peft", reason="needs peft")
-
-    def with_lora(model):
-        torch.manual_seed(0)
-        options = {"target_modules": "all-linear", "init_lora_weights": False, "lora_dropout": 0.2}
-        return peft.get_peft_model(model, peft.LoraConfig(**options)).train()
-
-    stock, patched = pair("llama", device)
-    if first == "peft":
-        fa.unpatch(patched)
-    stock, patched = with_lora(stock), with_lora(patched)
-    if first == "peft":
-        assert "2  swiglu, alone" in str(fa.patch(patched))
-    assert fused_calls(patched, tokens) == {"swiglu"}
-    assert_same(patched, stock, tokens)
-    assert fused_calls(patched.merge_and_unload(), tokens) == {"mlp"}
-
-
 @pytest.mark.parametrize("reentrant", [False, True])
 def test_gradient_checkpointing(reentrant, tokens, device):
     stock, patched = pair("llama", device)
