@@ -298,3 +298,17 @@ def install(monkeypatch):
         if spelling := re.match(r"libdevice\.(\w+)", row.triton or ""):
             function = row.aten or getattr(torch, name)
             monkeypatch.setattr(libdevice, spelling[1], _library_function(function))
+
+
+def compile_only(monkeypatch, target):
+    """From then on, kernels are compiled for that target, or for None not at all. None runs."""
+    kernels = {}
+
+    def launcher(arguments, build, grid, device):
+        if target and (arguments, build) not in kernels:
+            kernels[arguments, build] = driver.compile_kernel(arguments, build, target)
+        return lambda *pointers: None
+
+    pretend_gpu(monkeypatch, target or GPUTarget("cuda", 90, 32), launcher)
+    monkeypatch.setattr(driver, "raw_kernel", lambda *_: None)
+    return kernels.values()

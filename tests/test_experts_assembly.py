@@ -12,7 +12,7 @@ from tests import gemms
 from tests.plans import own_plans
 
 interpreter = pytest.importorskip("tests.interpreter", reason="needs Triton")
-driver, GPUTarget = interpreter.driver, interpreter.GPUTarget
+GPUTarget = interpreter.GPUTarget
 
 
 def run(backend, tokens, sizes=(256, 128), trains=False, transposed=False, dtype=torch.bfloat16):
@@ -35,21 +35,10 @@ def run(backend, tokens, sizes=(256, 128), trains=False, transposed=False, dtype
 
 @pytest.fixture
 def compiled(monkeypatch):
-    """From then on, Triton's kernels are compiled for that target, or for None not at all."""
-
     def start(target):
-        kernels = {}
-
-        def launcher(arguments, build, grid, device):
-            if target and (arguments, build) not in kernels:
-                kernels[arguments, build] = driver.compile_kernel(arguments, build, target)
-            return lambda *pointers: None
-
-        interpreter.pretend_gpu(monkeypatch, target or GPUTarget("cuda", 90, 32), launcher)
-        monkeypatch.setattr(driver, "raw_kernel", lambda *_: None)
         # It would index with a routing that no kernel has written.
         monkeypatch.setattr(passes, "_scale_gradient", lambda call, *_: call.operands.scale)
-        return kernels.values()
+        return interpreter.compile_only(monkeypatch, target)
 
     return start
 

@@ -13,6 +13,7 @@ from fused_act.backends.triton import (
     fp8,
     grouped,
     pointwise,
+    strips,
     sums,
     terms,
 )
@@ -20,7 +21,7 @@ from fused_act.backends.triton import (
 
 def candidates(problem: Problem | FewTokensProblem | LowRankProblem) -> Iterator[Candidate]:
     if isinstance(problem, LowRankProblem):
-        if terms.fits(problem):
+        if strips.fits(problem):
             yield Candidate(partial(terms.prepare, problem))
     elif isinstance(problem, FewTokensProblem):
         if few_tokens.fits(problem):

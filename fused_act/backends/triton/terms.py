@@ -4,7 +4,7 @@ A program walks down a strip of columns. It holds the factors of those columns a
 rows, and writes each tile's sums over columns. ``totals`` adds both kinds up, in a fixed order.
 """
 
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 import triton
@@ -14,23 +14,12 @@ from fused_act.backends import devices
 from fused_act.backends.launches import Grid, Recipe, ceil_div
 from fused_act.backends.low_rank import LowRankProblem, ProductOperands
 from fused_act.backends.problems import Operand
-from fused_act.backends.tiling import next_power_of_two
-from fused_act.backends.triton import driver, launch, totals
+from fused_act.backends.triton import driver, launch, strips, totals
 from fused_act.backends.triton.driver import Build, Constant, Dynamic
 from fused_act.backends.triton.launch import count, extent
 
 # mypy: disable-error-code="no-untyped-def, assignment, misc"
 # ruff: noqa: RUF005
-
-_MAX_SIZE = 2**22  # of a row, so that offsets within a tile fit 32 bits
-
-
-class Strip(NamedTuple):
-    rows: int  # of one step
-    columns: int
-    warps: int
-    stages: int
-    per_processor: int  # programs
 
 
 @triton.jit
@@ -132,7 +121,17 @@ def low_rank(
     FIRST: tl.constexpr = len(stored) + len(by_row)
     for i in tl.static_range(len(by_column)):
         total = sums[i] * scales[len(by_row) + i]
-        _write_sums(outputs, output_strides, FIRST + i, by_column[i][1], total, turn, first_column, across, n)
+        _write_sums(
+            outputs,
+            output_strides,
+            FIRST + i,
+            by_column[i][1],
+            total,
+            turn,
+            first_column,
+            across,
+            n,
+        )
 
 
 @triton.jit
@@ -145,26 +144,6 @@ def _with_terms(matrix, MATRIX: tl.constexpr, terms, factors, keeps, inputs, str
     return total.to(matrix.dtype)
 
 
-def _padded(rank: int) -> int:
-    return max(16, next_power_of_two(rank))
-
-
-def strip_of(problem: LowRankProblem) -> Strip:
-    return Strip(64, 128, 8, 2, 2)
-
-
-def fits(problem: LowRankProblem) -> bool:
-    factors = [each.factor for each in problem.matmuls]
-    m, n = problem.pointwise.shape
-    return (
-        bool(factors)
-        and all(factor.dtype.itemsize == 2 for factor in factors)
-        and max(each.rank for each in problem.matmuls) <= 64
-        and m < 2**30
-        and n < _MAX_SIZE
-    )
-
-
 def _strides(operand: Operand) -> tuple[Any, ...]:
     return tuple(Constant(1) if s == 1 else extent(s) for s in operand.strides)
 
@@ -174,11 +153,11 @@ def _constants(value: Any) -> Any:
 
 
 def prepare(problem: LowRankProblem) -> Recipe:
-    pointwise, strip = problem.pointwise, strip_of(problem)
+    pointwise, strip = problem.pointwise, strips.choose(problem)
     (m, n), device = pointwise.shape, pointwise.device
-    strips = ceil_div(n, strip.columns)
+    across = ceil_div(n, strip.columns)
     resident = strip.per_processor * devices.processors_of(device)
-    turns = min(ceil_div(m, strip.rows), max(1, resident // strips))
+    turns = min(ceil_div(m, strip.rows), max(1, resident // across))
 
     products = problem.row_products + problem.column_products
     masks = list(dict.fromkeys(each.keep for each in problem.matmuls if each.keep))
@@ -187,7 +166,7 @@ def prepare(problem: LowRankProblem) -> Recipe:
     def describe(index: int, rank: int, keep: Operand | None, *thin: Operand) -> tuple[Any, ...]:
         slots = range(len(sources), len(sources) + len(thin))
         sources.extend(thin)
-        return index, (rank, _padded(rank)), *slots, masks.index(keep) if keep else -1
+        return index, (rank, strips.padded(rank)), *slots, masks.index(keep) if keep else -1
 
     def product(each: ProductOperands) -> tuple[Any, ...]:
         return describe(each.result, each.rank, each.keep, each.factor)
@@ -195,7 +174,7 @@ def prepare(problem: LowRankProblem) -> Recipe:
     terms = tuple(describe(t.matrix, t.rank, t.keep, t.thin, t.factor) for t in problem.terms)
     by_row = tuple(map(product, problem.row_products))
     by_column = tuple(map(product, problem.column_products))
-    sizes = [(strips, m)] * len(by_row) + [(turns, n)] * len(by_column)
+    sizes = [(across, m)] * len(by_row) + [(turns, n)] * len(by_column)
     partials = [
         totals.Partials(f"partials of {total.name}", height, size * rank, total.name, total.dtype)
         for (height, size), (_, rank, *_, total) in zip(sizes, products)
@@ -218,6 +197,6 @@ def prepare(problem: LowRankProblem) -> Recipe:
         *_constants((strip.rows, strip.columns, strip.stages)),
     )
     build = Build(low_rank, strip.warps * driver.target_of(device).warp_size, strip.stages)
-    step = launch.step_over(build, Grid(strips, turns), device, sources, targets, *arguments)
+    step = launch.step_over(build, Grid(across, turns), device, sources, targets, *arguments)
     rest = totals.recipe(pointwise, partials) if partials else Recipe([])
     return Recipe([step, *rest.steps], rest.scratch)

@@ -18,6 +18,8 @@ from fused_act.backends.triton.driver import POINTER_TYPES, Constant, Dynamic
 _TILE = Bucket(4096, 256)
 # A program's tiles. A taller matrix is added up in slabs, whose sums take another launch.
 _STEPS = 4
+# From this width on the columns alone fill the GPU, and rows that a tile lacks cost time.
+_WIDE = 2**16
 
 
 class Partials(NamedTuple):
@@ -33,6 +35,8 @@ class Partials(NamedTuple):
     def tile(self) -> tuple[int, int]:
         height = largest(self.height)
         rows = 8 if height <= 8 else 64 if height <= 256 else 512
+        if largest(self.width) >= _WIDE:
+            rows = min(rows, next_power_of_two(ceil_div(height, _STEPS)))
         columns = min(_TILE.elements // rows, next_power_of_two(largest(self.width)))
         return _TILE.elements // columns, columns
 

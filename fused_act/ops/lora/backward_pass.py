@@ -187,7 +187,7 @@ class LoraPasses(ForwardPass):
     def _in_one_pass(
         self, call: LoraCall, inner: _Inner, grad: Tensor, computes_value: bool
     ) -> tuple[Tensors, list[Product]] | None:
-        """Takes as many of the products as pays, and returns the others."""
+        """Takes the products that sum over tokens too, if that pays. Returns the others."""
         if self._variant.tensor_names:
             return None
         saved, products = self._parts(inner.saved), inner.products
@@ -196,15 +196,15 @@ class LoraPasses(ForwardPass):
         math = Math(self._variant, (*[True] * parts, computes_value))
         # The kernel's results are the saved tensors, the value's gradient, and then the math's.
         places = [*range(parts + 1, 2 * parts + 1), 0 if call.saves_output else 2 * parts + 1]
-        for attempt, takes in enumerate(((False, True), (True,), ())):
-            taken = [each for each in products if each.transposed in takes]
-            rest = [each for each in products if each.transposed not in takes]
+        for sums in True, False:
+            taken = [each for each in products if sums and each.transposed]
+            rest = [each for each in products if not (sums and each.transposed)]
             stored = dict(zip(places, self._parts(gradients)))
             value = grad  # never read, unless it is replaced
             if computes_value and (inner.returns_value or any(p.result == parts for p in rest)):
                 stored[places[-1]] = value = torch.empty_like(grad)
             taken = [each._replace(result=places[each.result]) for each in taken]
-            if self._steps.in_one_pass(attempt, math, [*saved, grad], terms, stored, taken):
+            if self._steps.in_one_pass(sums, math, [*saved, grad], terms, stored, taken):
                 return [*gradients, *[value] * computes_value], rest
         return None
 

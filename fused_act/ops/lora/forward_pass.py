@@ -59,18 +59,16 @@ class ForwardPass:
         saves = saves and not (call.bases or call.saves_output)
         thin_in, last = self._thin_in(x, first), call.adapters[2]
         thin_out = x.new_empty((len(x), padded_rank(last)), dtype=call.thin_dtype)
-        products = []
-        if last is not None:
-            a = factors.last_a(last, call.thin_dtype)
-            products = [Product(0, False, a.T, thin_out, factors.keep_of(last))]
         if self._fuses and (outputs := self._fused_first(call, x, thin_in, first, saves)):
             *saved, value = map(as_matrix, outputs)
-            self._steps.multiply("value", [value], products)
         else:
             saved = list(map(dense_rows, call.bases)) or [
                 linear(x, *each) for each in call.projections
             ]
-            value = self._activate(call, saved, first_terms(thin_in, first), products, saves)
+            value = self._activate(call, saved, first_terms(thin_in, first), saves)
+        if last is not None:
+            a, keep = factors.last_a(last, call.thin_dtype), factors.keep_of(last)
+            self._steps.multiply("value", [value], [Product(0, False, a.T, thin_out, keep)])
         return [value, thin_out, thin_in, *saved * saves]
 
     def _thin_in(self, x: Tensor, first: FirstFactors) -> Tensor:
@@ -97,29 +95,18 @@ class ForwardPass:
         return self._steps.gemm("first", gemm)
 
     def _activate(
-        self,
-        call: LoraCall,
-        bases: list[Tensor],
-        terms: Sequence[Term],
-        products: Sequence[Product],
-        saves: bool,
+        self, call: LoraCall, bases: list[Tensor], terms: Sequence[Term], saves: bool
     ) -> Tensor:
         """Unless the terms are deferred, it adds them to the ``bases`` that it ``saves``."""
-        parts, steps = self._parts(bases), self._steps
+        parts = self._parts(bases)
         if not self._variant.tensor_names:
             value, math = bases[0].new_empty(parts[0].shape), Math(self._variant)
             stored = {t.matrix: parts[t.matrix] for t in terms if saves and not self._defers}
             stored[len(parts)] = value
-            of_value = [each._replace(result=len(parts)) for each in products]
-            if products and steps.in_one_pass("all", math, parts, terms, stored, of_value):
-                return value
-            if terms and steps.in_one_pass("terms", math, parts, terms, stored, ()):
-                steps.multiply("value", [value], products)
+            if terms and self._steps.in_one_pass("terms", math, parts, terms, stored, ()):
                 return value
         must_stay = bool(call.bases) or (saves and self._defers)
-        value = as_matrix(call.activation.forward(self._with_terms(call, bases, terms, must_stay)))
-        steps.multiply("value", [value], products)
-        return value
+        return as_matrix(call.activation.forward(self._with_terms(call, bases, terms, must_stay)))
 
     def _with_terms(
         self, call: LoraCall, matrices: Tensors, terms: Sequence[Term], copies: bool

@@ -45,7 +45,7 @@ class _Declaration:
         a, n = self.operand("a", segment.a), self.problem.pointwise.shape[1]
         transposed = not segment.b_is_dense_along(1, n)
         b = tuple(self.operand("b", each, transposed=transposed) for each in segment.b)
-        return KernelSegment(a, b, self.tile)
+        return KernelSegment(a, b, self.tile, tiles.depth(self.problem, segment))
 
     def _matrices(self, role: str, halves: tuple[Operand, ...]) -> tuple[KernelOperand, ...]:
         """An interleaved gate and up move together, from the gate's address."""

@@ -9,10 +9,8 @@ from cutlass.cute.nvgpu import OperandMajorMode, warpgroup
 from fused_act.backends.cute import dsl
 from fused_act.backends.cute.gemm.fragments import MMA_M
 from fused_act.backends.cute.gemm.pipeline import KernelSegment, Pipeline
-from fused_act.backends.cute.gemm.tiles import TILE_K
 
 _MMA_K = 16
-_SLICES = TILE_K // _MMA_K
 
 
 class Mainloop:
@@ -30,7 +28,7 @@ class Mainloop:
     def multiply(self, accumulators: Any, steps: list[Any], stage: Any, phase: Any) -> Any:
         """Issues each segment's steps. Returns the last stage, which ``finish`` must be given."""
         self._await(stage, phase)
-        self._issue(accumulators, 0, stage, range(_SLICES), overwrite=True)
+        self._issue(accumulators, 0, stage, range(self._slices(0)), overwrite=True)
         for i, count in enumerate(steps):
             stage, phase = self._accumulate(accumulators, i, count, stage, phase)
         return stage
@@ -51,8 +49,11 @@ class Mainloop:
             self._issue(accumulators, i, stage, range(1))
             warpgroup.wait_group(1)
             self._pipeline.release(previous)
-            self._issue(accumulators, i, stage, range(1, _SLICES))
+            self._issue(accumulators, i, stage, range(1, self._slices(i)))
         return stage, phase
+
+    def _slices(self, i: int) -> int:
+        return self._segments[i].depth // _MMA_K
 
     def _await(self, stage: Any, phase: Any) -> None:
         cute.arch.mbarrier_wait(self._pipeline.full(stage), phase)

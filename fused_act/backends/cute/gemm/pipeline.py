@@ -17,6 +17,7 @@ class KernelSegment(NamedTuple):
     a: KernelOperand  # (M, K)
     b: tuple[KernelOperand, ...]  # each (N, K): one, or the gate's and the up's
     tile: GemmTile
+    depth: int = TILE_K  # of a step, beyond which its boxes are known to hold zeros
 
     @property
     def a_box(self) -> tma.Box:

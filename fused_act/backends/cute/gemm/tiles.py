@@ -64,6 +64,12 @@ def _segment_fits(segment: Segment, n: int) -> bool:
     )
 
 
+def depth(problem: GemmProblem, segment: Segment) -> int:
+    """How much of a step is multiplied. A low-rank term may fill only a quarter or a half."""
+    is_term = segment.k < problem.segments[0].k
+    return next((k for k in (16, 32) if is_term and segment.k <= k), TILE_K)
+
+
 def blocks_needed(problem: GemmProblem, tile: GemmTile) -> int:
     m, n = problem.m_bucket, problem.pointwise.shape[1]
     m_tiles = ceil_div(m, tile.m * tile.cluster) * tile.cluster
