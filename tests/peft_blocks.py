@@ -39,8 +39,9 @@ def on(way, block):
 
 def lora(targets=ALL, **options):
     """Its terms are as large as the bases' results, and each projection has a rank of its own."""
-    ranks = {"rank_pattern": {"up": 1, "down": 5}, "alpha_pattern": {"up": 2}}
-    defaults = {"r": 4, "lora_alpha": 6, "init_lora_weights": False} | ranks
+    defaults = {"r": 4, "lora_alpha": 6, "init_lora_weights": False}
+    for option, values in ("rank_pattern", {"up": 1, "down": 5}), ("alpha_pattern", {"up": 2}):
+        defaults[option] = {name: value for name, value in values.items() if name in targets}
     return peft.LoraConfig(target_modules=list(targets), **defaults | options)
 
 
@@ -91,6 +92,24 @@ def results(model, x, call=None):
     gradients = torch.autograd.grad(value.square().sum(), [*leaves.values()], allow_unused=True)
     found = {name: each for name, each in zip(leaves, gradients) if each is not None}
     return {"value": value.detach(), **found, "next": torch.rand(8, device=x.device)}
+
+
+def saved_activations(model, x):
+    """The width of each tensor with x's rows that the backward keeps. Masks are listed apart."""
+    found, rows = {}, x.shape[:-1].numel()
+
+    def pack(tensor):
+        if tensor.ndim > 1 and tensor.shape[:-1].numel() == rows:
+            found[tensor.untyped_storage().data_ptr()] = tensor
+        return tensor
+
+    with torch.autograd.graph.saved_tensors_hooks(pack, lambda tensor: tensor):
+        model(x.detach().requires_grad_())
+    widths = [
+        (t.dtype == torch.bool, t.untyped_storage().nbytes() // t.element_size() // rows)
+        for t in found.values()
+    ]
+    return [sorted(n for is_mask, n in widths if is_mask == masks) for masks in (False, True)]
 
 
 def assert_near(actual, expected, tolerance):

@@ -23,6 +23,7 @@ from tests.peft_blocks import (
     each_way,
     lora,
     on,
+    saved_activations,
     some_input,
     twins,
 )
@@ -200,29 +201,76 @@ def test_bases_that_give_different_dtypes(x):
     assert_as_stock(patched, stock, x, [], 1e-6)
 
 
-def saved_elements(model, x):
-    sizes, weights = {}, {p.untyped_storage().data_ptr() for p in model.parameters()}
+class Sealed(nn.Module):
+    """A projection with no weight to read."""
 
-    def pack(tensor):
-        if (address := tensor.untyped_storage().data_ptr()) not in weights:
-            sizes[address] = tensor
-        return tensor
+    def __init__(self, layer):
+        super().__init__()
+        self.inner, self.in_features, self.out_features = layer, *layer.weight.shape[::-1]
 
-    with torch.autograd.graph.saved_tensors_hooks(pack, lambda tensor: tensor):
-        model(x.detach().requires_grad_())
-    return sum(tensor.numel() for tensor in sizes.values())
+    def forward(self, x):
+        return self.inner(x)
+
+    @property
+    def weight(self):
+        raise AssertionError("its weight was read")
+
+
+@pytest.mark.parametrize("recompute", [False, True])
+def test_a_bases_weight_is_never_read(recompute, x):
+    stock = adapted(Block(llama).to(x))
+    patched = copy.deepcopy(stock)
+    for name in ALL:
+        layer = getattr(block_of(patched), name)
+        layer.base_layer = Sealed(layer.base_layer)
+    assert "with LoRA (gate.base_layer is a " in str(fa.patch(patched, recompute=recompute))
+    assert_as_stock(patched, stock, x, [BASES])
 
 
 @each_way
 @each_dropout
-def test_recompute_saves_only_the_input(p, way, device):
-    x = torch.randn(500, HIDDEN, device=device, dtype=torch.float64)
+def test_what_the_backward_keeps(p, way, device):
+    x = torch.randn(101, HIDDEN, device=device, dtype=torch.float64)
     stock, patched, report = twins(x, on(way, Block(llama)), lora(lora_dropout=p), recompute=True)
     assert "no effect" not in report
     assert_as_stock(patched, stock, x, [(way, "111")])
-    assert saved_elements(patched, x) <= x.numel() + WIDTH  # zeros for the bias that up lacks
+    assert saved_activations(patched, x) == [[HIDDEN], []]
     fa.patch(patched)
-    assert x.numel() < saved_elements(patched, x) < 0.8 * saved_elements(stock, x)
+    thin, masks = [8, 2 * 8], [HIDDEN, HIDDEN, WIDTH] if p else []  # each rank is padded to 8
+    assert saved_activations(patched, x) == [sorted([HIDDEN, WIDTH, WIDTH, *thin]), masks]
+
+
+@each_way
+def test_a_rank_above_the_width_with_a_frozen_a(way, x):
+    config = lora(r=256, use_rslora=True, lora_dropout=0.3)
+    stock, patched, _ = twins(x, on(way, Block(llama)), config)
+    for name, parameter in (*stock.named_parameters(), *patched.named_parameters()):
+        parameter.requires_grad_("lora_B" in name)
+    assert_as_stock(patched, stock, x, [(way, "111")])
+
+
+@each_way
+def test_no_tokens(way, x):
+    stock, patched, _ = twins(x, on(way, Block(llama)), lora(lora_dropout=0.3))
+    assert_as_stock(patched, stock, x[:0], [(way, "111")])
+
+
+def test_our_own_layer_checks_its_input():
+    model = adapted(fa.nn.MLP(HIDDEN, WIDTH), lora(["fc1"]))
+    with pytest.raises(TypeError, match="x must be a"):
+        model(None)
+
+
+def test_peft_is_not_imported(python):
+    program = """
+        import sys, torch, fused_act as fa
+        model = torch.nn.Sequential(torch.nn.Linear(4, 8), torch.nn.GELU(), torch.nn.Linear(8, 4))
+        model[0].register_forward_hook(lambda *_: None)  # so that a call looks for LoRA
+        fa.patch(model)
+        model(torch.ones(4)).sum().backward()
+        print({"peft", "bitsandbytes", "torchao"} & sys.modules.keys())
+        """
+    assert python(program) == "set()"
 
 
 def test_an_update_below_the_weights_last_bit_counts(device):

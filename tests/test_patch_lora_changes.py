@@ -7,6 +7,7 @@ import io
 
 import pytest
 import torch
+import torch.nn.functional as F
 from torch import nn
 
 import fused_act as fa
@@ -204,6 +205,31 @@ def test_the_report(x):
     _, patched, _ = twins(x)
     patched.merge_adapter()
     assert str(fa.patch(patched)).endswith("swiglu, with both projections")
+
+
+def test_the_report_of_a_gate_that_broadcasts(x):
+    report = twins(x, BLOCKS["broadcast"][0]())[2]
+    assert report.endswith("alone (a weight is sparse, or a projection broadcasts)")
+
+
+def test_an_override_of_linear_sees_the_adapters(x, monkeypatch):
+    stock, patched, _ = twins(x)
+    monkeypatch.setattr(F, "linear", lambda *args, linear=F.linear: linear(*args).tanh())
+    assert_as_stock(patched, stock, x, [])
+    assert "PEFT runs gate, up, down: a mode or an override of F.linear" in str(fa.patch(patched))
+
+
+def test_a_reference_pass_between_the_forward_and_the_backward(x):
+    stock, patched, _ = twins(x, config=lora(lora_dropout=0.3), recompute=True)
+
+    def call(model, x):
+        value = model(x)
+        with torch.no_grad(), model.disable_adapter():
+            reference = model(x)
+        model.eval()  # which the recomputed masks must not follow
+        return value - reference
+
+    assert_as_stock(patched, stock, x, [WEIGHTS], call=call)
 
 
 def test_copying_pickling_and_unpatching(x):

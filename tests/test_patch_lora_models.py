@@ -1,12 +1,22 @@
 """Fine-tunes transformers' models with LoRA and QLoRA, patched and stock."""
 
 import copy
+import pickle
 
 import pytest
 import torch
 
 import fused_act as fa
-from tests.peft_blocks import BASES, WEIGHTS, assert_as_stock, assert_near, lora_calls, peft
+from tests.peft_blocks import (
+    BASES,
+    WEIGHTS,
+    assert_as_stock,
+    assert_near,
+    lora_calls,
+    peft,
+    results,
+    saved_activations,
+)
 
 transformers = pytest.importorskip("transformers", reason="needs transformers")
 families = pytest.importorskip("tests.families")
@@ -94,34 +104,80 @@ def load(name, kind, device, dtype=torch.float32):
     return load(name, dtype=dtype, device_map={"": device}, **options)
 
 
+@pytest.fixture
+def quantised_mlps(device, tmp_path):
+    """Makes a stock MLP with LoRA, its twin, and an input."""
+
+    def make(kind, dtype=torch.float32, prepared=False):
+        families.tiny_model("llama").save_pretrained(tmp_path)
+        models = [load(tmp_path, kind, device, dtype) for _ in range(2)]
+        for model in models:
+            if prepared:
+                peft.prepare_model_for_kbit_training(model, use_gradient_checkpointing=False)
+            with_lora(model, init_lora_weights=False)
+        x = torch.randn(7, 9, model.config.hidden_size, device=device, dtype=model.dtype)
+        return *(model.model.layers[0].mlp for model in models), x
+
+    return make
+
+
 @pytest.mark.parametrize("setting", ["float32", "bfloat16", "prepared"])
 @pytest.mark.parametrize(
     ("kind", "obstacle"),
     [("nf4", "Linear4bit"), ("int8", "Linear8bitLt"), ("torchao", "base_layer's weight is a")],
 )
-def test_quantised_bases(kind, obstacle, setting, tokens, device, tmp_path):
-    families.tiny_model("llama").save_pretrained(tmp_path)
-    models = []
-    for _ in range(2):
-        model = load(
-            tmp_path, kind, device, torch.float32 if setting == "float32" else torch.bfloat16
-        )
-        if setting == "prepared" and kind != "torchao":
-            model = peft.prepare_model_for_kbit_training(model, use_gradient_checkpointing=False)
-        mlp = with_lora(model, init_lora_weights=False).get_base_model().model.layers[0].mlp
-        models.append(mlp)
-    stock, patched = models
+def test_quantised_bases(kind, obstacle, setting, quantised_mlps):
+    dtype = torch.float32 if setting == "float32" else torch.bfloat16
+    stock, patched, x = quantised_mlps(kind, dtype, setting == "prepared" and kind != "torchao")
     assert obstacle in (report := str(fa.patch(patched)))
     assert "with LoRA (" in report
-    x = torch.randn(4, 16, model.config.hidden_size, device=device, dtype=model.dtype)
 
     def call(mlp, x):
-        with torch.autocast(device.type, torch.bfloat16, enabled=setting == "prepared"):
+        with torch.autocast(x.device.type, torch.bfloat16, enabled=setting == "prepared"):
             return mlp(x)
 
     # In 8 bits, the last layer rounds its input, so a change in the last bit can grow.
     tolerance = 1e-4 if setting == "float32" and kind != "int8" else 0.03
     assert_as_stock(patched, stock, x, [BASES], tolerance, call)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+def test_qlora_as_under_cudas_autocast(dtype, quantised_mlps, monkeypatch):
+    """There, PEFT's 4-bit layer casts neither its input nor its term. The CPU's stands in."""
+    stock, patched, x = quantised_mlps("nf4", dtype)
+    fa.patch(patched)
+    if not x.is_cuda:
+        enabled = torch.is_autocast_enabled
+        monkeypatch.setattr(torch, "is_autocast_enabled", lambda kind="cpu": enabled(kind))
+        monkeypatch.setattr("fused_act.nn.lora_layers._keeps_dtype", lambda x: True)
+
+    def call(mlp, x):
+        with torch.autocast(x.device.type, torch.bfloat16):
+            return mlp(x)
+
+    assert_as_stock(patched, stock, x, [BASES], 0.03, call)
+
+
+@pytest.mark.parametrize("kind", ["nf4", "torchao"])
+def test_what_the_backward_keeps_over_quantised_bases(kind, quantised_mlps):
+    stock, patched, x = quantised_mlps(kind)
+    hidden, width = stock.hidden_size, stock.intermediate_size
+    fa.patch(patched)
+    expected = [hidden, width, width, 8, 2 * 8], [hidden, hidden, width]
+    assert saved_activations(patched, x) == list(map(sorted, expected))
+    fa.patch(patched, recompute=True)
+    assert saved_activations(patched, x) == [[hidden], []]
+    assert_as_stock(patched, stock, x, [BASES], 1e-4)
+
+
+@pytest.mark.usefixtures("no_compiled_graphs")
+def test_qlora_is_pickled_and_compiled(quantised_mlps):
+    stock, patched, x = quantised_mlps("nf4")
+    fa.patch(patched)
+    loaded = pickle.loads(pickle.dumps(patched))
+    assert_as_stock(loaded, stock, x, [BASES], 1e-4)
+    loaded.compile(fullgraph=True, backend="aot_eager")
+    assert_near(results(loaded, x), results(stock, x), 1e-4)
 
 
 def fine_tune(model, tokens):

@@ -5,6 +5,7 @@ import functools
 
 import pytest
 import torch
+import torch._inductor.config
 import torch.distributed as dist
 from torch import nn
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
@@ -17,6 +18,7 @@ from tests.peft_blocks import (
     BASES,
     WEIGHTS,
     adapted,
+    assert_as_stock,
     assert_near,
     block_of,
     each_dropout,
@@ -113,7 +115,9 @@ def test_layers_that_are_compiled_one_by_one_share_a_graph(recompute, p, way, x)
     backend = recording(graphs := [])
     for layer in block_of(patched):
         layer.compile(fullgraph=True, backend=backend)
-    assert_near(results(patched, x), results(stock, x), 1e-10)
+    # Or on a GPU, a compiled checkpoint draws from generators of its own.
+    with torch._inductor.config.patch(fallback_random=True):
+        assert_near(results(patched, x), results(stock, x), 1e-10)
     (graph,) = graphs
     assert "fused_act" in graph
     assert "peft/tuners/lora/layer.py" not in graph  # which it would quote if it had traced that
@@ -140,6 +144,31 @@ def test_a_compiled_block_follows_pefts_state(own_layer, x):
     for change in changes:
         change(stock), change(patched)
         assert_near(results(patched, x), results(stock, x), 1e-10)
+
+
+@each_way
+@pytest.mark.parametrize("recompute", [False, True])
+def test_a_second_derivative(recompute, way, x):
+    stock, patched, _ = twins(x, on(way, Block(llama)), lora(lora_dropout=0.3), recompute=recompute)
+
+    def call(model, x):
+        return torch.autograd.grad(model(x).square().sum(), x, create_graph=True)[0]
+
+    assert_as_stock(patched, stock, x, [(way, "111")], 1e-9, call)
+
+
+@each_way
+def test_a_gradient_for_each_sample(way, x):
+    stock, patched, _ = twins(x, on(way, Block(llama)))
+
+    def gradients(model):
+        def loss(adapters, x):
+            return torch.func.functional_call(model, adapters, x).square().sum()
+
+        adapters = {n: 2 * p.detach() for n, p in model.named_parameters() if p.requires_grad}
+        return torch.vmap(torch.func.grad(loss), (None, 0))(adapters, x)
+
+    assert_near(gradients(patched), gradients(stock), 1e-10)
 
 
 @each_way

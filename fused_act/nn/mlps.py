@@ -74,6 +74,7 @@ class _MLPLayer(nn.Module):
         elif (bound := resolve(activation)) is None:
             level = ALONE
         else:
+            check_is_tensor("mlp", "x", x)
             block = LoraBlock(bases, terms, bound, "gate_up", lambda _: True, bound)
             return block.run(x, level, operands, recompute)
         if level == BOTH or (level == FIRST and not recompute):

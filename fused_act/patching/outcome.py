@@ -10,6 +10,8 @@ from fused_act.internals import huggingface, peft
 from fused_act.internals.nn_modules import (
     has_global_hooks,
     is_untouched,
+    linear_is_watched,
+    modules_are_watched,
     plain_linear_tensors,
     tensors,
 )
@@ -21,6 +23,7 @@ from fused_act.patching.forward import PatchedForward
 from fused_act.patching.fused_call import Fusion
 from fused_act.patching.guards import Guards
 from fused_act.patching.stacked_experts import PatchedExperts
+from fused_act.patching.survey import features_of
 
 _LEVELS = ("alone", "with the first projection", "with both projections")
 _LEVELS_WITH_LORA = ("with LoRA", *(f"{level} and LoRA" for level in _LEVELS[1:]))
@@ -102,15 +105,18 @@ def _describe(module: nn.Module, fusions: list[Fusion]) -> str:
 def _describe_level(module: nn.Module, fusion: Fusion) -> str:
     layers = fusion.layers(module)
     level, _, bases, terms = fusion_level(layers)
-    if level != regular_level(layers):
+    if level != regular_level(layers) or (terms and _broadcasts(layers[:-1])):
         return f"{_LEVELS[ALONE]} (a weight is sparse, or a projection broadcasts)"
     if not fusion.firsts:
         return _LEVELS[level]
-    named, through_peft = [], []
+    named, through_peft = [], list[tuple[str, Any]]()
+    is_watched = linear_is_watched() or modules_are_watched()
     for path, layer, base in zip((*fusion.firsts, fusion.last), layers, bases):
         name = ".".join(path or ())
         if base is not layer:
             named.append((f"{name}.base_layer", base))
+        elif peft.is_lora(layer) and is_watched:
+            through_peft.append((name, "a mode or an override of F.linear must see its calls"))
         elif peft.is_lora(layer):
             through_peft.append((name, parts_of(layer, None, path == fusion.last)))
         elif path:
@@ -124,6 +130,10 @@ def _describe_level(module: nn.Module, fusion: Fusion) -> str:
             break
     reasons = "; ".join(obstacles[:1] + _through_peft(through_peft))
     return (_LEVELS_WITH_LORA if terms else _LEVELS)[level] + f" ({reasons})" * bool(reasons)
+
+
+def _broadcasts(firsts: list[Any]) -> bool:
+    return len(set(map(features_of, firsts))) > 1
 
 
 def _through_peft(layers: list[tuple[str, Any]]) -> list[str]:
