@@ -20,9 +20,11 @@ class Strip(NamedTuple):
 
 
 # Measured on an H200. With math a tile is small, since its registers limit the occupancy.
-_WITH_MATH = Strip(16, 128, 4, 3, 24)
-_WITH_MATH_AND_SUMS = Strip(32, 64, 2, 3, 4)
-_FOR_PRODUCTS = Strip(64, 256, 8, 4, 1)
+_WITH_MATH = Strip(16, 128, 4, 3, 28)
+_WITH_MATH_AND_SUMS = Strip(16, 64, 4, 3, 8)
+_WITH_HIGH_RANKS = Strip(32, 64, 4, 3, 12)
+_FOR_COLUMN_PRODUCTS = Strip(64, 256, 8, 4, 1)
+_FOR_ROW_PRODUCTS = Strip(64, 512, 8, 3, 1)  # which write partial sums for each strip
 
 
 def padded(rank: int) -> int:
@@ -54,18 +56,26 @@ def _pays(problem: LowRankProblem) -> bool:
 
 
 def choose(problem: LowRankProblem) -> Strip:
-    strip = _WITH_MATH_AND_SUMS if problem.column_products else _WITH_MATH
-    strip = strip if problem.stored else _FOR_PRODUCTS
-    capability = driver.capability_of(problem.pointwise.device)
+    strip, capability = _fastest(problem), driver.capability_of(problem.pointwise.device)
     limit = 1024 * (227 if capability in (90, 100) else 99 if capability >= 80 else 64)
     while _shared_bytes(problem, strip) > limit and strip.columns > _MIN_SIDE:
         strip = _smaller(strip)
     return strip
 
 
+def _fastest(problem: LowRankProblem) -> Strip:
+    if not problem.stored:
+        return _FOR_ROW_PRODUCTS if problem.row_products else _FOR_COLUMN_PRODUCTS
+    if problem.column_products:
+        return _WITH_MATH_AND_SUMS
+    return _WITH_HIGH_RANKS if max(term.rank for term in problem.terms) > 32 else _WITH_MATH
+
+
 def _smaller(strip: Strip) -> Strip:
     if strip.stages > 3:
         return strip._replace(stages=3)
+    if strip.columns > 256:
+        return strip._replace(columns=256)
     if strip.rows > 32:
         return strip._replace(rows=32, warps=4)
     if strip.columns <= 64 and strip.stages > 2:
@@ -83,5 +93,6 @@ def _shared_bytes(problem: LowRankProblem, strip: Strip) -> int:
     element = sum(operand.dtype.itemsize for operand in (*problem.matrices, *masks))
     stage = tile * element + strip.rows * (terms + by_column)
     buffers = strip.stages - (strip.rows < 64)  # wgmma keeps one more in flight
-    layouts = 2 + len(problem.column_products) if problem.stored else 1
-    return buffers * stage + strip.columns * (terms + by_row) + layouts * tile * 2
+    layouts = 2 + len(problem.column_products) if problem.stored else element > 2
+    factors = strip.columns * (terms + by_row)
+    return buffers * stage + factors + 2 * (layouts * tile + strip.rows * by_row)
