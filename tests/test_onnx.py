@@ -11,6 +11,7 @@ from torch import nn
 
 import fused_act as fa
 from tests import vocabulary
+from tests.lora import PLACES, Adapted
 
 onnx = pytest.importorskip("onnx", reason="needs onnx")
 onnxruntime = pytest.importorskip("onnxruntime", reason="needs onnxruntime")
@@ -246,6 +247,27 @@ def test_patched_experts_with_transposed_weights(dynamo):
     exported = export(model, torch.randn(5, hidden), dynamo)
     fa.unpatch(model)
     assert_same(exported, model, x, atol=1e-6 * model(x)[0].abs().max().item())
+
+
+@exporters
+@without_tracer_warnings
+@pytest.mark.parametrize("mode", [torch.enable_grad, torch.no_grad])
+def test_lora(dynamo, mode):
+    cases, owners = {}, []
+    for mlp in (
+        Adapted(ranks=(3, 8, 5), bias=True),
+        Adapted("learnable", "interleaved", ranks=(8, 0, 0), recompute=True),
+        Adapted("saves output", last=False),
+        Adapted(ranks=(0, 2, 3), opaque=True),
+        Adapted(dropout=PLACES[:1]),
+    ):
+        tensors = mlp.tensors("cpu", torch.float32, (8, 6))
+        owners.append(own := nn.ParameterDict({k: t for k, t in tensors.items() if k != "keep_in"}))
+        cases[str(mlp)] = lambda x, mlp=mlp, own=own: mlp.ours({**own, "x": x, "keep_in": x > -1})
+    model = Cases(cases, *owners).eval()
+    with mode():
+        exported = export(model, torch.randn(3, 4, 8), dynamo, dynamic=(0, 1))
+    assert_same(exported, model, 2 * torch.randn(5, 2, 8))
 
 
 def test_act_quant():

@@ -18,15 +18,16 @@ def thin_of(x: Tensor, adapter: Adapter, dtype: torch.dtype) -> Tensor:
     return linear((x if adapter.keep is None else x * adapter.keep).to(dtype), a.to(dtype), None)
 
 
-def padded_thin_of(x: Tensor, adapter: Adapter, dtype: torch.dtype) -> Tensor:
-    thin, padding = thin_of(x, adapter, dtype), padded_rank(adapter) - adapter.a.shape[0]
-    return F.pad(thin, (0, padding)) if padding else thin
+def padded_thin_of(call: LoraCall, value: Tensor) -> Tensor:
+    """The last adapter's thin tensor, as the ops return it."""
+    if (last := call.adapters[2]) is None:
+        return value.new_empty((*value.shape[:-1], 0), dtype=call.thin_dtype)
+    return F.pad(thin_of(value, last, call.thin_dtype), (0, padded_rank(last) - last.a.shape[0]))
 
 
 def term_of(thin: Tensor, b: Tensor) -> Tensor:
     """``thin`` may be padded."""
-    rank = b.shape[1]
-    return linear(thin if thin.shape[-1] == rank else thin[..., :rank], b.to(thin.dtype), None)
+    return linear(thin[..., : b.shape[1]], b.to(thin.dtype), None)
 
 
 def plus(base: Tensor, term: Tensor) -> Tensor:
@@ -37,15 +38,11 @@ def with_term(base: Tensor, x: Tensor, adapter: Adapter | None, dtype: torch.dty
     return base if adapter is None else plus(base, term_of(thin_of(x, adapter, dtype), adapter.b))
 
 
-def first_half(call: LoraCall) -> tuple[Tensor, Tensor]:
-    """The value, and the last adapter's thin tensor."""
-    x, dtype, last = call.operands.x, call.thin_dtype, call.adapters[2]
+def value_of(call: LoraCall) -> Tensor:
+    x, dtype = call.operands.x, call.thin_dtype
     bases = call.bases or [linear(x, *projection) for projection in call.projections]
     inputs = [with_term(base, x, adapter, dtype) for base, adapter in zip(bases, call.adapters)]
-    value = call.activation.forward(inputs)
-    if last is None:
-        return value, value.new_empty((*value.shape[:-1], 0), dtype=dtype)
-    return value, padded_thin_of(value, last, dtype)
+    return call.activation.forward(inputs)
 
 
 def last_half(operands: Any, value: Tensor, thin: Tensor) -> Tensor:
@@ -53,11 +50,16 @@ def last_half(operands: Any, value: Tensor, thin: Tensor) -> Tensor:
     return base if b is None else plus(base, term_of(thin, b))
 
 
-def forward(call: LoraCall) -> list[Tensor]:
-    operands = call.operands
+def results_from(call: LoraCall, value: Tensor) -> list[Tensor]:
+    operands, last = call.operands, call.adapters[2]
     if operands.w_out is None:
-        return list(first_half(call)[: len(call.results)])
-    return [last_half(operands, *first_half(call))]
+        return [value] if last is None else [value, padded_thin_of(call, value)]
+    base = linear(value, operands.w_out, operands.b_out)
+    return [with_term(base, value, last, call.thin_dtype)]
+
+
+def forward(call: LoraCall) -> list[Tensor]:
+    return results_from(call, value_of(call))
 
 
 def backward(call: LoraCall, mask: Sequence[bool]) -> list[Tensor]:

@@ -3,17 +3,17 @@
 ``adapters`` has the gate's or the only first one, the up's and the last one. Any may be None.
 """
 
-import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from fused_act.ops.checkpoints import recomputed
 from fused_act.ops.checks import is_wrapper
 from fused_act.ops.definition import Bound
-from fused_act.ops.gemm.operands import MlpOperands
+from fused_act.ops.gemm.operands import MlpOperands, check_shape
 from fused_act.ops.lora import composite
 from fused_act.ops.lora.lora_ops import FORWARD, LORA_LINEAR_ACT, LORA_MLP
 from fused_act.ops.lora.operands import Adapter, LoraOperands
@@ -32,15 +32,18 @@ def run_with_weights(
 ) -> Tensor:
     """``mlp``, or ``linear_act`` if there is no w_out.
 
-    With ``calls_linear``, and for a tensor subclass, F.linear itself computes the projections.
+    For a tensor subclass, F.linear itself computes the projections, and with ``calls_linear``
+    the terms too.
     """
-    if calls_linear or any(map(is_wrapper, operands)):
-        last = functools.partial(F.linear, weight=operands.w_out, bias=operands.b_out)  # type: ignore[arg-type]
+    if calls_linear or any(map(is_wrapper, operands)) or _has_wrapper(adapters):
+        w_out, b_out, projections = operands.w_out, operands.b_out, operands.projections
+        # By position, which is where a subclass looks for its weight.
+        last = None if w_out is None else lambda value: F.linear(value, w_out, b_out)
 
         def unfused(x: Tensor) -> Tensor:
-            projected = [F.linear(x, *pair) for pair in operands.projections]
-            ending = None if operands.w_out is None else last
-            return run_over_bases(x, projected, adapters, ending, bound, layout)
+            projected = [F.linear(x, *pair) for pair in projections]
+            finish = _unfused if calls_linear else run_over_bases
+            return finish(x, projected, adapters, last, bound, layout)
 
         return recomputed(unfused, operands.x) if recompute else unfused(operands.x)
     tensors, options = _arguments([*operands[:7], None, None], adapters, bound, layout)
@@ -62,6 +65,8 @@ def run_over_bases(
     layout: str,
 ) -> Tensor:
     """For base layers that are called as they are. ``projected`` has the first ones' results."""
+    if _has_wrapper(adapters):
+        return _unfused(x, projected, adapters, last, bound, layout)
     bases = [x, *[None] * 6, *projected, None][:9]
     tensors, options = _arguments(bases, adapters, bound, layout)
     results: list[Tensor] = FORWARD(tensors, **options)
@@ -72,7 +77,48 @@ def run_over_bases(
         return last(value)
     # First, so that a checkpoint's recomputation can stop before a frozen base.
     term = composite.term_of(thin[0], adapters[2].b)
-    return composite.plus(last(value), term)
+    return _checked_sum(last(value), term, adapters[2], "last")
+
+
+def _checked_sum(result: Tensor, term: Tensor, adapter: Adapter, place: str) -> Tensor:
+    """No op has seen the base's width, and a term of one column would broadcast."""
+    if not torch.jit.is_tracing():
+        shape = result.shape[-1], adapter.a.shape[0]
+        check_shape("LoRA", f"the {place} LoRA's b", adapter.b, shape, "its projection")
+    return composite.plus(result, term)
+
+
+def _has_wrapper(adapters: Adapters) -> bool:
+    return any(each is not None and (is_wrapper(each.a) or is_wrapper(each.b)) for each in adapters)
+
+
+def _unfused(
+    x: Tensor,
+    projected: Sequence[Tensor],
+    adapters: Adapters,
+    last: Callable[[Tensor], Tensor] | None,
+    bound: Bound | None,
+    layout: str,
+) -> Tensor:
+    """F.linear itself multiplies by the factors, for a subclass or a mode that must see it."""
+
+    def term(x: Tensor, adapter: Adapter) -> Tensor:
+        a, b, scale, keep = adapter
+        thin = F.linear((x if keep is None else x * keep).to(a.dtype), a)
+        return F.linear(thin.to(b.dtype), b) * scale
+
+    inputs = [
+        base if adapter is None else _checked_sum(base, term(x, adapter), adapter, place)
+        for base, adapter, place in zip(projected, adapters, ("first", "up"))
+    ]
+    gated = bound and bound._op._signature.default_layout
+    packed: dict[str, Any] = {"layout": layout} if gated else {}
+    value = inputs[0] if bound is None else bound(*inputs, **packed)
+    if last is None:
+        return value
+    if adapters[2] is None:
+        return last(value)
+    return _checked_sum(last(value), term(value, adapters[2]), adapters[2], "last")
 
 
 def _arguments(

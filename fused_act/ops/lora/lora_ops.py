@@ -109,11 +109,7 @@ class _LoraForward(LoraOp):
         """The value is all that the last projection's backward needs."""
         options = {**options, "thin_dtype": call.thin_dtype}
         (value,) = FORWARD(first, given(*call.activation.learnable), **options)
-        last = call.adapters[2]
-        thin = value if last is None else composite.padded_thin_of(value, last, call.thin_dtype)
-        if call.operands.w_out is None:
-            return [value, thin]
-        return [composite.last_half(call.operands, value, thin)]
+        return composite.results_from(call, value)
 
     def follows_autocast(self, key: str) -> bool:
         return True
@@ -145,7 +141,8 @@ class _FirstHalf(LoraOp):
     def composite(self, tensors: Arguments, options: Options) -> list[Tensor]:
         """The composite backward has no use for what is saved."""
         call = self.describe(tensors, options)
-        return [*composite.first_half(call), *(t.fill_(math.nan) for t in call.allocate()[2:])]
+        value, unused = composite.value_of(call), (t.fill_(math.nan) for t in call.allocate()[2:])
+        return [value, composite.padded_thin_of(call, value), *unused]
 
 
 class _LastHalf(LoraOp):

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from fused_act.backends.problems import VECTOR, PointwiseProblem
 from fused_act.formula.variants import Math
-from fused_act.ops.checks import check_float, given, on_two_devices
+from fused_act.ops.checks import FLOAT_DTYPES, check_float, given, on_two_devices
 from fused_act.ops.encoding import DecodedActivation
 from fused_act.ops.gemm.operands import (
     MlpOperands,
@@ -188,6 +188,8 @@ def checked_call(operands: Any, activation: DecodedActivation, options: Options)
         n = forward_call(name, MlpOperands(*operands[:7]), activation).n
     if operands.w_out is not None:
         check_last_projection(operands, n)
+    elif operands.b_out is not None:
+        raise ValueError(f"{name}: b_out needs w_out.")
     scales = options.get("lora_scales")
     if scales is not None and len(scales) != len(PLACES):
         raise ValueError(f"{name}: lora_scales needs a number for each of {PLACES}.")
@@ -198,6 +200,8 @@ def checked_call(operands: Any, activation: DecodedActivation, options: Options)
     for place, inputs, outputs in zip(PLACES, (x.shape[-1], x.shape[-1], n), widths):
         _check_adapter(name, operands, place, inputs, outputs)
     dtype = options.get("thin_dtype") or _thin_dtype(call.dtype, adapters)
+    if dtype not in FLOAT_DTYPES:
+        raise TypeError(f"{name}: thin_dtype must be one of {FLOAT_DTYPES}, not {dtype}.")
     return dataclasses.replace(call, thin_dtype=dtype)
 
 
