@@ -31,6 +31,9 @@ activations: list[fa.Activation] = ["gelu", None, fa.silu, fa.glu.bind(), fa.nn.
 activations += [torch.nn.ELU(), F.silu, torch.relu, functools.partial(F.gelu, approximate="tanh")]
 with fa.backend("torch"):
     y = fa.linear_act(x, x, activation=activations[0], layout="up_gate")
+lora = fa.LoRA(x, x.T, scale=2)
+y = fa.linear_act(x, x, activation="gelu", lora=fa.LoRA(lora.a, lora.b))
+y = fa.mlp(x, (x, x), x.T, activation="swiglu", lora_in=(None, lora), lora_out=lora)
 
 @fa.define(layout="interleaved")
 def own(gate: torch.Tensor, up: torch.Tensor, *, gain: float) -> torch.Tensor:
@@ -56,6 +59,10 @@ fa.nn.Swiglu()  # attr-defined
 fa.backend("cuda")  # arg-type
 fa.define(layout="gateup")  # call-overload
 fa.nn.MLP(4, 8, activation=3)  # arg-type
+fa.LoRA(x)  # call-arg
+fa.LoRA(x, x, scale=x)  # arg-type
+fa.linear_act(x, x, activation=None, lora=(x, x))  # arg-type
+fa.mlp(x, x, x, activation=None, lora_out=(lora, lora))  # arg-type
 text: str = fa.silu(x)  # assignment
 """
 
