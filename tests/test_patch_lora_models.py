@@ -91,7 +91,8 @@ def test_offloaded_bases(tokens, device):
 def quantisation(kind):
     if kind == "torchao":
         int8 = pytest.importorskip("torchao.quantization", reason="needs torchao")
-        return transformers.TorchAoConfig(int8.Int8WeightOnlyConfig())
+        # Or it changes Inductor's settings for every later test.
+        return transformers.TorchAoConfig(int8.Int8WeightOnlyConfig(set_inductor_config=False))
     pytest.importorskip("bitsandbytes", reason="needs bitsandbytes")
     if kind == "int8":
         return transformers.BitsAndBytesConfig(load_in_8bit=True)
@@ -210,7 +211,7 @@ def test_fine_tuning_a_real_model(kind, call, device, python, tmp_path):
     with lora_calls() as calls:
         losses = fine_tune(model, tokens)
     assert calls == [call] * 30 * len(losses)
-    torch.testing.assert_close(losses, expected, rtol=1e-3, atol=0)
+    torch.testing.assert_close(losses, expected, rtol=1e-4, atol=0)
     assert losses[-1] < 0.7 * losses[0]
 
     model.save_pretrained(tmp_path)
