@@ -90,11 +90,50 @@ class ExpertsBackward(nn.Module):
         return y, *first, *ops._experts_input_backward(*operands, x, rows, None, [], **options)
 
 
+def _factors(outputs, rank, inputs):
+    return nn.ParameterList([torch.randn(rank, inputs) / 2, torch.randn(outputs, rank) / 2])
+
+
+class LowRank(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.gate, self.up, self.down = nn.Linear(4, 6), nn.Linear(4, 6), nn.Linear(6, 4)
+        self.first, self.last = _factors(6, 3, 4), _factors(4, 1, 6)
+        self.snake = stored_snake.module(alpha=torch.rand(6) + 1)
+
+    def forward(self, x):
+        gate, up, down = self.gate, self.up, self.down
+        first, last = fa.LoRA(*self.first, 0.5), fa.LoRA(*self.last)
+        pair = x, (gate.weight, up.weight), down.weight, (gate.bias, up.bias), down.bias
+        gated = fa.mlp(*pair, activation=fa.swiglu.bind(limit=2.0), lora_in=(None, first))
+        options = {"activation": self.snake, "recompute": True, "lora_in": first, "lora_out": last}
+        ungated = fa.mlp(x, gate.weight, down.weight, **options)
+        packed = fa.linear_act(x, up.weight, activation="geglu", layout="interleaved", lora=first)
+        return torch.cat([gated, ungated, packed], -1)
+
+
+class LowRankBackward(LowRank):
+    """The ops that the export of a training step with LoRA holds, with dropout and over a base."""
+
+    def forward(self, x):
+        options = {"activation": "silu", "lora_scales": [0.5, 1.0, 2.0]}
+        adapters = *self.first, None, None, *self.last, x > 0, None, None
+        operands = x, self.up.weight, None, None, None, self.down.weight, *[None] * 3, *adapters
+        value, thin, *saved = ops._lora_first_half(*operands, [], **options, recompute=False)
+        y = ops._lora_last_half(*operands, thin, value, [], **options)
+        mask = [tensor is not None for tensor in operands[:15]]
+        given = *operands, thin, *saved, None, y, None
+        gradients = ops._lora_backward(*given, [], **options, output_mask=mask)
+        over_base = x, *[None] * 6, self.up(x), None, *adapters
+        return y, *gradients, *ops._lora_forward(*over_base, [], **options)
+
+
 INFERENCE = {
     "backward_ops": Backward,
     "sums": Sums,
     "quantized": Quantized,
     "experts_backward": ExpertsBackward,
+    "lora_backward": LowRankBackward,
 }
 
 
@@ -121,7 +160,7 @@ def models():
     for parameter in torchs.parameters():
         parameter.data *= 2  # or the first layers' gradients would vanish below the tolerance
     dense = {"patched": patched, "layers": layers, "own_op": own, "torch_activations": torchs}
-    return dense | {"experts": Routed()}
+    return dense | {"experts": Routed(), "lora": LowRank()}
 
 
 def results(module, x):
