@@ -53,6 +53,7 @@ GFX942 = GPUTarget("hip", "gfx942", 64), 64
         (*SM_80, 16, False),
         (*SM_89, 16, True),
         (*SM_89, 128, True),
+        (*SM_90, 16, False),
         (*SM_90, 64, True),
         (*SM_120, 64, False),
         (*GFX942, 16, False),

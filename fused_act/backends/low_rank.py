@@ -45,3 +45,24 @@ class LowRankProblem:
     @property
     def matmuls(self) -> list[TermOperands | ProductOperands]:
         return [*self.terms, *self.row_products, *self.column_products]
+
+    @property
+    def masks(self) -> list[Operand]:
+        return list(dict.fromkeys(each.keep for each in self.matmuls if each.keep))
+
+
+class CopyOperands(NamedTuple):
+    """Fills the target with zeros, and from its ``first`` column on with the scaled source."""
+
+    source: Operand  # (length, rank)
+    target: Operand  # (length, width)
+    length: int
+    rank: int
+    width: int
+    first: int
+    scale: float
+
+
+class FactorCopiesProblem(NamedTuple):
+    pointwise: PointwiseProblem  # of the pass that needs them
+    copies: tuple[CopyOperands, ...]

@@ -13,7 +13,7 @@ import torch
 from fused_act.backends import devices, grouping
 from fused_act.backends.aten_grouped import AtenRouter
 from fused_act.backends.grouping import FewTokensProblem, GroupedGemmProblem, Router
-from fused_act.backends.low_rank import LowRankProblem
+from fused_act.backends.low_rank import FactorCopiesProblem, LowRankProblem
 from fused_act.backends.problems import (
     Candidate,
     GemmProblem,
@@ -185,7 +185,8 @@ def choose_router(requested: str, problem: PointwiseProblem, groups: int) -> Rou
 
 
 def _first_offer(
-    names: list[str], problem: GroupedGemmProblem | FewTokensProblem | LowRankProblem
+    names: list[str],
+    problem: GroupedGemmProblem | FewTokensProblem | LowRankProblem | FactorCopiesProblem,
 ) -> Candidate | None:
     for name in names:
         module = importlib.import_module(f"{__package__}.{_MODULES[name]}")
@@ -213,8 +214,10 @@ def choose_few_tokens(requested: str, problem: FewTokensProblem) -> Candidate | 
     return _first_offer(["triton"], problem) if serves and requested != "cute" else None
 
 
-def choose_low_rank(requested: str, problem: LowRankProblem) -> Candidate | None:
-    """None leaves it to matmuls. The kernel is Triton's, whichever back end has the GEMMs."""
+def choose_low_rank(
+    requested: str, problem: LowRankProblem | FactorCopiesProblem
+) -> Candidate | None:
+    """None leaves it to ATen. The kernels are Triton's, whichever back end has the GEMMs."""
     pointwise = problem.pointwise
     if requested == "torch" or _needs_aten(pointwise) or 0 in pointwise.shape:
         return None

@@ -25,6 +25,8 @@ _WITH_MATH_AND_SUMS = Strip(16, 64, 4, 3, 8)
 _WITH_HIGH_RANKS = Strip(32, 64, 4, 3, 12)
 _FOR_COLUMN_PRODUCTS = Strip(64, 256, 8, 4, 1)
 _FOR_ROW_PRODUCTS = Strip(64, 512, 8, 3, 1)  # which write partial sums for each strip
+_FOR_MASKED_COLUMN_PRODUCTS = Strip(32, 128, 4, 3, 6)
+_FOR_MASKED_ROW_PRODUCTS = Strip(64, 256, 4, 3, 4)
 
 
 def padded(rank: int) -> int:
@@ -49,8 +51,8 @@ def _pays(problem: LowRankProblem) -> bool:
     if not products:
         return rank <= 128
     if problem.stored:  # whose sums share the registers with the math
-        return rank <= 16
-    if problem.row_products and not any(each.keep for each in products):
+        return rank <= 16 and not problem.masks
+    if problem.row_products and not problem.masks:
         return bool(problem.column_products) and rank <= 16
     return rank <= 64
 
@@ -64,6 +66,8 @@ def choose(problem: LowRankProblem) -> Strip:
 
 
 def _fastest(problem: LowRankProblem) -> Strip:
+    if not problem.stored and problem.masks:
+        return _FOR_MASKED_ROW_PRODUCTS if problem.row_products else _FOR_MASKED_COLUMN_PRODUCTS
     if not problem.stored:
         return _FOR_ROW_PRODUCTS if problem.row_products else _FOR_COLUMN_PRODUCTS
     if problem.column_products:
@@ -77,7 +81,7 @@ def _smaller(strip: Strip) -> Strip:
     if strip.columns > 256:
         return strip._replace(columns=256)
     if strip.rows > 32:
-        return strip._replace(rows=32, warps=4)
+        return strip._replace(rows=32, warps=4, per_processor=max(2, strip.per_processor))
     if strip.columns <= 64 and strip.stages > 2:
         return strip._replace(stages=2)
     return strip._replace(columns=strip.columns // 2)
@@ -85,12 +89,12 @@ def _smaller(strip: Strip) -> Strip:
 
 def _shared_bytes(problem: LowRankProblem, strip: Strip) -> int:
     """An upper bound: the stages, the factors of the strip's columns, and changes of layout."""
-    tile, masks = strip.rows * strip.columns, {each.keep for each in problem.matmuls if each.keep}
+    tile = strip.rows * strip.columns
     terms, by_row, by_column = (
         sum(padded(each.rank) * each.factor.dtype.itemsize for each in group)
         for group in (problem.terms, problem.row_products, problem.column_products)
     )
-    element = sum(operand.dtype.itemsize for operand in (*problem.matrices, *masks))
+    element = sum(operand.dtype.itemsize for operand in (*problem.matrices, *problem.masks))
     stage = tile * element + strip.rows * (terms + by_column)
     buffers = strip.stages - (strip.rows < 64)  # wgmma keeps one more in flight
     layouts = 2 + len(problem.column_products) if problem.stored else element > 2

@@ -160,7 +160,7 @@ def prepare(problem: LowRankProblem) -> Recipe:
     turns = min(ceil_div(m, strip.rows), max(1, resident // across))
 
     products = problem.row_products + problem.column_products
-    masks = list(dict.fromkeys(each.keep for each in problem.matmuls if each.keep))
+    masks = problem.masks
     sources = [*problem.matrices, *masks]
 
     def describe(index: int, rank: int, keep: Operand | None, *thin: Operand) -> tuple[Any, ...]:

@@ -16,8 +16,7 @@ from fused_act.formula.variants import Math
 from fused_act.ops.checks import given
 from fused_act.ops.gemm.call import GemmCall
 from fused_act.ops.gemm.operands import as_matrix
-from fused_act.ops.lora import factors
-from fused_act.ops.lora.factors import Factors, FirstFactors
+from fused_act.ops.lora.factors import Copier, Factors, FirstFactors, keep_of
 from fused_act.ops.lora.forward_pass import ForwardPass, dense_rows, first_terms, shaped
 from fused_act.ops.lora.operands import DIFFERENTIABLE, PLACES, LoraCall
 from fused_act.ops.lora.steps import Product, Term
@@ -71,14 +70,15 @@ class LoraPasses(ForwardPass):
     def backward(self, call: LoraCall, mask: Sequence[bool]) -> list[Tensor]:
         operands, gradients = call.operands, _Gradients(call, mask)
         needed, found = gradients.needed, gradients.found
-        x, grad, first = (
-            dense_rows(operands.x),
-            dense_rows(operands.grad),
-            factors.first_factors(call),
-        )
-        thin_out, thin_in, saved = self._saved(call, x, first)
+        x, grad, copier = dense_rows(operands.x), dense_rows(operands.grad), Copier(call)
+        first, last_a, last_b = copier.first(), copier.last_a(), copier.last_b()
+        self._steps.copy("factors", copier.copies)
+        thin_out, thin_in, saved = self._saved(call, x, first, last_a)
         terms = first_terms(thin_in, first) if self._defers and not call.saves_output else []
-        last_term = self._through_last_adapter(call, grad, thin_out, gradients)
+        last_term = None
+        if (last := call.adapters[2]) is not None:
+            u = self._last_thin_gradient(call, grad, thin_out, last_b, gradients)
+            last_term = Term(0, u, last_a.T, keep_of(last))
 
         # A packed adapter's halves are added up before they are rounded.
         wide = torch.promote_types(call.thin_dtype, torch.float32)
@@ -118,32 +118,27 @@ class LoraPasses(ForwardPass):
         return [*gradients.in_order(), *(each.to(x.device) for each in parameters)]
 
     def _saved(
-        self, call: LoraCall, x: Tensor, first: FirstFactors
+        self, call: LoraCall, x: Tensor, first: FirstFactors, last_a: Tensor
     ) -> tuple[Tensor, Tensor, list[Tensor]]:
         """The two thin tensors, and the tensors from which the derivative follows."""
         operands = call.operands
         if operands.thin_in is None or (call.saves_output and call.bases):
-            value, thin_out, thin_in, *saved = self._first_half(call, x, first, saves=True)
+            value, thin_out, thin_in, *saved = self._first_half(call, x, first, last_a, saves=True)
             saved = [value] if call.saves_output else saved
         else:
             thin_out, thin_in = dense_rows(operands.thin_out), dense_rows(operands.thin_in)
             saved = given(operands.saved, operands.saved_up)
         return thin_out, thin_in, list(map(dense_rows, saved or call.bases))
 
-    def _through_last_adapter(
-        self, call: LoraCall, grad: Tensor, thin_out: Tensor, gradients: _Gradients
-    ) -> Term | None:
-        """Returns the term of the value's gradient."""
-        if (last := call.adapters[2]) is None:
-            return None
-        if call.operands.w_out is None:
-            u = dense_rows(call.operands.grad_thin)
-        else:
-            u = torch.empty_like(thin_out)
-            products = [Product(0, False, factors.last_b(last, call.thin_dtype), u)]
-            products += gradients.of_b(2, 0, thin_out, grad.shape[1])
-            self._steps.multiply("result's gradient", [grad], products)
-        return Term(0, u, factors.last_a(last, call.thin_dtype).T, factors.keep_of(last))
+    def _last_thin_gradient(
+        self, call: LoraCall, grad: Tensor, thin: Tensor, b: Tensor | None, gradients: _Gradients
+    ) -> Tensor:
+        if b is None:
+            return dense_rows(call.operands.grad_thin)
+        u = torch.empty_like(thin)
+        products = [Product(0, False, b, u), *gradients.of_b(2, 0, thin, grad.shape[1])]
+        self._steps.multiply("result's gradient", [grad], products)
+        return u
 
     def _through_activation(
         self, call: LoraCall, inner: _Inner

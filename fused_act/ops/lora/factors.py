@@ -1,18 +1,18 @@
 """Copies of the adapters as the kernels take them: in one dtype, with whole vectors of rank."""
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-import torch
 from torch import Tensor
 
 from fused_act.backends.problems import split
 from fused_act.ops.gemm.operands import as_dense, as_matrix
 from fused_act.ops.lora.operands import Adapter, LoraCall, padded_rank
+from fused_act.ops.lora.steps import Copy
 
 
 class Factors(NamedTuple):
-    """One adapter's term in one pre-activation, or in the result."""
+    """One adapter's term in one pre-activation."""
 
     place: int  # of the adapter
     part: int  # 1 for up
@@ -26,7 +26,7 @@ class FirstFactors(NamedTuple):
     """``(x @ a.T) @ b[part].T`` is a pre-activation's term, since b is zero for the other's a."""
 
     a: Tensor  # (ranks, K)
-    b: Tensor  # (parts, N, ranks)
+    b: Sequence[Tensor]  # (N, ranks) for each part
     each: Sequence[Factors]
 
 
@@ -35,40 +35,45 @@ def keep_of(adapter: Adapter) -> Tensor | None:
     return None if adapter.keep is None else as_matrix(as_dense(adapter.keep))[...]
 
 
-def _copy_a(adapter: Adapter, target: Tensor) -> Tensor:
-    a, rank = adapter.a, adapter.a.shape[0]
-    torch.mul(a.to(torch.promote_types(a.dtype, target.dtype)), adapter.scale, out=target[:rank])
-    if rank < len(target):
-        target[rank:].zero_()
-    return target
+class Copier:
+    """Hands out empty tensors, and lists the ``copies`` that fill them in one step."""
 
+    def __init__(self, call: LoraCall) -> None:
+        self._call, self.copies = call, list[Copy]()
 
-def first_factors(call: LoraCall) -> FirstFactors:
-    x, ranks, layout = call.operands.x, call.first_ranks, call.layout
-    parts = 2 if layout else len(call.widths)
-    a = x.new_empty((sum(ranks), x.shape[-1]), dtype=call.thin_dtype)
-    b = x.new_zeros((parts, call.n, sum(ranks)), dtype=call.thin_dtype)
-    found = []
-    for place, (adapter, start) in enumerate(zip(call.adapters, (0, ranks[0]))):
-        if adapter is None:
-            continue
-        columns = slice(start, start + ranks[place])
-        own, keep = _copy_a(adapter, a[columns]), keep_of(adapter)
-        halves = split(adapter.b.T, layout) if layout else [adapter.b.T]
-        for part, half in enumerate(halves, place):
-            b[part, :, start : start + len(half)].copy_(half.T)
-            found.append(Factors(place, part, columns, own, b[part, :, columns], keep))
-    return FirstFactors(a, b, found)
+    def _new(self, *shape: int) -> Any:
+        return self._call.operands.x.new_empty(shape, dtype=self._call.thin_dtype)
 
+    def first(self) -> FirstFactors:
+        call, found = self._call, []
+        ranks, layout = call.first_ranks, call.layout
+        a = self._new(sum(ranks), call.operands.x.shape[-1])
+        b = self._new(2 if layout else len(call.widths), call.n, sum(ranks)).unbind()
+        for place, (adapter, start) in enumerate(zip(call.adapters, (0, ranks[0]))):
+            if adapter is None:
+                continue
+            columns = slice(start, start + ranks[place])
+            own, keep = a[columns], keep_of(adapter)
+            self.copies.append(Copy(adapter.a.T, own.T, scale=adapter.scale))
+            halves = [half.T for half in split(adapter.b.T, layout)] if layout else [adapter.b]
+            for part, half in enumerate(halves, place):
+                self.copies.append(Copy(half, b[part], start))
+                found.append(Factors(place, part, columns, own, b[part][:, columns], keep))
+        if len(found) == 1 < len(b):
+            b[1 - found[0].part].zero_()
+        return FirstFactors(a, b, found)
 
-def last_a(adapter: Adapter, dtype: torch.dtype) -> Tensor:
-    shape = padded_rank(adapter), adapter.a.shape[1]
-    return _copy_a(adapter, adapter.a.new_empty(shape, dtype=dtype))
+    def last_a(self) -> Any:
+        """None without a last adapter."""
+        if (adapter := self._call.adapters[2]) is None:
+            return None
+        a = self._new(padded_rank(adapter), adapter.a.shape[1])
+        self.copies.append(Copy(adapter.a.T, a.T, scale=adapter.scale))
+        return a
 
-
-def last_b(adapter: Adapter, dtype: torch.dtype) -> Tensor:
-    (outputs, rank), padded = adapter.b.shape, padded_rank(adapter)
-    new = adapter.b.new_empty if rank == padded else adapter.b.new_zeros
-    b = new((outputs, padded), dtype=dtype)
-    b[:, :rank].copy_(adapter.b)
-    return b
+    def last_b(self) -> Any:
+        """None also if the caller multiplies by b."""
+        if (adapter := self._call.adapters[2]) is None or self._call.operands.w_out is None:
+            return None
+        self.copies.append(Copy(adapter.b, b := self._new(len(adapter.b), padded_rank(adapter))))
+        return b

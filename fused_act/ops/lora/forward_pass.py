@@ -14,8 +14,7 @@ from fused_act.backends.problems import Tensors, split
 from fused_act.formula.variants import Math
 from fused_act.ops.gemm.call import GemmCall
 from fused_act.ops.gemm.operands import as_dense, as_matrix, linear, named
-from fused_act.ops.lora import factors
-from fused_act.ops.lora.factors import FirstFactors
+from fused_act.ops.lora.factors import Copier, FirstFactors, keep_of
 from fused_act.ops.lora.operands import LoraCall, padded_rank
 from fused_act.ops.lora.steps import Product, Steps, Term
 
@@ -49,12 +48,13 @@ class ForwardPass:
 
     def first_half(self, call: LoraCall, saves: bool) -> list[Tensor]:
         """Returns ``call.intermediates``, or at least their first two unless it ``saves``."""
-        return self._first_half(
-            call, dense_rows(call.operands.x), factors.first_factors(call), saves
-        )
+        copier = Copier(call)
+        first, last_a = copier.first(), copier.last_a()
+        self._steps.copy("first factors", copier.copies)
+        return self._first_half(call, dense_rows(call.operands.x), first, last_a, saves)
 
     def _first_half(
-        self, call: LoraCall, x: Tensor, first: FirstFactors, saves: bool
+        self, call: LoraCall, x: Tensor, first: FirstFactors, last_a: Tensor, saves: bool
     ) -> list[Tensor]:
         saves = saves and not (call.bases or call.saves_output)
         thin_in, last = self._thin_in(x, first), call.adapters[2]
@@ -67,8 +67,8 @@ class ForwardPass:
             ]
             value = self._activate(call, saved, first_terms(thin_in, first), saves)
         if last is not None:
-            a, keep = factors.last_a(last, call.thin_dtype), factors.keep_of(last)
-            self._steps.multiply("value", [value], [Product(0, False, a.T, thin_out, keep)])
+            product = Product(0, False, last_a.T, thin_out, keep_of(last))
+            self._steps.multiply("value", [value], [product])
         return [value, thin_out, thin_in, *saved * saves]
 
     def _thin_in(self, x: Tensor, first: FirstFactors) -> Tensor:
@@ -116,7 +116,8 @@ class ForwardPass:
         return [shaped(call, each) for each in matrices]
 
     def last_half(self, call: LoraCall, value: Tensor, thin: Tensor) -> Tensor:
-        pairs, last = [(dense_rows(value), call.operands.w_out)], call.adapters[2]
-        if last is not None:
-            pairs.append((dense_rows(thin), factors.last_b(last, call.thin_dtype)))
+        pairs, copier = [(dense_rows(value), call.operands.w_out)], Copier(call)
+        if (b := copier.last_b()) is not None:
+            self._steps.copy("last factor", copier.copies)
+            pairs.append((dense_rows(thin), b))
         return self._steps.sum_of_matmuls("last", pairs, call.operands.b_out)

@@ -8,7 +8,13 @@ import torch
 from torch import Tensor
 
 from fused_act.backends import select
-from fused_act.backends.low_rank import LowRankProblem, ProductOperands, TermOperands
+from fused_act.backends.low_rank import (
+    CopyOperands,
+    FactorCopiesProblem,
+    LowRankProblem,
+    ProductOperands,
+    TermOperands,
+)
 from fused_act.backends.problems import Operand, PointwiseProblem, Tensors, is_aligned
 from fused_act.formula.variants import Math
 from fused_act.ops.encoding import DecodedActivation
@@ -55,6 +61,31 @@ class Product(NamedTuple):
             torch.mul((result @ self.factor).to(wide), self.scale, out=self.total)
 
 
+class Copy(NamedTuple):
+    """Fills the target with zeros, and from its ``first`` column on with the scaled source."""
+
+    source: Tensor
+    target: Tensor
+    first: int = 0
+    scale: float = 1.0
+
+    def make(self) -> None:
+        source, target, first, scale = self
+        if source.shape != target.shape:
+            target = target.zero_().narrow(1, first, source.shape[1])
+        torch.mul(source.to(torch.promote_types(source.dtype, target.dtype)), scale, out=target)
+
+    def operands(self, position: int) -> CopyOperands:
+        sides = (
+            Operand(str(position + i), 0, t.stride(), False, t.dtype)
+            for i, t in enumerate((self.source, self.target))
+        )
+        (source, target), (length, rank) = sides, self.source.shape
+        return CopyOperands(
+            source, target, length, rank, self.target.shape[1], self.first, self.scale
+        )
+
+
 class Steps:
     """Holds the kernels of one plan, by the names of its steps. All tensors here are matrices."""
 
@@ -98,6 +129,26 @@ class Steps:
             total.addmm_(a, b.T)
         return total
 
+    def copy(self, step: str, copies: Sequence[Copy]) -> None:
+        tensors = [tensor for each in copies for tensor in each[:2]]
+        if step not in self._runs:
+            operands = tuple(each.operands(2 * i) for i, each in enumerate(copies))
+            problem = FactorCopiesProblem(self._example, operands)
+            self._runs[step] = self._bound(problem, tensors) if len(copies) > 1 else None
+        if (run := self._runs[step]) is not None:
+            run(tensors)
+        else:
+            for each in copies:
+                each.make()
+
+    def _bound(
+        self, problem: LowRankProblem | FactorCopiesProblem, tensors: Tensors
+    ) -> _Run | None:
+        """The problem names its tensors by their positions."""
+        kernel = select.choose_low_rank(self._backend, problem)
+        names = [str(i) for i in range(len(tensors))]
+        return kernel and kernel.prepare().bind(names, self._example.device)
+
     def add_terms(self, step: str, matrices: Tensors, terms: Sequence[Term]) -> None:
         """In place."""
         stored = {term.matrix: matrices[term.matrix] for term in terms}
@@ -133,9 +184,7 @@ class Steps:
         tensors += [t for each in products for t in (each.factor, each.total, each.keep)]
         if step not in self._runs:
             problem = self._problem(math, tensors, matrices, terms, stored, products)
-            kernel = select.choose_low_rank(self._backend, problem)
-            names = [str(i) for i in range(len(tensors))]
-            self._runs[step] = kernel and kernel.prepare().bind(names, self._example.device)
+            self._runs[step] = self._bound(problem, tensors)
         if (run := self._runs[step]) is not None:
             run(tensors)
         return run is not None
