@@ -15,8 +15,8 @@ from fused_act.ops.experts.expert_call import ExpertOperands
 from fused_act.ops.experts.expert_ops import GROUPED_MLP, MOE, ExpertsForward
 from fused_act.ops.gemm.dispatch import run_fused, run_unfused
 from fused_act.ops.gemm.operands import MlpOperands
-from fused_act.ops.lora.dispatch import run_with_weights
-from fused_act.ops.lora.operands import Adapter, LoRA
+from fused_act.ops.lora.entry import run_with_weights
+from fused_act.ops.lora.lora_call import Adapter, LoRA
 from fused_act.ops.names import DEFAULT_LAYOUT, Activation, keywords, resolve_with_layout
 from fused_act.ops.pointwise.signature import Layout
 from fused_act.ops.quantize import ACT_QUANT, QuantizeOperands

@@ -9,8 +9,8 @@ import torch.nn.functional as F
 import fused_act as fa
 from fused_act.backends.problems import split
 from fused_act.ops.gemm.operands import MlpOperands
-from fused_act.ops.lora.dispatch import run_over_bases, run_with_weights
-from fused_act.ops.lora.operands import PLACES, Adapter
+from fused_act.ops.lora.entry import run_over_bases, run_with_weights
+from fused_act.ops.lora.lora_call import PLACES, Adapter
 from fused_act.ops.names import resolve
 from tests import mlps
 from tests.environment import HAS_GPU

@@ -9,8 +9,8 @@ import torch
 from torch._subclasses import FakeTensorMode
 
 import fused_act as fa
+from fused_act.ops.lora.lora_call import DIFFERENTIABLE, LoraOperands
 from fused_act.ops.lora.lora_ops import BACKWARD, FORWARD, LAST_HALF
-from fused_act.ops.lora.operands import DIFFERENTIABLE, LoraOperands
 from tests.mlps import Calls
 
 

@@ -14,7 +14,7 @@ from torch.utils.flop_counter import FlopCounterMode
 
 import fused_act as fa
 from fused_act.ops.lora import lora_ops
-from fused_act.ops.lora.operands import DIFFERENTIABLE, LoraOperands
+from fused_act.ops.lora.lora_call import DIFFERENTIABLE, LoraOperands
 from tests.compilation import Recorder
 from tests.dtensors import close, spread, whole
 from tests.experts import assert_same_bits

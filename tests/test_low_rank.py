@@ -6,7 +6,7 @@ import torch
 from fused_act.backends.problems import PointwiseProblem
 from fused_act.formula.variants import Math
 from fused_act.ops.encoding import DecodedActivation
-from fused_act.ops.lora.steps import Copy, Product, Steps, Term
+from fused_act.ops.lora.steps import FactorCopy, Product, Steps, Term
 from tests.environment import HAS_GPU
 
 pytestmark = pytest.mark.usefixtures("triton_runs")
@@ -59,12 +59,12 @@ def test_copies_in_one_launch_have_atens_bits(steps, device, monkeypatch):
 
     def copies():
         wide, tall = (a.new_full(s, torch.nan, dtype=torch.bfloat16) for s in ((40, 130), (70, 48)))
-        return [Copy(a, wide.T, scale=0.3), Copy(b, tall, first=40)]
+        return [FactorCopy(a, wide.T, scale=0.3), FactorCopy(b, tall, first=40)]
 
     expected, found = copies(), copies()
     for each in expected:
         each.make()
-    monkeypatch.delattr(Copy, "make")
+    monkeypatch.delattr(FactorCopy, "make")
     steps.copy("factors", found)
     for one, other in zip(found, expected):
         assert torch.equal(one.target, other.target)

@@ -10,7 +10,7 @@ from fused_act.ops.experts.expert_call import DIFFERENTIABLE
 from fused_act.ops.experts.expert_ops import INPUT_BACKWARD, ExpertsOp
 from fused_act.ops.family import LibraryOp
 from fused_act.ops.gemm.gemm_ops import GemmOp
-from fused_act.ops.lora import lora_ops, operands
+from fused_act.ops.lora import lora_call, lora_ops
 
 _COUNTER = Integration("FlopCounterMode", "it leaves out its ops' matmuls")
 _WEIGHTS = ("w_in", "w_up", "w_out")
@@ -55,8 +55,10 @@ def _lora_flops(op: lora_ops.LoraOp, *shapes: Any, **options: Any) -> Any:
 
 def _lora_backward(mask: list[bool], matrices: list[str]) -> list[str]:
     """A matrix counts once for its own gradient, and once if its input needs one."""
-    needed = {name for name, need in zip(operands.DIFFERENTIABLE, mask) if need}
-    inner = bool(needed - {*operands.LAST_PROJECTION}) or any(mask[len(operands.DIFFERENTIABLE) :])
+    needed = {name for name, need in zip(lora_call.DIFFERENTIABLE, mask) if need}
+    inner = bool(needed - {*lora_call.LAST_PROJECTION}) or any(
+        mask[len(lora_call.DIFFERENTIABLE) :]
+    )
 
     def passes_on(name: str) -> bool:
         if name.startswith("lora_b") and name.replace("_b_", "_a_") in needed:

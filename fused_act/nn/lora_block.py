@@ -13,8 +13,8 @@ from fused_act.nn.lora_layers import Terms
 from fused_act.ops.checkpoints import recomputed
 from fused_act.ops.definition import Bound
 from fused_act.ops.gemm.operands import MlpOperands
-from fused_act.ops.lora.dispatch import run_over_bases, run_with_weights
-from fused_act.ops.lora.operands import Adapter
+from fused_act.ops.lora.entry import run_over_bases, run_with_weights
+from fused_act.ops.lora.lora_call import Adapter
 
 _Adapters = list[Adapter | None]
 

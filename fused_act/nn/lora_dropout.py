@@ -5,7 +5,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from fused_act.nn.lora_layers import LoraTerm
-from fused_act.ops.lora.operands import Adapter
+from fused_act.ops.lora.lora_call import Adapter
 
 
 def keep_mask(like: Tensor, p: float) -> Tensor:

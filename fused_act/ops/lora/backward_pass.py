@@ -18,7 +18,7 @@ from fused_act.ops.gemm.call import GemmCall
 from fused_act.ops.gemm.operands import as_matrix
 from fused_act.ops.lora.factors import Copier, Factors, FirstFactors, keep_of
 from fused_act.ops.lora.forward_pass import ForwardPass, dense_rows, first_terms, shaped
-from fused_act.ops.lora.operands import DIFFERENTIABLE, PLACES, LoraCall
+from fused_act.ops.lora.lora_call import DIFFERENTIABLE, PLACES, LoraCall
 from fused_act.ops.lora.steps import Product, Term
 
 

@@ -7,8 +7,8 @@ from torch import Tensor
 
 from fused_act.backends.problems import split
 from fused_act.ops.gemm.operands import as_dense, as_matrix
-from fused_act.ops.lora.operands import Adapter, LoraCall, padded_rank
-from fused_act.ops.lora.steps import Copy
+from fused_act.ops.lora.lora_call import Adapter, LoraCall, padded_rank
+from fused_act.ops.lora.steps import FactorCopy
 
 
 class Factors(NamedTuple):
@@ -39,7 +39,7 @@ class Copier:
     """Hands out empty tensors, and lists the ``copies`` that fill them in one step."""
 
     def __init__(self, call: LoraCall) -> None:
-        self._call, self.copies = call, list[Copy]()
+        self._call, self.copies = call, list[FactorCopy]()
 
     def _new(self, *shape: int) -> Any:
         return self._call.operands.x.new_empty(shape, dtype=self._call.thin_dtype)
@@ -54,10 +54,10 @@ class Copier:
                 continue
             columns = slice(start, start + ranks[place])
             own, keep = a[columns], keep_of(adapter)
-            self.copies.append(Copy(adapter.a.T, own.T, scale=adapter.scale))
+            self.copies.append(FactorCopy(adapter.a.T, own.T, scale=adapter.scale))
             halves = [half.T for half in split(adapter.b.T, layout)] if layout else [adapter.b]
             for part, half in enumerate(halves, place):
-                self.copies.append(Copy(half, b[part], start))
+                self.copies.append(FactorCopy(half, b[part], start))
                 found.append(Factors(place, part, columns, own, b[part][:, columns], keep))
         if len(found) == 1 < len(b):
             b[1 - found[0].part].zero_()
@@ -68,12 +68,14 @@ class Copier:
         if (adapter := self._call.adapters[2]) is None:
             return None
         a = self._new(padded_rank(adapter), adapter.a.shape[1])
-        self.copies.append(Copy(adapter.a.T, a.T, scale=adapter.scale))
+        self.copies.append(FactorCopy(adapter.a.T, a.T, scale=adapter.scale))
         return a
 
     def last_b(self) -> Any:
         """None also if the caller multiplies by b."""
         if (adapter := self._call.adapters[2]) is None or self._call.operands.w_out is None:
             return None
-        self.copies.append(Copy(adapter.b, b := self._new(len(adapter.b), padded_rank(adapter))))
+        self.copies.append(
+            FactorCopy(adapter.b, b := self._new(len(adapter.b), padded_rank(adapter)))
+        )
         return b

@@ -15,7 +15,7 @@ from fused_act.formula.variants import Math
 from fused_act.ops.gemm.call import GemmCall
 from fused_act.ops.gemm.operands import as_dense, as_matrix, linear, named
 from fused_act.ops.lora.factors import Copier, FirstFactors, keep_of
-from fused_act.ops.lora.operands import LoraCall, padded_rank
+from fused_act.ops.lora.lora_call import LoraCall, padded_rank
 from fused_act.ops.lora.steps import Product, Steps, Term
 
 

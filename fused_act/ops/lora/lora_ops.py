@@ -17,9 +17,9 @@ from fused_act.ops.encoding import DecodedActivation, op_of
 from fused_act.ops.family import AnyActivationOp, Redispatch
 from fused_act.ops.gemm.backward import LastMatmul, check_formula, placeholder
 from fused_act.ops.gemm.gemm_ops import OPTIONS
-from fused_act.ops.lora import composite
+from fused_act.ops.lora import decomposed
 from fused_act.ops.lora.backward_pass import LoraPasses
-from fused_act.ops.lora.operands import (
+from fused_act.ops.lora.lora_call import (
     DIFFERENTIABLE,
     FORWARD_FIELDS,
     LAST_PROJECTION,
@@ -88,7 +88,7 @@ class _LoraForward(LoraOp):
         return [passes.last_half(call, value, thin)]
 
     def composite(self, tensors: Arguments, options: Options) -> list[Tensor]:
-        return composite.forward(self.describe(tensors, options))
+        return decomposed.forward(self.describe(tensors, options))
 
     def record(
         self, tensors: Arguments, options: Options, redispatch: Redispatch | None
@@ -109,7 +109,7 @@ class _LoraForward(LoraOp):
         """The value is all that the last projection's backward needs."""
         options = {**options, "thin_dtype": call.thin_dtype}
         (value,) = FORWARD(first, given(*call.activation.learnable), **options)
-        return composite.results_from(call, value)
+        return decomposed.results_from(call, value)
 
     def follows_autocast(self, key: str) -> bool:
         return True
@@ -126,7 +126,7 @@ class _LoraForward(LoraOp):
         if operands.w_out is None:  # a last matmul would narrow a widened value again
             call = self.describe(tensors, options)
             if autocast.widens(call.activation.variant, call.dtype, device_type):
-                return composite.forward(call)
+                return decomposed.forward(call)
         with pytorch.without_autocast():
             return FORWARD.dispatch(tensors, options)
 
@@ -141,8 +141,8 @@ class _FirstHalf(LoraOp):
     def composite(self, tensors: Arguments, options: Options) -> list[Tensor]:
         """The composite backward has no use for what is saved."""
         call = self.describe(tensors, options)
-        value, unused = composite.value_of(call), (t.fill_(math.nan) for t in call.allocate()[2:])
-        return [value, composite.padded_thin_of(call, value), *unused]
+        value, unused = decomposed.value_of(call), (t.fill_(math.nan) for t in call.allocate()[2:])
+        return [value, decomposed.padded_thin_of(call, value), *unused]
 
 
 class _LastHalf(LoraOp):
@@ -159,7 +159,7 @@ class _LastHalf(LoraOp):
 
     def composite(self, tensors: Arguments, options: Options) -> list[Tensor]:
         operands = self.describe(tensors, options).operands
-        return [composite.last_half(operands, operands.saved, operands.thin_out)]
+        return [decomposed.last_half(operands, operands.saved, operands.thin_out)]
 
 
 class _LoraBackward(LoraOp):
@@ -181,7 +181,7 @@ class _LoraBackward(LoraOp):
         return passes.backward(call, options["output_mask"])
 
     def composite(self, tensors: Arguments, options: Options) -> list[Tensor]:
-        return composite.backward(self.describe(tensors, options), options["output_mask"])
+        return decomposed.backward(self.describe(tensors, options), options["output_mask"])
 
 
 class _LoraFunction(pytorch.SingleLevelFunction):

@@ -61,7 +61,7 @@ class Product(NamedTuple):
             torch.mul((result @ self.factor).to(wide), self.scale, out=self.total)
 
 
-class Copy(NamedTuple):
+class FactorCopy(NamedTuple):
     """Fills the target with zeros, and from its ``first`` column on with the scaled source."""
 
     source: Tensor
@@ -129,7 +129,7 @@ class Steps:
             total.addmm_(a, b.T)
         return total
 
-    def copy(self, step: str, copies: Sequence[Copy]) -> None:
+    def copy(self, step: str, copies: Sequence[FactorCopy]) -> None:
         tensors = [tensor for each in copies for tensor in each[:2]]
         if step not in self._runs:
             operands = tuple(each.operands(2 * i) for i, each in enumerate(copies))

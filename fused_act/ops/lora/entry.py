@@ -14,9 +14,9 @@ from fused_act.ops.checkpoints import recomputed
 from fused_act.ops.checks import is_wrapper
 from fused_act.ops.definition import Bound
 from fused_act.ops.gemm.operands import MlpOperands, check_shape
-from fused_act.ops.lora import composite
+from fused_act.ops.lora import decomposed
+from fused_act.ops.lora.lora_call import Adapter, LoraOperands
 from fused_act.ops.lora.lora_ops import FORWARD, LORA_LINEAR_ACT, LORA_MLP
-from fused_act.ops.lora.operands import Adapter, LoraOperands
 from fused_act.ops.names import keywords
 
 Adapters = Sequence[Adapter | None]
@@ -76,7 +76,7 @@ def run_over_bases(
     if adapters[2] is None:
         return last(value)
     # First, so that a checkpoint's recomputation can stop before a frozen base.
-    term = composite.term_of(thin[0], adapters[2].b)
+    term = decomposed.term_of(thin[0], adapters[2].b)
     return _checked_sum(last(value), term, adapters[2], "last")
 
 
@@ -85,7 +85,7 @@ def _checked_sum(result: Tensor, term: Tensor, adapter: Adapter, place: str) -> 
     if not torch.jit.is_tracing():
         shape = result.shape[-1], adapter.a.shape[0]
         check_shape("LoRA", f"the {place} LoRA's b", adapter.b, shape, "its projection")
-    return composite.plus(result, term)
+    return decomposed.plus(result, term)
 
 
 def _has_wrapper(adapters: Adapters) -> bool:

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from fused_act.ops.checks import given
 from fused_act.ops.gemm.operands import linear
-from fused_act.ops.lora.operands import DIFFERENTIABLE, Adapter, LoraCall, adapters_of, padded_rank
+from fused_act.ops.lora.lora_call import DIFFERENTIABLE, Adapter, LoraCall, adapters_of, padded_rank
 
 
 def thin_of(x: Tensor, adapter: Adapter, dtype: torch.dtype) -> Tensor:
