@@ -7,6 +7,7 @@ import torch
 import torch.nn.functional as F
 
 import fused_act as fa
+from fused_act.backends import select
 from fused_act.backends.problems import split
 from fused_act.ops.gemm.operands import MlpOperands
 from fused_act.ops.lora.entry import run_over_bases, run_with_weights
@@ -15,6 +16,7 @@ from fused_act.ops.names import resolve
 from tests import mlps
 from tests.environment import HAS_GPU
 from tests.experts import KINDS
+from tests.plans import own_plans
 
 BF16, FP16, FP32, FP64 = torch.bfloat16, torch.float16, torch.float32, torch.float64
 # Rows, inputs and the value's width: several of the kernels' tiles, and ragged edges.
@@ -29,9 +31,19 @@ def _path(request):
     if request.param == "torch":
         with fa.backend("torch"):
             yield request.param
-    else:
-        request.getfixturevalue({"triton": "on_triton", "cute": "on_hoppers_gemm"}[request.param])
-        yield request.param
+        return
+    request.getfixturevalue("on_hoppers_gemm" if request.param == "cute" else "on_triton")
+    if request.param == "triton":
+        request.getfixturevalue("off_hopper")
+    yield request.param
+
+
+@pytest.fixture
+def off_hopper(monkeypatch):
+    """As on any other GPU, the saved pre-activations lack their terms."""
+    monkeypatch.setattr(select, "adds_terms_after_gemms", lambda device: True)
+    with own_plans():
+        yield
 
 
 path = pytest.fixture(_path, params=["torch", "triton", "cute"], name="path")

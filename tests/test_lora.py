@@ -19,6 +19,7 @@ from tests.lora import (
     assert_near,
     each_path,
     in_float64,
+    off_hopper,  # noqa: F401
     path,  # noqa: F401
     step,
     trainable,
@@ -217,7 +218,9 @@ def test_strides_change_no_bit(arrange, mlp, device):
     tensors = mlp.tensors(device, sizes=SIZES if HAS_GPU else SMALL)
     grad, bases = mlp.gradient_for(tensors).to(BF16), [*BASES, *["x"] * mlp.opaque]
     strided = {name: t if name in bases else arrange(t) for name, t in tensors.items()}
-    assert_same_bits(step(mlp.ours, strided, arrange(grad)), step(mlp.ours, tensors, grad))
+    # An opaque base's own matmuls read x and the gradient.
+    results = step(mlp.ours, strided, grad if mlp.opaque else arrange(grad))
+    assert_same_bits(results, step(mlp.ours, tensors, grad))
 
 
 @pytest.mark.parametrize("arrange", [_transposed, _every_other, shifted])

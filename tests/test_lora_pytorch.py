@@ -145,7 +145,8 @@ def test_torch_func(mlp, device):
 
 @each_mlp
 @pytest.mark.parametrize("reentrant", [False, True])
-def test_checkpointing_under_autocast(mlp, reentrant, device):
+def test_checkpointing_under_autocast(mlp, reentrant, device, monkeypatch):
+    monkeypatch.setenv("FUSED_ACT_BACKEND", "torch")  # for autograd's threads too
     tensors = mlp.tensors(device, FP32, SMALL)
 
     def gradients(wrap, frozen):
@@ -158,10 +159,22 @@ def test_checkpointing_under_autocast(mlp, reentrant, device):
     def checkpointed(function):
         return functools.partial(checkpoint, function, use_reentrant=reentrant)
 
-    with fa.backend("torch"):
-        # After a frozen first half the last term is rounded by itself, unlike without gradients.
-        for frozen in FROZEN[: 2 + (mlp.last and not reentrant)]:
-            assert_same_bits(gradients(checkpointed, frozen), gradients(lambda f: f, frozen))
+    # After a frozen first half the last term is rounded by itself, unlike without gradients.
+    for frozen in FROZEN[: 2 + (mlp.last and not reentrant)]:
+        assert_same_bits(gradients(checkpointed, frozen), gradients(lambda f: f, frozen))
+
+
+@pytest.mark.parametrize("backends", [("triton", "auto"), ("auto", "triton")], ids=str)
+def test_a_checkpoint_may_recompute_on_another_back_end(backends, device, triton_runs):
+    mlp, names = Adapted(), iter(backends)
+
+    def on_the_next_back_end(tensors):
+        with fa.backend(next(names)):
+            return mlp.ours(tensors)
+
+    function = functools.partial(checkpoint, on_the_next_back_end, use_reentrant=False)
+    mlp.check(mlp.tensors(device), function)
+    assert next(names, None) is None
 
 
 def test_a_checkpoint_does_not_repeat_the_last_matmul(device):

@@ -65,6 +65,7 @@ def test_tritons_kernel_fits_and_uses_tensor_cores(
     target, shared_kibibytes, rank, largest, monkeypatch
 ):
     kernels = interpreter.compile_only(monkeypatch, target)
+    monkeypatch.setattr(select, "adds_terms_after_gemms", lambda device: target.arch != 90)
     train("triton", rank, dropout=largest, wide_bases=largest)
     assert max(kernel.metadata.shared for kernel in kernels) <= 1024 * shared_kibibytes
     fused = [kernel for kernel in kernels if kernel.name.endswith("low_rank")]

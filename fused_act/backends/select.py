@@ -224,9 +224,10 @@ def choose_low_rank(
     return None if _why_not("triton", pointwise) else _first_offer(["triton"], problem)
 
 
-def adds_terms_after_gemms(requested: str, device: torch.device) -> bool:
+def adds_terms_after_gemms(device: torch.device) -> bool:
     """Whether low-rank terms are left to the activation's kernels, going forward and backward.
 
-    No size has a say, since a backward must know what its forward saved.
+    A backward must know what its forward saved. So no size has a say, and neither has the back
+    end, which may be another one when a checkpoint recomputes.
     """
-    return requested == "triton" or (device.type == "cuda" and devices.capability_of(device) != 90)
+    return device.type == "cuda" and devices.capability_of(device) != 90

@@ -39,7 +39,10 @@ def as_in_forward(choice: _Choice, *choosers: object) -> _Choice:
 
 def recomputed(function: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
     """What ``recompute=True`` means where the GEMM ops cannot be used."""
-    infers = not is_dynamo_compiling() and torch.is_inference_mode_enabled()
-    saves = torch.is_grad_enabled() and not infers
+    # torch.func's transforms refuse a checkpoint's hooks.
+    exempt = not is_dynamo_compiling() and (
+        torch.is_inference_mode_enabled() or pytorch.transforms_active()
+    )
+    saves = torch.is_grad_enabled() and not exempt
     result: Tensor = checkpoint(function, x, use_reentrant=False) if saves else function(x)
     return result

@@ -40,7 +40,7 @@ class ForwardPass:
         self._steps, self._variant = Steps(problem, backend), problem.math.variant
         self._layout, self._widths, self._dtype = example.layout, example.widths, example.dtype
         # If so, what is saved lacks the terms, which spares the forward from writing it again.
-        self._defers = bool(example.bases) or select.adds_terms_after_gemms(backend, problem.device)
+        self._defers = bool(example.bases) or select.adds_terms_after_gemms(problem.device)
         self._fuses = not self._defers and example.thin_dtype == example.dtype
 
     def _parts(self, tensors: Tensors) -> list[Tensor]:
