@@ -29,13 +29,15 @@ class Row(NamedTuple):
         return f"{self.name}, rank {self.rank}"
 
 
+PEFT, PATCHED = Row("eager PEFT", patched=False), Row("fa.patch")
+OVER_OPAQUE_BASES = Row("fa.patch over opaque bases", opaque_bases=True)
 ROWS = (
-    Row("eager PEFT", patched=False),
+    PEFT,
     Row("PEFT under torch.compile", patched=False, compiled=True),
-    Row("fa.patch"),
+    PATCHED,
     Row("fa.patch with recompute", recompute=True),
     Row("fa.patch on Triton", backend="triton"),
-    Row("fa.patch over opaque bases", opaque_bases=True),
+    OVER_OPAQUE_BASES,
     Row("eager PEFT", patched=False, rank=64),
     Row("fa.patch", rank=64),
     Row("fa.patch on Triton", backend="triton", rank=64),

@@ -161,3 +161,10 @@ def test_recompute_inside_inference_mode(device):
     for around in (contextlib.nullcontext, functools.partial(hook_on_a_child, layer)):
         with around(), torch.inference_mode(), torch.enable_grad():
             torch.testing.assert_close(layer(x * 1), expected)
+
+
+def test_a_recomputed_layer_under_torch_func(device):
+    layer, x = fa.nn.MLP(16, 8, recompute=True, device=device), torch.randn(16, device=device)
+    layer.fc1.register_forward_hook(lambda *_: None)
+    (expected,) = torch.autograd.grad(layer(x.requires_grad_()).sum(), x)
+    torch.testing.assert_close(torch.func.grad(lambda x: layer(x).sum())(x), expected)

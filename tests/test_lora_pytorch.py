@@ -29,6 +29,7 @@ from tests.lora import (
     Adapted,
     each_path,
     masks,
+    off_hopper,  # noqa: F401
     path,  # noqa: F401
     step,
     trainable,

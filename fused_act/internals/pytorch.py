@@ -71,6 +71,10 @@ def release_saved_tensors(ctx: Any) -> None:
         ctx.maybe_clear_saved_tensors()
 
 
+def writes_an_argument(op: OpOverload) -> bool:
+    return bool(op._schema.is_mutable)
+
+
 def version_of(tensor: torch.Tensor) -> int:
     """Counts the writes to its memory."""
     return tensor._version

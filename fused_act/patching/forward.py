@@ -87,7 +87,7 @@ class PatchedForward:
         )
 
     def _has_lora(self, module: nn.Module) -> bool:
-        """PEFT's layers cost the host more than ours do.
+        """PEFT's layers cost the host about as much as ours do, and save more for backward.
 
         Their state is not read, since a checkpoint's recomputation must get the same answer.
         """

@@ -31,6 +31,7 @@ from fused_act.ops.lora.lora_call import (
     checked_call,
 )
 from fused_act.ops.plans import Arguments, Options, Plan
+from fused_act.ops.replay import ReplayedPlan
 
 _WITH_WEIGHTS = LoraOperands._fields.index("base_in")  # x, the weights and the biases
 
@@ -69,12 +70,15 @@ class LoraOp(AnyActivationOp[LoraCall]):
             activation = DecodedActivation.decode(options, learnable)
             adapters = adapters_of(operands, scales or [1.0] * len(PLACES))
             call = LoraCall(operands, activation, adapters, n, thin_dtype)
-            with pytorch.without_autocast():
-                results = self.run_pass(passes, call, options)
+            results = self.run_pass(passes, call, options)
             # Detached, since callers could not update a view in place.
             return [t.view(shape).detach() for t, (shape, _) in zip(results, outputs)]
 
-        return plan
+        return ReplayedPlan(plan)
+
+    def run(self, tensors: Arguments, options: Options) -> list[Tensor]:
+        with pytorch.without_autocast():
+            return super().run(tensors, options)
 
 
 class _LoraForward(LoraOp):

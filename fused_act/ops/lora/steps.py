@@ -1,7 +1,7 @@
 """The steps of which the LoRA passes consist, each as a kernel of ours or as ATen's matmuls."""
 
 import dataclasses
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -20,8 +20,7 @@ from fused_act.formula.variants import Math
 from fused_act.ops.encoding import DecodedActivation
 from fused_act.ops.gemm.call import GemmCall
 from fused_act.ops.gemm.gemm_ops import fused_recipe
-
-_Run = Callable[[Any], None]
+from fused_act.ops.replay import Launch, launch
 
 
 class Term(NamedTuple):
@@ -92,7 +91,7 @@ class Steps:
     def __init__(self, example: PointwiseProblem, backend: str) -> None:
         self._example, self._backend = example, backend
         self._identity = DecodedActivation.decode({"activation": "linear", "backend": backend})
-        self._runs: dict[Hashable, _Run | None] = {}
+        self._runs: dict[Hashable, Launch | None] = {}
 
     def gemm(self, step: str, call: GemmCall) -> list[Tensor] | None:
         """None if no fused GEMM is expected to beat cuBLAS."""
@@ -107,7 +106,7 @@ class Steps:
             self._runs[step] = recipe and recipe.bind(names, self._example.device)
         if (run := self._runs[step]) is None:
             return None
-        run((*tensors.values(), *outputs))
+        launch(run, (*tensors.values(), *outputs))
         return outputs
 
     def sum_of_matmuls(
@@ -136,14 +135,14 @@ class Steps:
             problem = FactorCopiesProblem(self._example, operands)
             self._runs[step] = self._bound(problem, tensors) if len(copies) > 1 else None
         if (run := self._runs[step]) is not None:
-            run(tensors)
+            launch(run, tensors)
         else:
             for each in copies:
                 each.make()
 
     def _bound(
         self, problem: LowRankProblem | FactorCopiesProblem, tensors: Tensors
-    ) -> _Run | None:
+    ) -> Launch | None:
         """The problem names its tensors by their positions."""
         kernel = select.choose_low_rank(self._backend, problem)
         names = [str(i) for i in range(len(tensors))]
@@ -186,7 +185,7 @@ class Steps:
             problem = self._problem(math, tensors, matrices, terms, stored, products)
             self._runs[step] = self._bound(problem, tensors)
         if (run := self._runs[step]) is not None:
-            run(tensors)
+            launch(run, tensors)
         return run is not None
 
     def _problem(
