@@ -128,9 +128,9 @@ class _LoraForward(LoraOp):
             options = {**options, "thin_dtype": torch.get_autocast_dtype(device_type)}
         tensors = (*operands, *learnable)
         if operands.w_out is None:  # a last matmul would narrow a widened value again
-            call = self.describe(tensors, options)
-            if autocast.widens(call.activation.variant, call.dtype, device_type):
-                return decomposed.forward(call)
+            variant = DecodedActivation.decode(options, learnable).variant
+            if autocast.widens(variant, given(operands.base_in, operands.x)[0].dtype, device_type):
+                return self.composite(tensors, options)
         with pytorch.without_autocast():
             return FORWARD.dispatch(tensors, options)
 
