@@ -34,7 +34,7 @@ WORKLOADS = (
         7,
     ),
     Case("Llama, selective checkpointing", steps.llama_selective_checkpointing, 7),
-    Case("Llama, LoRA under autocast", steps.llama_lora, 7),
+    Case("Llama, LoRA under autocast", steps.llama_lora, 21),
     Case("generation, bf16", steps.llama_generation, 11),
     Case("generation, float32 under autocast", partial(steps.llama_generation, dtype=float32), 11),
     Case("one MLP called 16 times, float32 under autocast", steps.repeated_mlp_training, 11),

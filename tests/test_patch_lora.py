@@ -22,6 +22,7 @@ from tests.peft_blocks import (
     each_dropout,
     each_way,
     lora,
+    lora_calls,
     on,
     saved_activations,
     some_input,
@@ -297,6 +298,16 @@ def test_a_small_call_is_fused_too(x, monkeypatch):
     stock, patched, report = twins(x, Block(blocks.ungated))
     assert "registry" not in report
     assert_as_stock(patched, stock, x, [("weights", "101")])
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(("tokens", "calls"), [(9, []), (10, [WEIGHTS])])
+def test_decoding_is_left_to_peft(tokens, calls, x, monkeypatch):
+    _, patched, _ = twins(x, Block(llama))
+    monkeypatch.setattr("fused_act.patching.forward._HOST_BOUND_WORK", 160 * HIDDEN**2)
+    with torch.no_grad(), lora_calls() as found:
+        patched(x.new_ones(tokens, HIDDEN))
+    assert found == calls
 
 
 def test_patching_before_peft(x):

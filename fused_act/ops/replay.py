@@ -6,6 +6,7 @@ A replay only allocates, launches kernels and calls the ops that compute.
 
 import contextvars
 import functools
+import threading
 import weakref
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
@@ -20,6 +21,8 @@ Launch = Callable[[Any], None]  # of a kernel, which uses nothing but its tensor
 
 _ALLOCATIONS = torch.ops.aten.new_empty.default, torch.ops.aten.empty_like.default
 _recorder = contextvars.ContextVar["_Recorder | None"]("recorder", default=None)
+# A mode saves and restores flags of the whole process, which two threads would leave wrong.
+_recording = threading.RLock()
 
 
 class _Reference(NamedTuple):
@@ -172,7 +175,7 @@ class ReplayedPlan:
     def _record(self, tensors: Arguments) -> list[Tensor]:
         token = _recorder.set(recorder := _Recorder(tensors))
         try:
-            with recorder:
+            with _recording, recorder:
                 outputs = self._plan(tensors)
         finally:
             _recorder.reset(token)

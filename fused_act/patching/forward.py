@@ -27,6 +27,8 @@ from fused_act.patching.whole_mlp import whole_mlp
 _HOST_BOUND_WORK = 2**34
 # A selective checkpoint takes every op through Python, so its layers wait for the host for longer.
 _SELECTIVE_FACTOR = 8
+# PEFT's layers give the GPU much more work than ours do, and the host only a little less.
+_LORA_DIVISOR = 16
 
 
 class Program(NamedTuple):
@@ -83,14 +85,11 @@ class PatchedForward:
             and x.ndim > 0
             and x.numel() * x.shape[-1] < limit
             and not torch.cuda.is_current_stream_capturing()
-            and not self._has_lora(module)
+            and (_is_decoding(x) or not self._has_lora(module))
         )
 
     def _has_lora(self, module: nn.Module) -> bool:
-        """PEFT's layers cost the host about as much as ours do, and save more for backward.
-
-        Their state is not read, since a checkpoint's recomputation must get the same answer.
-        """
+        """It reads no state, since a checkpoint's recomputation must get the same answer."""
         return any(is_lora(descendant(module, path)) for path in self._projections)
 
     def needs_registry(self, module: nn.Module) -> bool:
@@ -139,6 +138,12 @@ def patched_forward(module: nn.Module, original: Any, recompute: bool) -> Patche
     for program in patched.programs:
         program.guards.modules.add(module)
     return patched
+
+
+def _is_decoding(x: torch.Tensor) -> bool:
+    """Any other call of a block with LoRA saves the GPU's time, or memory."""
+    is_tiny = x.numel() * x.shape[-1] < _HOST_BOUND_WORK // _LORA_DIVISOR
+    return is_tiny and not torch.is_grad_enabled()
 
 
 def _costs_more(fusion: Fusion, grad: bool) -> bool:
