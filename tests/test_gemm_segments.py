@@ -140,13 +140,14 @@ def test_segments_neither_spill_nor_serialise(name, tile, as_on_hopper, monkeypa
     # Where ptxas warns that it serialises wgmma, it waits after each. We wait once in each
     # segment's loop, and once after the last.
     assert sass.count("WARPGROUP.DEPBAR") == len(kind.segments) + 1
-    # A step is 4 slices of K for each half of the tile's rows. The first step is outside the loops.
-    steps = [kind.segments[0], *kind.segments]
+    # A step is 4 slices of K for each half of the tile's rows, and the thin segment's is one. The
+    # first step is outside the loops.
+    steps = zip([kind.segments[0], *kind.segments], (4, 4, 1, 4))
     found = [
         ("N" if "tnspB" in line else "K", BF16 if "BF16" in line else FP16)
         for line in re.findall(rf"HGMMA\.64x{tile.n}x16.*", sass)
     ]
-    assert found == [step for step in steps for _ in range(8)]
+    assert found == [step for step, slices in steps for _ in range(2 * slices)]
 
 
 @pytest.mark.hopper
