@@ -189,3 +189,12 @@ def frozen_calls(module):
         yield calls
     for parameter in trainable:
         parameter.requires_grad_()
+
+
+class Layer(nn.Module):
+    def __init__(self, mlp):
+        super().__init__()
+        self.mlp = mlp
+
+    def forward(self, x):
+        return x + self.mlp(x)

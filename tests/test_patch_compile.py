@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch import nn
 
 import fused_act as fa
-from tests.blocks import BLOCKS, HIDDEN, WIDTH, Block, Snake, llama, step, ungated
+from tests.blocks import BLOCKS, HIDDEN, WIDTH, Block, Layer, Snake, llama, step, ungated
 
 pytestmark = pytest.mark.usefixtures("no_compiled_graphs")
 
@@ -51,15 +51,6 @@ LAYERS = {
     "bound": lambda: fa.nn.GatedMLP(HIDDEN, WIDTH, fa.swiglu.bind(limit=7.0)),
     "own_op": lambda: fa.nn.MLP(HIDDEN, WIDTH, leaning.module(slope=torch.rand(WIDTH))),
 }
-
-
-class Layer(nn.Module):
-    def __init__(self, mlp):
-        super().__init__()
-        self.mlp = mlp
-
-    def forward(self, x):
-        return x + self.mlp(x)
 
 
 def compile_each(layers, x):

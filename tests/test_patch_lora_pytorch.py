@@ -12,7 +12,7 @@ from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
 
 import fused_act as fa
-from tests.blocks import HIDDEN, Block, llama
+from tests.blocks import HIDDEN, Block, Layer, llama
 from tests.peft_blocks import (
     ALL,
     BASES,
@@ -86,15 +86,6 @@ def test_a_recomputation_repeats_the_forwards_choice(hooked_in, part, x):
         assert_near(accumulated(patched, x, call), accumulated(stock, x, stock), 1e-10)
     assert calls == [calls[0]] * 2
     assert (calls[0] == WEIGHTS) == (hooked_in == "backward")
-
-
-class Layer(nn.Module):
-    def __init__(self, mlp):
-        super().__init__()
-        self.mlp = mlp
-
-    def forward(self, x):
-        return x + self.mlp(x)
 
 
 def recording(graphs):

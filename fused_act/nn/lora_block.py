@@ -3,7 +3,6 @@
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
-import torch.nn.functional as F
 from torch import Tensor
 
 from fused_act.internals.nn_modules import may_draw
@@ -13,7 +12,7 @@ from fused_act.nn.lora_layers import Terms
 from fused_act.ops.checkpoints import recomputed
 from fused_act.ops.definition import Bound
 from fused_act.ops.gemm.operands import MlpOperands
-from fused_act.ops.lora.entry import run_over_bases, run_with_weights
+from fused_act.ops.lora.entry import plus_first_terms, plus_term, run_over_bases, run_with_weights
 from fused_act.ops.lora.lora_call import Adapter
 
 _Adapters = list[Adapter | None]
@@ -64,10 +63,11 @@ class LoraBlock(NamedTuple):
         if _are_alike(projected, x) and self.op_takes(projected):
             adapters = _in_three_places(firsts, out or last_adapter(last, projected[0]))
             return run_over_bases(x, projected, adapters, bases[-1], self.bound, self.layout)
-        value = self.as_written(*(_plus(y, x, each) for y, each in zip(projected, firsts)))
+        # It is too late to call PEFT's layers.
+        value = self.as_written(*plus_first_terms(projected, x, firsts))
         if bases[-1] is None:
             return value
-        return _plus(bases[-1](value), value, out or last_adapter(last, value))
+        return plus_term(bases[-1](value), value, out or last_adapter(last, value), "last")
 
 
 def _in_three_places(firsts: _Adapters, out: Adapter | None) -> Any:
@@ -82,12 +82,3 @@ def _are_alike(projected: Sequence[Any], x: Tensor) -> bool:
         and y.shape == (*x.shape[:-1], first.shape[-1])
         for y in projected
     )
-
-
-def _plus(result: Tensor, x: Tensor, adapter: Adapter | None) -> Tensor:
-    """Adds the term with PyTorch's own ops, since it is too late to call PEFT's layer."""
-    if adapter is None:
-        return result
-    kept = x if adapter.keep is None else x * adapter.keep
-    term = F.linear(F.linear(kept.to(adapter.a.dtype), adapter.a), adapter.b)
-    return (result + term * adapter.scale).to(result.dtype)

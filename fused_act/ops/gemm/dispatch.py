@@ -6,7 +6,7 @@ touches. The dispatcher's way into Python alone costs what fusion saves.
 """
 
 import functools
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
 import torch
@@ -71,15 +71,20 @@ def run_unfused(
     operands: MlpOperands, bound: Bound | None, layout: str, recompute: bool = False
 ) -> Tensor:
     """Calls F.linear itself, for a tensor subclass, an override or a mode that must see it."""
-    gated = bound and bound._op._signature.default_layout
-    packed: dict[str, Any] = {"layout": layout} if gated else {}
 
     def unfused(x: Tensor) -> Tensor:
-        inputs = [F.linear(x, *pair) for pair in operands.projections]
-        value = inputs[0] if bound is None else bound(*inputs, **packed)
+        value = activate([F.linear(x, *pair) for pair in operands.projections], bound, layout)
         return value if operands.w_out is None else F.linear(value, operands.w_out, operands.b_out)
 
     return recomputed(unfused, operands.x) if recompute else unfused(operands.x)
+
+
+def activate(inputs: Sequence[Tensor], bound: Bound | None, layout: str) -> Tensor:
+    """The elementwise op alone. Only a gated one takes a layout."""
+    if bound is None:
+        return inputs[0]
+    packed: dict[str, Any] = {"layout": layout} if bound._op._signature.default_layout else {}
+    return bound(*inputs, **packed)
 
 
 def _eager_function(key: Hashable, options: Options) -> _EagerFunction:

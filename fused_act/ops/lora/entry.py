@@ -13,6 +13,7 @@ from torch import Tensor
 from fused_act.ops.checkpoints import recomputed
 from fused_act.ops.checks import is_wrapper
 from fused_act.ops.definition import Bound
+from fused_act.ops.gemm.dispatch import activate
 from fused_act.ops.gemm.operands import MlpOperands, check_shape
 from fused_act.ops.lora import decomposed
 from fused_act.ops.lora.lora_call import Adapter, LoraOperands
@@ -100,25 +101,24 @@ def _unfused(
     bound: Bound | None,
     layout: str,
 ) -> Tensor:
-    """F.linear itself multiplies by the factors, for a subclass or a mode that must see it."""
+    """For a subclass or a mode that must see F.linear."""
+    value = activate(plus_first_terms(projected, x, adapters), bound, layout)
+    return value if last is None else plus_term(last(value), value, adapters[2], "last")
 
-    def term(x: Tensor, adapter: Adapter) -> Tensor:
-        a, b, scale, keep = adapter
-        thin = F.linear((x if keep is None else x * keep).to(a.dtype), a)
-        return F.linear(thin.to(b.dtype), b) * scale
 
-    inputs = [
-        base if adapter is None else _checked_sum(base, term(x, adapter), adapter, place)
-        for base, adapter, place in zip(projected, adapters, ("first", "up"))
-    ]
-    gated = bound and bound._op._signature.default_layout
-    packed: dict[str, Any] = {"layout": layout} if gated else {}
-    value = inputs[0] if bound is None else bound(*inputs, **packed)
-    if last is None:
-        return value
-    if adapters[2] is None:
-        return last(value)
-    return _checked_sum(last(value), term(value, adapters[2]), adapters[2], "last")
+def plus_first_terms(projected: Sequence[Tensor], x: Tensor, adapters: Adapters) -> list[Tensor]:
+    places = zip(projected, adapters, ("first", "up"))
+    return [plus_term(base, x, adapter, place) for base, adapter, place in places]
+
+
+def plus_term(result: Tensor, x: Tensor, adapter: Adapter | None, place: str) -> Tensor:
+    """F.linear itself multiplies by the factors, as in PEFT's layer."""
+    if adapter is None:
+        return result
+    a, b, scale, keep = adapter
+    thin = F.linear((x if keep is None else x * keep).to(a.dtype), a)
+    thin = thin if a.dtype == b.dtype else thin.to(b.dtype)  # autocast's dtype stays, as in PEFT
+    return _checked_sum(result, F.linear(thin, b) * scale, adapter, place)
 
 
 def _arguments(

@@ -38,7 +38,7 @@ class ForwardPass:
         problem = example.problem
         select.check_request(backend, problem)
         self._steps, self._variant = Steps(problem, backend), problem.math.variant
-        self._layout, self._widths, self._dtype = example.layout, example.widths, example.dtype
+        self._layout = example.layout
         # If so, what is saved lacks the terms, which spares the forward from writing it again.
         self._defers = bool(example.bases) or select.adds_terms_after_gemms(problem.device)
         self._fuses = not self._defers and example.thin_dtype == example.dtype
@@ -89,7 +89,7 @@ class ForwardPass:
         if first.each:
             a["thin"] = thin
             b.append({f"lora_b[{part}]": each for part, each in enumerate(first.b)})
-        widths = {f"saved[{i}]": width for i, width in enumerate(self._widths * saves)}
+        widths = {f"saved[{i}]": width for i, width in enumerate(call.widths * saves)}
         biases = named(call.operands, "b_in", "b_up")
         gemm = GemmCall(call.activation, a, b, call.n, widths | {"value": call.n}, biases)
         return self._steps.gemm("first", gemm)
@@ -99,11 +99,11 @@ class ForwardPass:
     ) -> Tensor:
         """Unless the terms are deferred, it adds them to the ``bases`` that it ``saves``."""
         parts = self._parts(bases)
-        if not self._variant.tensor_names:
+        if terms and not self._variant.tensor_names:
             value, math = bases[0].new_empty(parts[0].shape), Math(self._variant)
             stored = {t.matrix: parts[t.matrix] for t in terms if saves and not self._defers}
             stored[len(parts)] = value
-            if terms and self._steps.in_one_pass("terms", math, parts, terms, stored, ()):
+            if self._steps.in_one_pass("terms", math, parts, terms, stored, ()):
                 return value
         must_stay = bool(call.bases) or (saves and self._defers)
         return as_matrix(call.activation.forward(self._with_terms(call, bases, terms, must_stay)))

@@ -89,11 +89,11 @@ def padded_rank(adapter: Adapter | None) -> int:
     return 0 if adapter is None else (adapter.a.shape[0] + VECTOR - 1) // VECTOR * VECTOR
 
 
-def adapters_of(operands: LoraOperands, scales: Sequence[float]) -> list[Adapter | None]:
+def adapters_of(operands: LoraOperands, scales: Sequence[float] | None) -> list[Adapter | None]:
     first = LoraOperands._fields.index("lora_a_in")
     factors: Any = operands[first : first + 2 * len(PLACES)]
     keeps = operands.keep_in, operands.keep_up, operands.keep_out
-    found = zip(factors[::2], factors[1::2], scales, keeps)
+    found = zip(factors[::2], factors[1::2], scales or [1.0] * len(PLACES), keeps)
     return [None if each[0] is None else Adapter(*each) for each in found]
 
 
@@ -193,7 +193,7 @@ def checked_call(operands: Any, activation: DecodedActivation, options: Options)
     scales = options.get("lora_scales")
     if scales is not None and len(scales) != len(PLACES):
         raise ValueError(f"{name}: lora_scales needs a number for each of {PLACES}.")
-    adapters = adapters_of(operands, scales or [1.0] * len(PLACES))
+    adapters = adapters_of(operands, scales)
     call = LoraCall(operands, activation, adapters, n, x.dtype)
     widths = [*call.widths, None][:2]
     widths.append(None if operands.w_out is None else operands.w_out.shape[0])

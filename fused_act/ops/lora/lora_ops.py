@@ -23,7 +23,6 @@ from fused_act.ops.lora.lora_call import (
     DIFFERENTIABLE,
     FORWARD_FIELDS,
     LAST_PROJECTION,
-    PLACES,
     LoraCall,
     LoraOperands,
     adapters_of,
@@ -68,7 +67,7 @@ class LoraOp(AnyActivationOp[LoraCall]):
         def plan(tensors: Arguments) -> list[Tensor]:
             operands, learnable = self.split(tensors)
             activation = DecodedActivation.decode(options, learnable)
-            adapters = adapters_of(operands, scales or [1.0] * len(PLACES))
+            adapters = adapters_of(operands, scales)
             call = LoraCall(operands, activation, adapters, n, thin_dtype)
             results = self.run_pass(passes, call, options)
             # Detached, since callers could not update a view in place.
