@@ -6,6 +6,8 @@
 #include <ATen/record_function.h>
 #include <torch/csrc/autograd/python_variable.h>
 
+#include <bitset>
+
 #include "gemm_autograd.h"
 
 namespace fused_act {
@@ -81,8 +83,11 @@ inline std::optional<Tensors> unwatched_operands(c10::ArrayRef<PyObject*> object
   return operands;
 }
 
+// The weights among the operands that are stored as (inputs, outputs).
+using Transposed = std::bitset<kMlpOperands>;
+
 // As `_in_python` of fused_act/ops/gemm/dispatch.py.
-inline PyObject* run_eagerly(Tensors operands, Options options) {
+inline PyObject* run_eagerly(Tensors operands, Options options, Transposed transposed = {}) {
   MaybeTensor result;
   {
     const py::gil_scoped_release unlocked;  // a full queue makes the driver wait
@@ -92,6 +97,10 @@ inline PyObject* run_eagerly(Tensors operands, Options options) {
     for (auto& tensor : operands) {
       if (!under_autocast || !tensor.defined()) continue;
       tensor = at::autocast::cached_cast(at::autocast::get_autocast_dtype(device), tensor, device);
+    }
+    // Only now, since autocast's cache takes no view.
+    for (size_t i = 0; i < kMlpOperands; ++i) {
+      if (transposed[i]) operands[i] = operands[i].t();
     }
     result =
         differentiable(std::move(operands), options, at::GradMode::is_enabled(), under_autocast);

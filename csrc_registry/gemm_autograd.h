@@ -28,6 +28,15 @@ inline at::Tensor alias_of(const at::Tensor& tensor) {
   return tensor.defined() ? at::alias(tensor) : tensor;
 }
 
+inline bool is_transposed(const at::Tensor& weight) {
+  return weight.defined() && weight.stride(0) == 1 && weight.stride(1) != 1;
+}
+
+// In the weight's own layout, as autograd would otherwise copy it into that.
+inline at::Tensor weight_gradient(const at::Tensor& grad, const at::Tensor& x, bool transposed) {
+  return transposed ? at::mm(x.t(), grad).t() : at::mm(grad.t(), x);
+}
+
 inline at::Tensor placeholder(const at::Tensor& like, const at::Tensor& weight) {
   at::DimVector sizes(like.sizes());
   sizes.back() = weight.size(0);
@@ -125,10 +134,10 @@ struct Projection : GemmNode<Projection> {
   };
 
   static at::Tensor forward(AutogradContext* ctx, const at::Tensor& /*source*/,
-                            const at::Tensor& /*weight*/, const MaybeTensor& bias,
-                            const Known* known) {
+                            const at::Tensor& weight, const MaybeTensor& bias, const Known* known) {
     ctx->save_for_backward({known->x, known->weight});
-    ctx->saved_data["flags"] = c10::ivalue::Tuple::create(known->from_x, bias->defined());
+    ctx->saved_data["flags"] =
+        c10::ivalue::Tuple::create(known->from_x, bias->defined(), is_transposed(weight));
     ctx->set_materialize_grads(false);
     return known->result;
   }
@@ -145,7 +154,9 @@ struct Projection : GemmNode<Projection> {
     if (ctx->needs_input_grad(0)) {
       gradients[0] = from_x ? with_rows_of(at::mm(matrix, saved[1]), grad) : grad;
     }
-    if (ctx->needs_input_grad(1)) gradients[1] = at::mm(matrix.t(), as_matrix(saved[0]));
+    if (ctx->needs_input_grad(1)) {
+      gradients[1] = weight_gradient(matrix, as_matrix(saved[0]), flags[2].toBool());
+    }
     if (biased && ctx->needs_input_grad(2)) gradients[2] = ColumnSums::of(grad);
     return gradients;
   }
@@ -155,13 +166,13 @@ struct Projection : GemmNode<Projection> {
 struct Setup {
   std::vector<c10::IValue> options;  // the shared ones
   int64_t generation, weights;
-  bool saves_output, recompute, has_last_bias, sums_biases;
+  bool saves_output, recompute, has_last_bias, sums_biases, last_is_transposed;
 
   c10::IValue packed() const {
     auto items = options;
     if (items[1].isList()) items[1] = c10::ivalue::Tuple::create(items[1].toListRef().vec());
     torch::jit::push(items, generation, weights, saves_output, recompute, has_last_bias,
-                     sums_biases);
+                     sums_biases, last_is_transposed);
     return c10::ivalue::Tuple::create(std::move(items));
   }
 
@@ -175,8 +186,8 @@ struct Setup {
       options[1] = std::move(scalars);
     }
     const auto own = items.slice(kSharedOptions);
-    return {std::move(options), own[0].toInt(),  own[1].toInt(), own[2].toBool(),
-            own[3].toBool(),    own[4].toBool(), own[5].toBool()};
+    return {std::move(options), own[0].toInt(),  own[1].toInt(),  own[2].toBool(),
+            own[3].toBool(),    own[4].toBool(), own[5].toBool(), own[6].toBool()};
   }
 };
 
@@ -263,7 +274,7 @@ struct ActivationOutput : GemmNode<ActivationOutput> {
     const auto matrix = as_matrix(grad);
     if (needs_w_out) {
       if (!value.defined()) value = gemms->checked_activation(setup.options)->forward(saved);
-      gradients[weights] = at::mm(matrix.t(), as_matrix(value));
+      gradients[weights] = weight_gradient(matrix, as_matrix(value), setup.last_is_transposed);
     }
     if (setup.has_last_bias && ctx->needs_input_grad(weights + 1)) {
       gradients[weights + 1] = matrix.sum(0);
@@ -371,7 +382,8 @@ inline MaybeTensor differentiable(Tensors operands, Options options, bool record
   return record(
       operands, std::move(*computed),
       {shared.vec(), generation, 1 + operands[kWUp].defined(), pointwise->saves_output, recompute,
-       operands[kBOut].defined(), requires_grad(operands[kBIn]) || requires_grad(operands[kBUp])});
+       operands[kBOut].defined(), requires_grad(operands[kBIn]) || requires_grad(operands[kBUp]),
+       is_transposed(operands[kWOut])});
 }
 
 }  // namespace fused_act

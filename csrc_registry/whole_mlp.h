@@ -23,15 +23,19 @@ class WholeMlp {
     auto operands = unwatched_operands(objects);
     auto options = options_in(fields_[kOptions]);
     if (!operands || !gemms->ambient.settle(options[kBackend])) Py_RETURN_NONE;
+    const Transposed transposed(PyLong_AsSize_t(fields_[kTransposed]));
+    for (size_t i = 0; i < kMlpOperands; ++i) {
+      if (transposed[i] && ((*operands)[i].dim() != 2 || objects[i + 1] == Py_None)) Py_RETURN_NONE;
+    }
     // Under a profiler, the call must still be the one that runs without it.
     RECORD_FUNCTION(held[kWOut] ? "fused_act::mlp" : "fused_act::linear_act",
                     c10::ArrayRef<const c10::IValue>());
-    return run_eagerly(std::move(*operands), options);
+    return run_eagerly(std::move(*operands), options, transposed);
   }
 
  private:
   // The fields of `_Description` in fused_act/patching/whole_mlp.py, and those of its `_Child`.
-  enum { kOptions, kBindings, kValues, kChildren, kOthersHold, kSame, kAbsent, kTables };
+  enum { kOptions, kBindings, kValues, kChildren, kTransposed, kOthersHold, kSame, kAbsent, kTables };
   enum { kName, kKind, kChildValues, kWeightPosition };
   // Those of `ModuleTables` in fused_act/internals/nn_modules.py.
   enum { kChildTable, kParameterTable, kHookTables, kGlobalHooks };

@@ -35,6 +35,7 @@ class _Description(NamedTuple):
     bindings: tuple[tuple[Any, str, Any], ...]
     values: _Values
     children: tuple[_Child, ...]
+    transposed: int  # a bit for each operand that is a Conv1D's weight, which needs its bias
     others_hold: Callable[[nn.Module], bool] | None  # the guards of any other kind
     same: Callable[[Any, Any], bool] = pytorch.hidden_from_dynamo(lambda *pair: same(*pair))
     absent: Any = ABSENT
@@ -71,6 +72,7 @@ def whole_mlp(fusion: Fusion, guards: Guards) -> WholeMlp | None:
         (*guards.bindings, *nn_modules.LINEAR_BINDINGS, (op, "_signature", op._signature)),
         values,
         tuple(children),
+        0,
         functools.partial(_hold, others) if others else None,
     )
     function: WholeMlp = native.whole_mlp_function(description)

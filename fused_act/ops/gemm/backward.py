@@ -33,7 +33,9 @@ from fused_act.ops.gemm.operands import (
     MlpOperands,
     PairedOperands,
     as_matrix,
+    is_transposed,
     linear,
+    weight_gradient,
 )
 from fused_act.ops.plans import Options, Plan
 
@@ -52,6 +54,7 @@ class _Setup(NamedTuple):
     recompute: bool
     weights: int  # of the first projections
     sums_biases: bool  # whether a bias of theirs requires grad
+    last_is_transposed: bool  # A saved-tensor hook may give w_out back in another layout.
 
 
 def recorder(
@@ -79,7 +82,8 @@ def recorder(
     if frozen:
         return lambda operands: [linear(project(operands)[0], operands.w_out, operands.b_out)]
     sums_biases = needs_gradient([example.b_in, example.b_up])
-    setup = _Setup(options, formula, recompute, len(example.projections), sums_biases)
+    transposed = example.w_out is not None and is_transposed(example.w_out)
+    setup = _Setup(options, formula, recompute, len(example.projections), sums_biases, transposed)
     return functools.partial(_forward, setup, project, learnable)
 
 
@@ -157,6 +161,7 @@ class _Projection(pytorch.SingleLevelFunction):
     @staticmethod
     def forward(ctx: Any, known: Any, source: Tensor, weight: Tensor, bias: Any) -> Any:
         result, x, ctx.from_x = known
+        ctx.transposed = is_transposed(weight)
         _, needs_source, needs_weight, _ = ctx.needs_input_grad
         ctx.save_for_backward(
             x if needs_weight else None, weight if needs_source and ctx.from_x else None
@@ -175,7 +180,7 @@ class _Projection(pytorch.SingleLevelFunction):
             return (
                 None,
                 (_input_gradient(grad, weight) if needs_source else None) if ctx.from_x else grad,
-                as_matrix(grad).T @ as_matrix(x) if needs_weight else None,
+                weight_gradient(grad, x, ctx.transposed) if needs_weight else None,
                 _column_sums(grad) if needs_bias else None,
             )
 
@@ -306,7 +311,7 @@ def _through_last_projection(
     if not needs_w_out:
         return gradients, None
     value = _activation(options).forward(saved) if value is None else value
-    return gradients, as_matrix(grad).T @ as_matrix(value)
+    return gradients, weight_gradient(grad, value, setup.last_is_transposed)
 
 
 def _input_gradient(grad: Tensor, weight: Tensor) -> Tensor:

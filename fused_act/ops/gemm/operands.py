@@ -66,6 +66,16 @@ def as_matrix(tensor: Tensor) -> Tensor:
     return tensor.reshape(math.prod(tensor.shape[:-1]), tensor.shape[-1])
 
 
+def is_transposed(weight: Tensor) -> bool:
+    return bool(weight.stride(0) == 1) and bool(weight.stride(1) != 1)
+
+
+def weight_gradient(grad: Tensor, x: Tensor, transposed: bool) -> Tensor:
+    """In the weight's own layout, as autograd would otherwise copy it into that."""
+    grad, x = as_matrix(grad), as_matrix(x)
+    return (x.T @ grad).T if transposed else grad.T @ x
+
+
 def is_dense(tensor: Any) -> bool:
     return bool(tensor.is_contiguous()) and is_aligned(tensor)
 
