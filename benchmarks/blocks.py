@@ -1,5 +1,6 @@
 """Blocks that transformers does not have, written as their authors write them."""
 
+import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
@@ -31,6 +32,52 @@ class SquaredReluBlock(nn.Module):
         return x + self.mlp(F.rms_norm(x, x.shape[-1:]))
 
 
+def _weight(*shape: int) -> nn.Parameter:
+    return nn.Parameter(torch.randn(shape) * shape[-1] ** -0.5)
+
+
+class FunctionalBlock(nn.Module):
+    """`SquaredReluBlock` on bare parameters, where `fa.patch` has no linear layer to find."""
+
+    def __init__(self, hidden: int) -> None:
+        super().__init__()
+        self.w_in, self.w_out = _weight(4 * hidden, hidden), _weight(hidden, 4 * hidden)
+
+    def forward(self, x: Tensor) -> Tensor:
+        h = F.linear(F.rms_norm(x, x.shape[-1:]), self.w_in)
+        return x + F.linear(F.relu(h).square(), self.w_out)
+
+
+class NormedGatedMlp(nn.Module):
+    """SwiGLU with a norm before the last projection, as in EVA-02."""
+
+    def __init__(self, hidden: int, intermediate: int) -> None:
+        super().__init__()
+        self.gate = nn.Linear(hidden, intermediate)
+        self.up = nn.Linear(hidden, intermediate)
+        self.norm = nn.LayerNorm(intermediate)
+        self.down = nn.Linear(intermediate, hidden)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.down(self.norm(F.silu(self.gate(x)) * self.up(x)))
+
+
+class GroupedExperts(nn.Module):
+    """SwiGLU experts in torchtitan's style, over rows that are sorted by expert."""
+
+    def __init__(self, experts: int, hidden: int, intermediate: int) -> None:
+        super().__init__()
+        self.w1 = _weight(experts, intermediate, hidden)
+        self.w2 = _weight(experts, hidden, intermediate)
+        self.w3 = _weight(experts, intermediate, hidden)
+
+    def forward(self, x: Tensor, counts: Tensor) -> Tensor:
+        offsets = counts.cumsum(0, dtype=torch.int32)
+        h = F.silu(torch._grouped_mm(x, self.w1.transpose(-2, -1), offs=offsets))
+        h = h * torch._grouped_mm(x, self.w3.transpose(-2, -1), offs=offsets)
+        return torch._grouped_mm(h, self.w2.transpose(-2, -1), offs=offsets)
+
+
 class DitBlock(nn.Module):
     """Attention and a tanh-GELU MLP, each shifted, scaled and gated by the condition (adaLN)."""
 
@@ -51,4 +98,11 @@ class DitBlock(nn.Module):
         terms = self.modulation(F.silu(condition)).unsqueeze(1).chunk(6, -1)
         for branch, (shift, scale, gate) in ((self.attend, terms[:3]), (self.mlp, terms[3:])):
             x = x + gate * branch(self.norm(x) * (1 + scale) + shift)
+        return x
+
+
+class Dit(nn.ModuleList):
+    def forward(self, x: Tensor, condition: Tensor) -> Tensor:
+        for block in self:
+            x = block(x, condition)
         return x

@@ -11,7 +11,15 @@ import transformers
 from torch import Tensor, bfloat16, float32, nn
 from torch.utils.checkpoint import create_selective_checkpoint_contexts
 
-from benchmarks.blocks import DitBlock, Mlp, SquaredReluBlock
+from benchmarks.blocks import (
+    Dit,
+    DitBlock,
+    FunctionalBlock,
+    GroupedExperts,
+    Mlp,
+    NormedGatedMlp,
+    SquaredReluBlock,
+)
 
 T = TypeVar("T")
 _VOCABULARY = 32000
@@ -79,6 +87,18 @@ def _next_token_training(model: Any, shape: tuple[int, int], autocast: bool = Fa
 def _leaf(x: Tensor) -> Tensor:
     """An input that needs its gradient, as one inside a model does."""
     return x.detach().requires_grad_()
+
+
+def _without_loss(block: nn.Module, shape: tuple[int, int], *others: Tensor) -> Setup:
+    """A block's forward and backward in bfloat16, from a given gradient of its output."""
+    inputs, grad = (torch.randn(shape, dtype=bfloat16) for _ in range(2))
+    parameters = list(block.bfloat16().parameters())
+
+    def step(block: nn.Module) -> list[Tensor]:
+        y = block(x := _leaf(inputs), *others)
+        return [y, *torch.autograd.grad(y, [x, *parameters], grad)]
+
+    return Setup(block, step)
 
 
 def llama(
@@ -165,39 +185,41 @@ def gpt2_training(scale: Scale) -> Setup:
     return _next_token_training(model, scale.pick((8, 1024), (2, 8)))
 
 
-def _base_sizes(scale: Scale) -> dict[str, int]:
+def _base_settings(scale: Scale) -> dict[str, Any]:
     """BERT-base's and ViT-B's."""
     return {
         "hidden_size": scale.pick(768, 24),
         "intermediate_size": scale.pick(3072, 48),
         "num_hidden_layers": scale.layers(),
+        # Or the first step sets it, and torch.compile compiles again for the second.
+        "problem_type": "single_label_classification",
     }
 
 
 def _bert(scale: Scale) -> Any:
-    config = transformers.BertConfig(**_base_sizes(scale))
+    config = transformers.BertConfig(**_base_settings(scale))
     return transformers.AutoModelForSequenceClassification.from_config(config, dtype=bfloat16)
 
 
-def bert_training(scale: Scale) -> Setup:
+def bert_training(scale: Scale, shape: tuple[int, int] = (32, 512)) -> Setup:
     model = _bert(scale)
-    tokens = _tokens(model, scale.pick((32, 512), (2, 8)))
+    tokens = _tokens(model, scale.pick(shape, (2, 8)))
     labels = torch.randint(2, tokens.shape[:1])
     return _training(model, lambda m: m(tokens, labels=labels).loss)
 
 
-def bert_inference(scale: Scale) -> Setup:
+def bert_inference(scale: Scale, shape: tuple[int, int] = (1, 128)) -> Setup:
     model = _bert(scale)
-    tokens = _tokens(model, (1, scale.pick(128, 8)))
+    tokens = _tokens(model, scale.pick(shape, (1, 8)))
     return _inference(model, lambda m: [m(tokens).logits])
 
 
-def vit_training(scale: Scale) -> Setup:
+def vit_training(scale: Scale, dtype: torch.dtype = float32) -> Setup:
     batch, side = scale.pick((128, 224), (2, 32))
-    config = transformers.ViTConfig(**_base_sizes(scale), image_size=side, num_labels=1000)
-    model = transformers.AutoModelForImageClassification.from_config(config, dtype=float32)
-    images, labels = torch.randn(batch, 3, side, side), torch.randint(1000, (batch,))
-    return _training(model, lambda m: m(images, labels=labels).loss, autocast=True)
+    config = transformers.ViTConfig(**_base_settings(scale), image_size=side, num_labels=1000)
+    model = transformers.AutoModelForImageClassification.from_config(config, dtype=dtype)
+    images, labels = torch.randn(batch, 3, side, side, dtype=dtype), torch.randint(1000, (batch,))
+    return _training(model, lambda m: m(images, labels=labels).loss, dtype == float32)
 
 
 def whisper_training(scale: Scale) -> Setup:
@@ -215,19 +237,30 @@ def whisper_training(scale: Scale) -> Setup:
     return _training(model, lambda m: m(audio, labels=labels, use_cache=False).loss)
 
 
+def t5_training(scale: Scale) -> Setup:
+    """flan-t5-base's widths and dropout."""
+    config = transformers.T5Config(
+        vocab_size=scale.pick(32128, 64),
+        d_model=scale.pick(768, 24),
+        d_ff=scale.pick(2048, 48),
+        d_kv=scale.pick(64, 8),
+        num_heads=scale.pick(12, 2),
+        num_layers=min(scale.layers(), 2),  # in each half
+        feed_forward_proj="gated-gelu",
+        dropout_rate=0.1,
+        decoder_start_token_id=0,
+    )
+    model = transformers.AutoModelForSeq2SeqLM.from_config(config, dtype=bfloat16)
+    tokens, labels = (_tokens(model, scale.pick((32, length), (2, 8))) for length in (512, 128))
+    return _training(model, lambda m: m(tokens, labels=labels, use_cache=False).loss)
+
+
 def dit_training(scale: Scale) -> Setup:
     batch, tokens, hidden, heads = scale.pick((32, 256, 1152, 16), (2, 8, 32, 2))
-    model = nn.ModuleList(DitBlock(hidden, heads) for _ in range(scale.layers())).bfloat16()
+    model = Dit(DitBlock(hidden, heads) for _ in range(scale.layers())).bfloat16()
     patches = torch.randn(batch, tokens, hidden, dtype=bfloat16)
     condition = torch.randn(batch, hidden, dtype=bfloat16)
-
-    def loss_of(blocks: nn.ModuleList) -> Tensor:
-        x = _leaf(patches)
-        for block in blocks:
-            x = block(x, condition)
-        return x.square().mean()
-
-    return _training(model, loss_of)
+    return _training(model, lambda m: m(_leaf(patches), condition).square().mean())
 
 
 def squared_relu_training(scale: Scale) -> Setup:
@@ -236,6 +269,24 @@ def squared_relu_training(scale: Scale) -> Setup:
     model = nn.Sequential(SquaredReluBlock(hidden), SquaredReluBlock(hidden))
     x = torch.randn(tokens, hidden)
     return _training(model, lambda m: m(_leaf(x)).square().mean(), autocast=True)
+
+
+def functional_block_training(scale: Scale) -> Setup:
+    tokens, hidden = scale.pick((32768, 768), (16, 16))
+    return _without_loss(FunctionalBlock(hidden), (tokens, hidden))
+
+
+def normed_mlp_training(scale: Scale) -> Setup:
+    tokens, hidden, intermediate = scale.pick((16384, 1024, 4096), (16, 16, 32))
+    return _without_loss(NormedGatedMlp(hidden, intermediate), (tokens, hidden))
+
+
+def grouped_experts_training(scale: Scale) -> Setup:
+    """Qwen3-30B's experts, for 8192 tokens with 8 experts each."""
+    rows, experts, hidden, intermediate = scale.pick((65536, 128, 2048, 768), (64, 4, 32, 16))
+    # Multiples of 8, to which torchtitan pads them for `torch._grouped_mm`.
+    counts = 8 * torch.randint(experts, (rows // 8,)).bincount(minlength=experts)
+    return _without_loss(GroupedExperts(experts, hidden, intermediate), (rows, hidden), counts)
 
 
 def gated_mlp(hidden: int, intermediate: int) -> nn.Module:

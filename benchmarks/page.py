@@ -40,6 +40,11 @@ PARTS = {
     "overhead": Part("Calls and compiled regions", "host time and start-up", _LIGER, True),
     "serving": Part("FP8, a bias and row scales", "act_quant, and ops with a bias and row scales"),
     "defined": Part("Your own activations", "Snake, xIELU and a capped GLU from fa.define"),
+    "compiled": Part(
+        "The compiler back end",
+        'backend="fused_act" over plain torch.compile',
+        ("nvidia-cutlass-dsl", "transformers", "peft"),
+    ),
 }
 
 

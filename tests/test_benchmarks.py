@@ -18,7 +18,7 @@ from benchmarks.__main__ import parse
 pytest.importorskip("transformers")
 pytest.importorskip("peft")
 
-from benchmarks import experts_rows, experts_tables, lora_rows, model_steps
+from benchmarks import compiled_cases, experts_rows, experts_tables, lora_rows, model_steps
 from benchmarks.experts_inputs import Shape
 from benchmarks.model_cases import CASES, HOST_BOUND, WORKLOADS, Case
 from benchmarks.model_contenders import contenders
@@ -123,6 +123,14 @@ def test_a_tiny_model_agrees_with_its_patched_copy(
     for actual in others:
         for ours, stocks in zip(actual, expected, strict=True):
             assert (ours - stocks).norm() <= 0.05 * stocks.norm() + floor
+
+
+@pytest.mark.parametrize("case", compiled_cases.CASES, ids=str)
+def test_a_step_to_compile_takes_a_wrapped_model_and_gives_every_gradient(case: Case) -> None:
+    model, step, _ = case.build(Scale.TINY)
+    results = step(lambda *inputs, **options: model(*inputs, **options))
+    assert all(tensor.isfinite().all() for tensor in results)
+    assert len(results) > model.training * sum(p.requires_grad for p in model.parameters())
 
 
 def test_a_token_count_is_drawn_once() -> None:
