@@ -7,6 +7,7 @@ import sys as _sys
 from typing import TYPE_CHECKING
 
 from fused_act import activations as _activations
+from fused_act import compiler as _compiler  # noqa: F401
 from fused_act import integrations as _integrations  # noqa: F401
 from fused_act import nn as nn
 from fused_act.functional import act_quant as act_quant

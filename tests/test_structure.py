@@ -12,7 +12,7 @@ ROOT = Path(__file__).parent.parent
 # From the bottom up. A part imports only itself and those before it.
 LAYERS = (
     *("internals", "formula", "backends", "ops", "integrations", "activations", "functional"),
-    *("nn", "matching", "patching", "__init__", "__main__"),
+    *("nn", "matching", "compiler", "patching", "__init__", "__main__"),
 )
 
 

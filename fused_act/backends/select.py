@@ -163,6 +163,13 @@ def choose_gemm(requested: str, problem: GemmProblem) -> Candidate | None:
     return None
 
 
+def has_fused_gemms(device: torch.device, dtype: torch.dtype) -> bool:
+    """Whether ``choose_gemm`` may take a kernel at some size, under the ambient back end."""
+    if (requested := ambient_backend()) == "auto":
+        return dtype.itemsize == 2 and devices.capability_of(device) == 90
+    return requested != "torch"
+
+
 def _routes_in_kernels(requested: str, problem: PointwiseProblem, groups: int) -> bool:
     """The routing's kernels are Triton's, whichever back end has the GEMMs."""
     return (

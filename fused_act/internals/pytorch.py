@@ -33,6 +33,17 @@ saved_tensors_can_be_hooked = torch._C._autograd._saved_tensors_hooks_is_enabled
 aten_linear = torch._C._nn.linear
 # Our lowerings are registered once something else has imported this module.
 INDUCTOR_LOWERING = "torch._inductor.lowering"
+# Likewise our back end of torch.compile.
+DYNAMO_BACKENDS = "torch._dynamo.backends.registry"
+# Where the functions in Dynamo's graph come from, if they are PyTorch's own or Python's operators.
+_TORCH_MODULES = {
+    "torch",
+    "torch.functional",
+    "torch.nn.functional",
+    "torch._ops.aten",
+    "_operator",
+}
+_TORCH_MODULES |= {"torch._C._nn", "torch._C._special", "torch._C._linalg", "einops.einops"}
 
 _BELOW_AUTOGRAD = torch._C._after_autograd_keyset
 _PLAIN_KEYS = (torch.DispatchKey.CPU, torch.DispatchKey.CUDA)
@@ -43,6 +54,7 @@ _compiled_forward_mode = False  # see ``notice_compiled_forward_mode``
 
 GUARDS = Integration("Dynamo's guards", "a compiled graph keeps its back end")
 _SKIPS = Integration("Dynamo's frames", "each call takes longer")
+_CACHE_KEY_OPTION = "unsafe_marked_cacheable_functions"
 _CACHE_KEYS = Integration("torch.compile's cache keys", "those caches are off")
 _CACHE_KEYS.on_failure(lambda: setattr(torch.compiler.config, "force_disable_caches", True))
 
@@ -317,29 +329,89 @@ def key_compile_caches(name: str, digest: Callable[[], str]) -> None:
 
 def _add_cache_key(config: Any, entry: dict[str, str]) -> None:
     # Assigned, because torch 2.14 keys by a copy that an update in place does not reach.
-    config.unsafe_marked_cacheable_functions = config.unsafe_marked_cacheable_functions | entry
+    setattr(config, _CACHE_KEY_OPTION, getattr(config, _CACHE_KEY_OPTION) | entry)
+
+
+def _last_translator() -> Any:
+    module = sys.modules.get("torch._dynamo.symbolic_convert")
+    return getattr(getattr(module, "tls", None), "current_tx", None)
 
 
 def _dynamo_translator() -> Any:
     """Dynamo's current bytecode interpreter, or None if it is not tracing."""
-    module = sys.modules.get("torch._dynamo.symbolic_convert")
-    translator = getattr(getattr(module, "tls", None), "current_tx", None)
-    # It is still set while AOTAutograd traces, when the guards are already final.
+    # It is still set while AOTAutograd traces, which may be after the guards are final.
+    translator = _last_translator()
     return translator if translator and not translator.output.should_exit else None
 
 
 def guard_on(function: Callable[[], str | int]) -> None:
     """If Dynamo is tracing, makes it recompile when a module-level function's result changes."""
-    GUARDS.attempt(_install_guard, function)
+    GUARDS.attempt(_install_guard, function, _dynamo_translator)
 
 
-def _install_guard(function: Callable[[], str | int]) -> None:
-    if translator := _dynamo_translator():
+def guard_from_backend(function: Callable[[], str | int]) -> None:
+    """The same for a back end of torch.compile, which runs before the guards are collected."""
+    GUARDS.attempt(_install_guard, function, _last_translator)
+
+
+def _install_guard(function: Callable[[], str | int], find_translator: Callable[[], Any]) -> None:
+    if translator := find_translator():
         from torch._dynamo import guards, source
 
         module = translator.import_source(function.__module__)
         result = source.CallFunctionNoArgsSource(source.AttrSource(module, function.__name__))
         guards.install_guard(result.make_guard(guards.GuardBuilder.EQUALS_MATCH))
+
+
+def offer_backend(registry: Any, name: str, reference: str) -> None:
+    """Adds an entry point. With ``register_backend``, loading the installed one would fail: that
+    imports us, and then registers the name a second time.
+    """
+    from importlib.metadata import EntryPoint
+
+    registry._BACKENDS.setdefault(name, EntryPoint(name, reference, "torch_dynamo_backends"))
+
+
+@contextlib.contextmanager
+def inductor(mode: str | None, options: dict[str, Any] | None) -> Iterator[Callable[..., Any]]:
+    """Gives torch.compile's default back end. Cache keys added meanwhile count for it alone."""
+    from torch._inductor import config
+
+    compiler, name = torch._TorchCompileInductorWrapper(mode, options, None), _CACHE_KEY_OPTION
+
+    def run(*arguments: Any) -> Any:
+        # As an option, it also reaches the backward, which is compiled later.
+        compiler.config[name] = {**getattr(config, name), **compiler.config.get(name, {})}
+        return compiler(*arguments)
+
+    with config.patch({name: getattr(config, name)}):
+        yield run
+
+
+def reset_inductor() -> None:
+    if "torch._inductor.cudagraph_trees" in sys.modules:
+        torch._TorchCompileInductorWrapper("reduce-overhead", None, None).reset()
+
+
+def symbol_values(number: Any) -> list[float]:
+    """The value in this call of each symbol in a symbolic number."""
+    values = number.node.shape_env.backed_var_to_val
+    return [float(values[symbol]) for symbol in number.node.expr.free_symbols]
+
+
+def is_plain_fake(value: object) -> bool:
+    """Whether it stands for a dense tensor that no subclass or transform wraps."""
+    is_fake = type(value) is torch._subclasses.FakeTensor
+    return is_fake and value.layout == torch.strided and not value.is_nested  # type: ignore[attr-defined]
+
+
+def is_torch_function(target: object) -> bool:
+    return getattr(target, "__module__", None) in _TORCH_MODULES
+
+
+def enters_autocast(target: object) -> bool:
+    """Dynamo gives that node the arguments of ``torch.autocast``, by position."""
+    return target is torch.amp.autocast_mode._enter_autocast
 
 
 def notice_compiled_forward_mode() -> None:

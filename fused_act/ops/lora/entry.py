@@ -47,7 +47,14 @@ def run_with_weights(
             return finish(x, projected, adapters, last, bound, layout)
 
         return recomputed(unfused, operands.x) if recompute else unfused(operands.x)
-    tensors, options = _arguments([*operands[:7], None, None], adapters, bound, layout)
+    return call_with_weights(operands, adapters, keywords(bound, layout), recompute)
+
+
+def call_with_weights(
+    operands: MlpOperands, adapters: Adapters, options: dict[str, Any], recompute: bool = False
+) -> Tensor:
+    """Calls the op that takes these operands, which are plain tensors or fx's proxies."""
+    tensors, options = _arguments([*operands[:7], None, None], adapters, options)
     if any(each is not None and each.keep is not None for each in adapters):
         result: Tensor = FORWARD(tensors, **options, recompute=recompute)[0]
     elif operands.w_out is None:
@@ -69,7 +76,7 @@ def run_over_bases(
     if _has_wrapper(adapters):
         return _unfused(x, projected, adapters, last, bound, layout)
     bases = [x, *[None] * 6, *projected, None][:9]
-    tensors, options = _arguments(bases, adapters, bound, layout)
+    tensors, options = _arguments(bases, adapters, keywords(bound, layout))
     results: list[Tensor] = FORWARD(tensors, **options)
     value, *thin = results
     if last is None:
@@ -122,13 +129,12 @@ def plus_term(result: Tensor, x: Tensor, adapter: Adapter | None, place: str) ->
 
 
 def _arguments(
-    bases: list[Any], adapters: Adapters, bound: Bound | None, layout: str
+    bases: list[Any], adapters: Adapters, options: dict[str, Any]
 ) -> tuple[LoraOperands, dict[str, Any]]:
     factors: list[Any] = []
     for each in adapters:
         factors += (None, None) if each is None else (each.a, each.b)
     keeps = [None if each is None else each.keep for each in adapters]
-    options = keywords(bound, layout)
-    options["activation"] = options["activation"] or "linear"
+    options = {**options, "activation": options["activation"] or "linear"}
     options["lora_scales"] = [1.0 if each is None else float(each.scale) for each in adapters]
     return LoraOperands(*bases, *factors, *keeps), options

@@ -1,0 +1,136 @@
+"""The pass over Dynamo's graph. It logs what it fuses, and why it leaves the rest to Inductor."""
+
+import logging
+import re
+from collections.abc import Collection
+from pathlib import Path
+
+import torch
+from torch.fx import Graph, GraphModule, Node
+
+from fused_act.backends import select
+from fused_act.compiler import dynamo_nodes as dn
+from fused_act.compiler import emission, regions
+from fused_act.compiler.activation_graphs import ActivationGraph, ElementwiseFlow
+from fused_act.compiler.dynamo_nodes import example
+from fused_act.compiler.gains import check_gain
+from fused_act.compiler.hazards import Hazards, follow_writes
+from fused_act.compiler.matmuls import MATMULS
+from fused_act.compiler.own_calls import find_own_calls, is_linear_op
+from fused_act.compiler.projections import find_projections
+from fused_act.compiler.regions import Region
+from fused_act.internals import pytorch
+from fused_act.matching import LeftAlone
+
+_log = logging.getLogger("fused_act.compiler")
+_LIBRARIES = str(Path(torch.__file__).parent), str(Path(__file__).parent.parent)
+
+
+def fuse(module: GraphModule) -> None:
+    """Rewrites the graph in place, and those of its checkpoints and other regions."""
+    modules = [each for each in module.modules() if isinstance(each, GraphModule)]
+    autocasts = [
+        (node.args[0], node.args[1])
+        for each in modules
+        for node in each.graph.nodes
+        if pytorch.enters_autocast(node.target) and node.args[2]
+    ]
+    for each in modules:
+        try:
+            _GraphPass(each.graph, autocasts).run()
+        finally:
+            each.recompile()
+
+
+class _GraphPass:
+    def __init__(self, graph: Graph, autocasts: Collection[tuple[object, object]]) -> None:
+        """``autocasts`` has the device type and dtype of each autocast block in the graph."""
+        follow_writes(graph)
+        self._graph, self._autocasts = graph, autocasts
+        self._projections, self._hazards = find_projections(graph), Hazards(graph)
+        self._taken: set[Node] = set()
+
+    def run(self) -> None:
+        flow = ElementwiseFlow(self._graph, self._projections)
+        found = [*flow.subgraphs(), *find_own_calls(self._graph, flow.parts)]
+        if found:
+            pytorch.guard_from_backend(select.ambient_backend)
+        outcomes: dict[Node, str] = {}
+        calls: list[tuple[Region, Node]] = []
+        # Where MLPs share a projection, the widest has it, and among equals the last.
+        for activation in sorted(found, key=_priority, reverse=True):
+            place = _place_of(activation.projections[0].matmul)
+            try:
+                region, result, text = self._fuse(activation)
+            except LeftAlone as reason:
+                outcomes[activation.end] = f"left {place} as it is: {reason}"
+            else:
+                calls.append((region, result))
+                outcomes[activation.end] = f"fused {place}: {text}"
+        for end in sorted(outcomes):
+            _log.info("%s", outcomes[end])
+        for kind in sorted(_subclasses_in_matmuls(self._graph)):
+            _log.info("left the matmuls of a %s as they are: it is no plain tensor", kind)
+        emission.replace(self._graph, calls)
+
+    def _fuse(self, activation: ActivationGraph) -> tuple[Region, Node, str]:
+        first = regions.first_region(activation)
+        if use := regions.outside_reader(first):
+            raise LeftAlone(f"{use[0].name} also goes to {use[1].name}")
+        try:
+            region = self._checked(regions.with_last_projection(first, self._projections))
+            why_not_both = ""
+        except LeftAlone as reason:
+            if is_linear_op(activation.end) or activation.projections[0].offsets:
+                raise
+            if (shorter := regions.rounded(first)) is None:
+                raise LeftAlone(f"{reason}, in a wider dtype than its matmul's") from None
+            region, why_not_both = self._checked(shorter), f" ({reason})"
+        check_gain(region)
+        named = activation.identify()
+        writer = emission.CallWriter(self._graph, region)
+        result = writer.write(named)
+        self._taken |= region.steps
+        self._hazards.harmless.update(writer.new_nodes())
+        return region, result, f"{named.label}, {_extent_of(region)}{why_not_both}"
+
+    def _checked(self, region: Region) -> Region:
+        if shared := region.steps & self._taken:
+            raise LeftAlone(f"{min(shared).name} is fused with another activation")
+        self._hazards.check(region)
+        first, device_type = region.projections[0], example(region.x).device.type
+        if first.offsets and self._autocast_dtypes(device_type) - {first.dtype}:
+            raise LeftAlone("autocast would give our op another dtype than it gives grouped_mm")
+        return region
+
+    def _autocast_dtypes(self, device_type: str) -> set[object]:
+        dtypes = [dtype for device, dtype in self._autocasts if device == device_type]
+        dtypes += [None] * torch.is_autocast_enabled(device_type)
+        return {dtype or torch.get_autocast_dtype(device_type) for dtype in dtypes}
+
+
+def _priority(activation: ActivationGraph) -> tuple[int, Node]:
+    width = example(activation.end).shape[-1]
+    return width if isinstance(width, int) else 0, activation.end
+
+
+def _extent_of(region: Region) -> str:
+    extent = "with both projections" if region.last else "with the first projection"
+    if region.projections[0].offsets:
+        return f"{extent} of grouped experts"
+    return extent + " and LoRA" * any(projection.term for projection in region.projections)
+
+
+def _place_of(node: Node) -> str:
+    """The module that makes the call, or else its line of code."""
+    for path, _ in reversed(node.meta.get("nn_module_stack", {}).values()):
+        return re.sub(r"^L\['(\w+)'\]", r"\1", path)
+    frames = re.findall(r'File "(.*)", line (\d+)', node.meta.get("stack_trace") or "")
+    lines = [f"{file}:{line}" for file, line in frames if not file.startswith(_LIBRARIES)]
+    return lines[-1] if lines else node.name
+
+
+def _subclasses_in_matmuls(graph: Graph) -> set[str]:
+    matmuls = (node for node in graph.nodes if dn.call_name(node) in MATMULS)
+    tensors = (t for node in matmuls for x in node.all_input_nodes for t in dn.tensors_in(x))
+    return {type(tensor).__name__ for tensor in tensors if not pytorch.is_plain_fake(tensor)}

@@ -1,0 +1,100 @@
+"""Reads the calls of our own ops that a projection beside them could join.
+
+They come from ``fa.*``, from our layers, and from patched modules.
+"""
+
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from torch.fx import Graph, Node
+
+from fused_act.compiler.activation_graphs import ActivationGraph, NamedOp
+from fused_act.compiler.columns import LAYOUT_OF, WHOLE, Part
+from fused_act.compiler.dynamo_nodes import constant, example, is_float, is_number, same_shape
+from fused_act.compiler.matmuls import Weight
+from fused_act.compiler.projections import LowRankTerm, Projection
+from fused_act.ops.definition import Op, find_op
+from fused_act.ops.encoding import DecodedActivation
+from fused_act.ops.gemm.linear_ops import LINEAR_ACT
+from fused_act.ops.lora.lora_call import adapters_of
+from fused_act.ops.lora.lora_ops import LORA_LINEAR_ACT
+from fused_act.ops.pointwise.signature import SHARED_TENSORS
+
+_Parts = Mapping[Node, tuple[Part, frozenset[Node]]]
+_COLUMNS_OF = {layout: columns for columns, layout in LAYOUT_OF.items()}
+
+
+def is_linear_op(node: Node) -> bool:
+    return node.target in (*LINEAR_ACT.overloads, *LORA_LINEAR_ACT.overloads)
+
+
+def find_own_calls(graph: Graph, parts: _Parts) -> Iterator[ActivationGraph]:
+    for node in graph.nodes:
+        namespace, _, name = str(node.target).removesuffix(".default").partition(".")
+        if namespace in ("fused_act", "fused_act_user") and is_float(node):
+            if is_linear_op(node):
+                found = _linear_call(node)
+            else:
+                found = _elementwise_call(node, namespace, name, parts)
+            if found:
+                yield found
+
+
+def _elementwise_call(
+    node: Node, namespace: str, name: str, parts: _Parts
+) -> ActivationGraph | None:
+    try:
+        op = find_op(namespace, name)
+    except LookupError:  # an op of another family
+        return None
+    operands: list[Any] = [x for x in node.args if x is not None]
+    options = {key: value for key, value in node.kwargs.items() if value is not None}
+    if not 0 < len(node.args) <= op._signature.formula.arity or set(options) & {*SHARED_TENSORS}:
+        return None
+    if not all(
+        x in parts and same_shape(example(x).shape, example(operands[0]).shape) for x in operands
+    ):
+        return None
+    steps = frozenset([node]).union(*(parts[x][1] for x in operands))
+    return _described(node, op, options, [parts[x][0] for x in operands], steps)
+
+
+def _linear_call(node: Node) -> ActivationGraph | None:
+    family = LINEAR_ACT if node.target in LINEAR_ACT.overloads else LORA_LINEAR_ACT
+    if set(node.kwargs) & {*family.fields, "weight", "bias", "up_weight", "up_bias", "learnable"}:
+        return None
+    operands, learnable = family.split(family.flatten(node.args))
+    options: dict[str, Any] = dict(node.kwargs)
+    scales = options.get("lora_scales") or [1.0] * 3
+    if not all(map(is_number, scales)) or not all(is_float(t) for t in operands if t is not None):
+        return None
+    adapters: Any = adapters_of(operands, scales) if family is LORA_LINEAR_ACT else [None] * 2
+    pairs = (operands.w_in, operands.b_in), (operands.w_up, operands.b_up)
+    inputs = []
+    for (weight, bias), each in zip(pairs, adapters):
+        if weight is not None:
+            x, steps = operands.x, frozenset([node])
+            term = each and LowRankTerm(x, Weight(each.a), Weight(each.b), ((each.scale, 1),))
+            inputs.append(Part(Projection(node, x, Weight(weight), steps, bias, term)))
+    op, own = DecodedActivation.decode(options, learnable)
+    return _described(node, op, own, inputs, frozenset([node]))
+
+
+def _described(
+    node: Node, op: Op, options: dict[str, Any], inputs: list[Part], steps: frozenset[Node]
+) -> ActivationGraph | None:
+    layout: Any = options.pop("layout", op._signature.default_layout)
+    if len(inputs) < op._signature.formula.arity:
+        if inputs[0].columns != WHOLE:
+            return None
+        inputs = [inputs[0]._replace(columns=columns) for columns in _COLUMNS_OF[layout]]
+    nodes = [value for value in options.values() if isinstance(value, Node)]
+    tensors = tuple(filter(is_float, nodes))
+    if not all(is_number(value) for value in nodes if value not in tensors):
+        return None
+
+    def identify() -> NamedOp:
+        known = {key: x if x in tensors else constant(x) for key, x in options.items()}
+        return NamedOp(op, known, op.__name__.lstrip("_"))
+
+    return ActivationGraph(tuple(inputs), steps, node, tensors, identify)
