@@ -3,12 +3,16 @@
 import contextlib
 import copy
 import enum
+import re
+import sys
+from pathlib import Path
 
 import torch
 import torch.nn.functional as F
 from torch import nn
 
 import fused_act as fa
+from fused_act.backends import registry
 from tests.mlps import Calls
 
 HIDDEN, WIDTH = 16, 24
@@ -178,6 +182,37 @@ def fused_calls(module, x):
     with frozen_calls(module) as calls:
         module(x)
     return calls.ours
+
+
+def is_served(module, x):
+    """Whether a repeated call takes no step of the general way."""
+    files = set()
+    for profiler in (None, lambda frame, *_: files.add(Path(frame.f_code.co_filename))):
+        sys.setprofile(profiler)
+        try:
+            module(x)
+        finally:
+            sys.setprofile(None)
+    ours = {file.name for file in files if file.is_relative_to(fa.__path__[0])}
+    return "swap.py" in ours and not ours & {"forward.py", "fused_call.py", "dispatch.py"}
+
+
+def assert_runs(module, x, calls):
+    """Where the registry is active, it must also serve a module that is one GEMM op."""
+    assert fused_calls(module, x) == calls
+    if registry.load().module and calls == ["mlp"]:
+        assert is_served(module, x)
+
+
+def compiled_with_ops(module):
+    """The module compiled whole, and a list that gets the names of our ops in each graph."""
+    graphs = []
+
+    def record(graph, _):
+        graphs.append(re.findall(r"= torch\.ops\.fused_act\.(\w+)", graph.code))
+        return graph
+
+    return torch.compile(module, fullgraph=True, backend=record), graphs
 
 
 @contextlib.contextmanager

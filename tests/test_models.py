@@ -61,7 +61,7 @@ def fine_tune(model, tokens):
 
 @pytest.mark.parametrize(
     ("name", "blocks", "call"),
-    [("HuggingFaceTB/SmolLM2-135M-Instruct", 30, "mlp"), ("openai-community/gpt2", 12, "gelu")],
+    [("HuggingFaceTB/SmolLM2-135M-Instruct", 30, "mlp"), ("openai-community/gpt2", 12, "mlp")],
 )
 def test_a_real_model(name, blocks, call, device):
     stock, tokens = pretrained(name, device)
@@ -104,7 +104,7 @@ def test_nine_in_ten_families_are_fused_and_none_is_wrong():
     [
         ("llama", {"mlp"}),
         ("phi3", {"mlp"}),
-        ("gpt2", {"gelu"}),
+        ("gpt2", {"mlp"}),
         ("bert", {"linear_act"}),
         ("bitnet", {"linear_act"}),
         ("falcon_h1", {"mlp"}),

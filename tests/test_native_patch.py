@@ -1,8 +1,5 @@
 """The registry runs a patched MLP and tests its guards, and follows every change as Python does."""
 
-import sys
-from pathlib import Path
-
 import pytest
 import torch
 import torch.nn.functional as F
@@ -12,7 +9,7 @@ from torch.utils.checkpoint import checkpoint
 
 import fused_act as fa
 from tests.awkward import assert_alike, twins
-from tests.blocks import BLOCKS, HIDDEN, WIDTH, Block, gpt_oss, large_input, llama
+from tests.blocks import BLOCKS, HIDDEN, WIDTH, Block, gpt_oss, is_served, large_input, llama
 from tests.mlps import Calls
 
 pytestmark = pytest.mark.native
@@ -25,19 +22,6 @@ def x(device):
 
 def biased_llama():
     return Block(llama, up=nn.Linear(HIDDEN, WIDTH))
-
-
-def is_served(module, x):
-    """Whether a repeated call takes no step of the general way."""
-    files = set()
-    for profiler in (None, lambda frame, *_: files.add(Path(frame.f_code.co_filename))):
-        sys.setprofile(profiler)
-        try:
-            module(x)
-        finally:
-            sys.setprofile(None)
-    ours = {file.name for file in files if file.is_relative_to(fa.__path__[0])}
-    return "swap.py" in ours and not ours & {"forward.py", "fused_call.py", "dispatch.py"}
 
 
 @pytest.mark.parametrize("grad", [False, True])

@@ -77,7 +77,7 @@ def test_training_is_described_too():
     [
         (Block(lambda m, x: m.down(F.glu(m.packed(x)))), "glu is not fused"),
         (Block(lambda m, x: m.down(m.gate(x).relu_())), "relu_ is not fused"),
-        (Block(lambda m, x: m.down(F.silu(m.gate(x).float()).type_as(x))), "in float32"),
+        (Block(lambda m, x: m.down(F.silu(m.gate(x).float()).half())), "in float32"),
         (Block(lambda m, x: m.down(fa.swiglu(m.packed(x)))), "fa.mlp would fuse"),
         (Block(llama, act=fa.nn.SiLU()), "act is an op of fused_act"),
         (nn.Sequential(nn.Conv2d(4, 8, 1), nn.GELU(), nn.Conv2d(8, 4, 1)), "convolutions"),
@@ -136,6 +136,82 @@ def test_pytorchs_own_transformer_layer_is_named():
     with pytest.warns(UserWarning, match="nothing to fuse"):
         report = fa.patch(nn.TransformerEncoderLayer(8, 2, 16))
     assert "give its MLP a module of its own" in report.skipped[""]
+
+
+COMPILER = 'torch.compile(model, backend="fused_act")'
+
+
+def advised(model):
+    """The names in the rows that recommend the compiler."""
+    return [line.split()[0] for line in str(fa.patch(model)).splitlines() if COMPILER in line]
+
+
+@pytest.mark.filterwarnings("ignore:fa.patch found nothing")
+@pytest.mark.parametrize(
+    ("family", "rows"),
+    [
+        *((family, ["model.decoder.layers.*"]) for family in ("whisper", "bart", "opt")),
+        ("bert", ["bert.encoder.layer.*.intermediate"]),
+        *((family, []) for family in ("gpt2", "llama", "bloom", "jetmoe", "llama4_text")),
+    ],
+)
+def test_the_compiler_is_recommended_for_a_family(family, rows, families):
+    assert advised(families.tiny_model(family)) == rows
+
+
+@pytest.mark.parametrize("activation", ["gelu-approximate", "swiglu"])
+def test_the_compiler_is_recommended_for_diffusers(activation):
+    attention = pytest.importorskip("diffusers.models.attention", reason="needs diffusers")
+    assert advised(attention.FeedForward(8, activation_fn=activation)) == ["net.0"]
+
+
+class Bare(nn.Module):
+    def __init__(self, activation):
+        super().__init__()
+        self.first, self.last = nn.Parameter(torch.ones(8, 16)), nn.Parameter(torch.ones(16, 8))
+        self.activation = activation
+
+    def forward(self, x):
+        return self.activation(x @ self.first) @ self.last
+
+
+class Opaque(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        return F.silu(x)
+
+
+def branching(m, x):
+    return llama(m, x) if x.sum() > 0 else x
+
+
+def quantised(module):
+    for layer in module.modules():
+        for name, weight in layer.named_parameters(recurse=False):
+            layer._parameters[name] = weight.detach().as_subclass(Packed)
+    return module
+
+
+@pytest.mark.filterwarnings("ignore:fa.patch found nothing")
+@pytest.mark.parametrize(
+    ("make", "helps"),
+    [
+        (lambda: nn.TransformerEncoderLayer(8, 2, 16), True),
+        (lambda: Bare(F.gelu), True),
+        (lambda: Block(branching), True),
+        (lambda: Bare(nn.Identity()), False),
+        (lambda: Bare(lambda h: Opaque.apply(F.relu(h))), False),
+        (lambda: quantised(Bare(F.gelu)), False),
+        (lambda: quantised(Block(branching)), False),
+        (lambda: Block(branching, act=nn.Softmax(-1)), False),
+        (lambda: Block(lambda m, x: m.down(Opaque.apply(m.act(m.gate(x))))), False),
+        (lambda: nn.Sequential(nn.Conv2d(4, 8, 1), nn.GELU(), nn.Conv2d(8, 4, 1)), False),
+        (lambda: nn.Sequential(nn.Sequential(nn.Linear(4, 8), nn.GELU()), nn.Linear(8, 4)), True),
+        (lambda: nn.Sequential(nn.Sequential(nn.Linear(4, 8), nn.GELU()), nn.LayerNorm(8)), False),
+    ],
+)
+def test_the_compiler_is_recommended_only_where_it_helps(make, helps):
+    assert bool(advised(make())) == helps
 
 
 def test_recompute_has_no_effect_where_a_bias_broadcasts():

@@ -137,6 +137,17 @@ BODIES = {
     "every_other_row": gated(lambda both: (both[::2, :8], both[::2, 8:])),
     "rows_by_width": gated(lambda both: both[: both.shape[-1]].chunk(2, -1)),
     "shifted_halves": gated(lambda both: (both[..., 1:9], both[..., 8:])),
+    "up_in_even_columns": gated(
+        lambda both: ((pair := both.unflatten(-1, (-1, 2)).unbind(-1))[1], pair[0])
+    ),
+    "unflattened_rows": gated(lambda both: both[..., :8].unflatten(0, (2, -1)).unbind(0)),
+    "unbound_across": lambda m, x: (
+        F.silu((parts := m.packed(x).unflatten(-1, (2, -1)).unbind(-1))[0]) * parts[1]
+    ),
+    "two_of_four": lambda m, x: (
+        F.silu((parts := m.packed(x).unflatten(-1, (4, -1)).unbind(-2))[0]) * parts[1]
+    ),
+    "on_one_device": lambda m, x: mlp(m, x) * (2 if x.device.type == "cuda" else 1),
     "written_before": written_before,
     "written_after": written_after,
     "written_through_a_view": written_through_a_view,
@@ -253,6 +264,12 @@ def test_a_hook_sees_what_an_in_place_activation_writes(x):
         lambda both: (both.narrow(-1, 8, 8), both.narrow(-1, 0, 8)),
         lambda both: (both[..., 8:], both[..., 0:8]),
         lambda both: (both[..., 0::2], both[..., 1::2]),
+        lambda both: both.unflatten(-1, (2, -1)).unbind(-2),
+        lambda both: both.unflatten(-1, (2, 8)).unbind(dim=-2),
+        lambda both: both.unflatten(-1, (2, both.shape[-1] // 2)).unbind(-2),
+        lambda both: torch.unbind(torch.unflatten(both, -1, [-1, 2]), -1),
+        lambda both: both.unflatten(dim=-1, sizes=(8, 2)).unbind(-1),
+        lambda both: ((halves := both.unflatten(-1, (2, -1)).unbind(-2))[1], halves[0]),
     ],
 )
 def test_every_plain_way_to_halve_a_tensor_is_fused(take, x):

@@ -5,7 +5,7 @@ import functools
 import os
 import sys
 from collections.abc import Callable, Collection, Iterator, Sequence
-from types import CellType, CodeType, FunctionType
+from types import CellType, CodeType, FunctionType, TracebackType
 from typing import Any, NamedTuple
 
 _STATEMENTS = {
@@ -16,6 +16,7 @@ _STATEMENTS = {
     "STORE_GLOBAL": "changes a global variable",
     "DELETE_GLOBAL": "changes a global variable",
 }
+_WITHOUT_SUCCESSOR = "RAISE_VARARGS", "RERAISE", "JUMP_FORWARD", "JUMP_BACKWARD", "JUMP_ABSOLUTE"
 
 
 def environment_test(name: str) -> Callable[[], object]:
@@ -68,6 +69,38 @@ def unpacked_count() -> int | None:
     frame = sys._getframe(2)
     current = [s for s in dis.get_instructions(frame.f_code) if s.offset <= frame.f_lasti][-1]
     return current.argval if current.opname == "UNPACK_SEQUENCE" else None
+
+
+def was_bound_to_raise(error: BaseException, namespace: type) -> bool:
+    """Whether a function whose globals have that type could no longer return when the error came.
+
+    That holds all through a ``raise`` statement, and through a failed ``assert``'s message.
+    """
+    entry: TracebackType | None = error.__traceback__
+    while entry is not None:
+        frame = entry.tb_frame
+        if type(frame.f_globals) is namespace and not _can_return(frame.f_code, entry.tb_lasti):
+            return True
+        entry = entry.tb_next
+    return False
+
+
+def _can_return(code: CodeType, offset: int) -> bool:
+    steps = list(dis.get_instructions(code))
+    positions = {step.offset: position for position, step in enumerate(steps)}
+    pending, seen = [max(i for start, i in positions.items() if start <= offset)], set()
+    while pending:
+        if (position := pending.pop()) in seen:
+            continue
+        seen.add(position)
+        step = steps[position]
+        if step.opname.startswith(("RETURN", "YIELD")):
+            return True
+        if step.opcode in dis.hasjrel or step.opcode in dis.hasjabs:
+            pending.append(positions[step.argval])
+        if not step.opname.startswith(_WITHOUT_SUCCESSOR):
+            pending.append(position + 1)
+    return False
 
 
 def implicit_super_arguments() -> tuple[Any, Any]:

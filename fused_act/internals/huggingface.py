@@ -1,14 +1,17 @@
 """The private names of transformers and accelerate. Neither library is imported."""
 
+import functools
 import inspect
 import sys
 from collections.abc import Iterator
 from types import FunctionType, ModuleType
 from typing import Any
 
+import torch
 from torch.compiler import is_dynamo_compiling
 
 from fused_act.internals import cpython
+from fused_act.internals.pytorch import constant_under_dynamo
 
 # When accelerate hooks a module, it moves the module's bound forward to this attribute.
 HOOKED_FORWARD = "_old_forward"
@@ -29,6 +32,24 @@ _EXPERTS_INPUTS = ("hidden_states", "top_k_index", "top_k_weights")
 def has_device_hook(module: Any) -> bool:
     """Whether accelerate moves the module's inputs and weights to a device before each call."""
     return type(getattr(module, "_hf_hook", None)).__name__ == "AlignDevicesHook"
+
+
+def _conv1d_forward(self: Any, x: Any) -> Any:
+    """GPT-2's Conv1D must have this very code."""
+    size_out = x.size()[:-1] + (self.nf,)  # noqa: RUF005
+    x = torch.addmm(self.bias, x.view(-1, x.size(-1)), self.weight)
+    x = x.view(size_out)
+    return x
+
+
+@constant_under_dynamo
+def is_conv1d_forward(forward: Any) -> bool:
+    return _is_conv1d_code(cpython.code_of(forward)) and forward.__globals__.get("torch") is torch
+
+
+@functools.cache
+def _is_conv1d_code(code: Any) -> bool:
+    return bool(cpython.comparable(code) == cpython.comparable(cpython.code_of(_conv1d_forward)))
 
 
 def _home_of(function: Any) -> str:

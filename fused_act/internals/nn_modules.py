@@ -13,7 +13,12 @@ from torch.nn import Linear
 from torch.nn.utils.parametrize import type_before_parametrizations
 
 from fused_act.internals import cpython, huggingface
-from fused_act.internals.pytorch import aten_linear, has_function_mode
+from fused_act.internals.pytorch import (
+    aten_linear,
+    constant_under_dynamo,
+    has_function_mode,
+    is_aten_binding,
+)
 
 # The dictionaries in which an nn.Module stores its children and its tensors.
 CHILD_TABLE, TENSOR_TABLES = "_modules", ("_parameters", "_buffers")
@@ -76,8 +81,13 @@ def tensors(module: Any, names: Sequence[str]) -> Any:
     return [getattr(module, name) for name in names]
 
 
-def plain_linear_tensors(layers: Sequence[Any]) -> list[Any]:
-    """Each layer's weight and bias, up to the first layer whose call does more than F.linear."""
+def plain_linear_tensors(
+    layers: Sequence[Any], transpose: Callable[[torch.Tensor], Any] | None = None
+) -> list[Any]:
+    """Each layer's weight and bias, up to the first layer whose call does more than F.linear.
+
+    GPT-2's Conv1D counts only if ``transpose`` is given, and returns a view of its weight.
+    """
     found: list[Any] = []
     traced = is_dynamo_compiling()
     as_at_import = not traced and Linear.__call__ is _CALL and Linear.forward is _FORWARD
@@ -86,13 +96,67 @@ def plain_linear_tensors(layers: Sequence[Any]) -> list[Any]:
     if F.linear is not aten_linear or has_global_hooks() or has_function_mode():
         return found
     for layer in layers:
-        if type(layer) is not Linear or not is_untouched(layer):
+        kind = type(layer)
+        is_linear = kind is Linear or is_plain_subclass(kind)
+        if not (is_linear or (transpose and is_conv1d(kind))) or not is_untouched(layer):
             break
         state = layer.__dict__
         own: Any = () if traced or "weight" in state or "bias" in state else state["_parameters"]
         is_usual = "weight" in own and "bias" in own
-        found += (own["weight"], own["bias"]) if is_usual else (layer.weight, layer.bias)
+        weight, bias = (own["weight"], own["bias"]) if is_usual else (layer.weight, layer.bias)
+        if transpose and not is_linear:
+            fits = bias is not None and weight.shape[1:] == (layer.nf,)
+            if not fits or (weight := transpose(weight)) is None:
+                break
+        found += weight, bias
     return found
+
+
+def is_plain_subclass(kind: Any) -> bool:
+    """Whether it is a subclass of nn.Linear whose call is nn.Linear's."""
+    return issubclass(kind, Linear) and kind.forward is Linear.forward and _is_usual(kind)
+
+
+def is_conv1d(kind: Any) -> bool:
+    """Whether it is GPT-2's Conv1D, whose call is an addmm with a weight of (inputs, outputs)."""
+    return (
+        kind.__name__ == "Conv1D"
+        and huggingface.is_conv1d_forward(kind.forward)
+        and torch.addmm is _ADDMM
+        and _is_usual(kind)
+    )
+
+
+def _is_usual(kind: Any) -> bool:
+    """Whether a call runs its forward, and its weight and bias are stored.
+
+    One that is computed, as a parametrization's is, may change state each time that it is read.
+    """
+    for name in _LOOKUPS:
+        if getattr(kind, name, None) is not getattr(Linear, name, None):
+            return False
+    return _has_usual_getattribute(kind)
+
+
+@constant_under_dynamo
+def _has_usual_getattribute(kind: Any) -> bool:
+    """Dynamo in torch 2.11 takes the same slot of two classes for two objects."""
+    return kind.__getattribute__ is object.__getattribute__
+
+
+def bindings_of(kind: Any, absent: object) -> list[tuple[Any, str, Any]]:
+    """While these hold with ``LINEAR_BINDINGS``, a plain subclass or a Conv1D stays one."""
+    names = "forward", "__getattribute__", *_LOOKUPS
+    found = [(kind, name, getattr(kind, name, absent)) for name in names]
+    return found + ([] if issubclass(kind, Linear) else [(torch, "addmm", _ADDMM)])
+
+
+def stored_weight(layer: Any) -> Any:
+    """Its weight, or None if reading that would run any code."""
+    if is_dynamo_compiling():
+        return layer.weight if getattr(type(layer), "weight", None) is None else None
+    state = layer.__dict__
+    return state["weight"] if "weight" in state else state["_parameters"].get("weight")
 
 
 def plain_dropout_rate(layer: Any) -> Any:
@@ -107,10 +171,17 @@ def plain_dropout_rate(layer: Any) -> Any:
     return layer.p if _is_torchs(F.dropout) and not layer.inplace else None
 
 
+def is_plain_dropout(layer: Any) -> bool:
+    """Whether a call of it returns its input, unless it is training."""
+    is_torchs = _is_torchs(nn.Dropout.forward) and _is_torchs(F.dropout)
+    return is_torchs and _is_plain(layer, nn.Dropout)
+
+
 def may_draw(projection: Any) -> bool:
     """False if a call of it is known to draw no random numbers."""
     is_moved = huggingface.has_device_hook(projection)
-    is_known = type(projection).__module__ in _DETERMINISTIC
+    kind = type(projection)
+    is_known = kind.__module__ in _DETERMINISTIC or is_plain_subclass(kind)
     return not (is_known and is_untouched(projection, but_for_forward=is_moved))
 
 
@@ -123,6 +194,8 @@ def _is_torchs(function: Any) -> bool:
 _DETERMINISTIC = Linear.__module__, "bitsandbytes.nn.modules", "transformers.pytorch_utils"
 _TORCH_SOURCES = os.path.dirname(torch.__file__) + os.sep
 _CALL, _FORWARD = (f if _is_torchs(f) else None for f in (Linear.__call__, Linear.forward))
+_ADDMM = torch.addmm if is_aten_binding(torch.addmm) else None
+_LOOKUPS = "__call__", "_call_impl", "__getattr__", "weight", "bias"
 # While each of these attributes has its value, an untouched nn.Linear is ATen's linear.
 LINEAR_BINDINGS = (
     (Linear, "__call__", _CALL),
@@ -207,7 +280,10 @@ def has_nonempty_child(owner: nn.Module, name: str) -> bool:
 
 def has_plain_child(owner: nn.Module, name: str, kind: type) -> bool:
     """Whether a call of that child runs that class's forward and nothing else."""
-    child = owner._modules.get(name)
+    return _is_plain(owner._modules.get(name), kind)
+
+
+def _is_plain(child: Any, kind: type) -> bool:
     return type(child) is kind and (is_untouched(child) or _is_only_moved(child))
 
 

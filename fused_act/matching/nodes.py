@@ -2,6 +2,7 @@
 
 from typing import Any
 
+import torch
 from torch.fx import Graph, Node, map_arg
 
 from fused_act.formula.primitives import PRIMITIVES
@@ -17,8 +18,8 @@ _ELEMENTWISE = {
 # These neither write to an operand nor return one.
 _READING = {"mean", "sum", "var", "std", "amax", "amin", "norm", "softmax", "size", "dim", "numel"}
 METADATA = ("shape", "dtype", "device", "ndim")
-SPLITTING = ("chunk", "split", "tensor_split", "narrow", "getitem")
-CASTS_BACK = ("to", "type_as")
+SPLITTING = ("chunk", "split", "tensor_split", "narrow", "getitem", "unflatten", "unbind")
+CASTS_BACK = ("to", "type_as", "type")
 CASTS = ("float", *CASTS_BACK)
 
 
@@ -38,6 +39,28 @@ def is_elementwise(node: Node) -> bool:
 def is_activation_name(name: str) -> bool:
     """Also true of the forms that are never fused, such as ``relu_`` and ``glu``."""
     return name == "glu" or name.rstrip("_") in _ELEMENTWISE - LINEAR
+
+
+def attribute_owner(value: Any, name: str) -> Node | None:
+    """The node whose attribute of that name the value is, if it is one."""
+    if isinstance(value, Node) and value.target is getattr and value.args[1] == name:
+        return value.all_input_nodes[0]
+    return None
+
+
+def cast_target(node: Node) -> Any:
+    """For a cast with no other option: its dtype, or a node of a dtype or a tensor. Else None."""
+    if node.op != "call_method" or node.target not in CASTS or set(node.kwargs) - {"dtype"}:
+        return None
+    operands = [*node.args[1:], *node.kwargs.values()]
+    if node.target == "float":
+        return None if operands else torch.float32
+    is_known = len(operands) == 1 and isinstance(operands[0], (Node, torch.dtype))
+    return operands[0] if is_known else None
+
+
+def is_upcast(node: Node) -> bool:
+    return cast_target(node) is torch.float32
 
 
 def is_in_place(node: Node) -> bool:

@@ -36,13 +36,20 @@ def packing_of(packed: Node, gate: Node, up: Node) -> Packing | None:
     if gate_part is None or up_part is None:
         return None
     columns, width = (gate_part, up_part), None
-    half = max(start if type(start) is int and step == 1 else 0 for start, _, step in columns)
-    if half:
+    if half := max(map(_fixed_half, columns)):
         width, sizes = 2 * half, {half: _Size.HALF, 2 * half: None}
         first, second = ((sizes.get(a, a), sizes.get(b, b), step) for a, b, step in columns)
         columns = first, second
     layout = _LAYOUTS.get(columns)
     return Packing(layout, width, ancestors(gate, up) - ancestors(packed)) if layout else None
+
+
+def _fixed_half(columns: _Columns) -> int:
+    """Half of the width that the columns imply, or 0."""
+    start, stop, step = columns
+    if step == 2 and type(stop) is int:
+        return stop // 2
+    return start if step == 1 and type(start) is int else 0
 
 
 def _columns(part: Node, packed: Node) -> _Columns | None:
@@ -58,7 +65,11 @@ def _columns(part: Node, packed: Node) -> _Columns | None:
     index: Any = None
     if part.target is operator.getitem and isinstance(part.args[0], Node):
         part, index = part.args[0], part.args[1]
-    if part.op not in ("call_function", "call_method") or part.args[:1] != (packed,):
+    if part.op not in ("call_function", "call_method"):
+        return None
+    if name_of(part) == "unbind":
+        return _unbound_columns(part, index, packed)
+    if part.args[:1] != (packed,):
         return None
     operands: list[Any] = [*part.args[1:], *part.kwargs.values()]
     if list(part.kwargs) not in ([], ["dim"], ["chunks", "dim"]):
@@ -72,6 +83,24 @@ def _columns(part: Node, packed: Node) -> _Columns | None:
             return _half(_size(size, packed), index == 1)
         case "narrow", [-1, start, length], None if start in (0, length):
             return _half(_size(length, packed), start != 0)
+    return None
+
+
+def _unbound_columns(unbind: Node, index: Any, packed: Node) -> _Columns | None:
+    """For ``packed.unflatten(-1, sizes).unbind(dim)[index]``."""
+    view, *dim = *unbind.args, *unbind.kwargs.values()
+    if not isinstance(view, Node) or name_of(view) != "unflatten" or view.args[:1] != (packed,):
+        return None
+    if list(view.kwargs) not in ([], ["sizes"], ["dim", "sizes"]):
+        return None
+    operands: list[Any] = [*view.args[1:], *view.kwargs.values()]
+    match operands, dim, index:
+        case [-1, [2, size]], [-2], 0 | 1:
+            return _half(_Size.HALF if size == -1 else _size(size, packed), index == 1)
+        case [-1, [size, 2]], [-1], 0 | 1:
+            half = _Size.HALF if size == -1 else _size(size, packed)
+            stop = 2 * half if type(half) is int else None if half is _Size.HALF else half
+            return index, stop, 2
     return None
 
 

@@ -7,12 +7,14 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
+from torch.compiler import is_dynamo_compiling
 
 from fused_act.backends.problems import Tensors
 from fused_act.internals.nn_modules import modules_are_watched, plain_linear_tensors
 from fused_act.internals.peft import is_lora
 from fused_act.nn.lora_layers import Terms, is_opaque, take_apart
+from fused_act.ops.autocast import cast_for_matmul
 from fused_act.ops.checkpoints import as_in_forward
 from fused_act.ops.checks import FLOAT_DTYPES, ORDINARY, any_dtensor, is_wrapper
 from fused_act.ops.gemm.operands import MlpOperands
@@ -28,14 +30,14 @@ Choice = tuple[int, Any, Sequence[Any], Terms | None]
 def fusion_level(layers: Sequence[Any], x: Any = None) -> Choice:
     """Returns what the layers allow now.
 
-    Only a plain nn.Linear is fused. Reading any other layer's weight would bypass quantisation or
-    offloading, and a hook on a layer must still fire.
+    Only a layer that is one plain GEMM is fused. Reading any other layer's weight would bypass
+    quantisation or offloading, and a hook on a layer must still fire.
     """
-    tensors, terms = plain_linear_tensors(layers), None
+    tensors, terms = plain_linear_tensors(layers, _transposed), None
     unfused = len(layers) - len(tensors) // 2
     if unfused and _has_lora_to_fuse(layers, unfused, x):
         layers, terms = take_apart(layers, x)
-        tensors = plain_linear_tensors(layers)
+        tensors = plain_linear_tensors(layers, _transposed)
         unfused = len(layers) - len(tensors) // 2
     if unfused > 1 or len(layers) == 1:
         return ALONE, None, layers, terms
@@ -47,6 +49,23 @@ def fusion_level(layers: Sequence[Any], x: Any = None) -> Choice:
     ):
         return ALONE, None, layers, terms
     return FIRST if unfused else BOTH, operands, layers, terms
+
+
+def is_plain(layer: Any) -> bool:
+    """Whether its call is one GEMM, which may be fused."""
+    return bool(plain_linear_tensors([layer], _transposed))
+
+
+def _transposed(weight: Tensor) -> Tensor | None:
+    """A Conv1D's weight in nn.Linear's shape. None if only that layer's own call can use it."""
+    if weight.layout != torch.strided or is_opaque(weight, None):
+        return None
+    if not is_dynamo_compiling() and type(weight) in ORDINARY and weight.requires_grad:
+        device = "cuda" if weight.is_cuda else "cpu"
+        # Autocast's cache takes no view.
+        if torch.is_autocast_enabled(device) and weight.is_leaf:
+            (weight,) = cast_for_matmul([weight], device)
+    return weight.t()
 
 
 def _has_lora_to_fuse(layers: Sequence[Any], unfused: int, x: Any) -> bool:
@@ -63,7 +82,10 @@ def level_of_call(layers: Sequence[Any], x: Any, *callers: object) -> Choice:
     earlier, layers, terms = as_in_forward((level, layers, terms), *callers)
     if earlier not in (level, ALONE):
         fused = layers if earlier == BOTH else layers[:-1]
-        tensors = [t for layer in fused for t in (layer.weight, layer.bias)]
+        tensors: list[Any] = []
+        for layer in fused:
+            weight = layer.weight if isinstance(layer, nn.Linear) else _transposed(layer.weight)
+            tensors += weight, layer.bias
         operands = _operands(x, tensors, len(layers) == 3)
     return earlier, operands, layers, terms
 

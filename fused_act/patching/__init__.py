@@ -7,10 +7,12 @@ import warnings
 from torch import nn
 
 from fused_act.matching import LeftAlone
-from fused_act.patching import experts_interface, survey, swap  # noqa: F401
+from fused_act.patching import advice, experts_interface, survey, swap  # noqa: F401
 from fused_act.patching.outcome import outcome_of
+from fused_act.patching.rules import Untraceable
 
 _BUILD_THE_REGISTRY = "To fuse small calls too, build the registry: python -m fused_act build"
+_LAST_IS_ELSEWHERE = f" (the last is in another module: {advice.USE_THE_COMPILER})"
 
 
 class Report:
@@ -52,18 +54,22 @@ def patch(model: nn.Module, *, recompute: bool = False) -> Report:
                 patched = swap.install(module, recompute)
                 outcome = outcome_of(module, patched)
             except LeftAlone as reason:
-                if survey.is_block(module):
-                    is_attention = survey.is_attention(module)
-                    report.skipped[name] = "it is attention" if is_attention else str(reason)
-                elif survey.has_mlp_of_children(module):
-                    report.skipped[name] = f"give its MLP a module of its own, since {reason}"
+                if row := _why_skipped(module, reason):
+                    report.skipped[name] = row
             else:
                 report.patched.append(name)
                 report._fusions[name] = outcome.text
+                if name and outcome.open_width:
+                    parent = model.get_submodule(name.rpartition(".")[0])
+                    if advice.next_projection(parent, module, outcome.open_width) is not None:
+                        report._fusions[name] += _LAST_IS_ELSEWHERE
                 recomputes |= outcome.recomputes
                 report._needs_registry |= outcome.needs_registry
         elif survey.has_mlp_of_parameters(module):
-            report.skipped[name] = "it does its own matmuls, without nn.Linear: call fa.mlp there"
+            fix = f"{advice.USE_THE_COMPILER}, or " * advice.compiler_fuses_parameters(module)
+            report.skipped[name] = (
+                f"it does its own matmuls, without nn.Linear: {fix}call fa.mlp there"
+            )
         elif survey.has_mlp_of_convolutions(module):
             report.skipped[name] = "its projections are convolutions: use nn.Linear, channels last"
     if not report.patched:
@@ -74,6 +80,20 @@ def patch(model: nn.Module, *, recompute: bool = False) -> Report:
             stacklevel=2,
         )
     return report
+
+
+def _why_skipped(module: nn.Module, reason: LeftAlone) -> str | None:
+    """None for a module that needs no row."""
+    is_block = survey.is_block(module)
+    if is_block and survey.is_attention(module):
+        return "it is attention"
+    compiles = isinstance(reason, Untraceable) and advice.compiler_fuses_children(module)
+    if is_block:
+        return f"{reason}; {advice.USE_THE_COMPILER}" if compiles else str(reason)
+    if not survey.mlps_of_children(module):
+        return None
+    fix = f"{advice.USE_THE_COMPILER}, or " * compiles
+    return f"{fix}give its MLP a module of its own, since {reason}"
 
 
 def unpatch(model: nn.Module) -> None:

@@ -7,7 +7,7 @@ call, so it finds any wrapper that has replaced one.
 import functools
 import inspect
 import operator
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple, NoReturn
 
 import torch
@@ -17,11 +17,19 @@ from torch.fx import Graph, Node
 
 from fused_act.internals import cpython, nn_modules
 from fused_act.matching import LeftAlone, first_line
-from fused_act.matching.nodes import METADATA, is_elementwise, spelling
+from fused_act.matching.nodes import (
+    METADATA,
+    attribute_owner,
+    cast_target,
+    is_elementwise,
+    spelling,
+)
 from fused_act.patching import guards, rules
+from fused_act.patching.branches import Branch, Rejected, describes_inputs, refuse_branch
 from fused_act.patching.guards import ATOMS, SEQUENCES, Guards, Path, fetch
-from fused_act.patching.rules import refuse, refuse_call
-from fused_act.patching.sandbox import Opaque, Sandbox, unwrap
+from fused_act.patching.rejections import Rejection
+from fused_act.patching.rules import Untraceable, refuse, refuse_call
+from fused_act.patching.sandbox import Opaque, Sandbox, comes_from_a_raise, unwrap
 from fused_act.patching.survey import is_projection, is_torch_layer
 
 _ARITHMETIC = (
@@ -30,7 +38,8 @@ _ARITHMETIC = (
 _OTHER_OPERATORS = (
     *("eq", "ne", "lt", "le", "gt", "ge", "neg", "pos", "abs", "invert", "getitem", "setitem"),
 )
-_CONVERSIONS = ("bool", "index", "int", "float", "len", "contains", "hash", "repr", "str", "format")
+_MOST_BRANCHES = 64
+_CONVERSIONS = ("index", "int", "float", "len", "contains", "hash", "repr", "str", "format")
 # Whether a child's forward is traced too. Any other child is a leaf.
 Inlines = Callable[[nn.Module], bool]
 
@@ -38,6 +47,11 @@ Inlines = Callable[[nn.Module], bool]
 class Trace(NamedTuple):
     graph: Graph
     guards: Guards
+    rejections: list[Rejection]
+
+    def spelling(self) -> tuple[Any, ...]:
+        tests = ([(spelling(test), outcome) for test, outcome in way] for way in self.rejections)
+        return spelling(self.graph), *tests
 
 
 def required_arguments(function: Any) -> tuple[str, ...]:
@@ -58,13 +72,13 @@ def path_of(node: Node) -> Path:
 
 
 class _TensorProxy(Opaque[tuple["_Tracer", Node]]):
-    """A tensor, or a value computed from one. Unlike torch.fx's Proxy, it refuses every test."""
+    """A tensor, or a value computed from one. A ``Branch`` answers or refuses each test."""
 
     __array_ufunc__ = None
 
     def __getattribute__(self, name: str) -> Any:
-        tracer = unwrap(self)[0]
-        if name in (*METADATA, "T", "mT"):
+        tracer, node = unwrap(self)
+        if name in (*METADATA, "T", "mT") or (name == "type" and attribute_owner(node, "device")):
             return tracer.record(getattr, (self, name), {})
         if name.startswith("_") or not callable(getattr(Tensor, name, None)):
             raise AttributeError(f"it reads a tensor's {name}")
@@ -73,14 +87,19 @@ class _TensorProxy(Opaque[tuple["_Tracer", Node]]):
     def __setattr__(self, name: str, value: Any) -> NoReturn:
         refuse(f"sets a tensor's {name}")
 
+    def __bool__(self) -> bool:
+        tracer, node = unwrap(self)
+        return tracer.branch.decide(node)
+
     def __iter__(self) -> Iterator["_TensorProxy"]:
+        tracer, node = unwrap(self)
         if (count := cpython.unpacked_count()) is None:
-            _decides()
-        return iter([unwrap(self)[0].record(operator.getitem, (self, i), {}) for i in range(count)])
-
-
-def _decides(*_: Any) -> NoReturn:
-    refuse("branches or loops on tensors or their shapes")
+            refuse_branch()
+        items = [tracer.record(operator.getitem, (self, i), {}) for i in range(count)]
+        if describes_inputs(node):
+            fits = tracer.record(operator.eq, (tracer.length(self), count), {})
+            tracer.branch.require(*(unwrap(each)[1] for each in (fits, *items)))
+        return iter(items)
 
 
 def _operator(name: str, reflected: bool = False) -> Callable[..., _TensorProxy]:
@@ -97,7 +116,7 @@ for _name in _ARITHMETIC:
 for _name in (*_ARITHMETIC, *(f"i{name}" for name in _ARITHMETIC), *_OTHER_OPERATORS):
     setattr(_TensorProxy, f"__{_name}__", _operator(_name))
 for _name in _CONVERSIONS:
-    setattr(_TensorProxy, f"__{_name}__", _decides)
+    setattr(_TensorProxy, f"__{_name}__", refuse_branch)
 
 
 class _Tracer:
@@ -105,8 +124,11 @@ class _Tracer:
 
     tensor_type: type = _TensorProxy
 
-    def __init__(self, training: bool, inlines: Inlines) -> None:
+    def __init__(
+        self, module: nn.Module, training: bool, inlines: Inlines, script: Sequence[bool]
+    ) -> None:
         self.graph, self.sandbox, self._inlines = Graph(), Sandbox(self, training), inlines
+        self.branch = Branch(module, self.graph, self.sandbox.guards, script)
         self._root = self.placeholder()
 
     def placeholder(self) -> _TensorProxy:
@@ -115,7 +137,10 @@ class _Tracer:
     def argument(self, value: Any) -> Any:
         kind = type(value)
         if kind is _TensorProxy:
-            return unwrap(value)[1]
+            node = unwrap(value)[1]
+            while node in self.branch.idle_casts:
+                node = self.branch.idle_casts[node]
+            return node
         if kind in SEQUENCES:
             return (list if kind is list else tuple)(map(self.argument, value))
         if kind is slice:
@@ -148,7 +173,7 @@ class _Tracer:
             named.apply_defaults()
             (_, first), *others = named.arguments.items()
             args, kwargs = (first,), dict(others)
-            if function.__name__ == "dropout" and type(kwargs["p"]) in ATOMS and kwargs["p"] == 0:
+            if rules.is_idle_dropout(function.__name__, kwargs):
                 return first  # type: ignore[no-any-return]
         return self.record(function, args, kwargs)
 
@@ -169,6 +194,14 @@ class _Tracer:
     def inlines(self, child: nn.Module) -> bool:
         return self._inlines(child)
 
+    def is_stored(self, value: _TensorProxy) -> bool:
+        return unwrap(value)[1].target is fetch
+
+    def length(self, value: _TensorProxy) -> _TensorProxy:
+        if not describes_inputs(unwrap(value)[1]):
+            refuse_branch()
+        return self.record(len, (value,), {})
+
 
 def _holds_value(argument: Any) -> bool:
     if type(argument) in SEQUENCES:
@@ -177,7 +210,32 @@ def _holds_value(argument: Any) -> bool:
 
 
 def trace(module: nn.Module, function: Any, training: bool, inlines: Inlines) -> Trace:
-    tracer = _Tracer(training, inlines)
+    """Runs the forward once for each of its branches."""
+    scripts: list[list[bool]] = [[]]
+    found, rejections = None, []
+    for count, script in enumerate(scripts):
+        if count == _MOST_BRANCHES:
+            refuse_branch()
+        tracer = _Tracer(module, training, inlines, script)
+        rejection = _run(tracer, module, function)
+        scripts += tracer.branch.other_scripts()
+        if rejection:
+            rejections.append(rejection)
+        elif found is None:
+            found = Trace(tracer.graph, tracer.sandbox.guards, rejections)
+        else:
+            if spelling(tracer.graph) != spelling(found.graph):
+                tracer.branch.erase_idle_casts()
+            if spelling(tracer.graph) != spelling(found.graph):
+                refuse_branch()
+            found.guards.include(tracer.sandbox.guards)
+    if found is None:
+        refuse("raises on any input")
+    return found
+
+
+def _run(tracer: _Tracer, module: nn.Module, function: Any) -> Rejection | None:
+    """Completes the tracer's graph, or says for which inputs the forward raises instead."""
     graph, sandbox = tracer.graph, tracer.sandbox
     try:
         inputs = [tracer.placeholder() for _ in required_arguments(function)]
@@ -185,16 +243,17 @@ def trace(module: nn.Module, function: Any, training: bool, inlines: Inlines) ->
         if type(result) not in (_TensorProxy, tuple):
             refuse(f"returns a {type(result).__name__}")
         graph.output(tracer.argument(result))
-    except LeftAlone:
-        raise
     except Exception as error:  # a forward can raise anything on what is not a tensor
-        raise LeftAlone(f"its forward cannot be traced ({first_line(error)})") from None
-    for node in graph.find_nodes(op="call_function", target=fetch):
-        if not node.users:
-            graph.erase_node(node)
+        raises = isinstance(error, Rejected) or comes_from_a_raise(error)
+        if raises and (rejection := tracer.branch.rejection()):
+            return rejection
+        if isinstance(error, LeftAlone):
+            raise
+        raise Untraceable(f"its forward cannot be traced ({first_line(error)})") from None
+    tracer.branch.erase_tests()
     if sandbox.may_test_for_none:
         _require_tensors_from_children(module, graph, sandbox.guards)
-    return Trace(graph, sandbox.guards)
+    return None
 
 
 def _require_tensors_from_children(module: nn.Module, graph: Graph, required: Guards) -> None:
@@ -220,11 +279,15 @@ def is_activation(child: nn.Module) -> bool:
     if not is_leaf or not has_usual_call(child):
         return False
     try:
-        graphs = [
-            trace(child, type(child).forward, mode, is_activation).graph for mode in (False, True)
-        ]
+        traces = [trace(child, type(child).forward, mode, is_activation) for mode in (False, True)]
     except LeftAlone:
         return False
-    steps = (node for node in graphs[0].nodes if node.op.startswith("call"))
-    same = spelling(graphs[0]) == spelling(graphs[1])
-    return same and all(node.target is fetch or is_elementwise(node) for node in steps)
+    same = traces[0].spelling() == traces[1].spelling() and not traces[0].rejections
+    return same and all(
+        node.target is fetch
+        or is_elementwise(node)
+        or cast_target(node)
+        or attribute_owner(node, "dtype")
+        for node in traces[0].graph.nodes
+        if node.op.startswith("call")
+    )

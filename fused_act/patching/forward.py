@@ -1,7 +1,7 @@
 """A module's rewritten forward, with all that must still hold for it to be right."""
 
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -13,14 +13,15 @@ from fused_act.internals.nn_modules import descendant, modules_are_watched
 from fused_act.internals.peft import is_lora
 from fused_act.internals.pytorch import is_exporting, selective_checkpoint
 from fused_act.matching import nodes
-from fused_act.nn.fusion import ALONE, regular_level
+from fused_act.nn.fusion import ALONE, is_dense_float, regular_level
 from fused_act.ops.checks import ORDINARY
 from fused_act.patching import capture
 from fused_act.patching.fused_call import Fusion
 from fused_act.patching.guards import Guards, same
+from fused_act.patching.rejections import Rejections
 from fused_act.patching.rewrite import fuse
 from fused_act.patching.verify import check, input_widths
-from fused_act.patching.whole_mlp import whole_mlp
+from fused_act.patching.whole_mlp import projection_classes, whole_mlp
 
 # Below this many tokens × features², a layer's kernels may take less time than their launches do.
 # BERT-base reaches it with 29,000 tokens, and a hidden size of 2048 with 4096.
@@ -38,6 +39,12 @@ class Program(NamedTuple):
     is_one_call: bool  # whether the whole forward has become one fusion, as most do
     fusions: list[Fusion]
     guards: Guards
+    rejections: Rejections | None
+
+    def takes(self, inputs: Sequence[Any]) -> bool:
+        if not all(map(is_dense_float, inputs)):
+            return False
+        return self.rejections is None or not self.rejections.apply_to(*inputs)
 
 
 class PatchedForward:
@@ -50,22 +57,27 @@ class PatchedForward:
     ) -> None:
         self.original, self.recompute = original, recompute
         self.arguments = capture.required_arguments(original)
-        self.spellings = [nodes.spelling(trace.graph) for trace in traces]
+        self.spellings = [trace.spelling() for trace in traces]
         self.programs: list[Program] = []
-        for training, (graph, guards) in enumerate(traces):
+        for training, (graph, guards, rejected) in enumerate(traces):
             if training and self.spellings[0] == self.spellings[1]:
                 self.programs.append(self.programs[0]._replace(guards=guards))
                 continue
+            upcasts = any(map(nodes.is_upcast, graph.nodes))
             fusions = fuse(module, graph, False, recompute)
             run = aten.function_of(graph)
             widths = input_widths(module, len(self.arguments))
-            check(original, run, module, widths, bool(training), capture.is_activation)
-            self.programs.append(Program(run, _is_one_call(graph), fusions, guards))
+            check(original, run, module, widths, bool(training), capture.is_activation, upcasts)
+            rejections = Rejections(rejected) if rejected else None
+            self.programs.append(Program(run, _is_one_call(graph), fusions, guards, rejections))
         fusions = [fusion for program in self.programs for fusion in program.fusions]
         self.whole_mlps = [
-            whole_mlp(program.fusions[0], program.guards) if program.is_one_call else None
-            for program in self.programs
+            whole_mlp(module, each.fusions[0], each.guards, each.rejections)
+            if each.is_one_call
+            else None
+            for each in self.programs
         ]
+        self._classes = self._classes_in(module)
         self._projections = {p for f in fusions if f.firsts for p in (*f.firsts, f.last) if p}
         self._exportable = all(fusion.built_in for fusion in fusions)
         # Without and with gradients, whether ``program`` can cost the host more than it saves.
@@ -100,13 +112,18 @@ class PatchedForward:
         declines = _HOST_BOUND_WORK > 0 and has_gemms and self._may_lose[True]
         return on_gpu and declines and registry.load().module is None and not self._has_lora(module)
 
-    def serves(self, traces: list[capture.Trace]) -> bool:
-        return all(
-            nodes.spelling(graph) == spelling
-            and same(guards.on_module, program.guards.on_module)
+    def serves(self, module: nn.Module, traces: list[capture.Trace]) -> bool:
+        is_alike = all(
+            trace.spelling() == spelling
+            and same(trace.guards.on_module, program.guards.on_module)
             and program.guards.bindings_hold()
-            for (graph, guards), spelling, program in zip(traces, self.spellings, self.programs)
+            for trace, spelling, program in zip(traces, self.spellings, self.programs)
         )
+        return is_alike and self._classes_in(module) == self._classes
+
+    def _classes_in(self, module: nn.Module) -> list[list[type]]:
+        """Those that the registry expects of the projections."""
+        return [projection_classes(module, each.fusions[0]) for each in self.programs]
 
     def program(self, module: nn.Module) -> Program | None:
         """None if this call needs the module's own forward."""
@@ -132,7 +149,7 @@ def patched_forward(module: nn.Module, original: Any, recompute: bool) -> Patche
     ]
     request = original, recompute
     alike = (each for each in list(_shared) if (each.original, each.recompute) == request)
-    patched = next((each for each in alike if each.serves(traces)), None)
+    patched = next((each for each in alike if each.serves(module, traces)), None)
     patched = patched or PatchedForward(module, original, recompute, traces)
     _shared.add(patched)
     for program in patched.programs:
@@ -155,4 +172,6 @@ def _costs_more(fusion: Fusion, grad: bool) -> bool:
 def _is_one_call(graph: Graph) -> bool:
     call, *_, output = (node for node in graph.nodes if node.op != "placeholder")
     inputs = tuple(graph.find_nodes(op="placeholder"))
-    return (call.args, call.next, output.args) == (inputs, output, (call,))
+    # Its one input is passed again if the subgraph casts to that one's dtype.
+    takes_input = len(inputs) == 2 and call.args in (inputs, (*inputs, inputs[1]))
+    return takes_input and (call.next, output.args) == (output, (call,))

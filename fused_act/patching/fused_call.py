@@ -1,7 +1,7 @@
 """The call that replaces an elementwise subgraph and its projections, at any fusion level."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -14,16 +14,19 @@ from fused_act.nn.fusion import (
     ALONE,
     BOTH,
     Choice,
+    fusion_level,
     has_regular_weights,
     is_dense_float,
     layer_by_layer,
     level_of_call,
 )
 from fused_act.nn.lora_block import LoraBlock
+from fused_act.ops.checkpoints import as_in_forward
 from fused_act.ops.checks import FLOAT_DTYPES
 from fused_act.ops.definition import Bound
 from fused_act.ops.gemm.dispatch import run_fused
 from fused_act.ops.gemm.operands import MlpOperands
+from fused_act.patching import casts
 from fused_act.patching.guards import Path, fetch
 
 
@@ -43,6 +46,8 @@ class Fusion:
     as_written: Callable[..., Any]
     # The types of device on which autocast changes the dtype that it gives.
     recast_on: tuple[str, ...]
+    likes: int  # how many other tensors give their dtype to a cast in the subgraph
+    casts_for_last: bool  # whether the value is cast to the last weight's dtype, as in T5
 
     @property
     def built_in(self) -> bool:
@@ -80,15 +85,17 @@ class Fusion:
         )
 
     def function(self, arity: int) -> Any:
-        """The function takes the module, that many inputs, and the activation's tensors."""
+        """The function takes the module, that many inputs, and the subgraph's tensors and likes."""
+        if self.casts_for_last:
+            return self._with_cast_for_last(arity)
         op, options, layout = self.match.op, self.options, self.layout or "gate_up"
         fixed = None if self.is_learnable else Bound(op, options)
         names = self.names if self.last else None
-        restricted = not fixed or self.layout or (self.last is None and self.recast_on)
+        restricted = not fixed or self.layout or self.likes or (not self.last and self.recast_on)
 
         def fused(module: nn.Module, *operands: Tensor) -> Any:
             x, tensors = operands[0], operands[arity:]
-            bound = fixed or Bound(op, {**options, **tensor_keywords(tensors)})
+            bound = fixed or Bound(op, {**options, **tensor_keywords(self._split(tensors)[0])})
             layers = children(module, names) if names else self.layers(module)
             level, found, layers, terms = level_of_call(layers, x, module, self)
             if terms is not None:
@@ -106,6 +113,32 @@ class Fusion:
             return layer_by_layer(operands[:arity], layers, activation, self.up_comes_first)
 
         return fused
+
+    def _with_cast_for_last(self, arity: int) -> Any:
+        """Unless the cast does nothing, the last layer is called as it is."""
+        with_last = replace(self, casts_for_last=False).function(arity)
+        without_last = replace(self, casts_for_last=False, last=None).function(arity)
+
+        def fused(module: nn.Module, x: Tensor, *others: Tensor) -> Any:
+            layers = self.layers(module)
+            if as_in_forward(self.drops_cast(layers, x), module, self):
+                return with_last(module, x, *others)
+            value = without_last(module, x, *others)
+            return layers[-1](value.to(layers[-1].weight.dtype))
+
+        return fused
+
+    def drops_cast(self, layers: Sequence[Any], x: Any) -> bool:
+        """Only plain layers are known to give x's dtype, or autocast's."""
+        if not is_dense_float(x):
+            return False
+        level, _, _, terms = fusion_level(layers, x)
+        return level == BOTH and terms is None and casts.last_cast_is_idle(layers[-1], x)
+
+    def _split(self, others: Tensors) -> tuple[Tensors, Tensors]:
+        """The activation's tensors, and its likes."""
+        count = len(others) - self.likes
+        return others[:count], others[count:]
 
     def _with_lora(self, x: Tensor, choice: Choice, bound: Bound, tensors: Tensors) -> Tensor:
         level, operands, bases, terms = choice
@@ -133,17 +166,20 @@ class Fusion:
             isinstance(x, nn.Module) and not is_untouched(x) for x in layers[:-1]
         )
 
-    def _op_takes(self, inputs: Sequence[Any], tensors: Tensors) -> bool:
-        x = inputs[0]
-        for each in inputs:
+    def _op_takes(self, inputs: Sequence[Any], others: Tensors) -> bool:
+        x, (tensors, likes) = inputs[0], self._split(others)
+        for each in (*inputs, *likes):
             if not is_dense_float(each) or (each.dtype, each.device) != (x.dtype, x.device):
                 return False
         return self.fits(x, x.shape[-1], tensors) and _keep_dtype(x, tensors)
 
-    def _gemm_takes(self, operands: MlpOperands, tensors: Tensors, level: int) -> bool:
-        x = operands.x
+    def _gemm_takes(self, operands: MlpOperands, others: Tensors, level: int) -> bool:
+        x, (tensors, likes) = operands.x, self._split(others)
         if not is_dense_float(x) or not self.fits(x, operands.w_in.shape[0], tensors):
             return False
+        for like in likes:
+            if like.device != x.device or not casts.is_idle(like.dtype, x, level == BOTH):
+                return False
         # Under autocast, the last projection hides the dtype to which tensors promote the value.
         return _keep_dtype(x, tensors) or (level == BOTH and _autocast_is_on(x, ("cpu", "cuda")))
 

@@ -79,6 +79,11 @@ def has_value(owner: Any, name: str, expected: Any) -> bool:
     return same(getattr(owner, name, ABSENT), expected)
 
 
+def has_dtype(owner: Any, name: str, dtype: torch.dtype, expected: bool) -> bool:
+    """For a stored tensor, which has a guard of its own before this one."""
+    return bool(getattr(owner, name).dtype == dtype) == expected
+
+
 def parts_of(function: types.FunctionType) -> tuple[Any, ...]:
     """The facts that ``has_function`` takes after the name."""
     defaults = [*(function.__defaults__ or ())], function.__kwdefaults__ or {}
@@ -157,6 +162,12 @@ class Guards:
         if not any(other is owner and key == name for other, key, _ in self.bindings):
             self.bindings.append((owner, name, copy_data(value)))
         return value
+
+    def include(self, other: "Guards") -> None:
+        for path, test, facts in other.on_module:
+            self.require(path, test, *facts)
+        for owner, name, _ in other.bindings:
+            self.bind(owner, name)
 
     def hold(self, module: nn.Module) -> bool:
         bound = _hold_when_compiled(self._name) if is_dynamo_compiling() else self.bindings_hold()

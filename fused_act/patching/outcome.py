@@ -1,5 +1,6 @@
 """What a patched module will run as it stands now, in the words of the report."""
 
+import dataclasses
 import inspect
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -9,14 +10,15 @@ from torch import nn
 from fused_act.internals import huggingface, peft
 from fused_act.internals.nn_modules import (
     has_global_hooks,
+    is_conv1d,
+    is_plain_subclass,
     is_untouched,
     linear_is_watched,
     modules_are_watched,
-    plain_linear_tensors,
     tensors,
 )
 from fused_act.matching import LeftAlone
-from fused_act.nn.fusion import ALONE, BOTH, FIRST, fusion_level, regular_level
+from fused_act.nn.fusion import ALONE, BOTH, FIRST, fusion_level, is_plain, regular_level
 from fused_act.nn.lora_layers import is_opaque, parts_of
 from fused_act.ops.checks import FLOAT_DTYPES, any_dtensor, is_wrapper
 from fused_act.patching.forward import PatchedForward
@@ -33,6 +35,8 @@ class Outcome(NamedTuple):
     text: str
     recomputes: bool
     needs_registry: bool = False
+    # The width of the module's result, if that is an activation fused with plain first projections.
+    open_width: int | None = None
 
 
 def outcome_of(module: nn.Module, patched: PatchedForward | PatchedExperts) -> Outcome:
@@ -77,13 +81,32 @@ def _outcome_of_mlp(module: nn.Module, patched: PatchedForward) -> Outcome:
     _check_holds(module, patched.programs[module.training].guards)
     text = _for_both_modes(module, lambda mode: _describe(module, patched.programs[mode].fusions))
     recomputes = patched.recompute and any(
-        _can_recompute(fusion.layers(module)) for fusion in patched.programs[True].fusions
+        _can_recompute(_as_it_runs(module, fusion).layers(module))
+        for fusion in patched.programs[True].fusions
     )
     if patched.recompute and not recomputes:
         text += " (recompute=True has no effect, as it needs both projections)"
     if len(inspect.signature(patched.original).parameters) > 1 + len(patched.arguments):
         text += f" (only in calls that pass nothing but {', '.join(patched.arguments)})"
-    return Outcome(text, recomputes, patched.needs_registry(module))
+    return Outcome(text, recomputes, patched.needs_registry(module), _open_width(module, patched))
+
+
+def _open_width(module: nn.Module, patched: PatchedForward) -> int | None:
+    program = patched.programs[False]
+    fusion = program.fusions[0]
+    if not program.is_one_call or fusion.last or regular_level(fusion.layers(module)) != FIRST:
+        return None
+    weight = fusion_level(fusion.layers(module))[1].w_in
+    return None if is_wrapper(weight) else len(weight) // (2 if fusion.layout else 1)
+
+
+def _as_it_runs(module: nn.Module, fusion: Fusion) -> Fusion:
+    """Without its last layer, if a cast to that one's dtype must stay."""
+    if not fusion.casts_for_last:
+        return fusion
+    level, operands, _, terms = fusion_level(fusion.layers(module))
+    drops = level == BOTH and terms is None and operands.w_in.dtype == operands.w_out.dtype
+    return fusion if drops else dataclasses.replace(fusion, last=None, casts_for_last=False)
 
 
 def _can_recompute(layers: list[Any]) -> bool:
@@ -103,6 +126,9 @@ def _describe(module: nn.Module, fusions: list[Fusion]) -> str:
 
 
 def _describe_level(module: nn.Module, fusion: Fusion) -> str:
+    if (shorter := _as_it_runs(module, fusion)) is not fusion:
+        cast = f"the input of {'.'.join(fusion.last or ())} is cast to its weight's dtype"
+        return f"{_describe_level(module, shorter)} ({cast})"
     layers = fusion.layers(module)
     level, _, bases, terms = fusion_level(layers)
     if level != regular_level(layers) or (terms and _broadcasts(layers[:-1])):
@@ -121,11 +147,11 @@ def _describe_level(module: nn.Module, fusion: Fusion) -> str:
             through_peft.append((name, parts_of(layer, None, path == fusion.last)))
         elif path:
             named.append((name, layer))
-    obstacles = [_obstacle(*pair) for pair in named if not plain_linear_tensors([pair[1]])]
+    obstacles = [_obstacle(*pair) for pair in named if not is_plain(pair[1])]
     # A call gives a wrapped weight to F.linear.
     fused = bases if terms else bases[: {ALONE: 0, FIRST: len(fusion.firsts), BOTH: None}[level]]
     for name, layer in named:
-        if layer in fused and plain_linear_tensors([layer]) and is_opaque(layer.weight, None):
+        if layer in fused and is_plain(layer) and is_opaque(layer.weight, None):
             level, obstacles = ALONE, [f"{name}'s weight is a {type(layer.weight).__name__}"]
             break
     reasons = "; ".join(obstacles[:1] + _through_peft(through_peft))
@@ -144,8 +170,11 @@ def _through_peft(layers: list[tuple[str, Any]]) -> list[str]:
 
 
 def _obstacle(name: str, layer: nn.Module) -> str:
-    if type(layer) is not nn.Linear:
-        return f"{name} is a {type(layer).__module__}.{type(layer).__name__}"
+    kind = type(layer)
+    if not is_plain_subclass(kind) and not is_conv1d(kind):
+        return f"{name} is a {kind.__module__}.{kind.__name__}"
     if not is_untouched(layer):
         return f"{name} has a hook"
+    if is_conv1d(kind) and not linear_is_watched():
+        return f"{name}'s weight or bias is not a plain one"
     return "nn.Linear.forward or F.linear is overridden"

@@ -6,11 +6,13 @@ from torch.fx import Graph, Node
 from fused_act.backends import aten
 from fused_act.internals import pytorch
 from fused_act.matching import LeftAlone
-from fused_act.matching.nodes import is_in_place, name_of
+from fused_act.matching.nodes import CASTS, attribute_owner, cast_target, is_in_place, name_of
 from fused_act.matching.packing import packing_of
 from fused_act.matching.recognition import recognise
 from fused_act.ops import autocast
+from fused_act.patching.capture import path_of
 from fused_act.patching.fused_call import Fusion
+from fused_act.patching.guards import Path, fetch
 from fused_act.patching.subgraphs import FUSED, Dataflow, Subgraph
 
 
@@ -50,8 +52,10 @@ def _replace(graph: Graph, flow: Dataflow, subgraph: Subgraph, recompute: bool) 
     as_written = subgraph.as_written(inputs, packing.steps if packing else ())
 
     end = subgraph.steps[-1]
-    user = next(iter(end.users), end)
-    last = flow.projection(user) if len(end.users) == 1 and adjoining(end, user, []) else None
+    user, cast = _sole_user(end), list[Node]()
+    if not subgraph.tensors and (cast := _cast_to_weight(user, flow.projection(_sole_user(user)))):
+        user = _sole_user(user)
+    last = flow.projection(user) if user is not end and adjoining(end, user, cast) else None
 
     firsts = tuple(filter(None, map(flow.projection, inputs)))
     up_comes_first = inputs[0] > inputs[-1]
@@ -66,10 +70,10 @@ def _replace(graph: Graph, flow: Dataflow, subgraph: Subgraph, recompute: bool) 
         replaced.update(inputs)
         inputs = inputs[0].all_input_nodes[-1:]
     else:
-        firsts = ()
+        firsts, last = (), None if cast else last
     if last:
         end = user
-        replaced.add(end)
+        replaced |= {end, *cast}
 
     fusion = Fusion(
         match,
@@ -79,13 +83,15 @@ def _replace(graph: Graph, flow: Dataflow, subgraph: Subgraph, recompute: bool) 
         up_comes_first,
         last,
         recompute,
-        len(subgraph.steps),
+        sum(name_of(step) not in CASTS for step in subgraph.steps),  # a cast may launch nothing
         any(map(is_in_place, subgraph.steps)),
         aten.function_of(as_written),
         _recast_on(subgraph),
+        len(subgraph.likes),
+        bool(last and cast),
     )
     with graph.inserting_after(end):
-        arguments = order[0], *inputs, *subgraph.tensors
+        arguments = order[0], *inputs, *subgraph.tensors, *subgraph.likes
         call = graph.call_function(fusion.function(len(inputs)), arguments)
     call.meta[FUSED] = True
     end.replace_all_uses_with(call)
@@ -93,6 +99,21 @@ def _replace(graph: Graph, flow: Dataflow, subgraph: Subgraph, recompute: bool) 
         if node in replaced:
             graph.erase_node(node)
     return fusion
+
+
+def _sole_user(node: Node) -> Node:
+    """The node itself, if it has none or several."""
+    return next(iter(node.users)) if len(node.users) == 1 else node
+
+
+def _cast_to_weight(node: Node, layer: Path | None) -> list[Node]:
+    """The nodes of ``.to(layer.weight.dtype)``, if the node is that and nothing else uses them."""
+    dtype = cast_target(node)
+    weight = attribute_owner(dtype, "dtype")
+    if not layer or weight is None or weight.target is not fetch:
+        return []
+    is_private = len(weight.users) == len(dtype.users) == 1
+    return [weight, dtype, node] if is_private and path_of(weight) == (*layer, "weight") else []
 
 
 def _recast_on(subgraph: Subgraph) -> tuple[str, ...]:

@@ -6,6 +6,7 @@ import itertools
 import math
 import operator
 import types
+from collections.abc import Mapping
 from typing import Any, NoReturn
 
 import torch
@@ -16,7 +17,7 @@ from fused_act.internals import cpython, pytorch
 from fused_act.matching import LeftAlone
 
 _PURE_BUILTINS = (
-    *("abs", "all", "any", "bool", "dict", "divmod", "enumerate", "float", "int", "iter", "len"),
+    *("abs", "all", "any", "bool", "dict", "divmod", "enumerate", "float", "int", "iter"),
     *("list", "map", "max", "min", "next", "pow", "range", "reversed", "round", "slice", "sorted"),
     *("str", "sum", "tuple", "zip"),
 )
@@ -40,8 +41,12 @@ _REASONS = {
 }
 
 
+class Untraceable(LeftAlone):
+    """The forward was not understood, and so may yet hold an MLP."""
+
+
 def refuse(reason: str) -> NoReturn:
-    raise LeftAlone(f"its forward {reason}")
+    raise Untraceable(f"its forward {reason}")
 
 
 def refuse_call(function: Any, otherwise: str | None = None) -> NoReturn:
@@ -92,6 +97,14 @@ def is_activation_class(kind: Any) -> bool:
 
 def is_dropout(name: str) -> bool:
     return "dropout" in name
+
+
+def is_idle_dropout(name: str, keywords: Mapping[str, Any]) -> bool:
+    """Whether a call of torch.nn.functional is a dropout that returns its input."""
+    p = keywords.get("p")
+    return (
+        name == "dropout" and type(p) in (int, float) and (p == 0 or keywords["training"] is False)
+    )
 
 
 def is_random(name: str) -> bool:

@@ -12,9 +12,11 @@ import types
 from collections.abc import Callable
 from typing import Any, Generic, NoReturn, Protocol, TypeVar
 
+import torch.nn.functional as F
 from torch import Tensor, nn
 
 from fused_act.internals import cpython, nn_modules
+from fused_act.matching import LeftAlone
 from fused_act.ops.definition import Bound, Op
 from fused_act.patching import guards, rules, survey
 from fused_act.patching.guards import ABSENT, ATOMS, SEQUENCES, Guards, Path, copy_data, same
@@ -45,6 +47,8 @@ class Evaluator(Protocol):
     def child(self, path: Path, real: nn.Module, args: Any, kwargs: Any) -> Any: ...
     def operate(self, function: Any, args: Any, kwargs: Any) -> Any: ...
     def inlines(self, child: nn.Module) -> bool: ...
+    def is_stored(self, value: Any) -> bool: ...  # whether ``tensor`` gave it
+    def length(self, value: Any) -> Any: ...
 
 
 class Sandbox:
@@ -55,6 +59,7 @@ class Sandbox:
         self.may_test_for_none = False  # whether the forward may compare a traced value with None
         self._copies: list[tuple[Any, Any]] = []
         self._called: list[Path] = []
+        self._module: nn.Module | None = None
         self._operations: dict[int, _ObjectProxy] = {}
         self._namespaces: dict[int, _Globals] = {}
 
@@ -62,6 +67,7 @@ class Sandbox:
         return _ObjectProxy((self, target, path))
 
     def run(self, function: Any, module: nn.Module, *inputs: Any) -> Any:
+        self._module = module
         result = self.lend(function)(self.proxy(module, ()), *inputs)
         if not all(same(copy, before) for copy, before in self._copies):
             refuse("changes its state")
@@ -177,7 +183,8 @@ class Sandbox:
         if isinstance(target, types.FunctionType) and target.__name__ not in rules.COMPILER_QUERIES:
             return self._call_function(target, args, kwargs)
         if isinstance(target, (Op, Bound)):
-            refuse("calls an op of fused_act already: fa.mlp would fuse the projections too")
+            fix = "fa.mlp would fuse the projections too"
+            raise LeftAlone(f"its forward calls an op of fused_act already: {fix}")
         if rules.is_activation_class(target) and all(
             type(argument) in ATOMS for argument in (*args, *kwargs.values())
         ):
@@ -191,9 +198,21 @@ class Sandbox:
         if self.evaluator.inlines(child):
             self.guards.require(path[:-1], nn_modules.has_plain_child, path[-1], type(child))
             return self.lend(self.guards.bind(type(child), "forward"))(callee, *args, **kwargs)
+        if len(args) == 1 and not kwargs and self._is_idle_dropout(child):
+            self.guards.require(path[:-1], nn_modules.has_plain_child, path[-1], nn.Dropout)
+            self.guards.require(path, guards.has_value, "training", False)
+            self.guards.bind(nn.Dropout, "forward")
+            self.guards.bind(F, "dropout")
+            return args[0]
         if not survey.is_torch_layer(child):
             self._called.append(path)
         return self.evaluator.child(path, child, args, kwargs)
+
+    def _is_idle_dropout(self, child: nn.Module) -> bool:
+        """Monte Carlo dropout stays on while its module is evaluated."""
+        if self._training or self._module is None or not nn_modules.is_plain_dropout(child):
+            return False
+        return self._module.training or not child.training
 
     def _call_function(self, function: types.FunctionType, args: Any, kwargs: Any) -> Any:
         bind, tested = self.guards.bind, rules.vet(function)
@@ -213,6 +232,11 @@ class Sandbox:
                 isinstance(given.get(name), self.evaluator.tensor_type) for name in tested if name
             )
         return confined(*args, **kwargs)
+
+
+def comes_from_a_raise(error: Exception) -> bool:
+    """Whether the forward was raising. The sandbox may refuse it the means to make its message."""
+    return cpython.was_bound_to_raise(error, _Globals)
 
 
 def _is_plain_member(value: Any) -> bool:
@@ -296,6 +320,8 @@ def _real_classes(classes: Any) -> Any:
 def _isinstance(sandbox: Sandbox, value: Any, classes: Any) -> bool:
     classes = _real_classes(classes)
     if isinstance(value, sandbox.evaluator.tensor_type):
+        if classes is Tensor and sandbox.evaluator.is_stored(value):  # which has a guard
+            return True
         refuse("tests a tensor's type, so a trace could give other numbers")
     if type(value) is functools.partial:  # Methods and built-ins are lent as partials.
         refuse("tests a function's type")
@@ -305,6 +331,11 @@ def _isinstance(sandbox: Sandbox, value: Any, classes: Any) -> bool:
     if path is not None:
         sandbox.guards.require(path, guards.is_instance, classes, isinstance(target, classes))
     return isinstance(target, classes)
+
+
+def _len(sandbox: Sandbox, value: Any) -> Any:
+    evaluator = sandbox.evaluator
+    return evaluator.length(value) if isinstance(value, evaluator.tensor_type) else len(value)
 
 
 def _attribute(sandbox: Sandbox, owner: Any, name: str) -> Any:
@@ -345,5 +376,6 @@ _BUILTINS: dict[int, Callable[..., Any]] = {
     id(isinstance): _isinstance,
     id(hasattr): _hasattr,
     id(getattr): _getattr,
+    id(len): _len,
     id(super): _Super,
 }

@@ -148,7 +148,9 @@ def patched_experts(module: nn.Module, original: Any, recompute: bool) -> Patche
 def _traced(module: nn.Module, training: bool) -> TracedActivation:
     function = huggingface.experts_activation
     # Nothing can be called from inside a GEMM, so every child is inlined.
-    graph, guards = capture.trace(module, function, training, capture.has_usual_call)
+    graph, guards, rejections = capture.trace(module, function, training, capture.has_usual_call)
+    if rejections:
+        raise LeftAlone("its activation tests the shape of its input")
     guards.require((), huggingface.has_flags, *huggingface.flags_of(module))
     fusion, *others = fuse(module, graph, True, False)
     tensors = None if others else _tensors_of_only_call(graph)

@@ -9,7 +9,7 @@ from torch.fx import Graph, Node
 
 from fused_act.formula.listing import ancestors
 from fused_act.matching import nodes
-from fused_act.matching.nodes import CASTS, CASTS_BACK, is_elementwise, name_of
+from fused_act.matching.nodes import CASTS, attribute_owner, is_elementwise, is_upcast, name_of
 from fused_act.ops.layer import Layer
 from fused_act.patching import survey
 from fused_act.patching.capture import call_child, path_of
@@ -23,8 +23,13 @@ class Subgraph:
     steps: list[Node]  # in order; the last gives the result
     inputs: list[Node]  # one or two
     tensors: list[Node]  # parameters, and what is computed from them alone
-    # Maps each node that gives a cast its dtype to the input that has the same dtype.
+    # Maps each node that gives a cast its dtype to the input, or the other tensor, that has it.
     dtypes: Mapping[Node, Node]
+
+    @property
+    def likes(self) -> list[Node]:
+        """The tensors other than its inputs to whose dtype it casts."""
+        return sorted(set(self.dtypes.values()).difference(self.inputs))
 
     def formula(self) -> Graph:
         """The graph without casts or in-place flags, since an op widens and rounds by itself."""
@@ -39,8 +44,8 @@ class Subgraph:
         return graph
 
     def as_written(self, inputs: list[Node], before: Collection[Node]) -> Graph:
-        """The unchanged graph, from ``inputs`` and its tensors, with the steps ``before`` it."""
-        graph, copies = _with_placeholders([*inputs, *self.tensors])
+        """The unchanged graph, from ``inputs``, its tensors and likes, with steps ``before``."""
+        graph, copies = _with_placeholders([*inputs, *self.tensors, *self.likes])
         for node in sorted(before):
             copies[node] = graph.node_copy(node, copies.__getitem__)
         for node, like in self.dtypes.items():
@@ -52,6 +57,14 @@ class Subgraph:
             copies[node] = graph.node_copy(node, copies.__getitem__)
         graph.output(copies[self.steps[-1]])
         return graph
+
+
+def _ends_in_float32(steps: list[Node]) -> bool:
+    wide: set[Node] = set()
+    for node in steps:
+        if is_upcast(node) if name_of(node) in CASTS else wide.intersection(node.all_input_nodes):
+            wide.add(node)
+    return steps[-1] in wide
 
 
 def _with_placeholders(inputs: list[Node]) -> tuple[Graph, dict[Node, Node]]:
@@ -84,8 +97,7 @@ class Dataflow:
         elif name_of(node) in nodes.SPLITTING and first in self.sources:
             self.sources[node] = self.sources[first]
         elif node.op == "call_method" and node.target in CASTS:
-            known = all(self._dtype_source(like) for like in node.args[1:])
-            if first in values and known and not node.kwargs:
+            if first in values and (is_upcast(node) or self._dtype_source(nodes.cast_target(node))):
                 self._members.add(node)
         elif not is_elementwise(node):
             return
@@ -126,9 +138,12 @@ class Dataflow:
         return None
 
     def _dtype_source(self, like: object) -> Node | None:
-        if isinstance(like, Node) and like.target is getattr and like.args[1] == "dtype":
-            like = like.args[0]
-        return self.sources.get(like) if isinstance(like, Node) else None
+        """The projection's result that has that dtype, or an input of one or of the module."""
+        like = attribute_owner(like, "dtype") or like
+        if not isinstance(like, Node) or like in self._members:
+            return None
+        is_input = like.op == "placeholder" or any(map(self.projection, like.users))
+        return self.sources.get(like, like if is_input else None)
 
     def projection(self, node: Node) -> Path | None:
         """The child's path, if the node is a plain call of one."""
@@ -148,8 +163,8 @@ class Dataflow:
     def why_no_subgraph(self) -> str:
         names = {name_of(node) for node in self._nodes if is_elementwise(node)}
         has_activation = not nodes.LINEAR.issuperset(names)
-        if has_activation and any(name_of(node) == "float" for node in self._members):
-            return "no activation in float32 is fused unless it is cast to the projection's dtype"
+        if has_activation and any(map(is_upcast, self._members)):
+            return "no activation in float32 is fused unless it is cast back to its input's dtype"
         for source in self.sources.values():
             if (user := self._possible_writer(source, self._members)) is None:
                 continue
@@ -182,14 +197,12 @@ class Dataflow:
         by_source = {self.sources[node]: node for node in inputs}
         likes = {x for n in steps if name_of(n) in CASTS for x in n.all_input_nodes[1:]}
         sources = {like: self._dtype_source(like) for like in likes.difference(inputs)}
-        dtypes = {
-            like: by_source[source] for like, source in sources.items() if source in by_source
-        }
+        dtypes = {like: by_source.get(source, source) for like, source in sources.items() if source}
         fits = (
             all(own.issuperset(node.users) for node in steps[:-1])
             and len(inputs) <= 2
             and len(dtypes) == len(sources)
-            and ("float" not in names or names[-1] in CASTS_BACK)
+            and not _ends_in_float32(steps)
             and not nodes.LINEAR.union(CASTS).issuperset(names)
             and not any(self._possible_writer(source, but=own) for source in by_source)
         )

@@ -1,5 +1,6 @@
 """Tells what kind of layer a module is, and whether it may hold an MLP."""
 
+import itertools
 from collections.abc import Iterator
 
 from torch import nn
@@ -54,14 +55,15 @@ def is_block(module: nn.Module) -> bool:
     )
 
 
-def has_mlp_of_children(module: nn.Module) -> bool:
-    """Whether one projection widens its input, and another takes that width or half of it."""
-    shapes = [pair for pair in map(features_of, _projections(module)) if pair]
-    return not is_projection(module) and any(
-        wide in (inner, 2 * inner) and (narrow == outer or narrow < inner)
-        for i, (narrow, wide) in enumerate(shapes)
-        for inner, outer in shapes[:i] + shapes[i + 1 :]
-    )
+def mlps_of_children(module: nn.Module) -> list[tuple[nn.Module, nn.Module]]:
+    """Each projection that widens its input, with another that takes that width or half of it."""
+    layers = () if is_projection(module) else _projections(module)
+    shapes = [(layer, *pair) for layer in layers if (pair := features_of(layer))]
+    return [
+        (first, last)
+        for (first, narrow, wide), (last, inner, outer) in itertools.permutations(shapes, 2)
+        if wide in (inner, 2 * inner) and (narrow == outer or narrow < inner)
+    ]
 
 
 def has_mlp_of_parameters(module: nn.Module) -> bool:

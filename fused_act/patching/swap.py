@@ -16,7 +16,6 @@ from torch.nn.utils.parametrize import is_parametrized
 
 from fused_act.internals import cpython, huggingface
 from fused_act.matching import LeftAlone, first_line
-from fused_act.nn.fusion import is_dense_float
 from fused_act.ops.checkpoints import as_in_forward
 from fused_act.patching.forward import PatchedForward, patched_forward
 from fused_act.patching.stacked_experts import PatchedExperts, patched_experts
@@ -41,7 +40,7 @@ def _mlp_forward(base: Any) -> Callable[..., Any]:
                 if patched.loses(self, inputs[0]):
                     return inherited(self, *args, **kwargs)
             program = as_in_forward(patched.program(self), self)
-            if program is not None and all(map(is_dense_float, inputs)):
+            if program is not None and program.takes(inputs):
                 return program.run(self, *inputs)
         return inherited(self, *args, **kwargs)
 

@@ -1,5 +1,6 @@
 """Checks a rewritten forward numerically against the module's own, in case the analysis erred."""
 
+import itertools
 import zlib
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -10,11 +11,12 @@ from torch import Tensor, nn
 from fused_act.matching import LeftAlone, first_line
 from fused_act.patching.capture import Inlines
 from fused_act.patching.guards import Path
-from fused_act.patching.rules import is_dropout
+from fused_act.patching.rules import Untraceable, is_dropout, is_idle_dropout
 from fused_act.patching.sandbox import Sandbox
 from fused_act.patching.survey import features_of
 
 _LARGEST_TENSOR = 2**20
+_LEADING_SIZES = (5, 2), (5,), (3, 5, 2)  # A forward may insist on a number of dimensions.
 
 
 def probe(shape: Sequence[int], path: Path, spread: float) -> Tensor:
@@ -26,7 +28,8 @@ def probe(shape: Sequence[int], path: Path, spread: float) -> Tensor:
 
 def probe_like(real: Tensor, path: Path) -> Tensor:
     if real.numel() > _LARGEST_TENSOR:
-        return torch.empty(real.shape, dtype=real.dtype, device="meta")
+        dtype = torch.float64 if real.is_floating_point() else real.dtype
+        return torch.empty(real.shape, dtype=dtype, device="meta")
     values = probe(real.shape, path, 1)
     return values if real.is_floating_point() else values.to(real.dtype)
 
@@ -55,13 +58,19 @@ class _Probes:
     def inlines(self, child: nn.Module) -> bool:
         return self._inlines(child)
 
+    def is_stored(self, value: Tensor) -> bool:
+        return any(value is tensor for tensor in self._tensors.values())
+
+    def length(self, value: Tensor) -> int:
+        return len(value)
+
 
 class FixedDropout(torch.overrides.TorchFunctionMode):
     """The global generator belongs to the user, and other threads may be drawing from it."""
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         name, kwargs = getattr(func, "__name__", ""), kwargs or {}
-        if not is_dropout(name) or kwargs.get("p") == 0:
+        if not is_dropout(name) or kwargs.get("p") == 0 or is_idle_dropout(name, kwargs):
             return func(*args, **kwargs)
         mask = probe(args[0].shape, (name,), 1) > 0
         return args[0].mul_(mask) if kwargs.get("inplace") or name[-1] == "_" else args[0] * mask
@@ -85,8 +94,13 @@ def check(
     widths: Sequence[Sequence[int]],
     training: bool,
     inlines: Inlines,
+    in_float32: bool = False,
 ) -> None:
-    """``widths`` has those of the inputs for each attempt. The first that runs decides."""
+    """``widths`` has those of the inputs for each attempt. The first that runs decides.
+
+    A step ``in_float32`` errs by 1e-7 in GELU's tail, which the other input multiplies by 1500.
+    """
+    rtol, atol = (1e-5, 1e-3) if in_float32 else (1e-6, 1e-6)
 
     def as_written(sandbox: Sandbox, inputs: list[Tensor]) -> Any:
         return sandbox.run(original, module, *inputs)
@@ -95,20 +109,20 @@ def check(
         return rewritten(sandbox.proxy(module, ()), *inputs)
 
     failure = ""
-    for attempt in widths:
-        shapes = [(5, 2, width) for width in attempt]
+    for leading, attempt in itertools.product(_LEADING_SIZES, widths):
+        shapes = [(*leading, width) for width in attempt]
         try:
             expected = _observed(as_written, shapes, training, inlines)
         except Exception as error:  # A forward can raise anything on such input.
-            failure = first_line(error)
+            failure = failure or first_line(error)
             continue
         try:
             actual = _observed(as_fused, shapes, training, inlines)
-            torch.testing.assert_close(actual, expected, rtol=1e-6, atol=1e-6, equal_nan=True)
+            torch.testing.assert_close(actual, expected, rtol=rtol, atol=atol, equal_nan=True)
         except Exception:
             raise LeftAlone("its traced forward gives other numbers") from None
         return
-    raise LeftAlone(f"its forward cannot be checked on made-up input ({failure})")
+    raise Untraceable(f"its forward cannot be checked on made-up input ({failure})")
 
 
 def input_widths(module: nn.Module, arguments: int) -> list[list[int]]:

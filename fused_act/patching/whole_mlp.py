@@ -11,10 +11,13 @@ from torch import nn
 
 from fused_act.backends import registry
 from fused_act.internals import nn_modules, pytorch
+from fused_act.ops.checks import ORDINARY
 from fused_act.ops.encoding import encode
 from fused_act.ops.gemm.operands import MlpOperands
+from fused_act.patching import casts
 from fused_act.patching.fused_call import Fusion
 from fused_act.patching.guards import ABSENT, Guard, Guards, all_hold, has_value, same
+from fused_act.patching.rejections import Rejections
 
 # Takes the module and its input. It returns None for a call that must take the general way.
 WholeMlp = Callable[[nn.Module, Any], Any]
@@ -42,13 +45,28 @@ class _Description(NamedTuple):
     tables: nn_modules.ModuleTables = nn_modules.ModuleTables()
 
 
-def whole_mlp(fusion: Fusion, guards: Guards) -> WholeMlp | None:
+def projection_classes(module: nn.Module, fusion: Fusion) -> list[type]:
+    """A layer of any other class is expected to give way to an nn.Linear, as a merged LoRA does."""
+    kinds = (type(layer) for layer in fusion.layers(module) if layer is not None)
+    return [
+        kind if nn_modules.is_plain_subclass(kind) or nn_modules.is_conv1d(kind) else nn.Linear
+        for kind in kinds
+    ]
+
+
+def whole_mlp(
+    module: nn.Module, fusion: Fusion, guards: Guards, rejections: Rejections | None
+) -> WholeMlp | None:
     """For a fusion that is its module's whole forward. None if the registry cannot serve it."""
     native, names, op = registry.load().module, fusion.names, fusion.match.op
     if not native or not names or fusion.is_learnable or fusion.is_restricted:
         return None
     roles = *("w_in", "w_up")[: len(fusion.firsts)], "w_out"
-    projections = [(name, nn.Linear, MlpOperands._fields.index(r)) for name, r in zip(names, roles)]
+    kinds, positions = projection_classes(module, fusion), map(MlpOperands._fields.index, roles)
+    projections = list(zip(names, kinds, positions))
+    bindings = [*guards.bindings, *nn_modules.LINEAR_BINDINGS, (op, "_signature", op._signature)]
+    for kind in set(kinds) - {nn.Linear}:
+        bindings += nn_modules.bindings_of(kind, ABSENT)
     others, inlined = list[Guard](), list[Any]()
     for guard in guards.on_module:
         path, test, facts = guard
@@ -69,14 +87,29 @@ def whole_mlp(fusion: Fusion, guards: Guards) -> WholeMlp | None:
     options = {**encode(op, fusion.options), "recompute": fusion.recompute and bool(fusion.last)}
     description = _Description(
         native.mlp_options(options),
-        (*guards.bindings, *nn_modules.LINEAR_BINDINGS, (op, "_signature", op._signature)),
+        tuple(bindings),
         values,
         tuple(children),
-        0,
+        sum(1 << at for _, kind, at in projections if not issubclass(kind, nn.Linear)),
         functools.partial(_hold, others) if others else None,
     )
     function: WholeMlp = native.whole_mlp_function(description)
-    return function
+    if not (rejections or fusion.likes or fusion.casts_for_last):
+        return function
+
+    @pytorch.hidden_from_dynamo
+    def for_some_inputs(module: nn.Module, x: Any) -> Any:
+        if type(x) not in ORDINARY or (rejections and rejections.apply_to(x)):
+            return None
+        if fusion.likes and not casts.is_idle(x.dtype, x, bool(fusion.last)):
+            return None
+        if fusion.casts_for_last:
+            last = nn_modules.children_of(module).get(names[-1])
+            if last is None or not casts.last_cast_is_idle(last, x):
+                return None
+        return function(module, x)
+
+    return for_some_inputs
 
 
 @pytorch.hidden_from_dynamo
