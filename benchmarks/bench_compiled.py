@@ -68,7 +68,13 @@ def _compile_cold(row: Row, worker: Worker, caches: Path) -> None:
                 shutil.copytree(ours, caches / name / "triton", dirs_exist_ok=True)
         _time_first_steps(row, "cold", cold)
     for name in BACKENDS:
-        shutil.copytree(caches / name, caches / "row", dirs_exist_ok=True)
+        shutil.copytree(caches / name, caches / "row", copy_function=_add, dirs_exist_ok=True)
+
+
+def _add(source: str, target: str) -> None:
+    """Writing over a library that the row's process has loaded would crash it."""
+    if not os.path.exists(target):
+        shutil.copy2(source, target)
 
 
 def _prepare(row: Row, worker: Worker) -> None:
