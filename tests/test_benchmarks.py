@@ -133,6 +133,37 @@ def test_a_step_to_compile_takes_a_wrapped_model_and_gives_every_gradient(case: 
     assert len(results) > model.training * sum(p.requires_grad for p in model.parameters())
 
 
+def test_the_compilers_tables_are_full_beside_a_row_that_fails() -> None:
+    """A thread stands in for its processes, and the pass alone for Inductor."""
+    program = """
+        from concurrent.futures import ThreadPoolExecutor
+        import torch
+        from benchmarks import bench_compiled as part
+        from benchmarks.model_steps import Scale
+        from fused_act.compiler.fusion_pass import fuse
+
+        thread = ThreadPoolExecutor(1, initializer=torch.set_num_threads, initargs=[1])
+        part.Worker._launch = lambda self: setattr(self, "_pool", thread)
+        part.Worker.close = lambda self: None
+        part.Worker.recover = lambda self: torch.compiler.reset()
+        part.compiled_timing._free = lambda: None
+        part.BACKENDS.update(stock="eager", fused=lambda graph, inputs: fuse(graph) or graph)
+        cases = part.select(part.CASES, ["relu²", "with a norm"])
+        cases.append(type(cases[0])("broken", lambda scale: 1 / 0, turns=1))
+        rows = part.measure([part.Job(case, Scale.TINY, "cpu") for case in cases], at_once=1)
+        print(*part.tables(rows), sep="\\n")
+    """
+    command = [sys.executable, "-c", textwrap.dedent(program)]
+    lines = subprocess.check_output(command, cwd=page.DOCS.parent, encoding="utf-8").splitlines()
+    block, normed, broken = (line.strip("| ").split(" | ") for line in lines[3:6])
+    assert [row[-2:] for row in (block, normed)] == [["1", "0"], ["1", "1"]]
+    name, *compile_times = lines[9].strip("| ").split(" | ")
+    assert name == block[0]
+    assert len([cell for cell in block[1:5] + compile_times if float(cell) >= 0]) == 8
+    assert broken == ["broken", "failed"]
+    assert lines[-1] == "**broken failed:** compiling: ZeroDivisionError: division by zero"
+
+
 def test_a_token_count_is_drawn_once() -> None:
     choices = range(3, 9)
     assert sorted(token_counts(choices)() for _ in choices) == list(choices)
