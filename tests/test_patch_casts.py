@@ -195,7 +195,8 @@ def test_t5_compiles_whole_and_follows_its_dtypes(t5, x):
     compiled, graphs = compiled_with_ops(patched)
     assert_near(compiled, stock, x, 1e-5)
     for module in t5:
-        module.wo.double()
+        # A new parameter, since Dynamo in torch 2.11 misses a conversion in place.
+        module.wo.weight = nn.Parameter(module.wo.weight.double())
     assert_near(compiled, stock, x, 1e-5)
     assert graphs == [["mlp"], ["linear_act"]]
 

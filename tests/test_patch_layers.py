@@ -44,6 +44,12 @@ def block_of(make):
     return Block(llama, **{name: make(*pair) for name, pair in sizes.items()})
 
 
+def lora_over(make):
+    peft = pytest.importorskip("peft", reason="needs PEFT")
+    config = peft.LoraConfig(target_modules=["gate", "up", "down"], init_lora_weights=False)
+    return peft.inject_adapter_in_model(config, block_of(make))
+
+
 each_kind = pytest.mark.parametrize("make", [Initialised, conv1d])
 
 
@@ -73,9 +79,7 @@ def test_a_layer_of_ours_fuses_it_too(make, x):
 @each_kind
 @pytest.mark.filterwarnings("ignore:fan_in_fan_out")
 def test_it_is_fused_as_loras_base(make, x):
-    peft = pytest.importorskip("peft", reason="needs PEFT")
-    config = peft.LoraConfig(target_modules=["gate", "up", "down"], init_lora_weights=False)
-    stock, patched, report = pair(lambda: peft.inject_adapter_in_model(config, block_of(make)), x)
+    stock, patched, report = pair(lambda: lora_over(make), x)
     assert str(report).endswith("with both projections and LoRA")
     for module in (stock, patched):
         module.requires_grad_()
@@ -197,6 +201,20 @@ def test_conv1ds_gradients_have_its_weights_layout(autocast, device):
     for gradient, exact in zip(found, expected):
         assert gradient.is_contiguous()
         assert (gradient - exact).norm() <= (0.02 if autocast else 1e-5) * exact.norm()
+
+
+@pytest.mark.usefixtures("on_hoppers_gemm")
+@pytest.mark.filterwarnings("ignore:fan_in_fan_out")
+@pytest.mark.parametrize("with_lora", [False, True])
+def test_the_gemm_kernel_takes_conv1d(with_lora, device):
+    def make():
+        return lora_over(conv1d) if with_lora else block_of(conv1d)
+
+    x = torch.randn(40, HIDDEN, device=device, dtype=torch.bfloat16)
+    stock, patched, _ = pair(make, x)
+    (value, found), (expected, exact) = step(patched, x), step(stock.float(), x.float())
+    for a, b in zip((value, *found), (expected, *exact)):
+        assert (a - b).norm() <= 0.02 * b.norm()
 
 
 @pytest.mark.parametrize("watched", [False, True])

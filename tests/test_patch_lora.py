@@ -65,6 +65,7 @@ def test_each_kind_of_block(name, places, p, way, x):
     for model in (stock, patched):
         block_of(model).act.requires_grad_()
     assert_as_stock(patched, stock, 5 * x, [(way, places)])
+    places = "111" if name == "dropout" else places
     assert_as_stock(patched.eval(), stock.eval(), x, [(way, places)])
 
 

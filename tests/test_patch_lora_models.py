@@ -51,7 +51,7 @@ def assert_same_step(patched, stock, tokens, call, tolerance=1e-4):
         ("llama", WEIGHTS),
         ("phi3", ("weights", "101")),
         ("gpt_neox", ("weights", "101")),
-        ("gpt2", ("bases", "101")),
+        ("gpt2", ("weights", "101")),
         ("bert", ("weights", "100")),
     ],
 )
