@@ -105,7 +105,7 @@ def test_a_real_model(name, device, caplog):
     model, inputs, mlps = pretrained(name, device)
     compiled = torch.compile(model, backend=fused_and_eager, fullgraph=True)
     with caplog.at_level(logging.INFO, "fused_act.compiler"):
-        assert_close(results(model, inputs, compiled), results(model, inputs), 1e-3)
+        assert_close(results(model, inputs, compiled), results(model, inputs), 2e-4)
     assert_fused(caplog.messages, mlps)
 
 
