@@ -18,6 +18,7 @@ MAIN = (
 OTHERS = (
     Case("Llama, LoRA under autocast", steps.llama_lora, 11, calls=2),
     Case("Llama, checkpointing", partial(steps.llama_training, checkpointing=True), 9, calls=2),
+    Case("BERT-base, with a mask", partial(steps.bert_training, masked=True), 15, calls=4),
     Case("DiT-XL", steps.dit_training, 15, calls=3),
     Case("Whisper-small", steps.whisper_training, 11, calls=2),
     Case("flan-t5-base", steps.t5_training, 11, calls=3),

@@ -201,11 +201,12 @@ def _bert(scale: Scale) -> Any:
     return transformers.AutoModelForSequenceClassification.from_config(config, dtype=bfloat16)
 
 
-def bert_training(scale: Scale, shape: tuple[int, int] = (32, 512)) -> Setup:
+def bert_training(scale: Scale, shape: tuple[int, int] = (32, 512), masked: bool = False) -> Setup:
     model = _bert(scale)
     tokens = _tokens(model, scale.pick(shape, (2, 8)))
     labels = torch.randint(2, tokens.shape[:1])
-    return _training(model, lambda m: m(tokens, labels=labels).loss)
+    mask = torch.ones_like(tokens) if masked else None
+    return _training(model, lambda m: m(tokens, attention_mask=mask, labels=labels).loss)
 
 
 def bert_inference(scale: Scale, shape: tuple[int, int] = (1, 128)) -> Setup:

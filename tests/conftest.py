@@ -12,6 +12,7 @@ import torch
 
 import fused_act as fa
 from fused_act.backends import registry
+from fused_act.compiler import gains
 from fused_act.patching import forward
 from tests import forks
 from tests.environment import HAS_GPU, KERNEL_BACKENDS, ON_HOPPER, ROOT, backend_fixture
@@ -57,6 +58,7 @@ def _same_start(monkeypatch):
     monkeypatch.delenv("FUSED_ACT_BACKEND", raising=False)
     # On a GPU, a patched block would leave the tests' small calls to its own forward.
     monkeypatch.setattr(forward, "_HOST_BOUND_WORK", 0)
+    monkeypatch.setattr(gains, "_SMALL_WORK", 0)  # and the compiler's pass to Inductor
     # Workers share the cores, and the interpreter is single-threaded anyway.
     torch.set_num_threads(1)
 

@@ -13,6 +13,8 @@ from torch._inductor.utils import run_and_get_code
 from torch.utils import checkpoint
 
 import fused_act as fa
+from fused_act.backends import registry
+from fused_act.compiler import gains
 from tests.compiler_cases import Pass, assert_same, compare, results, tensors
 from tests.environment import ON_HOPPER
 
@@ -153,6 +155,19 @@ def test_inference_is_fused_only_where_there_is_a_kernel(device):
         assert compare(block, block_inputs(device, torch.bfloat16)).ops == ["mlp"] * ON_HOPPER
 
 
+@pytest.mark.gpu
+def test_a_small_call_on_a_gpu_is_fused_only_where_the_host_does_not_lose(device, monkeypatch):
+    def gated(x, w_in, w_out):
+        return F.linear(F.silu(F.linear(x, w_in)) * (x @ w_out), w_out)
+
+    monkeypatch.setattr(gains, "_SMALL_WORK", 64 * H * N)
+    small, large = block_inputs(device), block_inputs(device, rows=(256,))
+    assert "it is small" in compare(block, small).log
+    assert compare(block, large).ops == compare(block, large, dynamic=True).ops == ["mlp"]
+    assert compare(gated, small).ops == ["mlp"] * (registry.load().module is not None)
+    assert generated(block, small, mode="reduce-overhead")[0][0] == ["_linear_act_for_backward"]
+
+
 def test_the_ambient_back_end_is_guarded(triton_runs, device):
     backend, inputs = Pass(), block_inputs(device, torch.float16)
     compiled = torch.compile(block, backend=backend, fullgraph=True)
@@ -180,7 +195,7 @@ def test_a_pass_that_fails_leaves_plain_inductor(python):
 def test_importing_us_imports_no_compiler(python):
     program = """
         import sys, fused_act, torch
-        print([name for name in ("torch._dynamo", "torch._inductor", "sympy") if name in sys.modules])
+        print(list({"torch._dynamo", "torch._inductor", "sympy"} & set(sys.modules)))
         print(torch.compiler.list_backends().count("fused_act"))
     """
     assert python(program).splitlines() == ["[]", "1"]
@@ -195,7 +210,7 @@ STEP = """
         h = F.linear(x, w)
         return F.linear(h + torch.sin({factor} * h), w.T)
 
-    x, w = (torch.rand(8, 8, device="{device}", requires_grad=True) for _ in range(2))
+    x, w = (torch.rand(8, 8, requires_grad=True) for _ in range(2))
     compiled = torch.compile(block, backend="fused_act", fullgraph=True)
     actual, expected = (torch.autograd.grad(f(x, w).sum(), (x, w)) for f in (compiled, block))
     torch.testing.assert_close(actual, expected, rtol=1e-4, atol=1e-4)
@@ -204,10 +219,10 @@ STEP = """
 """
 
 
-def test_a_warm_start_finds_its_graph_and_no_other(python, device, tmp_path):
+def test_a_warm_start_finds_its_graph_and_no_other(python, tmp_path):
     """An installed package is found by its entry point, without an import."""
     entries = importlib.metadata.entry_points(group="torch_dynamo_backends", name="fused_act")
     imports = "" if entries else "import fused_act"
-    programs = [STEP.format(imports=imports, factor=f, device=device) for f in (2, 2, 3)]
+    programs = [STEP.format(imports=imports, factor=f) for f in (2, 2, 3)]
     printed = [python(program, TORCHINDUCTOR_CACHE_DIR=tmp_path) for program in programs]
     assert printed == ["1 0", "1 1", "1 0"]

@@ -201,7 +201,7 @@ CASES = {
     writes_the_result: (["mlp"], ""),
     transposes_a_weight_afterwards: ([], "reshaped in place"),
     stops_the_gradient_in_between: ([], "comes in between"),
-    stops_the_gradient_before_the_last: (None, ""),
+    stops_the_gradient_before_the_last: ([], ""),
     detaches_an_input: ([], "different inputs"),
     detaches_a_half: ([], "passes no gradient"),
     hooks_a_preactivation: ([], ""),
@@ -220,7 +220,7 @@ CASES = {
 def test_an_awkward_use_keeps_its_meaning(function, device):
     ops, reason = CASES[function]
     outcome = compare(function, tensors(*SHAPES, device=device))
-    assert outcome.ops == ops or ops is None
+    assert outcome.ops == ops
     assert reason in outcome.log
 
 

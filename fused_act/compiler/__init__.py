@@ -21,8 +21,8 @@ def compile_graph(
 ) -> Any:
     from fused_act.compiler import fusion_pass  # it imports SymPy, which takes a second
 
-    with pytorch.inductor(mode, options) as compile_with_inductor:
-        _PASS.attempt(fusion_pass.fuse, module)
+    with pytorch.inductor(mode, options) as (compile_with_inductor, cuda_graphs):
+        _PASS.attempt(fusion_pass.fuse, module, cuda_graphs)
         return compile_with_inductor(module, example_inputs)
 
 

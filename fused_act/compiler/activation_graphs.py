@@ -12,7 +12,7 @@ from torch.fx import Graph, Node, map_arg
 from fused_act.compiler import dynamo_nodes as dn
 from fused_act.compiler.columns import Part, find_parts, halves_of
 from fused_act.compiler.dynamo_nodes import call_name, example, first_operand, is_float
-from fused_act.compiler.projections import Projection, Projections
+from fused_act.compiler.projections import Projected, Projections
 from fused_act.matching import LeftAlone, first_line
 from fused_act.matching.nodes import LINEAR
 from fused_act.matching.recognition import recognise, tensor_keywords
@@ -35,7 +35,7 @@ class ActivationGraph:
     identify: Callable[[], NamedOp]
 
     @property
-    def projections(self) -> list[Projection]:
+    def projections(self) -> list[Projected]:
         return list({part.projection.matmul: part.projection for part in self.inputs}.values())
 
 

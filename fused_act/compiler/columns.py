@@ -15,7 +15,7 @@ from fused_act.compiler.dynamo_nodes import (
     tensor_of,
     tensors_in,
 )
-from fused_act.compiler.projections import Projection, Projections
+from fused_act.compiler.projections import Projected, Projections
 
 WHOLE, FIRST_HALF, SECOND_HALF, EVEN, ODD, OTHER = range(6)
 LAYOUT_OF = {
@@ -28,7 +28,7 @@ LAYOUT_OF = {
 class Part(NamedTuple):
     """Some columns of a projection, with all of its rows in their order."""
 
-    projection: Projection
+    projection: Projected
     columns: int = WHOLE
 
     def order(self) -> tuple[Node, int]:
@@ -45,7 +45,7 @@ def find_parts(graph: Graph, projections: Projections) -> dict[Node, tuple[Part,
     parts: dict[Node, tuple[Part, frozenset[Node]]] = {}
     views: dict[Node, tuple[Node, frozenset[Node]]] = {}
     # One for each value, since a projection's casts and reshapes must give the same part.
-    distinct: dict[object, Projection] = {}
+    distinct: dict[object, Projected] = {}
     for node in graph.nodes:
         if (own := projections.get(node)) and own.is_fusable:
             first = distinct.setdefault((own.matmul, own.bias, own.term), own)

@@ -14,7 +14,7 @@ from fused_act.compiler.activation_graphs import NamedOp
 from fused_act.compiler.columns import EVEN, FIRST_HALF, LAYOUT_OF, ODD, SECOND_HALF, WHOLE, Part
 from fused_act.compiler.dynamo_nodes import EXAMPLE, constant, example
 from fused_act.compiler.matmuls import Weight
-from fused_act.compiler.projections import Projection
+from fused_act.compiler.projections import Projected
 from fused_act.compiler.regions import Region
 from fused_act.internals import pytorch
 from fused_act.matching import LeftAlone, first_line
@@ -105,7 +105,7 @@ class CallWriter:
         size = example(node).shape[dim]
         return size if isinstance(size, int) else self._proxy(node).size(dim)
 
-    def _draw_mask(self, projection: Projection) -> None:
+    def _draw_mask(self, projection: Projected) -> None:
         """Draws it where the dropout was, so that the random numbers keep their order."""
         if not (dropout := projection.term and projection.term.dropout) or dropout in self._masks:
             return

@@ -26,7 +26,7 @@ _log = logging.getLogger("fused_act.compiler")
 _LIBRARIES = str(Path(torch.__file__).parent), str(Path(__file__).parent.parent)
 
 
-def fuse(module: GraphModule) -> None:
+def fuse(module: GraphModule, cuda_graphs: bool = False) -> None:
     """Rewrites the graph in place, and those of its checkpoints and other regions."""
     modules = [each for each in module.modules() if isinstance(each, GraphModule)]
     autocasts = [
@@ -37,16 +37,18 @@ def fuse(module: GraphModule) -> None:
     ]
     for each in modules:
         try:
-            _GraphPass(each.graph, autocasts).run()
+            _GraphPass(each.graph, autocasts, cuda_graphs).run()
         finally:
             each.recompile()
 
 
 class _GraphPass:
-    def __init__(self, graph: Graph, autocasts: Collection[tuple[object, object]]) -> None:
+    def __init__(
+        self, graph: Graph, autocasts: Collection[tuple[object, object]], cuda_graphs: bool
+    ) -> None:
         """``autocasts`` has the device type and dtype of each autocast block in the graph."""
         follow_writes(graph)
-        self._graph, self._autocasts = graph, autocasts
+        self._graph, self._autocasts, self._cuda_graphs = graph, autocasts, cuda_graphs
         self._projections, self._hazards = find_projections(graph), Hazards(graph)
         self._taken: set[Node] = set()
 
@@ -86,7 +88,7 @@ class _GraphPass:
             if (shorter := regions.rounded(first)) is None:
                 raise LeftAlone(f"{reason}, in a wider dtype than its matmul's") from None
             region, why_not_both = self._checked(shorter), f" ({reason})"
-        check_gain(region)
+        check_gain(region, self._cuda_graphs)
         named = activation.identify()
         writer = emission.CallWriter(self._graph, region)
         result = writer.write(named)

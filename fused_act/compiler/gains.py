@@ -3,30 +3,48 @@
 from torch.fx import Node
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
-from fused_act.backends import select
+from fused_act.backends import registry, select
 from fused_act.backends.problems import VECTOR
 from fused_act.compiler import dynamo_nodes as dn
 from fused_act.compiler.dynamo_nodes import call_name, example, readers
 from fused_act.compiler.matmuls import MATMULS
 from fused_act.compiler.regions import Region
+from fused_act.internals import pytorch
 from fused_act.matching import LeftAlone
 
 _NORMS = ("layer_norm", "rms_norm")
 _SEARCH_DEPTH = 12
+# Tokens × features × the activation's width. An H200 trains a GELU MLP no faster below this.
+_SMALL_WORK = 2**32
 
 
-def check_gain(region: Region) -> None:
+def check_gain(region: Region, cuda_graphs: bool) -> None:
     result, first = example(region.result), region.projections[0]
     if region.last is None and not _is_hidden_layer(region.result):
         raise LeftAlone("no matmul follows, and Inductor fuses the activation with what does")
-    if result.requires_grad:
-        return
     sizes = example(region.x).shape[-1], example(region.activation.end).shape[-1]
     is_odd = any(statically_known_true(size % VECTOR != 0) for size in sizes)
-    if is_odd or not select.has_fused_gemms(result.device, first.dtype):
+    has_kernel = not is_odd and select.has_fused_gemms(result.device, first.dtype)
+    if not (result.requires_grad or has_kernel):
         raise LeftAlone(
-            "it needs no gradient, and has no fused kernel at this size, dtype and device"
+            "it needs no gradient, and has no fused kernel for its sizes and dtype here"
         )
+    if result.is_cuda and not cuda_graphs and select.ambient_backend() == "auto":
+        _check_host_time(region)
+
+
+def _check_host_time(region: Region) -> None:
+    """A small call waits for the host, where only a gated MLP saves enough launches to pay."""
+    activation, trains = region.activation, example(region.result).requires_grad
+    in_python = activation.tensors or any(each.term or each.offsets for each in region.projections)
+    limit = _SMALL_WORK if trains else _SMALL_WORK // 4
+    if in_python or registry.load().module is None:
+        limit *= 4
+    elif len(activation.projections) == 2:
+        return
+    work = example(region.x).numel() * example(activation.end).shape[-1]
+    if (known := pytorch.size_in_this_call(work)) is not None and known < limit:
+        raise LeftAlone("it is small, and our op would cost the host more than it saves")
 
 
 def _is_hidden_layer(value: Node) -> bool:

@@ -12,7 +12,7 @@ from fused_act.compiler.activation_graphs import ActivationGraph, NamedOp
 from fused_act.compiler.columns import LAYOUT_OF, WHOLE, Part
 from fused_act.compiler.dynamo_nodes import constant, example, is_float, is_number, same_shape
 from fused_act.compiler.matmuls import Weight
-from fused_act.compiler.projections import LowRankTerm, Projection
+from fused_act.compiler.projections import LowRankTerm, Projected
 from fused_act.ops.definition import Op, find_op
 from fused_act.ops.encoding import DecodedActivation
 from fused_act.ops.gemm.linear_ops import LINEAR_ACT
@@ -75,7 +75,7 @@ def _linear_call(node: Node) -> ActivationGraph | None:
         if weight is not None:
             x, steps = operands.x, frozenset([node])
             term = each and LowRankTerm(x, Weight(each.a), Weight(each.b), ((each.scale, 1),))
-            inputs.append(Part(Projection(node, x, Weight(weight), steps, bias, term)))
+            inputs.append(Part(Projected(node, x, Weight(weight), steps, bias, term)))
     op, own = DecodedActivation.decode(options, learnable)
     return _described(node, op, own, inputs, frozenset([node]))
 

@@ -41,7 +41,7 @@ class LowRankTerm:
 
 
 @dataclass(frozen=True, eq=False)
-class Projection:
+class Projected:
     """``scale * (x @ weight.T + bias + term)``"""
 
     matmul: Node
@@ -75,15 +75,15 @@ class Projection:
     def is_exact_in(self, dtype: torch.dtype) -> bool:
         return all(holds(example(step).dtype, dtype) for step in self.steps)
 
-    def then(self, *steps: Node, **changes: Any) -> "Projection":
+    def then(self, *steps: Node, **changes: Any) -> "Projected":
         return replace(self, steps=self.steps.union(steps), **changes)
 
 
-Projections = Mapping[Node, Projection]
+Projections = Mapping[Node, Projected]
 
 
 def find_projections(graph: Graph) -> Projections:
-    found: dict[Node, Projection] = {}
+    found: dict[Node, Projected] = {}
     for node in graph.nodes:
         if is_float(node) and (projection := _projection_at(node, found)):
             found[node] = projection
@@ -106,9 +106,9 @@ def common_origin(nodes: Sequence[Node], dtype: torch.dtype) -> tuple[Node, set[
     return None
 
 
-def _projection_at(node: Node, found: Projections) -> Projection | None:
+def _projection_at(node: Node, found: Projections) -> Projected | None:
     if matmul := matmul_of(node):
-        own = Projection(node, matmul.x, matmul.weight, frozenset([node]), offsets=matmul.offsets)
+        own = Projected(node, matmul.x, matmul.weight, frozenset([node]), offsets=matmul.offsets)
         scaled = _scaled(own, matmul.alpha)
         if scaled is None or matmul.addend is None:
             return scaled
@@ -136,7 +136,7 @@ def _projection_at(node: Node, found: Projections) -> Projection | None:
     return None
 
 
-def _scaled(projection: Projection | None, factor: Any, exponent: int = 1) -> Projection | None:
+def _scaled(projection: Projected | None, factor: Any, exponent: int = 1) -> Projected | None:
     if projection is None or not is_number(factor):
         return None
     if factor == 1:
@@ -146,13 +146,13 @@ def _scaled(projection: Projection | None, factor: Any, exponent: int = 1) -> Pr
 
 def _sum(
     node: Node,
-    projection: Projection,
+    projection: Projected,
     other: Any,
     found: Projections,
     own_factor: Any = 1,
     other_factor: Any = 1,
     casts_bias: bool = False,
-) -> Projection | None:
+) -> Projected | None:
     own = _scaled(projection, own_factor)
     if own is None or not is_float(other):
         return None
@@ -169,7 +169,7 @@ def _sum(
     return replace(own, bias=other) if fits else None
 
 
-def _with_term(base: Projection, wide: Projection, found: Projections) -> Projection | None:
+def _with_term(base: Projected, wide: Projected, found: Projections) -> Projected | None:
     """``wide`` is a term if it multiplies a thin projection of the base's own input."""
     thin = found.get(wide.x)
     if thin is None or base.scale or base.term or base.offsets:

@@ -9,14 +9,14 @@ from fused_act.compiler import dynamo_nodes as dn
 from fused_act.compiler.activation_graphs import ActivationGraph
 from fused_act.compiler.columns import EVEN, FIRST_HALF, ODD, SECOND_HALF, WHOLE
 from fused_act.compiler.dynamo_nodes import example, readers
-from fused_act.compiler.projections import Projection, Projections, common_origin, origins
+from fused_act.compiler.projections import Projected, Projections, common_origin, origins
 from fused_act.matching import LeftAlone
 
 
 @dataclass(frozen=True)
 class Region:
     activation: ActivationGraph
-    last: Projection | None
+    last: Projected | None
     x: Node
     # The nodes that go. Nothing else reads any of them but the result.
     steps: frozenset[Node]
@@ -25,7 +25,7 @@ class Region:
     bypassed: frozenset[Node]
 
     @property
-    def projections(self) -> list[Projection]:
+    def projections(self) -> list[Projected]:
         return self.activation.projections + ([self.last] if self.last else [])
 
     @property

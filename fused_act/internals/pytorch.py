@@ -373,8 +373,11 @@ def offer_backend(registry: Any, name: str, reference: str) -> None:
 
 
 @contextlib.contextmanager
-def inductor(mode: str | None, options: dict[str, Any] | None) -> Iterator[Callable[..., Any]]:
-    """Gives torch.compile's default back end. Cache keys added meanwhile count for it alone."""
+def inductor(mode: str | None, options: dict[str, Any] | None) -> Iterator[tuple[Any, bool]]:
+    """Gives torch.compile's default back end, and whether that will record CUDA graphs.
+
+    Cache keys that are added meanwhile count for this compilation alone.
+    """
     from torch._inductor import config
 
     compiler, name = torch._TorchCompileInductorWrapper(mode, options, None), _CACHE_KEY_OPTION
@@ -385,7 +388,7 @@ def inductor(mode: str | None, options: dict[str, Any] | None) -> Iterator[Calla
         return compiler(*arguments)
 
     with config.patch({name: getattr(config, name)}):
-        yield run
+        yield run, compiler.config.get("triton.cudagraphs", config.triton.cudagraphs)
 
 
 def reset_inductor() -> None:
@@ -397,6 +400,11 @@ def symbol_values(number: Any) -> list[float]:
     """The value in this call of each symbol in a symbolic number."""
     values = number.node.shape_env.backed_var_to_val
     return [float(values[symbol]) for symbol in number.node.expr.free_symbols]
+
+
+def size_in_this_call(size: Any) -> int | None:
+    """It adds no guard. A size that depends on data has none."""
+    return size if isinstance(size, int) else size.node.hint
 
 
 def is_plain_fake(value: object) -> bool:
