@@ -1,4 +1,5 @@
-// A compiled kernel: Triton's is launched through the CUDA driver, and CuTe's through TVM FFI.
+// A compiled kernel: Triton's is launched through the CUDA driver, CuTe's through TVM FFI, and the
+// CPU's is a plain function.
 #pragma once
 
 #include <c10/core/DeviceGuard.h>
@@ -48,6 +49,16 @@ struct RawKernel {
     LaunchAttribute overlap{/*PROGRAMMATIC_STREAM_SERIALIZATION*/ 6, {1}};
     const LaunchConfig config{grid, {threads, 1, 1}, shared_bytes, stream, &overlap, overlapped};
     return launch_kernel(&config, function, pointers.data(), nullptr) == 0;
+  }
+};
+
+// As its namesake in fused_act/backends/cpp/cpu_launch.py.
+struct HostKernel {
+  int (*function)(const int64_t* addresses, const int64_t* words);
+
+  // False if it lacks the memory for its partial sums.
+  bool launch(const Words& words, size_t addresses) const {
+    return function(words.data(), words.data() + addresses) == 0;
   }
 };
 

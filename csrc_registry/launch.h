@@ -57,7 +57,7 @@ struct Grid {
 };
 
 struct Step {
-  std::variant<RawKernel, FfiKernel> kernel;
+  std::variant<RawKernel, FfiKernel, HostKernel> kernel;
   // Each address: a position among the inputs, the outputs and the scratch, and a byte offset.
   std::vector<std::pair<size_t, int64_t>> places;
   std::vector<Extent> words;
@@ -70,6 +70,7 @@ struct Step {
     if (const auto* raw = std::get_if<RawKernel>(&kernel)) {
       return raw->launch(stream, grid.programs(rows), all);
     }
+    if (const auto* host = std::get_if<HostKernel>(&kernel)) return host->launch(all, places.size());
     return std::get<FfiKernel>(kernel).launch(stream, all, places.size());
   }
 };

@@ -59,13 +59,16 @@ Pointer read_address(py::handle owner, const char* name) {
   return reinterpret_cast<Pointer>(owner.attr(name).cast<uintptr_t>());
 }
 
-inline std::variant<RawKernel, FfiKernel> read_kernel(py::handle kernel) {
+inline decltype(Step::kernel) read_kernel(py::handle kernel) {
   void* function = read_address<void*>(kernel, "function");
   if (py::hasattr(kernel, "launch_kernel")) {
     return RawKernel{read_address<LaunchKernel>(kernel, "launch_kernel"), function,
                      kernel.attr("threads").cast<unsigned>(),
                      kernel.attr("shared_bytes").cast<unsigned>(),
                      kernel.attr("overlapped").cast<bool>()};
+  }
+  if (!py::hasattr(kernel, "call")) {
+    return HostKernel{reinterpret_cast<decltype(HostKernel::function)>(function)};
   }
   FfiKernel ffi{read_address<decltype(FfiKernel::call)>(kernel, "call"),
                 read_address<decltype(FfiKernel::release)>(kernel, "release"),

@@ -12,11 +12,11 @@ from torch import Tensor, nn
 from fused_act.ops.definition import Bound, Op
 
 @contextmanager
-def backend(name: Literal["auto", "triton", "cute", "torch"]) -> Generator[None]:
+def backend(name: Literal["auto", "triton", "cute", "cpp", "torch"]) -> Generator[None]:
     """Selects the back end of this thread's calls that name none, and of their backward passes.
 
-    ``name`` is ``"auto"``, ``"triton"``, ``"cute"`` or ``"torch"``. Any but ``"auto"`` raises on a
-    call that it cannot serve.
+    ``name`` is ``"auto"``, ``"triton"``, ``"cute"``, ``"cpp"`` or ``"torch"``. Any but ``"auto"``
+    raises on a call that it cannot serve.
     """
 
 class _SigmoidOp(Op):
@@ -27,7 +27,7 @@ class _SigmoidOp(Op):
         bias: Tensor | None = None,
         row_scale: Tensor | None = None,
         precision: Literal["accurate", "fast"] = "accurate",
-        backend: Literal["auto", "triton", "cute", "torch"] | None = None,
+        backend: Literal["auto", "triton", "cute", "cpp", "torch"] | None = None,
     ) -> Tensor:
         """The logistic function σ(x) = 1 / (1 + e⁻ˣ).
 
@@ -41,14 +41,14 @@ class _SigmoidOp(Op):
         self,
         *,
         precision: Literal["accurate", "fast"] = "accurate",
-        backend: Literal["auto", "triton", "cute", "torch"] | None = None,
+        backend: Literal["auto", "triton", "cute", "cpp", "torch"] | None = None,
     ) -> Bound:
         """Returns this op with some of its options set, to call or to pass as ``activation=``."""
     def module(
         self,
         *,
         precision: Literal["accurate", "fast"] = "accurate",
-        backend: Literal["auto", "triton", "cute", "torch"] | None = None,
+        backend: Literal["auto", "triton", "cute", "cpp", "torch"] | None = None,
     ) -> nn.Module:
         """Returns a layer that calls this op with these parameters and options.
 
@@ -66,7 +66,7 @@ class _TanhOp(Op):
         bias: Tensor | None = None,
         row_scale: Tensor | None = None,
         precision: Literal["accurate", "fast"] = "accurate",
-        backend: Literal["auto", "triton", "cute", "torch"] | None = None,
+        backend: Literal["auto", "triton", "cute", "cpp", "torch"] | None = None,
     ) -> Tensor:
         """The hyperbolic tangent.
 
@@ -80,14 +80,14 @@ class _TanhOp(Op):
         self,
         *,
         precision: Literal["accurate", "fast"] = "accurate",
-        backend: Literal["auto", "triton", "cute", "torch"] | None = None,
+        backend: Literal["auto", "triton", "cute", "cpp", "torch"] | None = None,
     ) -> Bound:
         """Returns this op with some of its options set, to call or to pass as ``activation=``."""
     def module(
         self,
         *,
         precision: Literal["accurate", "fast"] = "accurate",
-        backend: Literal["auto", "triton", "cute", "torch"] | None = None,
+        backend: Literal["auto", "triton", "cute", "cpp", "torch"] | None = None,
     ) -> nn.Module:
         """Returns a layer that calls this op with these parameters and options.
 
@@ -105,7 +105,7 @@ class _ReluOp(Op):
         bias: Tensor | None = None,
         row_scale: Tensor | None = None,
         precision: Literal["accurate", "fast"] = "accurate",
-        backend: Literal["auto", "triton", "cute", "torch"] | None = None,
+        backend: Literal["auto", "triton", "cute", "cpp", "torch"] | None = None,
     ) -> Tensor:
         """max(x, 0).
 
@@ -119,14 +119,14 @@ class _ReluOp(Op):
         self,
         *,
         precision: Literal["accurate", "fast"] = "accurate",
-        backend: Literal["auto", "triton", "cute", "torch"] | None = None,
+        backend: Literal["auto", "triton", "cute", "cpp", "torch"] | None = None,
     ) -> Bound:
         """Returns this op with some of its options set, to call or to pass as ``activation=``."""
     def module(
         self,
         *,
         precision: Literal["accurate", "fast"] = "accurate",
-        backend: Literal["auto", "triton", "cute", "torch"] | None = None,
+        backend: Literal["auto", "triton", "cute", "cpp", "torch"] | None = None,
     ) -> nn.Module:
         """Returns a layer that calls this op with these parameters and options.
 
@@ -144,7 +144,7 @@ class _ReluSqOp(Op):
         bias: Tensor | None = None,
         row_scale: Tensor | None = None,
         precision: Literal["accurate", "fast"] = "accurate",
-        backend: Literal["auto", "triton", "cute", "torch"] | None = None,
+        backend: Literal["auto", "triton", "cute", "cpp", "torch"] | None = None,
     ) -> Tensor:
         """max(x, 0)·x.
 
@@ -158,14 +158,14 @@ class _ReluSqOp(Op):
         self,
         *,
         precision: Literal["accurate", "fast"] = "accurate",
-        backend: Literal["auto", "triton", "cute", "torch"] | None = None,
+        backend: Literal["auto", "triton", "cute", "cpp", "torch"] | None = None,
     ) -> Bound:
         """Returns this op with some of its options set, to call or to pass as ``activation=``."""
     def module(
         self,
         *,
         precision: Literal["accurate", "fast"] = "accurate",
-        backend: Literal["auto", "triton", "cute", "torch"] | None = None,
+        backend: Literal["auto", "triton", "cute", "cpp", "torch"] | None = None,
     ) -> nn.Module:
         """Returns a layer that calls this op with these parameters and options.
 
@@ -183,7 +183,7 @@ class _SiluOp(Op):
         bias: Tensor | None = None,
         row_scale: Tensor | None = None,
         precision: Literal["accurate", "fast"] = "accurate",
-        backend: Literal["auto", "triton", "cute", "torch"] | None = None,
+        backend: Literal["auto", "triton", "cute", "cpp", "torch"] | None = None,
     ) -> Tensor:
         """x·σ(x).
 
@@ -197,14 +197,14 @@ class _SiluOp(Op):
         self,
         *,
         precision: Literal["accurate", "fast"] = "accurate",
-        backend: Literal["auto", "triton", "cute", "torch"] | None = None,
+        backend: Literal["auto", "triton", "cute", "cpp", "torch"] | None = None,
     ) -> Bound:
         """Returns this op with some of its options set, to call or to pass as ``activation=``."""
     def module(
         self,
         *,
         precision: Literal["accurate", "fast"] = "accurate",
-        backend: Literal["auto", "triton", "cute", "torch"] | None = None,
+        backend: Literal["auto", "triton", "cute", "cpp", "torch"] | None = None,
     ) -> nn.Module:
         """Returns a layer that calls this op with these parameters and options.
 
@@ -223,7 +223,7 @@ class _GeluOp(Op):
         row_scale: Tensor | None = None,
         approximate: Literal["none", "tanh"] = "none",
         precision: Literal["accurate", "fast"] = "accurate",
-        backend: Literal["auto", "triton", "cute", "torch"] | None = None,
+        backend: Literal["auto", "triton", "cute", "cpp", "torch"] | None = None,
     ) -> Tensor:
         """x·Φ(x), or its tanh approximation.
 
@@ -238,7 +238,7 @@ class _GeluOp(Op):
         *,
         approximate: Literal["none", "tanh"] = "none",
         precision: Literal["accurate", "fast"] = "accurate",
-        backend: Literal["auto", "triton", "cute", "torch"] | None = None,
+        backend: Literal["auto", "triton", "cute", "cpp", "torch"] | None = None,
     ) -> Bound:
         """Returns this op with some of its options set, to call or to pass as ``activation=``."""
     def module(
@@ -246,7 +246,7 @@ class _GeluOp(Op):
         *,
         approximate: Literal["none", "tanh"] = "none",
         precision: Literal["accurate", "fast"] = "accurate",
-        backend: Literal["auto", "triton", "cute", "torch"] | None = None,
+        backend: Literal["auto", "triton", "cute", "cpp", "torch"] | None = None,
     ) -> nn.Module:
         """Returns a layer that calls this op with these parameters and options.
 
@@ -264,7 +264,7 @@ class _QuickGeluOp(Op):
         bias: Tensor | None = None,
         row_scale: Tensor | None = None,
         precision: Literal["accurate", "fast"] = "accurate",
-        backend: Literal["auto", "triton", "cute", "torch"] | None = None,
+        backend: Literal["auto", "triton", "cute", "cpp", "torch"] | None = None,
     ) -> Tensor:
         """x·σ(1.702x).
 
@@ -278,14 +278,14 @@ class _QuickGeluOp(Op):
         self,
         *,
         precision: Literal["accurate", "fast"] = "accurate",
-        backend: Literal["auto", "triton", "cute", "torch"] | None = None,
+        backend: Literal["auto", "triton", "cute", "cpp", "torch"] | None = None,
     ) -> Bound:
         """Returns this op with some of its options set, to call or to pass as ``activation=``."""
     def module(
         self,
         *,
         precision: Literal["accurate", "fast"] = "accurate",
-        backend: Literal["auto", "triton", "cute", "torch"] | None = None,
+        backend: Literal["auto", "triton", "cute", "cpp", "torch"] | None = None,
     ) -> nn.Module:
         """Returns a layer that calls this op with these parameters and options.
 
@@ -305,7 +305,7 @@ class _SoftplusOp(Op):
         beta: float = 1.0,
         threshold: float = 20.0,
         precision: Literal["accurate", "fast"] = "accurate",
-        backend: Literal["auto", "triton", "cute", "torch"] | None = None,
+        backend: Literal["auto", "triton", "cute", "cpp", "torch"] | None = None,
     ) -> Tensor:
         """log(1 + exp(beta·x)) / beta, and x itself where beta·x > threshold.
 
@@ -321,7 +321,7 @@ class _SoftplusOp(Op):
         beta: float = 1.0,
         threshold: float = 20.0,
         precision: Literal["accurate", "fast"] = "accurate",
-        backend: Literal["auto", "triton", "cute", "torch"] | None = None,
+        backend: Literal["auto", "triton", "cute", "cpp", "torch"] | None = None,
     ) -> Bound:
         """Returns this op with some of its options set, to call or to pass as ``activation=``."""
     def module(
@@ -330,7 +330,7 @@ class _SoftplusOp(Op):
         beta: float = 1.0,
         threshold: float = 20.0,
         precision: Literal["accurate", "fast"] = "accurate",
-        backend: Literal["auto", "triton", "cute", "torch"] | None = None,
+        backend: Literal["auto", "triton", "cute", "cpp", "torch"] | None = None,
     ) -> nn.Module:
         """Returns a layer that calls this op with these parameters and options.
 
@@ -348,7 +348,7 @@ class _MishOp(Op):
         bias: Tensor | None = None,
         row_scale: Tensor | None = None,
         precision: Literal["accurate", "fast"] = "accurate",
-        backend: Literal["auto", "triton", "cute", "torch"] | None = None,
+        backend: Literal["auto", "triton", "cute", "cpp", "torch"] | None = None,
     ) -> Tensor:
         """x·tanh(softplus x).
 
@@ -362,14 +362,14 @@ class _MishOp(Op):
         self,
         *,
         precision: Literal["accurate", "fast"] = "accurate",
-        backend: Literal["auto", "triton", "cute", "torch"] | None = None,
+        backend: Literal["auto", "triton", "cute", "cpp", "torch"] | None = None,
     ) -> Bound:
         """Returns this op with some of its options set, to call or to pass as ``activation=``."""
     def module(
         self,
         *,
         precision: Literal["accurate", "fast"] = "accurate",
-        backend: Literal["auto", "triton", "cute", "torch"] | None = None,
+        backend: Literal["auto", "triton", "cute", "cpp", "torch"] | None = None,
     ) -> nn.Module:
         """Returns a layer that calls this op with these parameters and options.
 
@@ -388,7 +388,7 @@ class _SoftcapOp(Op):
         row_scale: Tensor | None = None,
         cap: float,
         precision: Literal["accurate", "fast"] = "accurate",
-        backend: Literal["auto", "triton", "cute", "torch"] | None = None,
+        backend: Literal["auto", "triton", "cute", "cpp", "torch"] | None = None,
     ) -> Tensor:
         """cap·tanh(x / cap).
 
@@ -403,7 +403,7 @@ class _SoftcapOp(Op):
         *,
         cap: float,
         precision: Literal["accurate", "fast"] = "accurate",
-        backend: Literal["auto", "triton", "cute", "torch"] | None = None,
+        backend: Literal["auto", "triton", "cute", "cpp", "torch"] | None = None,
     ) -> Bound:
         """Returns this op with some of its options set, to call or to pass as ``activation=``."""
     def module(
@@ -411,7 +411,7 @@ class _SoftcapOp(Op):
         *,
         cap: float,
         precision: Literal["accurate", "fast"] = "accurate",
-        backend: Literal["auto", "triton", "cute", "torch"] | None = None,
+        backend: Literal["auto", "triton", "cute", "cpp", "torch"] | None = None,
     ) -> nn.Module:
         """Returns a layer that calls this op with these parameters and options.
 
@@ -430,7 +430,7 @@ class _LogaddexpOp(Op):
         bias: Tensor | None = None,
         row_scale: Tensor | None = None,
         precision: Literal["accurate", "fast"] = "accurate",
-        backend: Literal["auto", "triton", "cute", "torch"] | None = None,
+        backend: Literal["auto", "triton", "cute", "cpp", "torch"] | None = None,
     ) -> Tensor:
         """log(eᵃ + eᵇ) of its two inputs.
 
@@ -444,14 +444,14 @@ class _LogaddexpOp(Op):
         self,
         *,
         precision: Literal["accurate", "fast"] = "accurate",
-        backend: Literal["auto", "triton", "cute", "torch"] | None = None,
+        backend: Literal["auto", "triton", "cute", "cpp", "torch"] | None = None,
     ) -> Bound:
         """Returns this op with some of its options set, to call or to pass as ``activation=``."""
     def module(
         self,
         *,
         precision: Literal["accurate", "fast"] = "accurate",
-        backend: Literal["auto", "triton", "cute", "torch"] | None = None,
+        backend: Literal["auto", "triton", "cute", "cpp", "torch"] | None = None,
     ) -> nn.Module:
         """Returns a layer that calls this op with these parameters and options.
 
@@ -472,7 +472,7 @@ class _SwigluOp(Op):
         limit: float | None = None,
         layout: Literal["gate_up", "up_gate", "interleaved"] = "gate_up",
         precision: Literal["accurate", "fast"] = "accurate",
-        backend: Literal["auto", "triton", "cute", "torch"] | None = None,
+        backend: Literal["auto", "triton", "cute", "cpp", "torch"] | None = None,
     ) -> Tensor:
         """silu(g)·u, with g = min(gate, limit) and u = clamp(up, −limit, limit).
 
@@ -489,7 +489,7 @@ class _SwigluOp(Op):
         limit: float | None = None,
         layout: Literal["gate_up", "up_gate", "interleaved"] = "gate_up",
         precision: Literal["accurate", "fast"] = "accurate",
-        backend: Literal["auto", "triton", "cute", "torch"] | None = None,
+        backend: Literal["auto", "triton", "cute", "cpp", "torch"] | None = None,
     ) -> Bound:
         """Returns this op with some of its options set, to call or to pass as ``activation=``."""
     def module(
@@ -498,7 +498,7 @@ class _SwigluOp(Op):
         limit: float | None = None,
         layout: Literal["gate_up", "up_gate", "interleaved"] = "gate_up",
         precision: Literal["accurate", "fast"] = "accurate",
-        backend: Literal["auto", "triton", "cute", "torch"] | None = None,
+        backend: Literal["auto", "triton", "cute", "cpp", "torch"] | None = None,
     ) -> nn.Module:
         """Returns a layer that calls this op with these parameters and options.
 
@@ -520,7 +520,7 @@ class _SwigluOaiOp(Op):
         limit: float | None = None,
         layout: Literal["gate_up", "up_gate", "interleaved"] = "gate_up",
         precision: Literal["accurate", "fast"] = "accurate",
-        backend: Literal["auto", "triton", "cute", "torch"] | None = None,
+        backend: Literal["auto", "triton", "cute", "cpp", "torch"] | None = None,
     ) -> Tensor:
         """g·σ(alpha·g)·(u + 1), with g and u limited as in swiglu. gpt-oss uses limit=7.
 
@@ -538,7 +538,7 @@ class _SwigluOaiOp(Op):
         limit: float | None = None,
         layout: Literal["gate_up", "up_gate", "interleaved"] = "gate_up",
         precision: Literal["accurate", "fast"] = "accurate",
-        backend: Literal["auto", "triton", "cute", "torch"] | None = None,
+        backend: Literal["auto", "triton", "cute", "cpp", "torch"] | None = None,
     ) -> Bound:
         """Returns this op with some of its options set, to call or to pass as ``activation=``."""
     def module(
@@ -548,7 +548,7 @@ class _SwigluOaiOp(Op):
         limit: float | None = None,
         layout: Literal["gate_up", "up_gate", "interleaved"] = "gate_up",
         precision: Literal["accurate", "fast"] = "accurate",
-        backend: Literal["auto", "triton", "cute", "torch"] | None = None,
+        backend: Literal["auto", "triton", "cute", "cpp", "torch"] | None = None,
     ) -> nn.Module:
         """Returns a layer that calls this op with these parameters and options.
 
@@ -569,7 +569,7 @@ class _GegluOp(Op):
         approximate: Literal["none", "tanh"] = "tanh",
         layout: Literal["gate_up", "up_gate", "interleaved"] = "gate_up",
         precision: Literal["accurate", "fast"] = "accurate",
-        backend: Literal["auto", "triton", "cute", "torch"] | None = None,
+        backend: Literal["auto", "triton", "cute", "cpp", "torch"] | None = None,
     ) -> Tensor:
         """gelu(gate)·up.
 
@@ -586,7 +586,7 @@ class _GegluOp(Op):
         approximate: Literal["none", "tanh"] = "tanh",
         layout: Literal["gate_up", "up_gate", "interleaved"] = "gate_up",
         precision: Literal["accurate", "fast"] = "accurate",
-        backend: Literal["auto", "triton", "cute", "torch"] | None = None,
+        backend: Literal["auto", "triton", "cute", "cpp", "torch"] | None = None,
     ) -> Bound:
         """Returns this op with some of its options set, to call or to pass as ``activation=``."""
     def module(
@@ -595,7 +595,7 @@ class _GegluOp(Op):
         approximate: Literal["none", "tanh"] = "tanh",
         layout: Literal["gate_up", "up_gate", "interleaved"] = "gate_up",
         precision: Literal["accurate", "fast"] = "accurate",
-        backend: Literal["auto", "triton", "cute", "torch"] | None = None,
+        backend: Literal["auto", "triton", "cute", "cpp", "torch"] | None = None,
     ) -> nn.Module:
         """Returns a layer that calls this op with these parameters and options.
 
@@ -615,7 +615,7 @@ class _RegluOp(Op):
         row_scale: Tensor | None = None,
         layout: Literal["gate_up", "up_gate", "interleaved"] = "gate_up",
         precision: Literal["accurate", "fast"] = "accurate",
-        backend: Literal["auto", "triton", "cute", "torch"] | None = None,
+        backend: Literal["auto", "triton", "cute", "cpp", "torch"] | None = None,
     ) -> Tensor:
         """max(gate, 0)·up.
 
@@ -631,7 +631,7 @@ class _RegluOp(Op):
         *,
         layout: Literal["gate_up", "up_gate", "interleaved"] = "gate_up",
         precision: Literal["accurate", "fast"] = "accurate",
-        backend: Literal["auto", "triton", "cute", "torch"] | None = None,
+        backend: Literal["auto", "triton", "cute", "cpp", "torch"] | None = None,
     ) -> Bound:
         """Returns this op with some of its options set, to call or to pass as ``activation=``."""
     def module(
@@ -639,7 +639,7 @@ class _RegluOp(Op):
         *,
         layout: Literal["gate_up", "up_gate", "interleaved"] = "gate_up",
         precision: Literal["accurate", "fast"] = "accurate",
-        backend: Literal["auto", "triton", "cute", "torch"] | None = None,
+        backend: Literal["auto", "triton", "cute", "cpp", "torch"] | None = None,
     ) -> nn.Module:
         """Returns a layer that calls this op with these parameters and options.
 
@@ -659,7 +659,7 @@ class _GluOp(Op):
         row_scale: Tensor | None = None,
         layout: Literal["gate_up", "up_gate", "interleaved"] = "up_gate",
         precision: Literal["accurate", "fast"] = "accurate",
-        backend: Literal["auto", "triton", "cute", "torch"] | None = None,
+        backend: Literal["auto", "triton", "cute", "cpp", "torch"] | None = None,
     ) -> Tensor:
         """σ(gate)·up. Packed input has the gate second, as in torch.nn.functional.glu.
 
@@ -675,7 +675,7 @@ class _GluOp(Op):
         *,
         layout: Literal["gate_up", "up_gate", "interleaved"] = "up_gate",
         precision: Literal["accurate", "fast"] = "accurate",
-        backend: Literal["auto", "triton", "cute", "torch"] | None = None,
+        backend: Literal["auto", "triton", "cute", "cpp", "torch"] | None = None,
     ) -> Bound:
         """Returns this op with some of its options set, to call or to pass as ``activation=``."""
     def module(
@@ -683,7 +683,7 @@ class _GluOp(Op):
         *,
         layout: Literal["gate_up", "up_gate", "interleaved"] = "up_gate",
         precision: Literal["accurate", "fast"] = "accurate",
-        backend: Literal["auto", "triton", "cute", "torch"] | None = None,
+        backend: Literal["auto", "triton", "cute", "cpp", "torch"] | None = None,
     ) -> nn.Module:
         """Returns a layer that calls this op with these parameters and options.
 

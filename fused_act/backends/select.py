@@ -23,11 +23,12 @@ from fused_act.backends.problems import (
 )
 from fused_act.internals.cpython import environment_test
 
-# In the order of preference. The two pointwise kernels are equally fast, and Triton's also keeps
+# In the order of preference. The GPU's two pointwise kernels are equally fast, and Triton's also keeps
 # that speed at odd sizes. Each module has a function ``candidates(problem)``.
-_MODULES = {"triton": "triton", "cute": "cute", "torch": "aten"}
-_TITLES = {"triton": "Triton", "cute": "the CuTe DSL"}
-_DRIVERS = {"triton": "triton.driver", "cute": "cute.dsl"}
+_MODULES = {"triton": "triton", "cute": "cute", "cpp": "cpp", "torch": "aten"}
+_TITLES = {"triton": "Triton", "cute": "the CuTe DSL", "cpp": "its C++ kernels"}
+_DRIVERS = {"triton": "triton.driver", "cute": "cute.dsl", "cpp": "cpp.toolchain"}
+_GPU_BACKENDS = ("triton", "cute")
 BACKEND_NAMES = ("auto", *_MODULES)
 VARIABLE = "FUSED_ACT_BACKEND"
 _variable_is_set = environment_test(VARIABLE)
@@ -51,8 +52,8 @@ def _check_name(name: str, source: str) -> None:
 def backend(name: str) -> Iterator[None]:
     """Selects the back end of this thread's calls that name none, and of their backward passes.
 
-    ``name`` is ``"auto"``, ``"triton"``, ``"cute"`` or ``"torch"``. Any but ``"auto"`` raises on a
-    call that it cannot serve.
+    ``name`` is ``"auto"``, ``"triton"``, ``"cute"``, ``"cpp"`` or ``"torch"``. Any but ``"auto"``
+    raises on a call that it cannot serve.
     """
     _check_name(name, "fused_act.backend: the name")
     previous, scope.backend = scope.backend, name
@@ -84,6 +85,8 @@ def _try_out(name: str, device: torch.device) -> str | None:
         return None
     if name == "triton" and device.type != "cuda":
         return f"it needs a CUDA or ROCm GPU, and the device is {device}"
+    if name == "cpp" and device.type != "cpu":
+        return f"it needs the CPU, and the device is {device}"
     if name == "cute":
         if devices.capability_of(device) < 80:
             return f"it needs an NVIDIA GPU of compute capability 8.0 or newer, and {device} is not"
@@ -102,9 +105,18 @@ def _try_out(name: str, device: torch.device) -> str | None:
     return None
 
 
+def has_kernels(device: torch.device) -> bool:
+    """False where "auto" would leave every op to ATen, which is slower than PyTorch's own code."""
+    kind = device.type
+    for name in ("cpp",) if kind == "cpu" else _GPU_BACKENDS:
+        if not why_unavailable(name, device):
+            return True
+    return kind == "meta" or ambient_backend() != "auto"
+
+
 def _why_not(name: str, problem: PointwiseProblem) -> str | None:
     reason = why_unavailable(name, problem.device)
-    if not reason and name != "torch" and (function := problem.math.lacking(name)):
+    if not reason and name in _GPU_BACKENDS and (function := problem.math.lacking(name)):
         return f"{_TITLES[name]} has no {function}"
     return reason
 
@@ -167,7 +179,7 @@ def has_fused_gemms(device: torch.device, dtype: torch.dtype) -> bool:
     """Whether ``choose_gemm`` may take a kernel at some size, under the ambient back end."""
     if (requested := ambient_backend()) == "auto":
         return dtype.itemsize == 2 and devices.capability_of(device) == 90
-    return requested != "torch"
+    return requested in _GPU_BACKENDS
 
 
 def _routes_in_kernels(requested: str, problem: PointwiseProblem, groups: int) -> bool:

@@ -60,12 +60,44 @@ class Tiling:
         return Grid(self.sizes[-1], height, self.columns, self.rows)
 
 
-def tile(problem: PointwiseProblem, inputs: Tensors, outputs: Tensors) -> Tiling:
+class Merged(NamedTuple):
+    """A call's dimensions, joined where all tensors allow it. The last is a row."""
+
+    sizes: list[int]
+    views: list[View]
+    transposed: bool
+
+
+def in_memory_order(problem: PointwiseProblem, inputs: Tensors, outputs: Tensors) -> Merged:
     """Follows the first output's order in memory, and makes rows as long as it can."""
     views = _views(problem, inputs, outputs, [Role(role.packed) for role in problem.output_roles])
     order = _memory_order(views[len(inputs)], len(problem.shape))
     sizes, views = _merge_dimensions(problem.shape, views, order)
-    transposed = any(map(_is_transposed, views))
+    return Merged(sizes, views, any(map(_is_transposed, views)))
+
+
+def in_rows(
+    problem: PointwiseProblem,
+    inputs: Tensors,
+    outputs: Tensors,
+    roles: Sequence[Role],
+    in_order: bool = True,
+) -> Merged:
+    """Keeps the rows as they are, for a kernel that reduces along or across them.
+
+    Unless they must be ``in_order``, it takes them as the first input has them in memory.
+    """
+    views, dims = _views(problem, inputs, outputs, roles), len(problem.shape) - 1
+    transposed = not in_order and _is_transposed(views[0])
+    order = _memory_order(views[0], dims) if transposed else range(dims)
+    row_sizes, merged = _merge_dimensions(problem.shape, views, order)
+    steps = [view.strides[-1] if problem.shape[-1] > 1 else 1 for view in views]
+    views = [View(view.starts, (*view.strides, step)) for view, step in zip(merged, steps)]
+    return Merged([*row_sizes, problem.shape[-1]], views, transposed)
+
+
+def tile(problem: PointwiseProblem, inputs: Tensors, outputs: Tensors) -> Tiling:
+    sizes, views, transposed = in_memory_order(problem, inputs, outputs)
     elements, threads = _bucket(math.prod(sizes), _bytes_read(problem, inputs))
     if len(sizes) == 1:
         columns = elements
@@ -85,19 +117,10 @@ def tile_rows(
     columns: int,
     in_order: bool = True,
 ) -> Tiling:
-    """Keeps the rows as they are, for a kernel that reduces along or across them.
-
-    Unless they must be ``in_order``, it takes them as the first input has them in memory.
-    """
-    views, dims = _views(problem, inputs, outputs, roles), len(problem.shape) - 1
-    transposed = not in_order and _is_transposed(views[0])
-    order = _memory_order(views[0], dims) if transposed else range(dims)
-    row_sizes, merged = _merge_dimensions(problem.shape, views, order)
-    steps = [view.strides[-1] if problem.shape[-1] > 1 else 1 for view in views]
-    views = [View(view.starts, (*view.strides, step)) for view, step in zip(merged, steps)]
+    sizes, views, transposed = in_rows(problem, inputs, outputs, roles, in_order)
     if transposed:
         size = Bucket(_SECTOR * columns, min(256, max(size.threads, columns)))
-    return _tiling(views, [*row_sizes, problem.shape[-1]], size, columns, transposed)
+    return _tiling(views, sizes, size, columns, transposed)
 
 
 def _memory_order(view: View, dims: int) -> list[int]:

@@ -22,6 +22,8 @@ _TANH = (-0.33332598, 0.13313127, -0.05221223, 0.015613199)
 _EXPM1 = (0.49999836, 0.1666671, 0.041774195, 0.00833594)
 # (log1p(x) − x) / x² in powers of x, for |x| ≤ 0.125
 _LOG1P = (-0.49998727, 0.3333173, -0.25328046, 0.2032004)
+# erf(x) / x in powers of x², for |x| ≤ 1
+_ERF = (1.12837911, -0.37612325, 0.112801798, -0.0267113112, 0.0049175513, -0.000563142239)
 # erfc(x)·exp(x²) / t in powers of t = 1 / (1 + 27x/64), for 0 ≤ x ≤ 9.2, where erfc underflows
 _ERFC = (
     *(0.23786438, 0.24092375, 0.19375046, 0.2746632),
@@ -135,6 +137,11 @@ def tanh(x: Any) -> Any:
 def log1p(x: Any) -> Any:
     near_zero = x * (x * polynomial(_LOG1P, x) + 1)
     return torch.where(torch.abs(x) < 0.125, near_zero, log2_approx(1 + x) * math.log(2))
+
+
+def erf(x: Any) -> Any:
+    far = _copysign(1 - torch.erfc(torch.abs(x)), x)
+    return torch.where(torch.abs(x) < 1, x * polynomial(_ERF, x * x), far)
 
 
 def erfc(x: Any) -> Any:

@@ -1,4 +1,4 @@
-"""Rewrites a graph of primitives into those that a GPU back end spells directly."""
+"""Rewrites a graph of primitives into those that a back end spells directly."""
 
 import functools
 from collections.abc import Callable, Collection
@@ -18,10 +18,11 @@ _EXACT: dict[str, _Expansion] = {"div": div_rn, "reciprocal": functools.partial(
 
 
 class Target(NamedTuple):
-    capability: int  # NVIDIA's, as 90, or 0 for another GPU
+    capability: int  # NVIDIA's, as 90, or 0 for another device
     fast: bool = False
     fast_16_bit: bool = False
     shortcuts_for: torch.dtype | None = None  # the results' dtype, to take those of shortcuts.py
+    on_cpu: bool = False
 
     @classmethod
     def of(cls, capability: int, precision: str, dtype: torch.dtype) -> "Target":
@@ -33,7 +34,7 @@ class Target(NamedTuple):
             allowed = self.fast_16_bit if form.only_16_bit else self.fast
             if allowed and self.capability >= form.capability:
                 return form.expansion
-        return row.expansion
+        return (self.on_cpu and row.cpu_expansion) or row.expansion
 
 
 def steps_of(graph: Graph) -> dict[Node, Primitive]:

@@ -32,6 +32,9 @@ class Primitive:
     paired: str | None = None
     # The same function in terms of other primitives, shared by every back end.
     expansion: Callable[..., Proxy] | None = None
+    # The same for the CPU alone, whose C library would take one element at a time. Every row
+    # without an expansion has a function of its name in backends/cpp/functions.h.
+    cpu_expansion: Callable[..., Proxy] | None = None
     # Forms for precision="fast". The first that suits the GPU and the dtype is used.
     fast: tuple[Fast, ...] = ()
     # What runs it through ATen, if not the function of that name in torch.
@@ -92,7 +95,7 @@ def per_channel(weight: torch.Tensor) -> torch.Tensor:
     return weight
 
 
-_PLAIN = ("asin", "acos", "atan", "sinh", "cosh", "asinh", "acosh", "atanh", "erf", "rsqrt")
+_PLAIN = ("asin", "acos", "atan", "sinh", "cosh", "asinh", "acosh", "atanh", "rsqrt")
 
 PRIMITIVES = {
     "add": Primitive("{0} + {1}", _math("add"), paired="add_packed_f32x2", takes="ff"),
@@ -130,6 +133,7 @@ PRIMITIVES = {
     **{name: _library(name, name) for name in _PLAIN},
     "sigmoid": Primitive(expansion=expansions.sigmoid, fast=(Fast(expansions.fast_sigmoid, 75),)),
     "tanh": Primitive(expansion=expansions.tanh, fast=(Fast(expansions.tanh_approx, 75),)),
+    "erf": _library("erf", "erf", cpu_expansion=expansions.erf),
     "erfc": Primitive(expansion=expansions.erfc),
     "erfcx": _library("erfcx", None, aten=torch.special.erfcx),
     "erfinv": _library("erfinv", None),
@@ -173,7 +177,7 @@ PRIMITIVES = {
     "per_channel": Primitive(
         "{0}", lambda _, x: x, inductor="identity", aten=per_channel, internal=True
     ),
-    # lgamma's derivative. No GPU library has it, so that backward runs through ATen.
+    # lgamma's derivative. No GPU library has it, so there that backward runs through ATen.
     "digamma": Primitive(internal=True),
     "div_rn": Primitive(
         "tl.div_rn({0}, {1})", _math("div"), "div.rn.f32", "truediv", takes="ff", internal=True

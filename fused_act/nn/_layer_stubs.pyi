@@ -15,12 +15,12 @@ class Sigmoid(Layer):
     """
 
     precision: Literal["accurate", "fast"]
-    backend: Literal["auto", "triton", "cute", "torch"] | None
+    backend: Literal["auto", "triton", "cute", "cpp", "torch"] | None
     def __init__(
         self,
         *,
         precision: Literal["accurate", "fast"] = "accurate",
-        backend: Literal["auto", "triton", "cute", "torch"] | None = None,
+        backend: Literal["auto", "triton", "cute", "cpp", "torch"] | None = None,
     ) -> None: ...
     def forward(self, input: Tensor) -> Tensor: ...
 
@@ -33,12 +33,12 @@ class Tanh(Layer):
     """
 
     precision: Literal["accurate", "fast"]
-    backend: Literal["auto", "triton", "cute", "torch"] | None
+    backend: Literal["auto", "triton", "cute", "cpp", "torch"] | None
     def __init__(
         self,
         *,
         precision: Literal["accurate", "fast"] = "accurate",
-        backend: Literal["auto", "triton", "cute", "torch"] | None = None,
+        backend: Literal["auto", "triton", "cute", "cpp", "torch"] | None = None,
     ) -> None: ...
     def forward(self, input: Tensor) -> Tensor: ...
 
@@ -52,13 +52,13 @@ class ReLU(Layer):
 
     inplace: bool
     precision: Literal["accurate", "fast"]
-    backend: Literal["auto", "triton", "cute", "torch"] | None
+    backend: Literal["auto", "triton", "cute", "cpp", "torch"] | None
     def __init__(
         self,
         inplace: bool = False,
         *,
         precision: Literal["accurate", "fast"] = "accurate",
-        backend: Literal["auto", "triton", "cute", "torch"] | None = None,
+        backend: Literal["auto", "triton", "cute", "cpp", "torch"] | None = None,
     ) -> None: ...
     def forward(self, input: Tensor) -> Tensor: ...
 
@@ -71,12 +71,12 @@ class ReLUSq(Layer):
     """
 
     precision: Literal["accurate", "fast"]
-    backend: Literal["auto", "triton", "cute", "torch"] | None
+    backend: Literal["auto", "triton", "cute", "cpp", "torch"] | None
     def __init__(
         self,
         *,
         precision: Literal["accurate", "fast"] = "accurate",
-        backend: Literal["auto", "triton", "cute", "torch"] | None = None,
+        backend: Literal["auto", "triton", "cute", "cpp", "torch"] | None = None,
     ) -> None: ...
     def forward(self, input: Tensor) -> Tensor: ...
 
@@ -90,13 +90,13 @@ class SiLU(Layer):
 
     inplace: bool
     precision: Literal["accurate", "fast"]
-    backend: Literal["auto", "triton", "cute", "torch"] | None
+    backend: Literal["auto", "triton", "cute", "cpp", "torch"] | None
     def __init__(
         self,
         inplace: bool = False,
         *,
         precision: Literal["accurate", "fast"] = "accurate",
-        backend: Literal["auto", "triton", "cute", "torch"] | None = None,
+        backend: Literal["auto", "triton", "cute", "cpp", "torch"] | None = None,
     ) -> None: ...
     def forward(self, input: Tensor) -> Tensor: ...
 
@@ -110,13 +110,13 @@ class GELU(Layer):
 
     approximate: Literal["none", "tanh"]
     precision: Literal["accurate", "fast"]
-    backend: Literal["auto", "triton", "cute", "torch"] | None
+    backend: Literal["auto", "triton", "cute", "cpp", "torch"] | None
     def __init__(
         self,
         approximate: Literal["none", "tanh"] = "none",
         *,
         precision: Literal["accurate", "fast"] = "accurate",
-        backend: Literal["auto", "triton", "cute", "torch"] | None = None,
+        backend: Literal["auto", "triton", "cute", "cpp", "torch"] | None = None,
     ) -> None: ...
     def forward(self, input: Tensor) -> Tensor: ...
 
@@ -129,12 +129,12 @@ class QuickGELU(Layer):
     """
 
     precision: Literal["accurate", "fast"]
-    backend: Literal["auto", "triton", "cute", "torch"] | None
+    backend: Literal["auto", "triton", "cute", "cpp", "torch"] | None
     def __init__(
         self,
         *,
         precision: Literal["accurate", "fast"] = "accurate",
-        backend: Literal["auto", "triton", "cute", "torch"] | None = None,
+        backend: Literal["auto", "triton", "cute", "cpp", "torch"] | None = None,
     ) -> None: ...
     def forward(self, input: Tensor) -> Tensor: ...
 
@@ -149,14 +149,14 @@ class Softplus(Layer):
     beta: float
     threshold: float
     precision: Literal["accurate", "fast"]
-    backend: Literal["auto", "triton", "cute", "torch"] | None
+    backend: Literal["auto", "triton", "cute", "cpp", "torch"] | None
     def __init__(
         self,
         beta: float = 1.0,
         threshold: float = 20.0,
         *,
         precision: Literal["accurate", "fast"] = "accurate",
-        backend: Literal["auto", "triton", "cute", "torch"] | None = None,
+        backend: Literal["auto", "triton", "cute", "cpp", "torch"] | None = None,
     ) -> None: ...
     def forward(self, input: Tensor) -> Tensor: ...
 
@@ -170,13 +170,13 @@ class Mish(Layer):
 
     inplace: bool
     precision: Literal["accurate", "fast"]
-    backend: Literal["auto", "triton", "cute", "torch"] | None
+    backend: Literal["auto", "triton", "cute", "cpp", "torch"] | None
     def __init__(
         self,
         inplace: bool = False,
         *,
         precision: Literal["accurate", "fast"] = "accurate",
-        backend: Literal["auto", "triton", "cute", "torch"] | None = None,
+        backend: Literal["auto", "triton", "cute", "cpp", "torch"] | None = None,
     ) -> None: ...
     def forward(self, input: Tensor) -> Tensor: ...
 
@@ -190,13 +190,13 @@ class Softcap(Layer):
 
     cap: float
     precision: Literal["accurate", "fast"]
-    backend: Literal["auto", "triton", "cute", "torch"] | None
+    backend: Literal["auto", "triton", "cute", "cpp", "torch"] | None
     def __init__(
         self,
         cap: float,
         *,
         precision: Literal["accurate", "fast"] = "accurate",
-        backend: Literal["auto", "triton", "cute", "torch"] | None = None,
+        backend: Literal["auto", "triton", "cute", "cpp", "torch"] | None = None,
     ) -> None: ...
     def forward(self, input: Tensor) -> Tensor: ...
 
@@ -209,12 +209,12 @@ class LogAddExp(Layer):
     """
 
     precision: Literal["accurate", "fast"]
-    backend: Literal["auto", "triton", "cute", "torch"] | None
+    backend: Literal["auto", "triton", "cute", "cpp", "torch"] | None
     def __init__(
         self,
         *,
         precision: Literal["accurate", "fast"] = "accurate",
-        backend: Literal["auto", "triton", "cute", "torch"] | None = None,
+        backend: Literal["auto", "triton", "cute", "cpp", "torch"] | None = None,
     ) -> None: ...
     def forward(self, input: Tensor, up: Tensor | None = None) -> Tensor: ...
 
@@ -230,14 +230,14 @@ class SwiGLU(Layer):
     limit: float | None
     layout: Literal["gate_up", "up_gate", "interleaved"]
     precision: Literal["accurate", "fast"]
-    backend: Literal["auto", "triton", "cute", "torch"] | None
+    backend: Literal["auto", "triton", "cute", "cpp", "torch"] | None
     def __init__(
         self,
         *,
         limit: float | None = None,
         layout: Literal["gate_up", "up_gate", "interleaved"] = "gate_up",
         precision: Literal["accurate", "fast"] = "accurate",
-        backend: Literal["auto", "triton", "cute", "torch"] | None = None,
+        backend: Literal["auto", "triton", "cute", "cpp", "torch"] | None = None,
     ) -> None: ...
     def forward(self, input: Tensor, up: Tensor | None = None) -> Tensor: ...
 
@@ -254,7 +254,7 @@ class SwiGLUOAI(Layer):
     limit: float | None
     layout: Literal["gate_up", "up_gate", "interleaved"]
     precision: Literal["accurate", "fast"]
-    backend: Literal["auto", "triton", "cute", "torch"] | None
+    backend: Literal["auto", "triton", "cute", "cpp", "torch"] | None
     def __init__(
         self,
         *,
@@ -262,7 +262,7 @@ class SwiGLUOAI(Layer):
         limit: float | None = None,
         layout: Literal["gate_up", "up_gate", "interleaved"] = "gate_up",
         precision: Literal["accurate", "fast"] = "accurate",
-        backend: Literal["auto", "triton", "cute", "torch"] | None = None,
+        backend: Literal["auto", "triton", "cute", "cpp", "torch"] | None = None,
     ) -> None: ...
     def forward(self, input: Tensor, up: Tensor | None = None) -> Tensor: ...
 
@@ -278,14 +278,14 @@ class GeGLU(Layer):
     approximate: Literal["none", "tanh"]
     layout: Literal["gate_up", "up_gate", "interleaved"]
     precision: Literal["accurate", "fast"]
-    backend: Literal["auto", "triton", "cute", "torch"] | None
+    backend: Literal["auto", "triton", "cute", "cpp", "torch"] | None
     def __init__(
         self,
         *,
         approximate: Literal["none", "tanh"] = "tanh",
         layout: Literal["gate_up", "up_gate", "interleaved"] = "gate_up",
         precision: Literal["accurate", "fast"] = "accurate",
-        backend: Literal["auto", "triton", "cute", "torch"] | None = None,
+        backend: Literal["auto", "triton", "cute", "cpp", "torch"] | None = None,
     ) -> None: ...
     def forward(self, input: Tensor, up: Tensor | None = None) -> Tensor: ...
 
@@ -300,13 +300,13 @@ class ReGLU(Layer):
 
     layout: Literal["gate_up", "up_gate", "interleaved"]
     precision: Literal["accurate", "fast"]
-    backend: Literal["auto", "triton", "cute", "torch"] | None
+    backend: Literal["auto", "triton", "cute", "cpp", "torch"] | None
     def __init__(
         self,
         *,
         layout: Literal["gate_up", "up_gate", "interleaved"] = "gate_up",
         precision: Literal["accurate", "fast"] = "accurate",
-        backend: Literal["auto", "triton", "cute", "torch"] | None = None,
+        backend: Literal["auto", "triton", "cute", "cpp", "torch"] | None = None,
     ) -> None: ...
     def forward(self, input: Tensor, up: Tensor | None = None) -> Tensor: ...
 
@@ -322,13 +322,13 @@ class GLU(Layer):
     dim: int
     layout: Literal["gate_up", "up_gate", "interleaved"]
     precision: Literal["accurate", "fast"]
-    backend: Literal["auto", "triton", "cute", "torch"] | None
+    backend: Literal["auto", "triton", "cute", "cpp", "torch"] | None
     def __init__(
         self,
         dim: int = -1,
         *,
         layout: Literal["gate_up", "up_gate", "interleaved"] = "up_gate",
         precision: Literal["accurate", "fast"] = "accurate",
-        backend: Literal["auto", "triton", "cute", "torch"] | None = None,
+        backend: Literal["auto", "triton", "cute", "cpp", "torch"] | None = None,
     ) -> None: ...
     def forward(self, input: Tensor, up: Tensor | None = None) -> Tensor: ...

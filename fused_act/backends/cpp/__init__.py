@@ -1,0 +1,14 @@
+"""The CPU's kernel: C++ that the system's compiler builds at an op's first call."""
+
+from collections.abc import Iterator
+from functools import partial
+
+from fused_act.backends.cpp import cpu_launch
+from fused_act.backends.problems import Candidate, PointwiseProblem, runner_for
+
+
+def candidates(problem: object) -> Iterator[Candidate]:
+    if isinstance(problem, PointwiseProblem):
+        recipe = partial(cpu_launch.recipe, problem)
+        prepare = partial(runner_for, recipe, problem.device)
+        yield Candidate(prepare, sums_gradients=cpu_launch.has_sums(problem), recipe=recipe)

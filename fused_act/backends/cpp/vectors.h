@@ -1,0 +1,140 @@
+// The machine's vector of floats, and how each dtype is loaded into it and stored from it.
+// These are the vector extensions of GCC and Clang. They need no header, and so compile at once.
+#pragma once
+
+#define INLINE inline __attribute__((always_inline))
+
+namespace fused_act {
+
+using int64 = __INT64_TYPE__;
+using uint16 = __UINT16_TYPE__;
+using uint32 = __UINT32_TYPE__;
+
+#if defined(__AVX512F__)
+constexpr int kLanes = 16;
+#elif defined(__AVX2__)
+constexpr int kLanes = 8;
+#else
+constexpr int kLanes = 4;
+#endif
+
+typedef float Floats __attribute__((vector_size(4 * kLanes)));
+typedef double Doubles __attribute__((vector_size(8 * kLanes)));
+typedef int Ints __attribute__((vector_size(4 * kLanes)));  // also a comparison's result: 0 or −1
+typedef uint32 Bits __attribute__((vector_size(4 * kLanes)));
+typedef uint16 Shorts __attribute__((vector_size(2 * kLanes)));
+
+// Where a kernel finds an operand's or a result's vectors. A broadcast one has a step of 0.
+struct Stream {
+  char* address;
+  int64 step;  // in bytes
+};
+
+using Kernel = void (*)(const Stream* streams, const float* scalars, int64 vectors);
+
+INLINE Floats splat(float value) { return value - Floats{}; }  // A sum would lose the sign of −0.
+
+template <typename Value>
+INLINE Value read(const char* address) {
+  Value value;
+  __builtin_memcpy(&value, address, sizeof value);
+  return value;
+}
+
+template <typename Value>
+INLINE void write(char* address, const Value& value) {
+  __builtin_memcpy(address, &value, sizeof value);
+}
+
+// GCC 12 would take several shuffles for each of these single instructions.
+INLINE Bits widen(Shorts shorts) {
+#if defined(__AVX2__)
+  Bits bits;
+  asm("vpmovzxwd %1, %0" : "=v"(bits) : "vm"(shorts));
+  return bits;
+#else
+  return __builtin_convertvector(shorts, Bits);
+#endif
+}
+
+INLINE Shorts narrow(Bits bits) {
+#if defined(__AVX512F__)
+  Shorts shorts;
+  asm("vpmovdw %1, %0" : "=v"(shorts) : "v"(bits));
+  return shorts;
+#else
+  return __builtin_convertvector(bits, Shorts);
+#endif
+}
+
+struct Float32 {
+  static INLINE Floats load(const char* address) { return read<Floats>(address); }
+  static INLINE void store(char* address, Floats x) { write(address, x); }
+};
+
+// A bias or a 0-d input may have it, though the arithmetic is in float32.
+struct Float64 {
+  static INLINE Floats load(const char* address) {
+    Doubles doubles;
+    __builtin_memcpy(&doubles, address, sizeof doubles);
+    return __builtin_convertvector(doubles, Floats);
+  }
+  static INLINE void store(char* address, Floats x) {
+    write(address, __builtin_convertvector(x, Doubles));
+  }
+};
+
+struct BFloat16 {
+  static INLINE Floats load(const char* address) {
+    return Floats(widen(read<Shorts>(address)) << 16);
+  }
+  // AVX-512's own conversion would flush subnormal numbers.
+  static INLINE void store(char* address, Floats x) {
+    const Bits bits = Bits(x), to_even = (bits + 0x7FFF + ((bits >> 16) & 1)) >> 16;
+    write(address, narrow(x == x ? to_even : Bits{} + 0x7FC0));
+  }
+};
+
+struct Float16 {
+#if defined(__F16C__)
+  static INLINE Floats load(const char* address) {
+    Floats x;
+    asm("vcvtph2ps %1, %0" : "=v"(x) : "vm"(read<Shorts>(address)));
+    return x;
+  }
+  static INLINE void store(char* address, Floats x) {
+    Shorts shorts;
+    asm("vcvtps2ph $0, %1, %0" : "=v"(shorts) : "v"(x));
+    write(address, shorts);
+  }
+#elif defined(__aarch64__)
+  static INLINE Floats load(const char* address) {
+    Floats x;
+    asm("fcvtl %0.4s, %1.4h" : "=w"(x) : "w"(read<Shorts>(address)));
+    return x;
+  }
+  static INLINE void store(char* address, Floats x) {
+    Shorts shorts;
+    asm("fcvtn %0.4h, %1.4s" : "=w"(shorts) : "w"(x));
+    write(address, shorts);
+  }
+#else
+  static INLINE Floats load(const char* address) {
+    const Bits bits = widen(read<Shorts>(address)), size = bits & 0x7FFF;
+    const Floats subnormal = __builtin_convertvector(Ints(size), Floats) * 0x1p-24f;
+    const Bits other = (size << 13) + (size < 0x7C00 ? Bits{} + (112 << 23) : Bits{} + (224 << 23));
+    return Floats((size < 0x400 ? Bits(subnormal) : other) | (bits - size) << 16);
+  }
+  static INLINE void store(char* address, Floats x) {
+    const Bits size = Bits(x) & 0x7FFFFFFF;
+    // Adding a half rounds to a multiple of 2⁻²⁴.
+    const Bits subnormal = Bits(Floats(size) + 0.5f) - Bits(splat(0.5f));
+    const Bits normal = (size - (112 << 23) + 0xFFF + ((size >> 13) & 1)) >> 13;
+    const Bits beyond = x == x ? Bits{} + 0x7C00 : Bits{} + 0x7E00;
+    const Bits bits = size < (113 << 23) ? subnormal : size < (143 << 23) ? normal : beyond;
+    write(address, narrow(bits | (Bits(x) - size) >> 16));
+  }
+#endif
+};
+
+}  // namespace fused_act
