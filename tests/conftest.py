@@ -109,7 +109,7 @@ def on_hoppers_gemm(triton_runs, cute_runs, monkeypatch):
         yield
 
 
-backend = backend_fixture("backend", "torch", *KERNEL_BACKENDS)
+backend = backend_fixture("backend", "torch", *KERNEL_BACKENDS, *["cpp"] * (not HAS_GPU))
 kernel_backend = backend_fixture("kernel_backend", *KERNEL_BACKENDS)
 
 

@@ -130,7 +130,7 @@ def test_fast_precision_keeps_its_stated_bound(case, kernel_backend, device):
 def test_fast_precision_is_another_form_only_where_the_hardware_has_one(backend, device):
     x = torch.linspace(-20, -10, 64, device=device)
     same = torch.equal(fa.silu(x), fa.silu(x, precision="fast"))
-    assert same == (backend == "torch" or torch.version.hip is not None)
+    assert same == (backend in ("torch", "cpp") or torch.version.hip is not None)
 
 
 def test_the_comparison_fails_eager_which_rounds_twice(device):

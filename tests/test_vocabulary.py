@@ -85,7 +85,7 @@ def test_each_fast_form(name, dtype, kernel_backend, device):
 
 
 @pytest.mark.parametrize("name", ["sin", "cos"])
-def test_angles_of_every_size_and_next_to_every_zero(name, kernel_backend, device):
+def test_angles_of_every_size_and_next_to_every_zero(name, backend, device):
     zeros = (torch.arange(-3000, 3000, dtype=torch.float64) * (math.pi / 2)).float()
     x = torch.cat([zeros, torch.logspace(-30, 38, 2192), torch.tensor([0.0, -0.0])]).to(device)
     value, exact = op_of(name)(x, x), formula(name)(x.double(), x)
@@ -105,7 +105,7 @@ def test_angles_of_every_size_and_next_to_every_zero(name, kernel_backend, devic
         assert of_a_parameter(torch.ones(1, device=device), p=angle).item() == expected
 
 
-def test_subnormal_inputs_are_not_zero(kernel_backend, device):
+def test_subnormal_inputs_are_not_zero(backend, device):
     x = torch.tensor([1e-40, 3e-39], device=device)
     positive = [(name, x) for name in ("log", "log2", "log10", "sqrt", "rsqrt", "reciprocal")]
     for name, a in (*positive, ("floor", -x), ("signbit", -x)):

@@ -59,7 +59,7 @@ def table():
         kernels += "; ATen going backward" * bool(lacking(name, "triton", backward=True))
         groups.setdefault((kernels, _fast(row)), []).append(f"`{pytorch_name(name)}`")
     lines = [
-        '| functions | kernels | `"fast"` form, by compute capability |',
+        '| functions | GPU kernels | `"fast"` form, by compute capability |',
         "| --- | --- | --- |",
     ]
     lines += [f"| {', '.join(names)} | {' | '.join(key)} |" for key, names in groups.items()]

@@ -54,7 +54,11 @@ def kernel_source(
             return f"scalars[{index}]" if index >= 0 else f"operands[{numbers[node]}]"
         if node.target is constant:
             return spell(node.args[0])
-        return f"{primitive_name(node)}({', '.join(map(spell, node.args))})"
+        name, arguments = primitive_name(node), list[Any](node.args)
+        # So that σ(x) and σ(−x) share their exponential.
+        if name == "abs" and primitive_name(arguments[0]) == "neg":
+            arguments = list(arguments[0].args)
+        return f"{name}({', '.join(map(spell, arguments))})"
 
     lines = [f"  const auto {spell(node)} = {expression(node)};" for node in nodes]
     lines += [f"  results[{i}] = {spell(node)};" for i, node in enumerate(output.args[0])]

@@ -45,15 +45,31 @@ INLINE Floats polynomial(Floats x, float lowest, Higher... higher) {
   return polynomial(x, higher...) * x + lowest;
 }
 
+// 2ˣ times `scale`, for |x| ≤ ½.
+INLINE Floats exp2_near_zero(Floats x, float scale) {
+  return polynomial(x, scale, scale * 0.693147004f, scale * 0.240222424f, scale * 0.0555073358f,
+                    scale * 0.00967151299f, scale * 0.00132647273f);
+}
+
 // Within 2e-7, and exact for whole numbers. It gives 0 below 2⁻¹²⁵·⁵, since Intel's cores take
 // a hundred cycles for a subnormal number.
 INLINE Floats exp2(Floats x) {
+#if defined(__AVX512DQ__)
+  Floats rest, result;
+  uint16 is_normal;
+  asm("vreduceps $8, %1, %0" : "=v"(rest) : "v"(x));
+  asm("vcmpnleps %2, %1, %0" : "=k"(is_normal) : "v"(x), "v"(splat(-125.5f)));
+  asm("vscalefps %2, %1, %0%{%3%}%{z%}"
+      : "=v"(result)
+      : "v"(exp2_near_zero(rest, 1)), "v"(x - rest), "Yk"(is_normal));
+  return result;
+#else
+  // Half of the scale is in the polynomial, so that the scale is 0 and ∞ at these very bounds.
   x = x < -126.0f ? splat(-126.0f) : x;
   x = x > 129.0f ? splat(129.0f) : x;
-  // Half of the scale is in the polynomial, so that the scale is 0 and ∞ at those very bounds.
   const Floats rounded = x + (kRounder + 126), rest = x - (rounded - (kRounder + 126));
-  return Floats(Bits(rounded) << 23) * polynomial(rest, 2.0f, 1.38629401f, 0.480444849f,
-                                                  0.111014672f, 0.019343026f, 0.00265294546f);
+  return Floats(Bits(rounded) << 23) * exp2_near_zero(rest, 2);
+#endif
 }
 
 // Within 3e-7, and exact for powers of two.

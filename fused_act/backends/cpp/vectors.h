@@ -10,7 +10,7 @@ using int64 = __INT64_TYPE__;
 using uint16 = __UINT16_TYPE__;
 using uint32 = __UINT32_TYPE__;
 
-#if defined(__AVX512F__)
+#if defined(__AVX512BW__)
 constexpr int kLanes = 16;
 #elif defined(__AVX2__)
 constexpr int kLanes = 8;
@@ -46,26 +46,39 @@ INLINE void write(char* address, const Value& value) {
   __builtin_memcpy(address, &value, sizeof value);
 }
 
-// GCC 12 would take several shuffles for each of these single instructions.
-INLINE Bits widen(Shorts shorts) {
-#if defined(__AVX2__)
+// These move 16 bits to and from the high half of each lane. GCC 12 would take several shuffles.
+#if defined(__AVX512BW__)
+constexpr Bits kLaneNumbers{0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
+
+INLINE Bits to_high_halves(Shorts shorts) {
   Bits bits;
-  asm("vpmovzxwd %1, %0" : "=v"(bits) : "vm"(shorts));
+  asm("vpermw %g1, %2, %0%{%3%}%{z%}"
+      : "=v"(bits)
+      : "v"(shorts), "v"(kLaneNumbers << 16), "Yk"(0xAAAAAAAAu));
   return bits;
-#else
-  return __builtin_convertvector(shorts, Bits);
-#endif
 }
 
-INLINE Shorts narrow(Bits bits) {
-#if defined(__AVX512F__)
+INLINE Shorts high_halves(Bits bits) {
   Shorts shorts;
-  asm("vpmovdw %1, %0" : "=v"(shorts) : "v"(bits));
+  asm("vpermw %1, %2, %g0" : "=v"(shorts) : "v"(bits), "v"(kLaneNumbers * 0x40004 + 0x30001));
   return shorts;
-#else
-  return __builtin_convertvector(bits, Shorts);
-#endif
 }
+#elif defined(__AVX2__)
+INLINE Bits to_high_halves(Shorts shorts) {
+  Bits bits;
+  asm("vpmovzxwd %1, %0" : "=x"(bits) : "xm"(shorts));
+  return bits << 16;
+}
+
+INLINE Shorts high_halves(Bits bits) {
+  Shorts shorts;
+  asm("vpackusdw %1, %1, %t0; vpermq $8, %t0, %t0" : "=x"(shorts) : "x"(bits >> 16));
+  return shorts;
+}
+#else
+INLINE Bits to_high_halves(Shorts shorts) { return __builtin_convertvector(shorts, Bits) << 16; }
+INLINE Shorts high_halves(Bits bits) { return __builtin_convertvector(bits >> 16, Shorts); }
+#endif
 
 struct Float32 {
   static INLINE Floats load(const char* address) { return read<Floats>(address); }
@@ -86,12 +99,12 @@ struct Float64 {
 
 struct BFloat16 {
   static INLINE Floats load(const char* address) {
-    return Floats(widen(read<Shorts>(address)) << 16);
+    return Floats(to_high_halves(read<Shorts>(address)));
   }
   // AVX-512's own conversion would flush subnormal numbers.
   static INLINE void store(char* address, Floats x) {
-    const Bits bits = Bits(x), to_even = (bits + 0x7FFF + ((bits >> 16) & 1)) >> 16;
-    write(address, narrow(x == x ? to_even : Bits{} + 0x7FC0));
+    const Bits bits = Bits(x), to_even = bits + 0x7FFF + ((bits >> 16) & 1);
+    write(address, high_halves(x == x ? to_even : Bits{} + 0x7FC00000));
   }
 };
 
@@ -120,7 +133,7 @@ struct Float16 {
   }
 #else
   static INLINE Floats load(const char* address) {
-    const Bits bits = widen(read<Shorts>(address)), size = bits & 0x7FFF;
+    const Bits bits = to_high_halves(read<Shorts>(address)) >> 16, size = bits & 0x7FFF;
     const Floats subnormal = __builtin_convertvector(Ints(size), Floats) * 0x1p-24f;
     const Bits other = (size << 13) + (size < 0x7C00 ? Bits{} + (112 << 23) : Bits{} + (224 << 23));
     return Floats((size < 0x400 ? Bits(subnormal) : other) | (bits - size) << 16);
@@ -132,7 +145,7 @@ struct Float16 {
     const Bits normal = (size - (112 << 23) + 0xFFF + ((size >> 13) & 1)) >> 13;
     const Bits beyond = x == x ? Bits{} + 0x7C00 : Bits{} + 0x7E00;
     const Bits bits = size < (113 << 23) ? subnormal : size < (143 << 23) ? normal : beyond;
-    write(address, narrow(bits | (Bits(x) - size) >> 16));
+    write(address, high_halves(bits << 16 | (Bits(x) - size)));
   }
 #endif
 };
