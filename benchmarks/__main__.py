@@ -1,4 +1,4 @@
-"""Measures fused_act on this GPU. Each part rewrites its own section of measurements.md."""
+"""Measures fused_act on this machine. Each part rewrites its own section of measurements.md."""
 
 import argparse
 import importlib
@@ -23,7 +23,7 @@ def parse(arguments: list[str]) -> argparse.Namespace:
     add("--output", type=Path, default=DOCS, metavar="DIR", help="update a copy of the page in DIR")
     add("--jobs", type=int, default=0, help="compiling processes, 4 to 6 GiB of GPU memory each")
     add("--turns", type=int, default=15, help="mlp, experts, lora: timings (default: 15)")
-    filtered = "mlp, models, experts, lora, elementwise, compiled"
+    filtered = "mlp, models, experts, lora, elementwise, compiled, cpu"
     add("--only", action="append", default=[], help=f"{filtered}: rows with this text")
     options = parser.parse_args(arguments)
     options.parts = options.parts or list(PARTS)
@@ -36,21 +36,31 @@ def parse(arguments: list[str]) -> argparse.Namespace:
     return options
 
 
+def _processor(on_gpu: bool) -> str:
+    """It imports fused_act, so it must not come before the registry's build."""
+    import torch
+
+    from benchmarks import cpu_host
+
+    return torch.cuda.get_device_name() if on_gpu else cpu_host.description()
+
+
 def run(name: str, options: argparse.Namespace) -> None:
     """Measures one part in this process, which must be a new one."""
     import torch
 
-    if not torch.cuda.is_available():
-        sys.exit("The benchmarks need a GPU. `python -m fused_act` runs anywhere.")
+    on_gpu = PARTS[name].on_gpu
+    if on_gpu and not torch.cuda.is_available():
+        sys.exit(f"The part {name} needs a GPU. `python -m benchmarks cpu` runs without one.")
     # A missing package or a bad folder fails here, before anything is measured.
-    packages = ("torch", "triton", *PARTS[name].packages)
+    packages = ("torch", *["triton"] * on_gpu, *PARTS[name].packages)
     versions = [f"{package} {importlib.metadata.version(package)}" for package in packages]
     options.output.mkdir(parents=True, exist_ok=True)
     if PARTS[name].needs_registry:
         subprocess.run([sys.executable, "-m", "fused_act", "build"], check=True)
     blocks = importlib.import_module(f"benchmarks.bench_{name}").section(options)
     print(*blocks, sep="\n\n")
-    machine = ", ".join([torch.cuda.get_device_name(), *versions])
+    machine = ", ".join([_processor(on_gpu), *versions])
     print(f"Wrote {write_section(options.output, name, machine, blocks)}")
 
 

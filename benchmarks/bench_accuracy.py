@@ -10,15 +10,9 @@ from benchmarks import closed_forms
 from benchmarks.closed_forms import CASES, Case
 from benchmarks.page import table
 from benchmarks.timing import each, precompile
-from benchmarks.workloads import SHAPES, Function, Workload
+from benchmarks.workloads import SHAPES, Function, Workload, real_activations
 
 _KINDS = ("value", "gradient")
-
-
-def real_activations() -> list[Tensor]:
-    """SmolLM2-135M-Instruct's gate, up and incoming gradient."""
-    real = torch.load(closed_forms.REAL_ACTIVATIONS)
-    return [real[key].cuda() for key in ("gate", "up", "grad")]
 
 
 def _ulps(case: Case, function: Function, inputs: list[Tensor], grad: Tensor) -> dict[str, str]:

@@ -1,16 +1,14 @@
 """Every op's kernel time, beside its peers and the bandwidth limit."""
 
-import math
 from argparse import Namespace
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from benchmarks.bench_accuracy import real_activations
 from benchmarks.page import Rows, shape_name, table
 from benchmarks.timing import each, precompile, select
-from benchmarks.workloads import SHAPES, Workload, by_direction, every_op
+from benchmarks.workloads import SHAPES, Workload, by_direction, every_op, real_data
 
 _SHAPES = (*SHAPES, (8191, 11007))
 _DECODE = Workload("swiglu", (16, 14336))
@@ -23,8 +21,7 @@ class RealData(Workload):
         return f"{self.label} (real data), {shape_name(self.shape)}"
 
     def fill(self, shape: tuple[int, ...], position: int) -> Tensor:
-        source, count = real_activations()[position].flatten(), math.prod(shape)
-        return source.repeat(count // len(source) + 1)[:count].view(shape)
+        return real_data(shape, position)
 
 
 def _at_first_shape(results: Rows, *labels: str) -> Rows:

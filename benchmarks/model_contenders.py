@@ -42,15 +42,21 @@ _CHANGES: dict[str, Callable[[nn.Module], Any]] = {
 }
 
 
-def contenders(case: Case, names: Sequence[str], scale: Scale, device: str) -> Contenders:
-    with torch.device(device):  # initialising on the CPU would take longer than measuring
-        original, step, warm_up = case.build(scale)
+def copies(original: nn.Module, names: Sequence[str]) -> tuple[dict[str, Any], int]:
+    """Each contender's model, and the number of MLPs in "patched"."""
     weights = {id(p): p for p in original.parameters()}
     models = {name: copy.deepcopy(original, dict(weights)) for name in names}
     outcomes = {name: _CHANGES[name](model) for name, model in models.items()}
+    return models, outcomes.get("patched", 0)
+
+
+def contenders(case: Case, names: Sequence[str], scale: Scale, device: str) -> Contenders:
+    with torch.device(device):  # initialising on the CPU would take longer than measuring
+        original, step, warm_up = case.build(scale)
+    models, fused = copies(original, names)
     if case.compiled:
         models = {n: torch.compile(m, fullgraph=True, dynamic=False) for n, m in models.items()}
     for model in models.values():
         warm_up(model)
     steps = {name: functools.partial(step, model) for name, model in models.items()}
-    return Contenders(steps, outcomes.get("patched", 0))
+    return Contenders(steps, fused)

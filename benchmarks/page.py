@@ -18,6 +18,7 @@ class Part(NamedTuple):
     summary: str
     packages: tuple[str, ...] = ()  # whose versions it records, besides torch's and Triton's
     needs_registry: bool = False  # before it starts; `models` builds it while it compiles
+    on_gpu: bool = True
 
 
 _LIGER = ("liger-kernel",)
@@ -44,6 +45,13 @@ PARTS = {
         "The compiler back end",
         'backend="fused_act" over plain torch.compile',
         ("nvidia-cutlass-dsl", "transformers", "peft"),
+    ),
+    "cpu": Part(
+        "The CPU",
+        "ops and patched models over eager (needs no GPU)",
+        ("transformers",),
+        needs_registry=True,
+        on_gpu=False,
     ),
 }
 

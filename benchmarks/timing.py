@@ -1,4 +1,4 @@
-"""Runs a part's cases, and times steps on the GPU or on the host. Times are in microseconds."""
+"""Runs a part's cases, and times steps on the GPU, the host or the CPU, in microseconds."""
 
 import contextlib
 import importlib
@@ -24,6 +24,8 @@ torch._inductor.config.autotune_local_cache = False
 torch._inductor.config.compile_threads = 1
 
 _MIN_LAUNCHES = 4
+_MIN_CPU_TURN = 2e3  # microseconds, beside which reading the clock is nothing
+_MIN_CPU_TURNS = 5
 _START = time.perf_counter()
 
 Step = Callable[[], Any]
@@ -119,13 +121,15 @@ def gpu_times(rotation: Sequence[Mapping[Any, Step]], turns: int) -> Times:
     return medians(timers, turns)
 
 
-def host_timer(step: Step, calls: int, warm_up: bool = True) -> Timer:
+def host_timer(step: Step, calls: int, warm_up: bool = True, on_gpu: bool = True) -> Timer:
+    synchronize = torch.cuda.synchronize if on_gpu else torch.cpu.synchronize
+
     def timer() -> float:
-        torch.cuda.synchronize()
+        synchronize()
         start = time.perf_counter()
         for _ in range(calls):
             step()
-        torch.cuda.synchronize()
+        synchronize()
         return 1e6 * (time.perf_counter() - start) / calls
 
     if warm_up:
@@ -136,3 +140,13 @@ def host_timer(step: Step, calls: int, warm_up: bool = True) -> Timer:
 def host_times(steps: Mapping[Any, Step], turns: int) -> Times:
     """Each step's wall time, for steps that are too small to occupy the GPU."""
     return medians({name: host_timer(step, 100) for name, step in steps.items()}, turns)
+
+
+def cpu_times(steps: Mapping[Any, Step], seconds: float) -> Times:
+    """Each step's wall time on the CPU, from as many turns as fit in about that many seconds."""
+    once = {name: host_timer(step, 1, on_gpu=False) for name, step in steps.items()}
+    guess = next(iter(once.values()))()
+    calls = math.ceil(_MIN_CPU_TURN / guess)
+    turns = max(_MIN_CPU_TURNS, round(1e6 * seconds / (guess * calls * len(steps))))
+    timers = {n: host_timer(step, calls, warm_up=False, on_gpu=False) for n, step in steps.items()}
+    return medians(timers, turns)

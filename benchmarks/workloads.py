@@ -11,6 +11,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 import fused_act as fa
+from benchmarks.closed_forms import REAL_ACTIVATIONS
 from benchmarks.page import Rows, shape_name
 from benchmarks.timing import Step, Times, each, gpu_times
 
@@ -23,6 +24,18 @@ LAYOUTS = (None, "gate_up", "up_gate", "interleaved")
 
 def randn(*shape: int) -> Tensor:
     return torch.randn(shape, dtype=torch.bfloat16, device="cuda")
+
+
+def real_activations(device: str = "cuda") -> list[Tensor]:
+    """SmolLM2-135M-Instruct's gate, up and incoming gradient."""
+    real = torch.load(REAL_ACTIVATIONS)
+    return [real[key].to(device) for key in ("gate", "up", "grad")]
+
+
+def real_data(shape: tuple[int, ...], position: int, device: str = "cuda") -> Tensor:
+    """One of those, repeated to fill the shape."""
+    source, count = real_activations(device)[position].flatten(), math.prod(shape)
+    return source.repeat(count // len(source) + 1)[:count].view(shape)
 
 
 def training_step(function: Function, tensors: Sequence[Tensor], grad: Tensor) -> Step:
@@ -109,6 +122,10 @@ class Workload:
     def ours(self) -> Function:
         layout = {"layout": self.layout} if self.layout else {}
         return functools.partial(getattr(fa, self.op), **dict(self.parameters), **layout)
+
+    def formula(self) -> Function:
+        """``eager`` for separate inputs, without a wrapper whose time a small call would show."""
+        return functools.partial(_UNFUSED[self.op], **dict(self.parameters))
 
     def eager(self) -> Function:
         formula, parameters, layout = _UNFUSED[self.op], dict(self.parameters), self.layout

@@ -250,3 +250,48 @@ def test_loras_table_is_full() -> None:
     assert bare == ["cuBLAS alone, µs", "4"]
     assert stock[1] == patched[1] == "1.750"  # seven gradients over four GEMMs
     assert 2 <= float(patched[2]) < 4 <= float(stock[2])
+
+
+def test_the_cpus_tables_are_full() -> None:
+    """This takes a new process, because the timers change torch's settings."""
+    program = """
+        import dataclasses, functools, torch, transformers
+        from benchmarks import cpu_rows as rows, cpu_tables
+
+        def tiny_bert(checkpoint, dtype):
+            sizes = dict(hidden_size=12, intermediate_size=16, num_hidden_layers=1, vocab_size=8)
+            model = transformers.BertModel(transformers.BertConfig(**sizes))
+            return model.to(dtype), torch.arange(8).view(2, 4)
+
+        def made_up_times(steps, seconds):
+            results = [t for step in steps.values() for t in step() if t is not None]
+            assert all(t.isfinite().all() for t in results)
+            slow = {"eager": 4.0, "torch.compile": 2.0, "stock": 2.0, "stock again": 2.0}
+            return {name: slow.get(name, 1.0) for name in steps}
+
+        def tiny(row):
+            if isinstance(row, rows.ModelRow):
+                return row
+            workload = dataclasses.replace(row.workload, shape=(2, 32))
+            return dataclasses.replace(row, workload=workload)
+
+        torch.compile = functools.partial(torch.compile, backend="eager")
+        rows.Checkpoint.load, rows.cpu_times = tiny_bert, made_up_times
+        rows.DTYPES.pop("bf16")
+        chosen = [rows.GATED[0], *rows.FORMS[2:], *rows.ONE_INPUT[1:3], rows.CALLS[0]]
+        chosen += [rows.EXTREMES[0], *rows.MODELS[2:]]
+        results = {row: rows.measure(tiny(row)) for row in chosen}
+        print(*cpu_tables.tables(results, results, {})[1:], sep="\\n")
+    """
+    command = [sys.executable, "-c", textwrap.dedent(program)]
+    lines = subprocess.check_output(command, cwd=page.DOCS.parent, text=True).splitlines()
+    cells = [line.strip("| ").split(" | ") for line in lines if "---" not in line]
+    rows = [row for row in cells if row[1:] != ["float32, 1 thread", "float32, 2 threads"]]
+    assert len(cells) - len(rows) == 6
+    assert [row[2] for row in rows] == [
+        *["0.25 / 0.25"] * 3,
+        "0.50 / 0.50",
+        *["0.25 / 0.25"] * 5,
+        "1.00 / 1.00 / 1.00",
+        *["0.50 / 1.00"] * 2,
+    ]
