@@ -26,7 +26,8 @@ class Outcome(NamedTuple):
         """Those that remain."""
         nodes = (node for graph in self.graphs for node in graph.nodes if node not in self.calls)
         names = (getattr(node.target, "__name__", str(node.target)) for node in nodes)
-        return sum(name in ("linear", "matmul", "mm", "addmm", "einsum") for name in names)
+        products = "linear", "matmul", "mm", "addmm", "einsum", "inner", "tensordot"
+        return sum(name in products for name in names)
 
 
 class Pass(logging.Handler):

@@ -7,6 +7,7 @@ import torch
 
 import fused_act as fa
 from fused_act.compiler.fusion_pass import fuse
+from tests import compiler_cases
 from tests.compiler_cases import Pass
 
 pytest.importorskip("transformers", reason="needs transformers")
@@ -42,6 +43,7 @@ def compare(example):
     compiled = torch.compile(model, backend=backend, fullgraph=True)
     assert_close(results(model, inputs, compiled), expected)
     assert_fused(backend.lines, mlps)
+    assert "_modules" not in backend.outcome.log  # which is in Dynamo's paths through PEFT
     return backend.outcome.ops
 
 
@@ -128,6 +130,24 @@ def test_lora_is_fused_with_its_low_rank_terms(family, dropout, device):
     )
     ops = compare(Example(peft.get_peft_model(model, config).train(), inputs, mlps))
     assert ["lora" in op for op in ops] == [True] * mlps.both
+
+
+def test_transformers_stacked_experts(device):
+    # In 5.17, a row mask always comes between the first projection and the activation.
+    transformers = pytest.importorskip("transformers", "5.27", reason="needs transformers")
+    from transformers.models.mixtral.modeling_mixtral import MixtralExperts
+
+    config = transformers.MixtralConfig(hidden_size=16, intermediate_size=32, num_local_experts=4)
+    config._experts_implementation = "grouped_mm"
+    experts, ids = MixtralExperts(config), torch.rand(8, 4, device=device).topk(2).indices
+
+    def routed(x, scales, w_in, w_out):
+        weights = {"gate_up_proj": w_in, "down_proj": w_out}
+        return torch.func.functional_call(experts, weights, (x, ids, scales))
+
+    shapes = (8, 16), (8, 2), (4, 64, 16), (4, 16, 32)
+    inputs = compiler_cases.tensors(*shapes, dtype=torch.bfloat16, device=device)
+    assert compiler_cases.compare(routed, inputs).ops == ["grouped_mlp"]
 
 
 @pytest.mark.parametrize("family", ["flan-t5", "bert", "gpt2", "llama"])

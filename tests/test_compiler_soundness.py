@@ -5,6 +5,7 @@ import random
 import pytest
 import torch
 import torch.nn.functional as F
+from torch.autograd import forward_ad
 from torch.utils.checkpoint import checkpoint
 
 import fused_act as fa
@@ -147,6 +148,27 @@ def hooks_a_preactivation(x, gate, up, down):
     return F.linear(F.gelu(h), down)
 
 
+def hooks_a_copy_of_x_afterwards(x, gate, up, down):
+    copy = x.clone()
+    y = F.linear(F.silu(F.linear(copy, gate)) * F.linear(x, up), down)
+    copy.register_hook(lambda grad: 2 * grad)
+    return y
+
+
+def reads_an_idle_cast_of_x(x, gate, up, down):
+    same = x.to(gate.dtype)
+    return F.linear(F.silu(F.linear(same, gate)) * F.linear(x, up), down), same.softmax(-1)
+
+
+def stops_the_gradient_with_a_view(x, gate, up, down):
+    return F.linear(F.gelu(F.linear(x, gate).view(x.dtype)), down)
+
+
+def fills_a_mask_with_a_number(x, gate, up, down):
+    h = F.linear(x, gate)
+    return F.linear(h.sin() + torch.full_like(h > 0, 0.5, dtype=h.dtype), down)
+
+
 def reads_shapes_and_dtypes(x, gate, up, down):
     h = F.linear(x, gate)
     return F.linear(F.gelu(h), down.to(h)) * h.shape[0], torch.ones_like(h), x.type_as(h)
@@ -205,6 +227,10 @@ CASES = {
     detaches_an_input: ([], "different inputs"),
     detaches_a_half: ([], "passes no gradient"),
     hooks_a_preactivation: ([], ""),
+    hooks_a_copy_of_x_afterwards: ([], ""),
+    reads_an_idle_cast_of_x: (["mlp"], ""),
+    stops_the_gradient_with_a_view: ([], ""),
+    fills_a_mask_with_a_number: ([], ""),
     reads_shapes_and_dtypes: (["mlp"], ""),
     scales_by_its_own_mean: ([], "also goes to mean"),
     has_three_inputs: ([], "more than two inputs"),
@@ -232,6 +258,33 @@ def test_an_input_is_written_in_between_that_only_later_overlaps_x(device):
 
     x, other, gate, down = tensors((5, H), (5, H), (N, H), (H, N), device=device)
     assert not compare(mlp, [x.detach(), other.detach(), gate.detach(), down]).ops
+
+
+def test_a_value_keeps_its_strides(device):
+    def first_half(x, gate):
+        value = F.gelu(F.linear(x, gate).contiguous(memory_format=torch.channels_last))
+        return value, value.permute(0, 2, 3, 1).view(-1)
+
+    outcome = compare(first_half, tensors((2, 3, 5, H), (N, H), device=device))
+    assert "not contiguous" in outcome.log
+
+
+def test_forward_mode_inside_the_graph(device):
+    def with_tangent(x, gate, down):
+        with forward_ad.dual_level():
+            y = F.linear(F.gelu(F.linear(forward_ad.make_dual(x, 2 * x), gate)), down)
+            return tuple(forward_ad.unpack_dual(y))
+
+    assert "forward-mode" in compare(with_tangent, tensors(*SHAPES[:2], (H, N), device=device)).log
+
+
+def test_a_constant_that_depends_on_data(device):
+    def mlp(x, gate, down):
+        h = F.linear(x, gate)
+        return F.linear(torch.maximum(h, torch.full_like(h, x.mean().item())), down)
+
+    with torch._dynamo.config.patch(capture_scalar_outputs=True):
+        assert not compare(mlp, tensors(*SHAPES[:2], (H, N), device=device)).ops
 
 
 # Each takes x, an (out, in) weight and a bias.

@@ -29,6 +29,10 @@ PROJECTIONS = {
     "einsum": lambda x, w, b: torch.einsum("bsi,oi->bso", x, w) + b,
     "einsum, weight first": lambda x, w, b: torch.einsum("io, ...i -> ...o", w.T, x) + b,
     "einsum, implicit": lambda x, w, b: torch.einsum("abi,oi", [x, w]) + b,
+    "matmul, keywords": lambda x, w, b: torch.matmul(input=x, other=w.T) + b,
+    "inner": lambda x, w, b: torch.inner(x, w) + b,
+    "tensordot": lambda x, w, b: torch.tensordot(x, w.T, dims=1) + b,
+    "tensordot, lists": lambda x, w, b: torch.tensordot(x, w, ([2], [-1])) + b,
     "copied weight": lambda x, w, b: x @ w.T.contiguous() + b,
 }
 
@@ -47,6 +51,23 @@ def test_each_spelling_of_a_projection(name, dynamic, device):
     outcome = compare(mlp, tensors(*shapes, device=device), dynamic=dynamic)
     assert (outcome.ops, outcome.matmuls) == (["mlp"], 0)
     assert outcome.calls[0].kwargs["activation"] == "swiglu"
+
+
+@pytest.mark.parametrize(
+    "product",
+    [
+        lambda x, w: torch.tensordot(x, w, ([0], [1])),
+        lambda x, w: torch.tensordot(x[None].expand(H, H, H), w),
+        lambda x, w: torch.tensordot(x, w[:1], 1),
+        lambda x, w: torch.einsum("bi,io->bo", x, w[:1]),
+        lambda x, w: torch.inner(x[0, 0], w),
+    ],
+)
+def test_other_products_are_not_taken_for_projections(product, device):
+    def mlp(x, w_in, w_out):
+        return F.linear(F.gelu(product(x, w_in)), w_out)
+
+    assert not compare(mlp, tensors((H, H), (H, H), (H, H), device=device)).ops
 
 
 HALVES = {
@@ -223,6 +244,17 @@ def test_autocast(project, inside, device):
     with torch.autocast(device.type, torch.bfloat16, enabled=(outside := not inside)):
         outcome = compare(mlp, inputs, tolerance=3e-2)
     assert (outcome.ops, outcome.calls[0].kwargs["activation"]) == (["mlp"], "relu_sq")
+
+
+def test_a_product_that_autocast_may_leave_in_float32_keeps_its_precision(device):
+    def first_half(x, weight):
+        return F.gelu(torch.einsum("bi,oi->bo", x, weight))
+
+    inputs = tensors((5, 1), (N, 1), dtype=torch.float32, device=device)
+    with torch.autocast(device.type, torch.bfloat16):
+        is_rounded = torch.einsum("bi,oi->bo", *inputs).dtype == torch.bfloat16
+        outcome = compare(first_half, inputs, tolerance=3e-2 if is_rounded else None)
+    assert outcome.ops == ["linear_act"] * is_rounded
 
 
 def test_a_last_projection_in_another_dtype_stays(device):

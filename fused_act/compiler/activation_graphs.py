@@ -77,9 +77,9 @@ class ElementwiseFlow:
             dim = dn.arguments(node, "input", "dim").get("dim", -1)
             is_last = first in self.parts and dim in (-1, value.ndim - 1)
             inputs = frozenset(halves_of(self.parts[first][0]) if is_last else ())
-        elif dn.keeps_rows(node) or _counts_booleans(node) or name in dn.CONSTANTS_LIKE:
+        elif dn.keeps_rows(node) or _counts_booleans(node):
             inputs = self._parts_in(first)
-        elif dn.is_arithmetic(node) and self._is_elementwise(node):
+        elif (dn.is_arithmetic(node) or _is_float_constant(node)) and self._is_elementwise(node):
             inputs = frozenset().union(*map(self._parts_in, node.all_input_nodes))
         else:
             return None
@@ -152,6 +152,11 @@ def _counts_booleans(node: Node) -> bool:
     operand = dn.tensor_of(first_operand(node))
     is_mask = operand is not None and operand.dtype == torch.bool
     return is_mask and dn.is_cast(node) and operand.device == example(node).device
+
+
+def _is_float_constant(node: Node) -> bool:
+    """The formula drops its dtype, which must therefore not tell a mask from a number."""
+    return call_name(node) in dn.CONSTANTS_LIKE and is_float(node) and is_float(first_operand(node))
 
 
 def _value_operands(node: Node) -> list[Node]:

@@ -71,6 +71,8 @@ def call_name(node: Node) -> str:
     name = _spelled_name(node)
     if name.endswith("_") and name not in ("and_", "or_"):
         name = name[:-1]
+    if name == "view" and torch.dtype in map(type, (*node.args, *node.kwargs.values())):
+        return ""  # it passes no gradient, even if the dtype is the same
     return "" if "out" in node.kwargs else _OPERATORS.get(name) or _SYNONYMS.get(name, name)
 
 

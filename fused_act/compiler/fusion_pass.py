@@ -15,7 +15,7 @@ from fused_act.compiler.activation_graphs import ActivationGraph, ElementwiseFlo
 from fused_act.compiler.dynamo_nodes import example
 from fused_act.compiler.gains import check_gain
 from fused_act.compiler.hazards import Hazards, follow_writes
-from fused_act.compiler.matmuls import MATMULS
+from fused_act.compiler.matmuls import MATMULS, MAY_IGNORE_AUTOCAST
 from fused_act.compiler.own_calls import find_own_calls, is_linear_op
 from fused_act.compiler.projections import find_projections
 from fused_act.compiler.regions import Region
@@ -29,10 +29,14 @@ _LIBRARIES = str(Path(torch.__file__).parent), str(Path(__file__).parent.parent)
 def fuse(module: GraphModule, cuda_graphs: bool = False) -> None:
     """Rewrites the graph in place, and those of its checkpoints and other regions."""
     modules = [each for each in module.modules() if isinstance(each, GraphModule)]
+    nodes = [node for each in modules for node in each.graph.nodes]
+    if any(pytorch.enters_dual_level(node.target) for node in nodes):
+        # Its fake tensors do not show which of them have tangents.
+        _log.info("left the graph as it is: it uses forward-mode AD")
+        return
     autocasts = [
         (node.args[0], node.args[1])
-        for each in modules
-        for node in each.graph.nodes
+        for node in nodes
         if pytorch.enters_autocast(node.target) and node.args[2]
     ]
     for each in modules:
@@ -101,8 +105,9 @@ class _GraphPass:
             raise LeftAlone(f"{min(shared).name} is fused with another activation")
         self._hazards.check(region)
         first, device_type = region.projections[0], example(region.x).device.type
-        if first.offsets and self._autocast_dtypes(device_type) - {first.dtype}:
-            raise LeftAlone("autocast would give our op another dtype than it gives grouped_mm")
+        name = dn.call_name(first.matmul)
+        if name in MAY_IGNORE_AUTOCAST and self._autocast_dtypes(device_type) - {first.dtype}:
+            raise LeftAlone(f"autocast would give our op another dtype than it gives {name}")
         return region
 
     def _autocast_dtypes(self, device_type: str) -> set[object]:
@@ -126,7 +131,7 @@ def _extent_of(region: Region) -> str:
 def _place_of(node: Node) -> str:
     """The module that makes the call, or else its line of code."""
     for path, _ in reversed(node.meta.get("nn_module_stack", {}).values()):
-        return re.sub(r"^L\['(\w+)'\]", r"\1", path)
+        return re.sub(r"(?:^L|\.__dict__\['\w+'\])\['(\w+)'\]", r".\1", path).removeprefix(".")
     frames = re.findall(r'File "(.*)", line (\d+)', node.meta.get("stack_trace") or "")
     lines = [f"{file}:{line}" for file, line in frames if not file.startswith(_LIBRARIES)]
     return lines[-1] if lines else node.name

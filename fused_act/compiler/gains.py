@@ -29,6 +29,8 @@ def check_gain(region: Region, cuda_graphs: bool) -> None:
         raise LeftAlone(
             "it needs no gradient, and has no fused kernel for its sizes and dtype here"
         )
+    if not select.has_kernels(result.device):
+        raise LeftAlone(f"fused_act has no kernels for {result.device}")
     if result.is_cuda and not cuda_graphs and select.ambient_backend() == "auto":
         _check_host_time(region)
 

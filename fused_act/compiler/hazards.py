@@ -1,4 +1,4 @@
-"""Shows that no write changes what a region computes.
+"""Shows that no write, hook or layout tells a fused call from the region that it replaces.
 
 Dynamo's graph keeps in-place ops, and the fused call reads all its operands where the region ends.
 """
@@ -51,6 +51,12 @@ class Hazards:
             raise LeftAlone(f"{min(own).name} is also a weight")
         if any(step.meta.get("custom") != region.result.meta.get("custom") for step in inside):
             raise LeftAlone("its steps have different streams or annotations")
+        if not pytorch.is_known_contiguous(example(region.result)):
+            raise LeftAlone("its result is not contiguous, and our op's would be")
+        for copy in sorted(region.bypassed):  # a hook on it would miss the call's gradient
+            others = [user for user in copy.users if user not in inside and not _only_reads(user)]
+            if others and example(copy) is not example(region.x):
+                raise LeftAlone(f"{copy.name} also goes to {others[0].name}")
         for step in region.steps:
             if dn.writes_first_operand(step) and (alias := _stale_alias(step, region)):
                 raise LeftAlone(f"{step.name} also writes to {alias.name}")

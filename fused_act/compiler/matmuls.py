@@ -7,6 +7,7 @@ from torch.fx import Node
 from fused_act.compiler.dynamo_nodes import (
     arguments,
     call_name,
+    equal,
     example,
     is_float,
     writes_first_operand,
@@ -14,12 +15,18 @@ from fused_act.compiler.dynamo_nodes import (
 
 _PRODUCTS = ("matmul", "mm", "linalg_matmul")
 _GROUPED = ("grouped_mm", "_grouped_mm")
-MATMULS = frozenset((*_PRODUCTS, *_GROUPED, "linear", "addmm", "einsum"))
+# Autocast leaves these in their operands' dtype, on some devices or for some shapes.
+MAY_IGNORE_AUTOCAST = (*_GROUPED, "einsum", "inner", "tensordot")
+MATMULS = frozenset((*_PRODUCTS, *MAY_IGNORE_AUTOCAST, "linear", "addmm"))
 
 
 class Weight(NamedTuple):
     node: Node
     transposed: bool = False  # it is (..., in, out), where nn.Linear's is (out, in)
+
+    @property
+    def inputs(self) -> Any:
+        return example(self.node).shape[-2 if self.transposed else -1]
 
     @property
     def outputs(self) -> Any:
@@ -41,6 +48,9 @@ def matmul_of(node: Node) -> Matmul | None:
     if found is None or not all(map(is_float, (node, found.x, found.weight.node))):
         return None
     x, weight = example(found.x), example(found.weight.node)
+    # einsum and tensordot would broadcast a size of 1, and inner a scalar.
+    if not x.ndim or weight.ndim < 2 or equal(x.shape[-1], 1) != equal(found.weight.inputs, 1):
+        return None
     if found.offsets is None:
         return found if weight.ndim == 2 else None
     return found if (x.ndim, weight.ndim) == (2, 3) else None
@@ -51,13 +61,18 @@ def _read(node: Node) -> Matmul | None:
     if name == "linear":
         named = arguments(node, "input", "weight", "bias")
         return Matmul(named["input"], Weight(named["weight"]), named.get("bias"))
-    if name in _PRODUCTS and len(operands) == 2 and not node.kwargs:
-        return Matmul(operands[0], Weight(operands[1], transposed=True))
-    if name == "addmm" and len(operands) == 3 and not writes_first_operand(node):
-        addend, x, weight = operands
-        options: dict[str, Any] = {"beta": 1, "alpha": 1, **node.kwargs}
-        if options["beta"] == 1 and len(options) == 2:
-            return Matmul(x, Weight(weight, transposed=True), addend, options["alpha"])
+    if name in (*_PRODUCTS, "inner"):
+        named = arguments(node, "input", "mat2" if name == "mm" else "other", "out_dtype")
+        if len(named) == 2 and "input" in named:
+            x, weight = named.pop("input"), *named.values()
+            return Matmul(x, Weight(weight, transposed=name != "inner"))
+    if name == "addmm" and not writes_first_operand(node):
+        named = {"beta": 1, "alpha": 1} | arguments(node, "input", "mat1", "mat2", "out_dtype")
+        if named["beta"] == 1 and len(named) == 5 and "input" in named:
+            weight = Weight(named["mat2"], transposed=True)
+            return Matmul(named["mat1"], weight, named["input"], named["alpha"])
+    if name == "tensordot" and len(operands) >= 2:
+        return _read_tensordot(arguments(node, "a", "b", "dims"))
     if name in _GROUPED and len(operands) >= 2:
         named = arguments(node, "x", "weight", "offs", "bias", "out_dtype")
         is_plain = named.get("bias") is None and named.get("out_dtype") is None
@@ -67,6 +82,14 @@ def _read(node: Node) -> Matmul | None:
         tensors = operands[1] if len(operands) == 2 else operands[1:]
         if isinstance(tensors, (tuple, list)) and len(tensors) == 2:
             return _read_einsum(operands[0], list[Any](tensors))
+    return None
+
+
+def _read_tensordot(named: dict[str, Any]) -> Matmul | None:
+    x, weight, dims = named["a"], named["b"], named.get("dims")
+    match ([-1], [0]) if dims == 1 else dims:
+        case [[int(of_x)], [int(of_weight)]] if is_float(x) and of_x in (-1, example(x).ndim - 1):
+            return Matmul(x, Weight(weight, transposed=of_weight in (0, -2)))
     return None
 
 
@@ -82,10 +105,6 @@ def _read_einsum(equation: str, tensors: list[Node]) -> Matmul | None:
             and of_weight in (inner + outer, outer + inner)
             and "." not in of_weight
             and len(set(of_x + outer)) == len(of_x) + 1
-            and is_float(x)
-            and is_float(weight)
-            # einsum would broadcast a size of 1.
-            and str(example(x).shape[-1]) == str(example(weight).shape[of_weight.index(inner)])
         ):
             return Matmul(x, Weight(weight, transposed=of_weight[0] == inner))
     return None

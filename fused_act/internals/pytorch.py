@@ -407,6 +407,11 @@ def size_in_this_call(size: Any) -> int | None:
     return size if isinstance(size, int) else size.node.hint
 
 
+def is_known_contiguous(tensor: torch.Tensor) -> bool:
+    """``Tensor.is_contiguous`` can raise for a size that depends on data."""
+    return torch._prims_common.is_contiguous_or_false(tensor)
+
+
 def is_plain_fake(value: object) -> bool:
     """Whether it stands for a dense tensor that no subclass or transform wraps."""
     is_fake = type(value) is torch._subclasses.FakeTensor
@@ -420,6 +425,11 @@ def is_torch_function(target: object) -> bool:
 def enters_autocast(target: object) -> bool:
     """Dynamo gives that node the arguments of ``torch.autocast``, by position."""
     return target is torch.amp.autocast_mode._enter_autocast
+
+
+def enters_dual_level(target: object) -> bool:
+    """Its module differs between versions."""
+    return getattr(target, "__name__", None) == "_enter_dual_level"
 
 
 def notice_compiled_forward_mode() -> None:
