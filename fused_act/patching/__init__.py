@@ -7,7 +7,7 @@ import warnings
 from torch import nn
 
 from fused_act.matching import LeftAlone
-from fused_act.patching import advice, experts_interface, survey, swap  # noqa: F401
+from fused_act.patching import advice, experts_interface, kernel_gaps, survey, swap  # noqa: F401
 from fused_act.patching.outcome import outcome_of
 from fused_act.patching.rules import Untraceable
 
@@ -19,6 +19,7 @@ class Report:
     """``patched`` lists the names of the fused modules; ``skipped`` maps others' to the reason."""
 
     _needs_registry = False
+    _no_kernel_on = frozenset[str]()  # types of device
 
     def __init__(self) -> None:
         self.patched: list[str] = []
@@ -37,6 +38,7 @@ class Report:
         ]
         width = max(len(row[0]) for row in rows)
         lines = [f"{names:{width}}  {count:>5}  {what}" for names, count, what in rows]
+        lines += map(kernel_gaps.remedy, sorted(self._no_kernel_on))
         return "\n".join(lines + [_BUILD_THE_REGISTRY] * self._needs_registry)
 
 
@@ -65,6 +67,8 @@ def patch(model: nn.Module, *, recompute: bool = False) -> Report:
                         report._fusions[name] += _LAST_IS_ELSEWHERE
                 recomputes |= outcome.recomputes
                 report._needs_registry |= outcome.needs_registry
+                if outcome.no_kernel_on:
+                    report._no_kernel_on |= {outcome.no_kernel_on}
         elif survey.has_mlp_of_parameters(module):
             fix = f"{advice.USE_THE_COMPILER}, or " * advice.compiler_fuses_parameters(module)
             report.skipped[name] = (

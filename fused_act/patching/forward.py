@@ -88,12 +88,12 @@ class PatchedForward:
 
     def loses(self, module: nn.Module, x: Any) -> bool:
         """Whether this eager call is so small that the host's time decides, and ours is longer."""
+        if type(x) not in ORDINARY or not x.is_cuda:
+            return False
         selective = selective_checkpoint() is not None and not self.recompute
         limit = _HOST_BOUND_WORK * (_SELECTIVE_FACTOR if selective else 1)
         return (
             (selective or self._may_lose[torch.is_grad_enabled()])
-            and type(x) in ORDINARY
-            and x.is_cuda
             and x.ndim > 0
             and x.numel() * x.shape[-1] < limit
             and not torch.cuda.is_current_stream_capturing()

@@ -24,6 +24,7 @@ from fused_act.ops.checks import FLOAT_DTYPES, any_dtensor, is_wrapper
 from fused_act.patching.forward import PatchedForward
 from fused_act.patching.fused_call import Fusion
 from fused_act.patching.guards import Guards
+from fused_act.patching.kernel_gaps import device_without_kernels
 from fused_act.patching.stacked_experts import PatchedExperts
 from fused_act.patching.survey import features_of
 
@@ -37,13 +38,20 @@ class Outcome(NamedTuple):
     needs_registry: bool = False
     # The width of the module's result, if that is an activation fused with plain first projections.
     open_width: int | None = None
+    no_kernel_on: str | None = None  # the type of the module's device, if that has none
 
 
 def outcome_of(module: nn.Module, patched: PatchedForward | PatchedExperts) -> Outcome:
     """Raises ``LeftAlone`` if no op of ours would run."""
     if isinstance(patched, PatchedExperts):
-        return _outcome_of_experts(module, patched)
-    return _outcome_of_mlp(module, patched)
+        outcome = _outcome_of_experts(module, patched)
+    else:
+        outcome = _outcome_of_mlp(module, patched)
+    if (device_type := device_without_kernels(module)) is None:
+        return outcome
+    calls = " in calls without gradients" * patched.recompute
+    text = f"{outcome.text} (no kernel on {device_type}: it runs its own forward{calls})"
+    return Outcome(text, outcome.recomputes, no_kernel_on=device_type)
 
 
 def _check_holds(module: nn.Module, guards: Guards) -> None:

@@ -22,6 +22,7 @@ from fused_act.ops.definition import Bound
 from fused_act.patching import capture, verify
 from fused_act.patching.fused_call import Fusion
 from fused_act.patching.guards import ABSENT, Guards
+from fused_act.patching.kernel_gaps import declines
 from fused_act.patching.replicas import implementations_that_agree, stacked_sizes
 from fused_act.patching.rewrite import fuse
 from fused_act.patching.subgraphs import FUSED
@@ -80,8 +81,9 @@ class PatchedExperts:
 
     def run(self, module: nn.Module, implementation: str, inputs: Any) -> Tensor | None:
         """Takes x, the ids and the weights. Returns None to leave the call to transformers."""
-        traced = as_in_forward(self.activation(module, implementation), module)
-        if traced is None:
+        declined = declines(inputs[0], self.recompute)
+        traced = None if declined else self.activation(module, implementation)
+        if (traced := as_in_forward(traced, module)) is None:
             return None
         stacks = nn_modules.tensors(module, self.names)
         if not _are_plain(*inputs, *stacks) or not _is_routing(*inputs):

@@ -18,6 +18,7 @@ from fused_act.internals import cpython, huggingface
 from fused_act.matching import LeftAlone, first_line
 from fused_act.ops.checkpoints import as_in_forward
 from fused_act.patching.forward import PatchedForward, patched_forward
+from fused_act.patching.kernel_gaps import declines
 from fused_act.patching.stacked_experts import PatchedExperts, patched_experts
 
 # Pickles hold this attribute, and refer to ``new_module``.
@@ -33,13 +34,15 @@ def _mlp_forward(base: Any) -> Callable[..., Any]:
             and len(args) + len(kwargs) == len(patched.arguments)
         ):
             inputs = (*args, *map(kwargs.get, patched.arguments[len(args) :])) if kwargs else args
+            declined = declines(inputs[0], patched.recompute)
             if not is_dynamo_compiling():
                 whole = patched.whole_mlps[1 if self.training else 0]
-                if whole and (y := whole(self, inputs[0])) is not None:
+                if whole and not declined and (y := whole(self, inputs[0])) is not None:
                     return y
                 if patched.loses(self, inputs[0]):
                     return inherited(self, *args, **kwargs)
-            program = as_in_forward(patched.program(self), self)
+            # A checkpoint's recomputation may run under another back end.
+            program = as_in_forward(None if declined else patched.program(self), self)
             if program is not None and program.takes(inputs):
                 return program.run(self, *inputs)
         return inherited(self, *args, **kwargs)
