@@ -10,7 +10,7 @@ WITHOUT_REGISTRY = $$($(BIN)/python -c '$(HAS_GPU)' || echo -m dispatch)
 
 # The registry is optional, so the demo goes on if its build fails.
 demo: $(VENV)/.installed
-	-if $(BIN)/python -c '$(HAS_GPU)'; then $(BIN)/python -m fused_act build; fi
+	-$(BIN)/python -m fused_act build
 	$(BIN)/python -m fused_act
 
 registry: $(VENV)/.installed-dev

@@ -13,7 +13,7 @@ import torch
 
 import fused_act as fa
 from fused_act.backends import registry
-from fused_act.backends.select import BACKEND_NAMES, ambient_backend, why_unavailable
+from fused_act.backends.select import BACKEND_NAMES, ambient_backend, has_kernels, why_unavailable
 
 _Activation = Callable[[torch.Tensor, torch.Tensor], torch.Tensor]
 
@@ -54,10 +54,12 @@ def _milliseconds(step: Callable[[], Sequence[torch.Tensor]]) -> float:
 
 
 def _mlp_is_as_exact_as_eager(device: torch.device) -> bool:
-    tokens, hidden, intermediate = (16384, 2048, 8192) if device.type == "cuda" else (64, 64, 256)
-    print(f"\nIts MLP, {tokens} tokens, {hidden} -> {intermediate} -> {hidden}")
-    layer = fa.nn.GatedMLP(hidden, intermediate, device=device, dtype=torch.bfloat16)
-    x, grad = torch.randn(2, tokens, hidden, device=device, dtype=torch.bfloat16)
+    # On a CPU, wide matmuls would hide all else, and so would bfloat16's, which many emulate.
+    tokens, hidden, intermediate = (16384, 2048, 8192) if device.type == "cuda" else (2048, 64, 256)
+    dtype, wider = ("float32", "float64") if device.type == "cpu" else ("bfloat16", "float32")
+    print(f"\nIts MLP, {dtype}, {tokens} tokens, {hidden} -> {intermediate} -> {hidden}")
+    layer = fa.nn.GatedMLP(hidden, intermediate, device=device, dtype=getattr(torch, dtype))
+    x, grad = torch.randn(2, tokens, hidden, device=device, dtype=getattr(torch, dtype))
 
     def unfused(x: torch.Tensor) -> torch.Tensor:
         gate, up, down = (weight.to(x.dtype) for weight in layer.parameters())
@@ -67,12 +69,12 @@ def _mlp_is_as_exact_as_eager(device: torch.device) -> bool:
         x = x.detach().requires_grad_()
         return torch.autograd.grad(function(x), [x, *layer.parameters()], grad.to(x.dtype))
 
-    exact, errors = step(unfused, x.float())[0], []
+    exact, errors = step(unfused, x.to(getattr(torch, wider)))[0], []
     for label, function in (("fused_act", layer), ("eager", unfused)):
         errors.append(float((step(function, x)[0] - exact).norm() / exact.norm()))
         time_taken = _milliseconds(functools.partial(step, function, x))
         print(
-            f"  {label:10}{time_taken:8.3f} ms, input gradient within {errors[-1]:.2%} of float32"
+            f"  {label:10}{time_taken:8.3f} ms, input gradient within {errors[-1]:.1e} of {wider}"
         )
     return errors[0] <= 2 * errors[1]
 
@@ -89,7 +91,7 @@ def _demo() -> int:
     reason = registry.load().why_inactive
     print(f"\nNative registry: {f'inactive, because {reason}' if reason else 'active'}")
 
-    shape = (8192, 14336) if on_gpu else (256, 4096)
+    shape = (8192, 14336) if on_gpu else (512, 4096)
     torch.manual_seed(0)
     tensors = [torch.randn(shape, device=device).mul_(scale).bfloat16() for scale in (4, 4, 1e-4)]
     sample = [tensor[:64] for tensor in tensors]
@@ -100,8 +102,8 @@ def _demo() -> int:
         time_taken = _milliseconds(functools.partial(_step, activation, *tensors))
         print(f"  {label:10}{time_taken:8.3f} ms, within {errors[label]:.2f} ulp of float64")
     passed = _mlp_is_as_exact_as_eager(device) and errors["fused_act"] <= 1
-    if why_unavailable("triton", device) and why_unavailable("cute", device):
-        print("\nWithout a GPU back end, fused_act runs unfused: as exact, but not fast.")
+    if not has_kernels(device):
+        print(f"\nWithout a kernel on {device.type}, the ops run unfused: as exact, but not fast.")
     print("\nOK" if passed else "\nFAILED: fused_act is less exact than it promises")
     return 0 if passed else 1
 

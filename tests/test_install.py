@@ -11,7 +11,7 @@ import sys
 import pytest
 
 from fused_act.backends import registry
-from tests.environment import ON_HOPPER, ROOT
+from tests.environment import HAS_GPU, ON_HOPPER, ROOT
 
 
 def run(*command, cwd):
@@ -49,6 +49,8 @@ def test_it_installs_and_runs_away_from_the_checkout(source, python, tmp_path):
     printed = python(program, cwd=tmp_path, PYTHONPATH=site)
     assert printed.startswith(str(site))
     assert re.search(r"torch +available.*fused_act .* within 0\.50 ulp.*eager.*OK$", printed, re.S)
+    assert ("cpp    available" in printed) == (not HAS_GPU)
+    assert "unfused" not in printed
     if ON_HOPPER:
         assert "triton available" in printed
         assert ("cute   available" in printed) == bool(importlib.util.find_spec("cutlass"))
@@ -61,6 +63,15 @@ def test_it_installs_and_runs_away_from_the_checkout(source, python, tmp_path):
     assert sorted(os.listdir(site / "fused_act" / "csrc_registry")) == sorted(
         os.listdir(ROOT / "csrc_registry")
     )
+
+
+def test_the_demo_passes_without_a_compiler_and_says_what_is_missing(python):
+    program = """
+        import runpy
+        runpy.run_module("fused_act", run_name="__main__")
+    """
+    printed = python(program, CXX="/nonexistent", CUDA_VISIBLE_DEVICES="")
+    assert re.search(r"cpp +missing: .*set CXX.*Without a kernel on cpu.*OK$", printed, re.S)
 
 
 EXAMPLES = {
