@@ -70,7 +70,9 @@ struct Step {
     if (const auto* raw = std::get_if<RawKernel>(&kernel)) {
       return raw->launch(stream, grid.programs(rows), all);
     }
-    if (const auto* host = std::get_if<HostKernel>(&kernel)) return host->launch(all, places.size());
+    if (const auto* host = std::get_if<HostKernel>(&kernel)) {
+      return host->launch(all, places.size());
+    }
     return std::get<FfiKernel>(kernel).launch(stream, all, places.size());
   }
 };

@@ -5,6 +5,7 @@
 
 #include "autograd.h"
 #include "experts.h"
+#include "plain_call.h"
 #include "whole_mlp.h"
 
 namespace fused_act {
@@ -107,6 +108,7 @@ PYBIND11_MODULE(TORCH_EXTENSION_NAME, module) {
              "check_formula"_a, "capacity"_a, "saves_owner"_a, "ambient"_a);
   module.def("forget_gemms", [] { gemms->forget(); });
   module.def("eager_function", &eager_function);
+  module.def("plain_function", &plain_function);
   module.def("mlp_options", &mlp_options);
   module.def("whole_mlp_function", &whole_mlp_function);
 }

@@ -59,6 +59,7 @@ def _same_start(monkeypatch):
     # On a GPU, a patched block would leave the tests' small calls to its own forward.
     monkeypatch.setattr(forward, "_HOST_BOUND_WORK", 0)
     monkeypatch.setattr(gains, "_SMALL_WORK", 0)  # and the compiler's pass to Inductor
+    torch.set_autocast_cache_enabled(True)  # which an ONNX export that raises leaves off
     # Workers share the cores, and the interpreter is single-threaded anyway.
     torch.set_num_threads(1)
 

@@ -36,10 +36,10 @@ def _float32_convolutions(monkeypatch):
     monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
 
 
-def compare(example):
+def compare(example, reference=None):
     """Returns the ops of ours that the graph calls."""
     model, inputs, mlps = example
-    backend, expected = Pass(), results(model, inputs)
+    backend, expected = Pass(), results(model, inputs, reference)
     compiled = torch.compile(model, backend=backend, fullgraph=True)
     assert_close(results(model, inputs, compiled), expected)
     assert_fused(backend.lines, mlps)
@@ -183,7 +183,9 @@ def test_gradient_checkpointing(family, reentrant, device):
     example.model.config.use_cache = False
     example.model.train().gradient_checkpointing_enable({"use_reentrant": reentrant})
     example.model.disable_input_require_grads()  # that hook would break the graph
-    assert compare(example) == ["mlp"] * 2
+    # On a GPU, a compiled checkpoint does not draw eager's dropout masks.
+    reference = torch.compile(example.model, backend="aot_eager") if device.type == "cuda" else None
+    assert compare(example, reference) == ["mlp"] * 2
 
 
 @pytest.mark.parametrize("family", ["bert", "gpt2", "llama"])

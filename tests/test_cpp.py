@@ -15,6 +15,7 @@ from fused_act.backends import aten
 from fused_act.backends.cpp import cpp_source, cpu_launch, toolchain
 from fused_act.formula.variants import Math
 from tests import vocabulary
+from tests.mlps import Calls
 from tests.oracle import Case, assert_accurate, every_finite_value, packed, random
 from tests.plans import own_plans
 
@@ -285,6 +286,25 @@ def test_the_registry_launches_it_without_python(monkeypatch):
     expected = results(48, "torch")
     monkeypatch.setattr(cpu_launch, "recipe", lambda *_: pytest.fail("Python made a recipe"))
     torch.testing.assert_close(results(48, "cpp"), expected)
+
+
+@pytest.mark.native
+def test_a_call_without_options_is_seen_as_torch_ops_is():
+    class Names(torch.overrides.TorchFunctionMode):
+        def __torch_function__(self, function, types, args=(), kwargs=None):
+            seen.append(str(function))
+            return function(*args, **(kwargs or {}))
+
+    class Marked(torch.Tensor):
+        pass
+
+    x, seen = torch.tensor([-1.0, 2.0]), []
+    with Names():
+        fa.reglu(x, x)
+    with Calls() as calls:
+        assert fa.reglu(x, x).tolist() == [0, 4]
+    assert (seen, calls.ours) == (["fused_act.reglu.default"], ["reglu"])
+    assert type(fa.reglu(x, x.as_subclass(Marked))) is Marked
 
 
 @pytest.mark.gpu

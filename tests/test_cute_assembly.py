@@ -150,6 +150,7 @@ def test_a_function_that_cute_lacks_keeps_out_of_the_gemm(backend, monkeypatch):
 GEMMS = [(tile, Network(), torch.bfloat16) for tile in tiles.TILES] + [
     (tiles.TILES[0], Network(SWIGLU, "interleaved"), torch.float16),
     (tiles.TILES[0], Network(GELU), torch.bfloat16),
+    (tiles.THREE_CONSUMERS, Network(GELU), torch.bfloat16),
     (tiles.TILES[-1], Network(Case("relu")), torch.bfloat16),
 ]
 

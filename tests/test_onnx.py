@@ -162,7 +162,9 @@ def test_every_primitive_that_onnx_can_spell(dynamo):
     sizes = torch.tensor([0, 1e-8, 1e-3, 0.3, 0.5, 0.9, 1, 1.5, 2.5, 3, 20, 88, 1e25, math.inf])
     values = torch.cat([sizes, -sizes, torch.tensor([math.nan])])
     x = torch.cartesian_prod(values, values)
-    for name, actual, expected in zip(names, exported(x)[0].T, every(x).T, strict=True):
+    with fa.backend("torch"):  # a kernel's fused multiply-add does not overflow in between
+        reference = every(x)
+    for name, actual, expected in zip(names, exported(x)[0].T, reference.T, strict=True):
         # The runtime's Sigmoid, and 1 − Erf, have no relative accuracy in their tails.
         atol = 2e-7 if name in ("sigmoid", "erfc") else 0
         torch.testing.assert_close(

@@ -228,7 +228,11 @@ def test_every_row_under_inductor(share, device):
         return [op(a, b, precision=precision) for op in ops]
 
     for name, compiled, eager in zip(names, torch.compile(rows, fullgraph=True)(a, b), rows(a, b)):
-        torch.testing.assert_close(compiled, eager, equal_nan=True, msg=lambda m, n=name: n + m)
+        tolerances = {
+            "rtol": 1e-5 if name == "erfcx" else 1.3e-6,
+            "atol": 1e-5,
+        }  # ATen's is less exact
+        torch.testing.assert_close({name: compiled}, {name: eager}, equal_nan=True, **tolerances)
 
 
 def test_the_docs_list_the_table():

@@ -23,8 +23,8 @@ from fused_act.backends.problems import (
 )
 from fused_act.internals.cpython import environment_test
 
-# In the order of preference. The GPU's two pointwise kernels are equally fast, and Triton's also keeps
-# that speed at odd sizes. Each module has a function ``candidates(problem)``.
+# In the order of preference. The GPU's two pointwise kernels are equally fast, and Triton's also
+# keeps that speed at odd sizes. Each module has a function ``candidates(problem)``.
 _MODULES = {"triton": "triton", "cute": "cute", "cpp": "cpp", "torch": "aten"}
 _TITLES = {"triton": "Triton", "cute": "the CuTe DSL", "cpp": "its C++ kernels"}
 _DRIVERS = {"triton": "triton.driver", "cute": "cute.dsl", "cpp": "cpp.toolchain"}

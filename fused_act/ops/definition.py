@@ -7,7 +7,9 @@ from collections.abc import Callable
 from typing import Any, Literal, overload
 
 import torch
+from torch.compiler import is_dynamo_compiling
 
+from fused_act.backends import registry
 from fused_act.backends.problems import LAYOUTS
 from fused_act.backends.select import scope
 from fused_act.formula.variants import read_formula
@@ -33,6 +35,8 @@ class Op:
     def _adopt(self, signature: Signature) -> None:
         self._signature = signature
         self._overload: _Function = self._registration.overloads[0]
+        native = registry.load().module
+        self._plain = native and native.plain_function(self._registration.overloads[0].name())
         self.__name__ = signature.formula.name
         self.__signature__ = signature.python()
         # help() shows no signature for a callable object, so the docstring starts with it.
@@ -53,6 +57,10 @@ class Op:
         # Read here too, so that Dynamo sees an fa.backend block inside a compiled function.
         if scope.backend is not None and options.get("backend") is None:
             options["backend"] = scope.backend
+        if not (options or is_dynamo_compiling()) and self._plain:
+            value: torch.Tensor | None = self._plain(x, up)
+            if value is not None:
+                return value
         return self._overload(x, **options) if up is None else self._overload(x, up, **options)
 
     def bind(self, /, **options: Any) -> "Bound":

@@ -51,7 +51,7 @@ INLINE Floats exp2_near_zero(Floats x, float scale) {
                     scale * 0.00967151299f, scale * 0.00132647273f);
 }
 
-// Within 2e-7, and exact for whole numbers. It gives 0 below 2⁻¹²⁵·⁵, since Intel's cores take
+// Within 2e-7, and exact for whole numbers. It gives 0 below x = −125.5, since Intel's cores take
 // a hundred cycles for a subnormal number.
 INLINE Floats exp2(Floats x) {
 #if defined(__AVX512DQ__)

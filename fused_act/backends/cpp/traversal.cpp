@@ -63,7 +63,8 @@ void gather(char* buffer, const char* from, int64 stride, int64 count, int64 ite
 void scatter(char* to, int64 stride, const char* buffer, int64 count, int64 itemsize) {
   with_element(itemsize, [&](auto element) {
     using Element = decltype(element);
-    stride == 1 ? copy<Element>(to, 1, buffer, 1, count) : copy<Element>(to, stride, buffer, 1, count);
+    if (stride == 1) return copy<Element>(to, 1, buffer, 1, count);
+    copy<Element>(to, stride, buffer, 1, count);
   });
 }
 

@@ -27,7 +27,7 @@ class GemmTile(NamedTuple):
         return self.consumers // self.sharers
 
 
-# For a backward whose epilogue takes longer than its K loop. Two epilogues then run at once.
+# For a GEMM whose epilogue takes longer than its K loop. Two epilogues then run at once.
 THREE_CONSUMERS = GemmTile(128, 128, 2, consumers=3)
 # Only for a sum of products: it reads the least memory for its work, but hides no epilogue.
 COOPERATIVE = GemmTile(128, 256, 2, cooperative=True)
@@ -86,12 +86,14 @@ def choose(problem: GemmProblem) -> GemmTile:
 
 def _waits_for_epilogues(problem: GemmProblem) -> bool:
     """Whether a third consumer is worth its shared memory, and 80 of each consumer's registers."""
-    return (
-        problem.is_backward
-        and not problem.parameters
-        and problem.k <= (1024 if len(problem.saved) == 1 else 640)
-        and blocks_needed(problem, THREE_CONSUMERS) >= 8 * problem.processors
-    )
+    waves = blocks_needed(problem, THREE_CONSUMERS) / problem.processors
+    if problem.parameters:
+        return False
+    if problem.is_backward:
+        return problem.k <= (1024 if len(problem.saved) == 1 else 640) and waves >= 8
+    # A gated forward runs its math once for two accumulators, and is slower with a third consumer.
+    is_plain = problem.accumulators == len(problem.segments) == 1
+    return is_plain and problem.k <= 1024 and waves >= 4
 
 
 def _fastest(problem: GemmProblem) -> GemmTile:
