@@ -239,7 +239,8 @@ def test_plans_are_bounded(monkeypatch):
     monkeypatch.setattr("fused_act.ops.plans.MAX_PLANS", 4)
     for size in range(1, 10):
         x = random(size, "cpu")
-        Case("quick_gelu").check([x], x)
+        with fa.backend("torch"):  # which the registry leaves to Python's plans
+            Case("quick_gelu").check([x], x)
     assert len(fa.quick_gelu._registration._plans) <= 4
 
 

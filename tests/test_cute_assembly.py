@@ -197,6 +197,23 @@ def test_processes_fill_the_cache_together_and_damage_is_mended(python, tmp_path
         path.write_bytes(path.read_bytes()[:-20])
 
 
+def test_importing_the_kernels_keeps_no_callers_tensor_alive(python):
+    program = """
+        import contextlib, gc, sys, weakref, torch
+        from fused_act.backends import cute
+
+        def first_call():
+            x = torch.ones(1)
+            with contextlib.suppress(AttributeError):  # of the missing problem
+                cute._prepare("gemm.declaration", None)
+            return weakref.ref(x)
+
+        gc.disable()
+        print(first_call()() is None, "fused_act.backends.cute.gemm.kernel" in sys.modules)
+    """
+    assert python(program) == "True True"
+
+
 def test_a_kernels_key_holds_a_users_formula():
     from fused_act.formula.lowering import Target
     from fused_act.formula.variants import Math

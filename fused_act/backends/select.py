@@ -21,6 +21,7 @@ from fused_act.backends.problems import (
     Problem,
     QuantizeProblem,
 )
+from fused_act.formula.isolation import import_apart
 from fused_act.internals.cpython import environment_test
 
 # In the order of preference. The GPU's two pointwise kernels are equally fast, and Triton's also
@@ -93,7 +94,7 @@ def _try_out(name: str, device: torch.device) -> str | None:
         if not importlib.util.find_spec("cutlass"):
             return "the CuTe DSL is not installed (pip install 'fused-act[cute]')"
     try:
-        importlib.import_module(f"{__package__}.{_DRIVERS[name]}").check(device)
+        import_apart(f"{__package__}.{_DRIVERS[name]}").check(device)
     except Exception as error:  # a broken install, or no C compiler, can raise anything
         reason = f"{type(error).__name__}: {error}"
         warnings.warn(

@@ -4,6 +4,8 @@ An op's first call may come under inference mode, fake tensors, a torch.func tra
 saved-tensor hooks, or from below autograd. All of those are thread-local.
 """
 
+import functools
+import importlib
 import os
 import queue
 import threading
@@ -50,3 +52,12 @@ def in_clean_state(function: Callable[[], _Result]) -> _Result:
     future: Future[_Result] = Future()
     _requests(os.getpid()).put((function, future))
     return future.result()
+
+
+@functools.cache
+def import_apart(module: str) -> Any:
+    """The CuTe DSL's decorators leave cycles that hold every frame above the import.
+
+    A caller's tensors would then outlive its call, which Inductor's CUDA graphs take for an error.
+    """
+    return in_clean_state(lambda: importlib.import_module(module))

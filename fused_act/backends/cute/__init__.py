@@ -1,6 +1,5 @@
 """CuTe's kernels, and the problems for which each is offered. An offer does not import the DSL."""
 
-import importlib
 from collections.abc import Iterator
 from functools import partial
 from typing import Any
@@ -8,6 +7,7 @@ from typing import Any
 from fused_act.backends.cute.gemm import grouped_tiles, tiles
 from fused_act.backends.grouping import GroupedGemmProblem
 from fused_act.backends.problems import Candidate, GemmProblem, PointwiseProblem, Problem
+from fused_act.formula.isolation import import_apart
 
 
 def candidates(problem: Problem) -> Iterator[Candidate]:
@@ -23,4 +23,4 @@ def candidates(problem: Problem) -> Iterator[Candidate]:
 
 
 def _prepare(module: str, problem: Problem) -> Any:
-    return importlib.import_module(f"{__package__}.{module}").prepare(problem)
+    return import_apart(f"{__package__}.{module}").prepare(problem)
