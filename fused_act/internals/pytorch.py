@@ -188,11 +188,14 @@ def selective_checkpoint() -> Any:
 
 
 def checkpoint_policy_skips(op: OpOverload, *args: Any, **kwargs: Any) -> bool:
-    """Whether a selective checkpoint is running whose policy does not save this op."""
+    """Whether a selective checkpoint is running that may save matmuls, but not this op."""
     if (mode := selective_checkpoint()) is None:
         return False
     # The recomputation's mode may lack the policy, but it shares the forward's storage.
     key = "fused_act", op
+    # Under torch.compile, newer versions give a plain checkpoint this policy. It saves no matmul.
+    if getattr(getattr(mode, "policy_fn", None), "__name__", None) == "_always_prefer_recompute":
+        mode.storage[key] = True
     if key not in mode.storage and hasattr(mode, "policy_fn"):
         context = checkpoint.SelectiveCheckpointContext(is_recompute=False)
         try:
