@@ -19,13 +19,23 @@ def folder(request):
     return request.param
 
 
+def assert_as_stored(results, stored):
+    """Each CPU's matmul rounds in its own way, by an amount that follows a tensor's size."""
+    if torch.is_tensor(stored):
+        results, stored = [results], [stored]
+    for result, expected in zip(results, stored, strict=True):
+        torch.testing.assert_close(
+            result, expected, rtol=0, atol=2e-5 * expected.abs().max().item()
+        )
+
+
 def test_pickled_modules_and_state_dicts(folder):
     x, expected = torch.load(folder / "expected.pt")
     pickled, rebuilt = torch.load(folder / "modules.pt", weights_only=False), released.models()
     for name, state in torch.load(folder / "states.pt").items():
         rebuilt[name].load_state_dict(state)
         for module in (pickled[name], rebuilt[name]):
-            torch.testing.assert_close(released.results(module, x), expected[name])
+            assert_as_stored(released.results(module, x), expected[name])
     assert fused_calls(pickled["patched"], x) == ["linear_act", "mlp"]
 
 
@@ -39,7 +49,7 @@ def test_exported_programs(path):
     x, expected = torch.load(path.parent / "expected.pt")
     module = torch.export.load(path).module()
     result = module(x) if path.stem in released.INFERENCE else released.results(module, x)
-    torch.testing.assert_close(result, expected[path.stem])
+    assert_as_stored(result, expected[path.stem])
 
 
 def test_every_schema_and_every_way_to_call_lasts(folder):
