@@ -113,6 +113,17 @@ def rounding_probes(dtype):
     return torch.cat([values, ties, *beside, nans, torch.tensor([math.inf, -math.inf, 3e38])])
 
 
+def check_rounding_of_products(dtype):
+    """With one dtype throughout, AVX2 rounds two vectors at once. The factors make ties too."""
+    values = torch.arange(-(2**15), 2**15).to(torch.int16).view(dtype)
+    factors = torch.tensor([1.5, -1.25, 1 + 2**-7, 2 - 2**-7, 2**-5, 0, math.nan], dtype=dtype)
+    # A shift moves each value to the other vector, and a narrower row ends in a partial pair.
+    for row in (values, values.roll(1), values[8:], values[23:]):
+        rows = row.expand(len(factors), -1)
+        exact = rows.float() * factors.float()[:, None]
+        assert_same_bits(identity(rows, row_scale=factors), exact.to(dtype))
+
+
 def check_this_build():
     """The math, the conversions and the traversal, for whichever vectors and compiler are set."""
     with fa.backend("cpp"):
@@ -121,6 +132,7 @@ def check_this_build():
             assert torch.equal(identity(values).view(torch.int16), values.view(torch.int16))
             zeros = torch.zeros_like(wide, dtype=dtype)
             assert_same_bits(identity(zeros, bias=wide), wide.to(dtype))
+            check_rounding_of_products(dtype)
             ordinary = random((2, *values.shape), "cpu", dtype)
             for case in (Case("geglu", approximate="none"), Case("mish"), Case("softplus")):
                 case.check([values, ordinary[0]][: case.arity], ordinary[1])

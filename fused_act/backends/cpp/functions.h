@@ -65,8 +65,12 @@ INLINE Floats exp2(Floats x) {
   return result;
 #else
   // Half of the scale is in the polynomial, so that the scale is 0 and ∞ at these very bounds.
+#if defined(__AVX2__)  // GCC would compare and blend. These pass on a NaN in their last operand.
+  x = __builtin_ia32_minps256(splat(129.0f), __builtin_ia32_maxps256(splat(-126.0f), x));
+#else
   x = x < -126.0f ? splat(-126.0f) : x;
   x = x > 129.0f ? splat(129.0f) : x;
+#endif
   const Floats rounded = x + (kRounder + 126), rest = x - (rounded - (kRounder + 126));
   return Floats(Bits(rounded) << 23) * exp2_near_zero(rest, 2);
 #endif
@@ -82,7 +86,7 @@ INLINE Floats log2(Floats x) {
   const Floats result = s * polynomial(s * s, 2.88539004f, 0.961798847f, 0.5767138f, 0.431750029f) +
                         __builtin_convertvector(exponent - (subnormal & 24), Floats);
   const Floats special = x == 0.0f ? splat(-kInfinity) : x > 0.0f ? x : splat(kNaN);
-  return (x > 0.0f) & (x < kInfinity) ? result : special;
+  return ((x > 0.0f) & (x < kInfinity)) ? result : special;
 }
 
 INLINE Floats log2_approx(Floats x) { return log2(x); }

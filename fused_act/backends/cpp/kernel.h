@@ -9,6 +9,14 @@ namespace fused_act {
 // The processor's own prefetcher stops at each page. This saves a fifth of a float32 op's time.
 constexpr int kPrefetchBytes = 2048;
 
+// Returns where the stream was.
+INLINE char* advance(Stream& stream, int vectors) {
+  char* address = stream.address;
+  __builtin_prefetch(address + kPrefetchBytes);
+  stream.address += vectors * stream.step;
+  return address;
+}
+
 template <typename... Dtypes>
 struct List {};
 
@@ -24,20 +32,30 @@ INLINE void map(List<Operands...>, List<Results...>, const Stream* given, const 
   Floats scalars[kScalars + 1];
   for (int i = 0; i < kScalars; ++i) scalars[i] = splat(numbers[i]);
 
+#if defined(HAS_BFLOAT16_PAIRS)
+  if constexpr ((__is_same(Operands, BFloat16) && ...) && (__is_same(Results, BFloat16) && ...)) {
+    constexpr int kOperands = sizeof...(Operands);
+    for (; vectors > 0; vectors -= 2) {
+      Floats even[kStreams], odd[kStreams];
+      for (int i = 0; i < kOperands; ++i) {
+        BFloat16Pair::load(advance(streams[i], 2), even[i], odd[i]);
+      }
+      math(even, scalars, even + kOperands);
+      math(odd, scalars, odd + kOperands);
+      for (int i = kOperands; i < kStreams; ++i) {
+        BFloat16Pair::store(advance(streams[i], 2), even[i], odd[i]);
+      }
+    }
+    return;
+  }
+#endif
   for (; vectors > 0; --vectors) {
     Stream* stream = streams;
-    const auto next = [&] {
-      char* address = stream->address;
-      __builtin_prefetch(address + kPrefetchBytes);
-      stream->address += stream->step;
-      ++stream;
-      return address;
-    };
-    const Floats operands[] = {Operands::load(next())...};
+    const Floats operands[] = {Operands::load(advance(*stream++, 1))...};
     Floats results[sizeof...(Results)];
     math(operands, scalars, results);
     const Floats* result = results;
-    (Results::store(next(), *result++), ...);
+    (Results::store(advance(*stream++, 1), *result++), ...);
   }
 }
 

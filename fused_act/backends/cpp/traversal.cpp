@@ -200,7 +200,7 @@ class Traversal {
                  Buffer* buffers) const {
     Stream streams[call_.tensors];
     char* places[call_.tensors];
-    const bool is_whole = count % kLanes == 0;
+    const bool is_whole = count % kWhole == 0;
     for (int64 i = 0; i < call_.tensors; ++i) {
       const bool is_summed = layouts_[i].sum != kNone;
       const int64 itemsize = is_summed ? 4 : layouts_[i].itemsize(), stride = column_stride(i);
@@ -209,14 +209,14 @@ class Traversal {
       streams[i] = {is_direct ? places[i] : buffers[i], kLanes * itemsize};
       if (is_direct || i >= call_.operands) continue;
       if (stride == 0) {
-        gather(buffers[i], places[i], 0, kLanes, itemsize);
+        gather(buffers[i], places[i], 0, kWhole, itemsize);
         streams[i].step = 0;
       } else {
         gather(buffers[i], places[i], stride, count, itemsize);
-        __builtin_memset(buffers[i] + count * itemsize, 0, sizeof(Doubles) * !is_whole);
+        __builtin_memset(buffers[i] + count * itemsize, 0, kWhole * sizeof(double) * !is_whole);
       }
     }
-    call_.kernel(streams, scalars, ceil_div(count, kLanes));
+    call_.kernel(streams, scalars, ceil_div(count, kWhole) * (kWhole / kLanes));
     for (int64 i = call_.operands; i < call_.tensors; ++i) {
       const int64 itemsize = layouts_[i].itemsize(), stride = column_stride(i);
       if (layouts_[i].sum == kOverRows) {

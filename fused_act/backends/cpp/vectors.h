@@ -18,6 +18,9 @@ constexpr int kLanes = 8;
 constexpr int kLanes = 4;
 #endif
 
+// A kernel gets a multiple of this many elements.
+constexpr int kWhole = kLanes == 8 ? 2 * kLanes : kLanes;
+
 typedef float Floats __attribute__((vector_size(4 * kLanes)));
 typedef double Doubles __attribute__((vector_size(8 * kLanes)));
 typedef int Ints __attribute__((vector_size(4 * kLanes)));  // also a comparison's result: 0 or −1
@@ -107,6 +110,36 @@ struct BFloat16 {
     write(address, high_halves(x == x ? to_even : Bits{} + 0x7FC00000));
   }
 };
+
+// AVX2's shuffles cost as much as a formula. Two vectors, of the even and the odd elements, need
+// none, and are rounded together.
+#if defined(__AVX2__) && !defined(__AVX512BW__)
+#define HAS_BFLOAT16_PAIRS
+struct BFloat16Pair {
+  typedef uint16 Halves __attribute__((vector_size(4 * kLanes)));
+  typedef short SignedHalves __attribute__((vector_size(4 * kLanes)));
+
+  static INLINE void load(const char* address, Floats& even, Floats& odd) {
+    const Bits bits = read<Bits>(address);
+    even = Floats(bits << 16), odd = Floats(bits & 0xFFFF0000);
+  }
+  // A NaN must show in its high half, as any does that comes from bfloat16 or from arithmetic.
+  static INLINE void store(char* address, Floats even, Floats odd) {
+    const Halves high = alternate(Bits(even) >> 16, Bits(odd));
+    const Halves low = alternate(Bits(even), Bits(odd) << 16);
+    Halves mean;  // (a + b + 1) / 2, whose highest bit is the carry of rounding to even
+    asm("vpavgw %2, %1, %0" : "=x"(mean) : "x"(low), "x"((high & 1) | 0x7FFE));
+    write(address, (high + (mean >> 15)) | Halves(SignedHalves(high & 0x7FFF) > 0x7F80));
+  }
+
+ private:
+  static INLINE Halves alternate(Bits evens, Bits odds) {
+    Halves halves;
+    asm("vpblendw $0xAA, %2, %1, %0" : "=x"(halves) : "x"(evens), "x"(odds));
+    return halves;
+  }
+};
+#endif
 
 struct Float16 {
 #if defined(__F16C__)
