@@ -1,5 +1,5 @@
-// The loop around a formula. It sees only whole, dense vectors, so one compiled copy of the math
-// serves every layout, and gives the same bits in each.
+// The loop around a formula. It sees only whole, dense vectors, so one compiled loop serves
+// every layout, and gives the same bits in each.
 #pragma once
 
 #include "functions.h"
