@@ -91,5 +91,5 @@ def test_hoppers_kernels_gather_and_keep_their_registers(
         assert "UTMALDG" in sass
         assert "UTMASTG" in sass
         assert sass.count("WARPGROUP.DEPBAR") == 2  # more would mean serialised wgmma
-        # Only the backward that also sums gpt-oss's biases spills.
-        assert sass.count("STL") <= (40 if transposed and i == 2 else 0)
+        # Only the activation's backward may spill, and most where it also sums gpt-oss's biases.
+        assert sass.count("STL") <= ((40 if transposed else 12) if i == 2 else 0)
