@@ -11,6 +11,7 @@ Such a test takes no fixtures, and its parameters must pickle. Every rank starts
 """
 
 import datetime
+import faulthandler
 import functools
 import importlib
 import inspect
@@ -33,6 +34,7 @@ def mesh(*shape, names=None):
 
 
 def _serve(rank, size, rendezvous, connection):
+    faulthandler.enable()  # or a rank that crashes leaves only a closed pipe
     os.environ["GLOO_SOCKET_IFNAME"] = "lo"
     torch.set_num_threads(1)
     # Or torch 2.14 gives every CPU rank one cached graph, which cuts out one rank's shard.
