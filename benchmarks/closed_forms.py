@@ -212,8 +212,12 @@ def fast_errors(case: Case, device: Device, step: int) -> list[float]:
     ]
 
 
+def every_bit_pattern(dtype: torch.dtype, device: Device) -> Tensor:
+    return torch.arange(-(2**15), 2**15, device=device).to(torch.int16).view(dtype)
+
+
 def every_finite_value(dtype: torch.dtype, device: Device) -> Tensor:
-    values = torch.arange(-(2**15), 2**15, device=device).to(torch.int16).view(dtype)
+    values = every_bit_pattern(dtype, device)
     return values[values.isfinite()]
 
 

@@ -16,7 +16,14 @@ from fused_act.backends.cpp import cpp_source, cpu_launch, toolchain
 from fused_act.formula.variants import Math
 from tests import vocabulary
 from tests.mlps import Calls
-from tests.oracle import Case, assert_accurate, every_finite_value, packed, random
+from tests.oracle import (
+    Case,
+    assert_accurate,
+    every_bit_pattern,
+    every_finite_value,
+    packed,
+    random,
+)
 from tests.plans import own_plans
 
 DTYPES = [torch.float32, torch.bfloat16, torch.float16]
@@ -115,7 +122,7 @@ def rounding_probes(dtype):
 
 def check_rounding_of_products(dtype):
     """With one dtype throughout, AVX2 rounds two vectors at once. The factors make ties too."""
-    values = torch.arange(-(2**15), 2**15).to(torch.int16).view(dtype)
+    values = every_bit_pattern(dtype, "cpu")
     factors = torch.tensor([1.5, -1.25, 1 + 2**-7, 2 - 2**-7, 2**-5, 0, math.nan], dtype=dtype)
     # A shift moves each value to the other vector, and a narrower row ends in a partial pair.
     for row in (values, values.roll(1), values[8:], values[23:]):
@@ -184,7 +191,7 @@ def test_neon(dtype, tmp_path):
     toolchain.compile_source(source, [compiler], library := tmp_path / "filter.so")
     subprocess.run([compiler, library, "-o", tmp_path / "filter"], check=True)
 
-    gate = torch.arange(-(2**15), 2**15).to(torch.int16).view(dtype)
+    gate = every_bit_pattern(dtype, "cpu")
     up = random(gate.shape, "cpu", dtype)
     emulated = ["qemu-aarch64", "-L", "/usr/aarch64-linux-gnu", tmp_path / "filter"]
     data = torch.cat([gate, up]).view(torch.uint8).numpy().tobytes()

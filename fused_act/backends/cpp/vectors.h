@@ -10,16 +10,15 @@ using int64 = __INT64_TYPE__;
 using uint16 = __UINT16_TYPE__;
 using uint32 = __UINT32_TYPE__;
 
+// A kernel gets a multiple of kWhole elements.
 #if defined(__AVX512BW__)
-constexpr int kLanes = 16;
+constexpr int kLanes = 16, kWhole = kLanes;
 #elif defined(__AVX2__)
-constexpr int kLanes = 8;
+#define HAS_BFLOAT16_PAIRS
+constexpr int kLanes = 8, kWhole = 2 * kLanes;
 #else
-constexpr int kLanes = 4;
+constexpr int kLanes = 4, kWhole = kLanes;
 #endif
-
-// A kernel gets a multiple of this many elements.
-constexpr int kWhole = kLanes == 8 ? 2 * kLanes : kLanes;
 
 typedef float Floats __attribute__((vector_size(4 * kLanes)));
 typedef double Doubles __attribute__((vector_size(8 * kLanes)));
@@ -113,8 +112,7 @@ struct BFloat16 {
 
 // AVX2's shuffles cost as much as a formula. Two vectors, of the even and the odd elements, need
 // none, and are rounded together.
-#if defined(__AVX2__) && !defined(__AVX512BW__)
-#define HAS_BFLOAT16_PAIRS
+#if defined(HAS_BFLOAT16_PAIRS)
 struct BFloat16Pair {
   typedef uint16 Halves __attribute__((vector_size(4 * kLanes)));
   typedef short SignedHalves __attribute__((vector_size(4 * kLanes)));
