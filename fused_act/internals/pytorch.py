@@ -213,7 +213,7 @@ def is_proxy_tracing() -> bool:
 
 def is_exporting() -> bool:
     """Dynamo in torch 2.11 takes torch.compiler.is_exporting() for true under torch.compile too."""
-    return torch.compiler._is_exporting_flag
+    return torch.compiler.is_exporting() and getattr(torch.compiler, "_is_exporting_flag", True)
 
 
 def keyword_names(op: OpOverload) -> list[str]:
