@@ -10,6 +10,7 @@ import torch
 import fused_act as fa
 from fused_act import activations
 from fused_act.backends import cute
+from fused_act.backends.architectures import COOPERATIVE, H200
 from fused_act.backends.cute.gemm import tiles
 from fused_act.backends.problems import GemmProblem, PointwiseProblem, Segment
 from fused_act.formula.variants import Math
@@ -201,12 +202,12 @@ class InputGradient(NamedTensors):
 )
 def test_where_an_input_gradient_beats_two_gemms(sizes, wins, as_on_hopper):
     problem = InputGradient(*sizes, torch.device("meta")).problem
-    assert (tiles.microseconds(problem) < problem.unfused_microseconds()) == wins
+    assert (tiles.microseconds(problem) < H200.unfused_microseconds(problem)) == wins
 
 
 @pytest.mark.hopper
 @pytest.mark.awkward
-@pytest.mark.parametrize("tile", [*tiles.TILES, tiles.COOPERATIVE], ids=str)
+@pytest.mark.parametrize("tile", [*tiles.TILES, COOPERATIVE], ids=str)
 def test_every_element_of_an_input_gradient(tile, cute_runs, monkeypatch, device):
     monkeypatch.setattr(tiles, "choose", lambda problem: tile)
     for sizes in ((1, 8, 8), (65, 264, 72), (300, 392, 200), (5003, 2056, 584), (9000, 1544, 8)):

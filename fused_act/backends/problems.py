@@ -8,7 +8,6 @@ from typing import Any, Literal, NamedTuple
 
 import torch
 
-from fused_act.backends import devices
 from fused_act.backends.launches import Recipe
 from fused_act.formula.lowering import Target
 from fused_act.formula.variants import Math
@@ -19,7 +18,6 @@ FP8_DTYPES = (torch.float8_e4m3fn, torch.float8_e5m2, torch.float8_e4m3fnuz)
 GROUP_SIZES = (32, 64, 128)
 MIN_AMAX = 1e-10  # keeps the scale of an all-zero group positive
 VECTOR = 8  # the elements in 16 bytes of the narrowest dtype
-_HOST_MICROSECONDS = 11.0  # for one of ATen's launches
 
 Tensors = Sequence[torch.Tensor]
 # Takes (inputs, outputs), with the shapes, strides and dtypes that it was prepared for.
@@ -212,34 +210,8 @@ class GemmProblem:
         )
 
     @property
-    def on_hopper(self) -> bool:
-        return devices.capability_of(self.pointwise.device) == 90
-
-    @property
-    def processors(self) -> int:
-        return devices.processors_of(self.pointwise.device)
-
-    @property
     def weight_bytes(self) -> int:
         return self.accumulators * self.pointwise.shape[1] * self.k * self.pointwise.dtype.itemsize
-
-    def unfused_microseconds(self) -> float:
-        """What cuBLAS and any pointwise kernel need on an H200, at their best."""
-        m, n = self.m_bucket, self.pointwise.shape[1]
-        flops = 2 * m * n * self.k * self.accumulators
-        matmuls = max(flops / (5.9e6 * self.processors), self.weight_bytes / 4.2e6)
-        # Each segment after the first is an addmm, which reads the total and writes it again.
-        passes = 2 * self.accumulators * (len(self.segments) - 1)
-        if not self.is_sum_of_products:
-            passes += self.accumulators + (
-                len(self.saved + self.outputs) if self.is_backward else 1
-            )
-        launches = len({b.name for segment in self.segments for b in segment.b})
-        on_gpu = matmuls + passes * m * n * self.pointwise.dtype.itemsize / 5e6 + 3.0 * launches
-        # A small backward waits for the host. A small forward is often served from a CUDA graph.
-        if self.is_backward or self.is_sum_of_products:
-            return max(on_gpu, _HOST_MICROSECONDS * (launches + self.is_backward))
-        return on_gpu
 
 
 class QuantizeProblem(NamedTuple):

@@ -11,6 +11,7 @@ from collections.abc import Iterator
 import torch
 
 from fused_act.backends import devices, grouping
+from fused_act.backends.architectures import architecture_of
 from fused_act.backends.aten_grouped import AtenRouter
 from fused_act.backends.grouping import FewTokensProblem, GroupedGemmProblem, Router
 from fused_act.backends.low_rank import FactorCopiesProblem, LowRankProblem
@@ -165,12 +166,15 @@ def choose_gemm(requested: str, problem: GemmProblem) -> Candidate | None:
     only where it is expected to be faster.
     """
     pointwise, automatic = problem.pointwise, requested == "auto"
-    if automatic and not problem.on_hopper:  # the only GPU to which the estimates are fitted
+    tuning = architecture_of(pointwise.device).tuning
+    if automatic and not tuning:
         return None
     if problem.totals and _why_not("triton", pointwise):  # whose kernel adds up the partial sums
         return None
     for name, offer in _candidates(requested, problem):
-        wins = not automatic or offer.microseconds < problem.unfused_microseconds()
+        wins = not automatic or (
+            tuning and offer.microseconds < tuning.unfused_microseconds(problem)
+        )
         if wins and not _why_not(name, pointwise):
             return offer
     return None

@@ -4,11 +4,13 @@ The time is that of reading the weights once. A program streams a tile of their 
 gate's and up's alternate, through all of K. Fixed rules choose the tile.
 """
 
-from typing import NamedTuple
+from math import inf
 
 import triton
 import triton.language as tl
 
+from fused_act.backends import devices
+from fused_act.backends.architectures import H200, DecodeTile, architecture_of
 from fused_act.backends.launches import Grid, Growing, Recipe, ceil_div
 from fused_act.backends.problems import VECTOR, GemmProblem
 from fused_act.backends.tiling import next_power_of_two
@@ -21,28 +23,10 @@ from fused_act.backends.triton.overlap import overlapped_build, wait_for_previou
 
 _MAX_TOKENS = 64
 _THREADS = 128
-
-
-class DecodeTile(NamedTuple):
-    n: int  # rows of the weights, gate's and up's together
-    k: int
-    stages: int
-
-
-# By how many tiles of 64 rows fall to each multiprocessor: the deepest pipeline with which all
-# programs are resident together, since a second wave is too thin to use the memory's bandwidth.
-_TILE_BY_SHARE = {
-    1: DecodeTile(64, 128, 5),
-    2: DecodeTile(64, 64, 5),
-    3: DecodeTile(64, 64, 4),
-    4: DecodeTile(64, 64, 3),
-    5: DecodeTile(128, 64, 3),
-    6: DecodeTile(128, 64, 3),
-}
-_MANY_WAVES, _LEAST_MEMORY = _TILE_BY_SHARE[1], _TILE_BY_SHARE[4]
+_LEAST_MEMORY = DecodeTile(64, 64, 3)
 # Up to 32 tokens two of these are resident, and are up to 2% faster where they fill whole waves.
 _TWO_RESIDENT = DecodeTile(64, 128, 4)
-TILES = (*dict.fromkeys(_TILE_BY_SHARE.values()), _TWO_RESIDENT)
+TILES = (*dict.fromkeys(H200.decode_tiles), _TWO_RESIDENT)
 
 
 @triton.jit(repr=launch.named_after_math("_decode"))
@@ -128,7 +112,8 @@ def microseconds(problem: GemmProblem) -> float:
 
     The estimate is a tenth low, since cuBLAS is seldom at its best with so few tokens.
     """
-    return (1 + problem.k * (2.5e-3 if problem.m_bucket <= 32 else 3.4e-3)) / 1.1
+    tuning = architecture_of(problem.pointwise.device).tuning
+    return (1 + problem.k * tuning.decode_times[problem.m_bucket > 32]) / 1.1 if tuning else inf
 
 
 def _programs(problem: GemmProblem, tile_n: int) -> int:
@@ -136,12 +121,14 @@ def _programs(problem: GemmProblem, tile_n: int) -> int:
 
 
 def choose(problem: GemmProblem) -> DecodeTile:
-    if not problem.on_hopper:
+    device = problem.pointwise.device
+    if not (tuning := architecture_of(device).tuning):
         return _LEAST_MEMORY
-    share = ceil_div(_programs(problem, 64), problem.processors)
+    share = ceil_div(_programs(problem, 64), devices.processors_of(device))
     if share in (2, 4) and problem.m_bucket <= 32:
         return _TWO_RESIDENT
-    return _TILE_BY_SHARE.get(share, _MANY_WAVES)
+    # Where many waves are needed anyway, the deepest pipeline is best.
+    return tuning.decode_tiles[share - 1 if share <= len(tuning.decode_tiles) else 0]
 
 
 def prepare(problem: GemmProblem) -> Recipe:

@@ -2,6 +2,7 @@
 
 from typing import NamedTuple
 
+from fused_act.backends.architectures import architecture_with
 from fused_act.backends.low_rank import LowRankProblem
 from fused_act.backends.tiling import next_power_of_two
 from fused_act.backends.triton import driver
@@ -58,8 +59,8 @@ def _pays(problem: LowRankProblem) -> bool:
 
 
 def choose(problem: LowRankProblem) -> Strip:
-    strip, capability = _fastest(problem), driver.capability_of(problem.pointwise.device)
-    limit = 1024 * (227 if capability in (90, 100) else 99 if capability >= 80 else 64)
+    strip = _fastest(problem)
+    limit = architecture_with(driver.capability_of(problem.pointwise.device)).shared_bytes
     while _shared_bytes(problem, strip) > limit and strip.columns > _MIN_SIDE:
         strip = _smaller(strip)
     return strip

@@ -3,6 +3,8 @@
 import dataclasses
 from typing import Any
 
+from fused_act.backends import devices
+from fused_act.backends.architectures import GemmTile
 from fused_act.backends.cute import dsl
 from fused_act.backends.cute.arithmetic import Arithmetic
 from fused_act.backends.cute.gemm import grouped_tiles, tiles
@@ -22,9 +24,11 @@ class _Declaration:
     matrices: Any = None
     biases: Any = None
 
-    def __init__(self, problem: Any, tile: tiles.GemmTile, blocks: int, band: int) -> None:
+    def __init__(self, problem: Any, tile: GemmTile, blocks: int, band: int) -> None:
         self.problem, self.tile, (m, n) = problem, tile, problem.pointwise.shape
-        blocks = min(blocks, problem.processors // tile.cluster * tile.cluster)
+        blocks = min(
+            blocks, devices.processors_of(problem.pointwise.device) // tile.cluster * tile.cluster
+        )
         self.integers = {"blocks": blocks, "m": Growing(m), "n": n, "band": band}
         self.places: dict[str, Place] = {}
 
@@ -92,7 +96,10 @@ class _GroupedDeclaration(_Declaration):
 
     def __init__(self, problem: GroupedGemmProblem) -> None:
         super().__init__(
-            problem, grouped_tiles.choose(problem), problem.processors, grouped_tiles.BAND
+            problem,
+            grouped_tiles.choose(problem),
+            devices.processors_of(problem.pointwise.device),
+            grouped_tiles.RASTER_GROUP,
         )
         self.matrices = "stacked" if problem.along_k else "rows"
         self.integers["groups"] = problem.groups
@@ -149,5 +156,5 @@ def prepare(problem: GemmProblem) -> Recipe:
     if isinstance(problem, GroupedGemmProblem):
         return _GroupedDeclaration(problem).recipe()
     tile = tiles.choose(problem)
-    blocks, band = tiles.blocks_needed(problem, tile), tiles.band(problem, tile)
+    blocks, band = tiles.ctas_needed(problem, tile), tiles.raster_group(problem, tile)
     return _Declaration(problem, tile, blocks, band).recipe()

@@ -1,11 +1,18 @@
 """Which grouped problems the GEMM takes, and with what tile. No rule looks at the row count."""
 
-from fused_act.backends.cute.gemm.tiles import COOPERATIVE, WARPS, GemmTile
+from fused_act.backends.architectures import (
+    COOPERATIVE,
+    HOPPER,
+    SQUARE,
+    WIDE,
+    GemmTile,
+    architecture_of,
+)
+from fused_act.backends.cute.gemm.tiles import WARPS
 from fused_act.backends.grouping import GroupedGemmProblem
 from fused_act.backends.problems import VECTOR, Operand, Segment
 
-WIDE, SQUARE = GemmTile(128, 192, 2), GemmTile(128, 128, 2)
-BAND = 16  # of a weight's gradient, in tiles
+RASTER_GROUP = 16  # of wgrad, in tiles
 
 
 def weights_of(problem: GroupedGemmProblem, segment: Segment) -> tuple[Operand, ...]:
@@ -19,7 +26,7 @@ def weights_of(problem: GroupedGemmProblem, segment: Segment) -> tuple[Operand, 
 def fits(problem: GroupedGemmProblem) -> bool:
     m, n = problem.pointwise.shape
     return (
-        problem.on_hopper
+        architecture_of(problem.pointwise.device) is HOPPER
         and problem.pointwise.dtype.itemsize == 2
         and not any(size % VECTOR for size in (n, m if problem.along_k else problem.k))
         and max(m, n, problem.k) < 2**30

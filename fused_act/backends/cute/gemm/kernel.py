@@ -12,6 +12,7 @@ from typing import Any
 import cutlass
 from cutlass import Int32, cute
 
+from fused_act.backends.architectures import HOPPER, GemmTile
 from fused_act.backends.cute import dsl
 from fused_act.backends.cute.gemm import loader, tiles, tma
 from fused_act.backends.cute.gemm.arguments import GemmShape, NamedArguments
@@ -27,7 +28,6 @@ from fused_act.backends.cute.gemm.tiles import WARPS
 
 # A consumer's and the producer's registers, by the consumers' number and whether there are groups.
 _REGISTERS = {(2, False): (240, 24), (2, True): (232, 40), (3, False): (160, 24)}
-_SHARED_BYTES = 227 * 1024
 _BARRIERS_BYTES = 1024
 
 
@@ -35,7 +35,7 @@ _BARRIERS_BYTES = 1024
 class GemmKernel:
     """``epilogue(Σ a @ b.T)`` over the segments, with gate's and up's accumulators side by side."""
 
-    tile: tiles.GemmTile
+    tile: GemmTile
     segments: tuple[KernelSegment, ...]
     epilogue: Epilogue
     address_names: tuple[str, ...]
@@ -56,7 +56,7 @@ class GemmKernel:
 
     @property
     def stages(self) -> int:
-        return (_SHARED_BYTES - self._other_bytes) // self.stage_bytes
+        return (HOPPER.shared_bytes - self._other_bytes) // self.stage_bytes
 
     def launch(self, addresses: Any, integers: Any, scalars: Any, stream: Any) -> None:
         named = dict(zip(self.integer_names, integers))

@@ -6,9 +6,10 @@ from typing import Any, NamedTuple
 import cutlass
 from cutlass import Int32, cute
 
+from fused_act.backends.architectures import GemmTile
 from fused_act.backends.cute.gemm import tma
 from fused_act.backends.cute.gemm.arguments import KernelOperand
-from fused_act.backends.cute.gemm.tiles import TILE_K, WARPS, GemmTile
+from fused_act.backends.cute.gemm.tiles import TILE_K, WARPS
 
 
 class KernelSegment(NamedTuple):

@@ -5,9 +5,10 @@ from typing import Any, NamedTuple
 import cutlass
 from cutlass import Int32, Uint32, cute
 
+from fused_act.backends.architectures import GemmTile
 from fused_act.backends.cute.gemm.arguments import GemmShape
 from fused_act.backends.cute.gemm.groups import Group
-from fused_act.backends.cute.gemm.tiles import TILE_K, GemmTile
+from fused_act.backends.cute.gemm.tiles import TILE_K
 
 _uniform = cute.arch.make_warp_uniform
 
