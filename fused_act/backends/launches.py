@@ -11,6 +11,8 @@ MAX_GRID_HEIGHT = 65535
 Launcher = Callable[[tuple[int, ...], tuple[int, ...]], None]
 # A tensor's name, and an offset in bytes.
 Place = tuple[Hashable, int]
+# Takes a size of the call for which a launch was prepared, and gives that of another call.
+Resize = Callable[[int], int]
 
 
 class Growing(int):
@@ -65,6 +67,7 @@ class Step(NamedTuple):
     sources: Sequence[Place]
     targets: Sequence[Place]
     native: Callable[[], NativeLaunch | None] = lambda: None
+    resized: Callable[[Resize], Launcher] | None = None  # None if no size of it is ``Growing``
 
 
 class Recipe(NamedTuple):

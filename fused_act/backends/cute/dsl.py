@@ -16,7 +16,7 @@ from cutlass import cute
 
 from fused_act.backends import devices
 from fused_act.backends.cute.arithmetic import Arithmetic
-from fused_act.backends.launches import Launcher, NativeLaunch, Place, Step
+from fused_act.backends.launches import Launcher, NativeLaunch, Place, Resize, Step
 from fused_act.backends.problems import PointwiseProblem
 from fused_act.formula import cache
 from fused_act.formula.isolation import in_clean_state
@@ -156,10 +156,18 @@ def native_launch(
     return NativeLaunch(ffi_kernel(*loaded), integers)
 
 
-def step(kernel: DslKernel, places: Sequence[Place], *others: Any) -> Step:
-    """The other arguments are the launcher's."""
-    arguments: Any = kernel, len(places), *others
-    return Step(launcher(*arguments), places, (), functools.partial(native_launch, *arguments))
+def step(
+    kernel: DslKernel,
+    places: Sequence[Place],
+    integers: Sequence[int],
+    scalars: Sequence[float],
+    device: torch.device,
+) -> Step:
+    def resized(resize: Resize) -> Launcher:
+        return launcher(kernel, len(places), [*map(resize, integers)], scalars, device)
+
+    native = functools.partial(native_launch, kernel, len(places), integers, scalars, device)
+    return Step(resized(int), places, (), native, resized)
 
 
 @dataclass(frozen=True)

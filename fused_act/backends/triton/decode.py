@@ -11,7 +11,7 @@ import triton.language as tl
 
 from fused_act.backends import devices
 from fused_act.backends.architectures import H200, DecodeTile, architecture_of
-from fused_act.backends.launches import Grid, Growing, Recipe, ceil_div
+from fused_act.backends.launches import Grid, Recipe, ceil_div
 from fused_act.backends.problems import VECTOR, GemmProblem
 from fused_act.backends.tiling import next_power_of_two
 from fused_act.backends.triton import driver, launch
@@ -151,7 +151,7 @@ def prepare(problem: GemmProblem) -> Recipe:
         (size(problem.k), *(size(part.strides[0]) for part in sources)),
         tuple((size(part.strides[0]), Constant(part.strides[1])) for part in problem.outputs),
         tuple(Dynamic("fp32", 1, scalar) for scalar in pointwise.scalars),
-        Dynamic("i32", 1, Growing(m)),
+        Dynamic("i32", 1, m),
         size(n),
         size(problem.k, "i32"),
         Constant(launch.function_of(pointwise)),

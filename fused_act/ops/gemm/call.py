@@ -9,6 +9,7 @@ from collections.abc import Mapping, Sequence
 import torch
 from torch import Tensor
 
+from fused_act.backends.launches import Growing
 from fused_act.backends.problems import (
     GemmProblem,
     Operand,
@@ -97,6 +98,8 @@ class GemmCall:
     def gemm_problem(self, outputs: Tensors) -> GemmProblem | None:
         """None unless each parameter is one number, or one for each column, on a's device."""
         epilogue, roles = self.problem, dict(zip(self.parameters, self._parameter_roles()))
+        m, n = epilogue.shape
+        epilogue = dataclasses.replace(epilogue, shape=torch.Size((Growing(m), n)))
         for name, tensor in self.parameters.items():
             if roles[name].one_per == "channel" or tensor.device != epilogue.device:
                 return None

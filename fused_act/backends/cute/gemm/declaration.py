@@ -13,7 +13,7 @@ from fused_act.backends.cute.gemm.epilogue import Epilogue
 from fused_act.backends.cute.gemm.kernel import GemmKernel
 from fused_act.backends.cute.gemm.pipeline import KernelSegment
 from fused_act.backends.grouping import GroupedGemmProblem
-from fused_act.backends.launches import Growing, Place, Recipe
+from fused_act.backends.launches import Place, Recipe
 from fused_act.backends.problems import GemmProblem, Operand, Segment
 
 _MAX_STORE_SLOTS = 4
@@ -29,7 +29,7 @@ class _Declaration:
         blocks = min(
             blocks, devices.processors_of(problem.pointwise.device) // tile.cluster * tile.cluster
         )
-        self.integers = {"blocks": blocks, "m": Growing(m), "n": n, "band": band}
+        self.integers = {"blocks": blocks, "m": m, "n": n, "band": band}
         self.places: dict[str, Place] = {}
 
     def address(self, role: str, operand: Operand, **layout: Any) -> KernelOperand:
