@@ -21,6 +21,13 @@ Device = torch.device | str
 ValueAndSlope = tuple[Tensor, Tensor]  # f(x) and f'(x)
 
 
+@torch.inference_mode(False)
+def _clamp_passes_at_bound() -> bool:
+    """Versions of torch differ, and a limit follows the installed one."""
+    x = torch.ones((), requires_grad=True)
+    return bool(torch.autograd.grad(x.clamp(-1, 1), x)[0])
+
+
 def _sigmoid(x: Tensor) -> ValueAndSlope:
     return 1 / (1 + torch.exp(-x)), 0.25 / torch.cosh(x / 2) ** 2
 
@@ -131,7 +138,9 @@ class Case:
             limit, up = parameters.pop("limit", math.inf), rest[0]
             gate, slope = _GATES[self.name](x.clamp(max=limit), **parameters)
             other = up.clamp(-limit, limit) + (self.name == "swiglu_oai")
-            value, slopes = gate * other, [slope * other * (x <= limit), gate * (up.abs() <= limit)]
+            inside = torch.le if limit == math.inf or _clamp_passes_at_bound() else torch.lt
+            value = gate * other
+            slopes = [slope * other * inside(x, limit), gate * inside(up.abs(), limit)]
             free, factors = 1e-30 * other.abs().clamp(min=1), [other, gate]
         else:
             value = torch.logaddexp(x, rest[0])

@@ -474,7 +474,7 @@ class _SwigluOp(Op):
         precision: Literal["accurate", "fast"] = "accurate",
         backend: Literal["auto", "triton", "cute", "cpp", "torch"] | None = None,
     ) -> Tensor:
-        """silu(g)·u, with g = min(gate, limit) and u = clamp(up, −limit, limit).
+        """silu(g)·u, with g = clamp(gate, max=limit) and u = clamp(up, −limit, limit).
 
         Args:
             bias: Is added to a single or packed input before the activation.
@@ -506,7 +506,7 @@ class _SwigluOp(Op):
         """
 
 swiglu: _SwigluOp
-"""silu(g)·u, with g = min(gate, limit) and u = clamp(up, −limit, limit)."""
+"""silu(g)·u, with g = clamp(gate, max=limit) and u = clamp(up, −limit, limit)."""
 
 class _SwigluOaiOp(Op):
     def __call__(

@@ -13,6 +13,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from fused_act.formula.parameters import Domain, one_of
+from fused_act.formula.substitutes import clamp_passes_at_bound
 from fused_act.formula.tracing import slope_first
 from fused_act.ops import names
 from fused_act.ops.definition import Bound, Op, define
@@ -32,10 +33,16 @@ def _at_most(x: Any, bound: Any) -> Tensor:
     return torch.where(x > bound, bound, x)
 
 
+def _is_clamped(x: Any, upper: Any) -> Any:
+    """Where torch's clamp has no gradient. To select by it is shorter than clamp, and keeps NaN."""
+    return x > upper if clamp_passes_at_bound() else x >= upper
+
+
 def _limited(gate: Tensor, up: Tensor, limit: float | None) -> tuple[Tensor, Tensor]:
     if limit is None:
         return gate, up
-    return _at_most(gate, limit), torch.where(up < -limit, -limit, _at_most(up, limit))
+    gate, below = (torch.where(_is_clamped(x, limit), limit, x) for x in (gate, up))
+    return gate, torch.where(_is_clamped(-limit, up), -limit, below)
 
 
 def _gelu(x: Tensor, approximate: _Approximate) -> Tensor:
@@ -154,7 +161,7 @@ def logaddexp(a: Tensor, b: Tensor) -> Tensor:
 
 @_define_slope_first()
 def swiglu(gate: Tensor, up: Tensor, *, limit: _Limit | None = None) -> Tensor:
-    """silu(g)·u, with g = min(gate, limit) and u = clamp(up, −limit, limit)."""
+    """silu(g)·u, with g = clamp(gate, max=limit) and u = clamp(up, −limit, limit)."""
     gate, up = _limited(gate, up, limit)
     return gate * torch.sigmoid(gate) * up
 
@@ -196,7 +203,8 @@ def _identity(x: Tensor) -> Tensor:
 
 @_define_slope_first()
 def _gelu_10(x: Tensor) -> Tensor:
-    return _at_most(_gelu(x, "none"), 10.0)
+    value = _gelu(x, "none")
+    return torch.where(_is_clamped(value, 10.0), 10.0, value)
 
 
 @define

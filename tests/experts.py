@@ -48,8 +48,7 @@ def experts_own_gate(gate, up, *, gain=1.0):
 
 
 def _clamped(gate, up):
-    # Unlike clamp, this passes the gradient at the bound in every version of PyTorch.
-    gate, up = torch.where(gate > 3, 3, gate), torch.where(up.abs() > 3, 3 * up.sign(), up)
+    gate, up = gate.clamp(max=3), up.clamp(-3, 3)
     return gate * torch.sigmoid(1.702 * gate) * (up + 1)
 
 

@@ -15,14 +15,9 @@ FORMS = ["pair", "gate_up", "up_gate", "interleaved"]
 SWIGLU, GELU = Case("swiglu"), Case("gelu")
 
 
-def _limited(gate, up, limit):
-    # Unlike clamp, this passes the gradient at the bound in every version of PyTorch.
-    gate = torch.where(gate > limit, limit, gate)
-    return gate, torch.where(up.abs() > limit, limit * up.sign().detach(), up)
-
-
 def _swiglu(gate, up, alpha=1.0, limit=torch.inf, shift=0):
-    gate, up = _limited(gate, up, limit) if limit < torch.inf else (gate, up)
+    if limit < torch.inf:
+        gate, up = gate.clamp(max=limit), up.clamp(-limit, limit)
     return (F.silu(gate) if alpha == 1 else gate * torch.sigmoid(alpha * gate)) * (up + shift)
 
 

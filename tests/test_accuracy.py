@@ -100,12 +100,13 @@ def test_logaddexp_of_infinities(backend, device):
 
 
 @pytest.mark.parametrize("name", ["swiglu", "swiglu_oai"])
-def test_gradient_passes_at_the_limit_itself(name, backend, device):
+def test_the_gradient_at_the_limit_itself_is_clamps(name, backend, device):
     gate = torch.tensor([7, 7.03125, 7, 7], device=device, dtype=torch.bfloat16)
     up = torch.tensor([7, -7, 7.03125, -7.03125], device=device, dtype=torch.bfloat16)
     _, grad_gate, grad_up = Case(name, limit=7.0).check([gate, up], torch.ones_like(gate))
-    assert (grad_gate != 0).tolist() == [True, False, True, True]
-    assert (grad_up != 0).tolist() == [True, True, False, False]
+    (gate.requires_grad_().clamp(max=7) + up.requires_grad_().clamp(-7, 7)).sum().backward()
+    assert torch.equal(grad_gate != 0, gate.grad != 0)
+    assert torch.equal(grad_up != 0, up.grad != 0)
 
 
 @pytest.mark.parametrize("limit", [1e39, math.inf])

@@ -1,13 +1,15 @@
 """Replaces the PyTorch functions that a trace would get wrong, while a formula is traced."""
 
 import functools
-from collections.abc import Callable
+import math
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, special
 
+from fused_act.formula.isolation import in_clean_state
 from fused_act.internals import pytorch
 
 _Function = Callable[..., Tensor]
@@ -61,6 +63,17 @@ bessel_y1: _Function = _with_slope(special.bessel_y1, lambda x: bessel_y0(x) - b
 nextafter = _with_slope(torch.nextafter, torch.ones_like)
 
 
+@functools.cache
+def clamp_passes_at_bound() -> bool:
+    """Whether a clamp by a number has a gradient at that number: in torch 2.11, but not in 2.16."""
+
+    def ask() -> bool:
+        x = torch.zeros((), requires_grad=True)
+        return bool(torch.autograd.grad(x.clamp(max=0), x)[0])
+
+    return in_clean_state(ask)
+
+
 # The arguments have PyTorch's names, since callers use them as keywords.
 
 
@@ -108,6 +121,18 @@ def _clamp(input: Tensor, min: Any = None, max: Any = None) -> Tensor:
     return torch.clamp(input, *(b if b is None else torch.as_tensor(b) for b in (min, max)))
 
 
+def _clamp_by_numbers(input: Tensor, min: Any = None, max: Any = None) -> Tensor:
+    """At a bound that is a tensor, torch may give the input another gradient."""
+    passes = clamp_passes_at_bound()
+    if min is not None:
+        outside = torch.where(input <= min, min, math.nan)
+        input = torch.where(input >= min if passes else input > min, input, outside)
+    if max is not None:
+        outside = torch.where(input >= max, max, math.nan)
+        input = torch.where(input <= max if passes else input < max, input, outside)
+    return input
+
+
 _ALWAYS: dict[str, _Function] = {
     "special_bessel_j0": bessel_j0,
     "special_bessel_j1": bessel_j1,
@@ -133,22 +158,38 @@ _WITH_PARAMETERS: dict[str, tuple[int, _Function]] = {
     "softshrink": (1, _softshrink),
     "threshold": (1, _threshold),
     "_threshold": (1, _threshold),
-    "clamp": (1, _clamp),
-    "clip": (1, _clamp),
+    **dict.fromkeys(("clamp", "clip", "clamp_min"), (1, _clamp)),
+    "clamp_max": (1, torch.clamp_max),
     "full_like": (1, lambda input, fill_value: fill_value * 1),
     "addcmul": (3, lambda input, tensor1, tensor2, value=1: input + value * tensor1 * tensor2),
     "addcdiv": (3, lambda input, tensor1, tensor2, value=1: input + value * tensor1 / tensor2),
 }
+# These come first, if all those tensors are traced floats.
+_WITH_FLOATS: dict[str, _Function] = {
+    **dict.fromkeys(("clamp", "clip", "clamp_min"), _clamp_by_numbers),
+    "clamp_max": lambda input, max: _clamp_by_numbers(input, max=max),
+}
 
 
 class Substitutes(torch.overrides.TorchFunctionMode):
+    def __init__(self, floats: Sequence[Tensor] = ()) -> None:
+        """``floats`` stand for Python's, and so does whatever is computed from them alone."""
+        super().__init__()
+        self._floats = {id(each): each for each in floats}
+
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         name, options = func.__name__, dict(kwargs or {})
         substitute = _ALWAYS.get(name)
         if name in _WITH_PARAMETERS:
             tensors, candidate = _WITH_PARAMETERS[name]
-            if any(isinstance(value, Tensor) for value in (*args[tensors:], *options.values())):
-                substitute = candidate
-        if substitute is None or options.pop("inplace", False):
-            return func(*args, **(kwargs or {}))
-        return substitute(*args, **options)
+            if kinds := self._are_floats(*args[tensors:], *options.values()):
+                substitute = _WITH_FLOATS.get(name, candidate) if all(kinds) else candidate
+        if substitute is not None and not options.pop("inplace", False):
+            return substitute(*args, **options)
+        result = func(*args, **(kwargs or {}))
+        if self._are_floats(*args, *options.values()) == {True}:
+            self._floats[id(result)] = result
+        return result
+
+    def _are_floats(self, *values: object) -> set[bool]:
+        return {id(value) in self._floats for value in values if isinstance(value, Tensor)}

@@ -9,7 +9,7 @@ import torch
 from fused_act.formula.isolation import in_clean_state
 from fused_act.formula.listing import Listing
 from fused_act.formula.mistakes import Mistake, rehearse
-from fused_act.formula.substitutes import Substitutes
+from fused_act.formula.substitutes import Substitutes, clamp_passes_at_bound
 from fused_act.formula.translation import translate
 from fused_act.internals import pytorch
 
@@ -49,9 +49,12 @@ def slope_first(function: Callable[..., torch.Tensor]) -> Callable[..., _Tensors
 
 
 def trace(
-    name: str, function: Callable[..., _Tensors], arguments: int, *, differentiable: int
+    name: str, function: Callable[..., _Tensors], arguments: int, *, leaves: int, floats: int
 ) -> Listing:
-    """Traces it on ``arguments`` float32 scalars. The first ``differentiable`` require grad."""
+    """Traces it on ``arguments`` float32 scalars.
+
+    The first ``leaves`` of them require grad, and the last ``floats`` stand for Python's.
+    """
 
     def examples(leaves: int) -> _Tensors:
         return [
@@ -59,17 +62,18 @@ def trace(
         ]
 
     def substituted(*tensors: torch.Tensor) -> _Tensors:
-        with Substitutes():
+        with Substitutes(tensors[arguments - floats :]):
             return function(*tensors)
 
     def run() -> Listing:
         from torch.fx.experimental.proxy_tensor import make_fx
 
+        clamp_passes_at_bound()  # It caches its answer, which it could not read under a trace.
         # Anomaly mode is not thread-local, and its checks read values.
         with torch.autograd.set_detect_anomaly(False):
-            rehearse(function, examples(differentiable), _decompositions())
+            rehearse(function, examples(leaves), _decompositions())
             # Without a table, detach becomes alias.
-            recorded = make_fx(substituted, {})(*examples(differentiable))
+            recorded = make_fx(substituted, {})(*examples(leaves))
         # Autograd's formulas update tensors in place. A second pass rewrites that, and decomposes.
         functional = torch.func.functionalize(recorded)
         return translate(make_fx(functional, _decompositions())(*examples(0)))

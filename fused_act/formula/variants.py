@@ -144,9 +144,9 @@ def _steps(variant: Variant, backward: bool, biased: bool, scaled: bool) -> list
         )
 
     def trace() -> listing.Listing:
-        arguments = operands + backward + len(variant.scalar_names)
-        leaves = (operands + 1) * backward
-        return tracing.trace(formula.name, function_of_tensors, arguments, differentiable=leaves)
+        leaves, floats = (operands + 1) * backward, len(variant.scalar_names)
+        count = operands + backward + floats
+        return tracing.trace(formula.name, function_of_tensors, count, leaves=leaves, floats=floats)
 
     # Only a built-in's inputs are all known. A user's function may read any global or helper.
     if formula.built_in:

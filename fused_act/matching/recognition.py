@@ -18,6 +18,7 @@ from fused_act.ops.definition import Op, define
 from fused_act.ops.names import built_in_ops
 
 _NON_FINITE = (math.inf, -math.inf, math.nan, 0.5)
+_UNWRITTEN_BOUNDS = (1.0, 3.0, 6.0)  # of hardtanh, hardswish and relu6
 
 
 class Match(NamedTuple):
@@ -101,9 +102,13 @@ def _numbers(graph: Graph) -> list[float]:
 
 
 def _probes(arity: int, tensors: int, numbers: list[float]) -> list[Tensor]:
-    """A grid of ordinary, huge and tiny inputs, with a point on each side of each constant."""
+    """A grid of ordinary, huge and tiny inputs, with a point on and beside each constant.
+
+    Spellings of one function, such as clamp and hardtanh, may differ in their gradient at a bound.
+    """
     sizes = [10 ** (exponent / 3 + 0.01) for exponent in range(-9, 10)] + [1e-9, 1e5, 1e9, 1e15]
-    sizes += [number * factor for number in numbers for factor in (0.99, 1.01)]
+    sizes += [number * factor for number in numbers for factor in (0.99, 1, 1.01)]
+    sizes += _UNWRITTEN_BOUNDS
     return _grid([0, *sizes, *(-size for size in sizes)], arity, tensors)
 
 

@@ -219,7 +219,7 @@ class LogAddExp(Layer):
     def forward(self, input: Tensor, up: Tensor | None = None) -> Tensor: ...
 
 class SwiGLU(Layer):
-    """silu(g)·u, with g = min(gate, limit) and u = clamp(up, −limit, limit).
+    """silu(g)·u, with g = clamp(gate, max=limit) and u = clamp(up, −limit, limit).
 
     Args:
         layout: How a single input's last dimension is split into gate and up.
