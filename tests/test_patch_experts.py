@@ -221,13 +221,70 @@ def test_quantised_weights_are_left_alone(device):
     assert fa.patch(patched).skipped == {"": "its down_proj is a Quantised"}
 
 
-def test_fp8_experts_are_left_alone():
+def test_fp8_experts_are_left_alone(monkeypatch):
     fp8 = pytest.importorskip("transformers.integrations.finegrained_fp8")
     model = families.tiny_model("qwen3_moe")
     settings = transformers.FineGrainedFP8Config(weight_block_size=(16, 16))
     fp8.replace_with_fp8_linear(model, ["lm_head"], settings, pre_quantized=True)
     assert "quantised" in fa.patch(model).skipped["model.layers.0.mlp.experts"]
-    assert fp8.ALL_FP8_EXPERTS_FUNCTIONS["fused_act"].__module__ == fp8.__name__
+    interface = fp8.ALL_FP8_EXPERTS_FUNCTIONS
+    default = "auto" if "auto" in interface else "grouped_mm"
+    monkeypatch.setitem(type(interface)._global_mapping, default, lambda *_: "their kernel")
+    model.set_experts_implementation("fused_act")
+    assert model.model.layers[0].mlp.experts(None, None, None) == "their kernel"
+
+
+@pytest.mark.filterwarnings("ignore:fused_act leaves")
+def test_the_fallback_decodes_as_the_default_does(device, monkeypatch):
+    """Without "auto", generate takes batched_mm after the prompt, except on the CPU."""
+    stock, calls = families.tiny_model("mixtral").to(device), []
+    for layer in stock.model.layers:
+        layer.mlp.experts.act_fn = nn.Softmax(-1)
+    for name in ("grouped_mm", "batched_mm"):
+
+        def noted(*arguments, name=name, function=moe.ALL_EXPERTS_FUNCTIONS[name]):
+            calls.append(name)
+            return function(*arguments)
+
+        monkeypatch.setitem(moe.ExpertsInterface._global_mapping, name, noted)
+        monkeypatch.setattr(moe, f"{name}_experts_forward", noted)
+
+    def implementations(model):
+        calls.clear()
+        prompt = torch.tensor([[5, 6, 7]], device=device)
+        model.generate(prompt, min_new_tokens=3, max_new_tokens=3)
+        # The choice depends on the device that the model names, which need not be here.
+        if decoding := getattr(model, "_optimize_model_for_decode", None):
+            with monkeypatch.context() as patch:
+                patch.setattr(type(model), "device", torch.device("cuda"))
+                with decoding():
+                    model(prompt)
+        model(prompt)
+        return list(calls)
+
+    ours = fused_twin(stock, "fused_act")
+    implementations(ours)  # whose first call also tries them out
+    assert implementations(ours) == implementations(stock) != []
+
+
+def test_an_old_transformers_says_what_is_needed(python):
+    program = """
+        import warnings
+        import transformers
+        transformers.__version__ = "5.6.2"
+        with warnings.catch_warnings():
+            warnings.filterwarnings("error", "fused_act")
+            import fused_act
+            from transformers import AutoModelForCausalLM, MixtralConfig, MixtralForCausalLM
+            import transformers.integrations.finegrained_fp8
+        config = MixtralConfig(hidden_size=32, intermediate_size=8, num_hidden_layers=1)
+        AutoModelForCausalLM.from_config(config)
+        try:
+            AutoModelForCausalLM.from_config(config, experts_implementation="fused_act")
+        except ValueError as error:
+            print(error)
+        """
+    assert "needs transformers 5.7 or later" in python(program)
 
 
 def test_the_name_is_registered_if_transformers_was_imported_first(python):

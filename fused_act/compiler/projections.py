@@ -15,9 +15,11 @@ from fused_act.compiler.dynamo_nodes import (
     example,
     first_operand,
     holds,
+    is_cast,
     is_float,
     is_idle_dropout,
     is_number,
+    is_view,
     keeps_rows,
     same_shape,
     writes_first_operand,
@@ -169,6 +171,13 @@ def _sum(
     return replace(own, bias=other) if fits else None
 
 
+def _is_upcast(factor: Node, dtype: torch.dtype) -> bool:
+    """Whether the code widens it on purpose. ``fa.LoRA`` would multiply it in ``dtype``."""
+    while is_view(factor):
+        factor = first_operand(factor)
+    return is_cast(factor) and example(factor).dtype != dtype
+
+
 def _with_term(base: Projected, wide: Projected, found: Projections) -> Projected | None:
     """``wide`` is a term if it multiplies a thin projection of the base's own input."""
     thin = found.get(wide.x)
@@ -179,6 +188,8 @@ def _with_term(base: Projected, wide: Projected, found: Projections) -> Projecte
     if statically_known_true(thin.weight.outputs > _MAX_RANK) or base.matmul is thin.matmul:
         return None
     if not equal(wide.weight.outputs, base.weight.outputs):
+        return None
+    if any(_is_upcast(each.weight.node, base.dtype) for each in (thin, wide)):
         return None
     term = LowRankTerm(thin.x, thin.weight, wide.weight, thin.scale + wide.scale)
     steps = {*thin.steps, *wide.steps}

@@ -3,11 +3,12 @@
 import functools
 import inspect
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from types import FunctionType, ModuleType
 from typing import Any
 
 import torch
+import wrapt
 from torch.compiler import is_dynamo_compiling
 
 from fused_act.internals import cpython
@@ -18,6 +19,8 @@ HOOKED_FORWARD = "_old_forward"
 
 EXPERTS_MODULE = "transformers.integrations.moe"
 FP8_MODULE = "transformers.integrations.finegrained_fp8"
+MODELS_MODULE = "transformers.modeling_utils"
+GENERATION_MODULE = "transformers.generation.utils"
 _INTERFACES = {EXPERTS_MODULE: "ALL_EXPERTS_FUNCTIONS", FP8_MODULE: "ALL_FP8_EXPERTS_FUNCTIONS"}
 _PARALLELISM = "transformers.distributed.", "transformers.integrations.tensor_parallel"
 
@@ -92,6 +95,8 @@ def why_experts_are_not_mlps(experts: Any) -> str | None:
     closure = inspect.getclosurevars(_dispatcher_of(type(experts))).nonlocals
     if closure.get("experts_interface", experts_interface()) is not experts_interface():
         return "its experts are quantised, or have kernels of their own"
+    if not hasattr(experts, "has_gate"):
+        return f"transformers {version()} does not say what its experts compute: upgrade it"
     if getattr(experts, "has_post_expert_norm", False):
         return "a norm follows each of its experts"
     return None
@@ -143,8 +148,42 @@ def batched_implementation() -> Any:
     return sys.modules[EXPERTS_MODULE].batched_mm_experts_forward
 
 
-def default_implementation(interface: Any) -> Any:
-    return interface["auto" if "auto" in interface else "grouped_mm"]
+def default_implementation(interface: Any, decoding: bool) -> Any:
+    """Before there was "auto", ``generate`` changed the default while it decoded."""
+    return interface["auto" if "auto" in interface else "batched_mm" if decoding else "grouped_mm"]
+
+
+def wrap_decoding(generation: ModuleType, wrapper: Callable[..., object]) -> None:
+    """Wraps the context manager that makes that change, if this version has it."""
+    if hasattr(generation.GenerationMixin, name := "_optimize_model_for_decode"):
+        wrapt.wrap_function_wrapper(generation.GenerationMixin, name, wrapper)
+
+
+def version() -> str:
+    return str(sys.modules["transformers"].__version__)
+
+
+def takes_new_implementations() -> bool:
+    """Before 5.7, a model checks the name against a fixed list, or has no such option."""
+    return tuple(map(int, version().split(".")[:2])) >= (5, 7)
+
+
+def check_requests(models: ModuleType, check: Callable[[object], None]) -> None:
+    """Shows ``check`` each ``experts_implementation`` that a model is asked for."""
+
+    def by_position(wrapped: Callable[..., object], _: object, args: Any, kwargs: Any) -> object:
+        check(next(iter([*args, *kwargs.values()]), None))
+        return wrapped(*args, **kwargs)
+
+    def by_keyword(wrapped: Callable[..., object], _: object, args: Any, kwargs: Any) -> object:
+        check(kwargs.get("experts_implementation"))
+        return wrapped(*args, **kwargs)
+
+    if hasattr(models.PreTrainedModel, name := "get_correct_experts_implementation"):
+        wrapt.wrap_function_wrapper(models.PreTrainedModel, name, by_position)
+    else:  # version 4 would pass the keyword on to the model's constructor
+        for name in ("from_pretrained", "_from_config"):
+            wrapt.wrap_function_wrapper(models.PreTrainedModel, name, by_keyword)
 
 
 def forward_holders(module: Any) -> Iterator[tuple[Any, str]]:

@@ -1,62 +1,119 @@
 """``experts_implementation="fused_act"``, which is registered once transformers is imported."""
 
+import contextlib
+import functools
+import threading
 import warnings
 import weakref
+from collections.abc import Callable, Iterator
 from types import ModuleType
-from typing import Any
+from typing import Any, NamedTuple, cast
 
-from torch import nn
+from torch import Tensor, nn
 from torch.compiler import is_dynamo_compiling
 
+from fused_act.formula.isolation import in_clean_state
 from fused_act.internals import huggingface, pytorch
 from fused_act.internals.dynamo_variables import traced_object
 from fused_act.internals.optional import Integration
 from fused_act.matching import LeftAlone
 from fused_act.patching import swap
+from fused_act.patching.precisions import own_precision
 from fused_act.patching.stacked_experts import PatchedExperts
 
 _NAME = huggingface.OUR_IMPLEMENTATION
 _TRANSFORMERS = Integration("transformers", f"experts_implementation={_NAME!r} is not available")
+
+
+class _Recognised(NamedTuple):
+    patched: PatchedExperts | None = None
+    # The module's own forward, if that chooses its precision. No other may then stand in for it.
+    loop: Callable[..., Tensor] | None = None
+
+
+class _Generation(threading.local):
+    def __init__(self) -> None:
+        self.decoding = False  # on an accelerator
+
+
+_generation = _Generation()
 # Each module is recognised at its first call, and keeps nothing of ours.
-_recognised = weakref.WeakKeyDictionary[nn.Module, PatchedExperts | None]()
+_recognised = weakref.WeakKeyDictionary[nn.Module, _Recognised]()
 # Those that graphs use. Unlike a dict's, a module's entries may be added while Dynamo traces.
 _compiled = ModuleType(f"{__name__}.compiled")
 
 
 def _experts_forward(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
     if is_dynamo_compiling():
-        patched = getattr(_compiled, name) if (name := _recognise_traced()) else None
+        patched, loop = getattr(_compiled, name) if (name := _recognise_traced()) else (None, None)
     else:
-        patched = _recognise(module)
+        patched, loop = _recognise(module)
     inputs = huggingface.experts_inputs(args, kwargs)
     if patched is not None and inputs and (y := patched.run(module, _NAME, inputs)) is not None:
         return y
-    default = huggingface.default_implementation(huggingface.experts_interface())
-    return default(module, *args, **kwargs)
+    if loop is not None:
+        return loop(module, *args, **kwargs)
+    return _default_forward(huggingface.experts_interface(), module, *args, **kwargs)
 
 
-def _recognise(module: nn.Module) -> PatchedExperts | None:
+def _default_forward(interface: Any, /, *args: Any, **kwargs: Any) -> Any:
+    return huggingface.default_implementation(interface, _generation.decoding)(*args, **kwargs)
+
+
+def _recognise(module: nn.Module) -> _Recognised:
     if module not in _recognised:
-        patched: Any = None
+        kind, patched = type(module), None
         try:
-            patched = swap.recognise(module, recompute=False)
-        except LeftAlone as reason:
-            kind = type(module).__name__
-            warnings.warn(f"fused_act leaves {kind} to transformers: {reason}", stacklevel=2)
-        _recognised[module] = patched
+            patched = cast(PatchedExperts, swap.recognise(module, recompute=False))
+        except LeftAlone as why:
+            warnings.warn(f"fused_act leaves {kind.__name__} to transformers: {why}", stacklevel=2)
+        own = patched.own_precision if patched else in_clean_state(lambda: own_precision(module))
+        if patched and any(own):
+            cases = [*map(str, own[0]), *["autocast"] * bool(own[1])]
+            warnings.warn(
+                f"fused_act leaves {kind.__name__} to its own forward with {' or '.join(cases)}, "
+                "where that chooses its GEMMs' dtype",
+                stacklevel=2,
+            )
+        loop = huggingface.experts_loop(kind) if any(own) else None
+        _recognised[module] = _Recognised(patched, loop)
     return _recognised[module]
 
 
 @pytorch.constant_under_dynamo
 def _recognise_traced() -> str:
     """Recognises the caller's module, and returns the result's name in ``_compiled``."""
-    module = traced_object("module")
-    patched = None if module is None else _recognise(module)
-    # The graph may serve other modules too, and Dynamo cannot guard on their closures.
-    if patched is None or any(each.guards.closures for each in patched.activations):
+    if (module := traced_object("module")) is None:
         return ""
-    setattr(_compiled, name := f"experts_{id(patched)}", patched)
+    patched, loop = _recognise(module)
+    # The graph may serve other modules too, and Dynamo cannot guard on their closures.
+    if patched and any(each.guards.closures for each in patched.activations):
+        patched = None
+    setattr(_compiled, name := f"experts_{id(patched)}_{id(loop)}", (patched, loop))
     return name
+
+
+@contextlib.contextmanager
+def _while_decoding(wrapped: Any, model: Any, args: Any, kwargs: Any) -> Iterator[None]:
+    before, _generation.decoding = _generation.decoding, model.device.type != "cpu"
+    try:
+        with wrapped(*args, **kwargs):
+            yield
+    finally:
+        _generation.decoding = before
+
+
+def _refuse_our_name(implementation: object) -> None:
+    if implementation == _NAME:
+        raise ValueError(
+            f"experts_implementation={_NAME!r} needs transformers 5.7 or later, and this is "
+            f"{huggingface.version()}. Upgrade it: pip install -U transformers"
+        )
+
+
+def _explain_if_old(models: ModuleType) -> None:
+    if not huggingface.takes_new_implementations():
+        huggingface.check_requests(models, _refuse_our_name)
 
 
 def _register(module: ModuleType) -> None:
@@ -65,9 +122,14 @@ def _register(module: ModuleType) -> None:
 
 def _register_for_fp8(module: ModuleType) -> None:
     """Quantised experts have an interface of their own, which must know the name too."""
-    interface = huggingface.interface_in(module)
-    interface.register(_NAME, huggingface.default_implementation(interface))
+    if huggingface.takes_new_implementations():
+        interface = huggingface.interface_in(module)
+        interface.register(_NAME, functools.partial(_default_forward, interface))
 
 
+_TRANSFORMERS.when_imported(huggingface.MODELS_MODULE, _explain_if_old)
 _TRANSFORMERS.when_imported(huggingface.EXPERTS_MODULE, _register)
 _TRANSFORMERS.when_imported(huggingface.FP8_MODULE, _register_for_fp8)
+_TRANSFORMERS.when_imported(
+    huggingface.GENERATION_MODULE, lambda module: huggingface.wrap_decoding(module, _while_decoding)
+)

@@ -81,8 +81,13 @@ def _outcome_of_experts(module: nn.Module, patched: PatchedExperts) -> Outcome:
             raise LeftAlone(f"its {name} is a {type(stack).__name__}")
         if stack.dtype not in FLOAT_DTYPES:
             raise LeftAlone(f"its {name} is {stack.dtype}")
+    if not patched.keeps_precision(implementation, stack.dtype, autocast=False):
+        raise LeftAlone(f"its forward multiplies {stack.dtype} weights in another dtype")
     label = _for_both_modes(module, lambda mode: patched.activations[mode].fusion.match.label)
-    return Outcome(f"{label}, with the experts' projections and routing", patched.recompute)
+    text = f"{label}, with the experts' projections and routing"
+    if not patched.keeps_precision(implementation, stack.dtype, autocast=True):
+        text += " (not under autocast, which its forward overrides)"
+    return Outcome(text, patched.recompute)
 
 
 def _outcome_of_mlp(module: nn.Module, patched: PatchedForward) -> Outcome:

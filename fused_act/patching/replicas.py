@@ -9,12 +9,12 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 from torch.nn.utils.parametrize import is_parametrized
 
 from fused_act.internals import cpython, huggingface, nn_modules
 from fused_act.matching import LeftAlone
-from fused_act.patching.guards import Guards, fetch
+from fused_act.patching.guards import Guards, Path, fetch
 from fused_act.patching.verify import FixedDropout, probe, probe_like
 
 _EXPERTS, _HIDDEN, _TOP_K = 3, 5, 2
@@ -48,12 +48,10 @@ def _reads_only_guarded(loop: Any, module: nn.Module, names: Sequence[str], guar
 def _agrees(
     stock: Callable[..., Any], fused: Callable[..., Any], module: nn.Module, names: Sequence[str]
 ) -> bool:
-    x = probe((len(_SCALES), _HIDDEN), ("x",), 1) * torch.tensor(_SCALES).double()[:, None]
-    ids = torch.arange(len(x) * _TOP_K).remainder(_EXPERTS).view(-1, _TOP_K)
-    weights = probe(ids.shape, ("weights",), 1)
+    x, ids, weights = replica_inputs(torch.float64)
     with contextlib.suppress(Exception), torch.no_grad():  # their code can raise anything
         for training in (False, True):
-            replica = _replica(module, names).train(training)
+            replica = replica_of(module, names, torch.float64).train(training)
             with FixedDropout():
                 expected = stock(replica, x.clone(), ids.clone(), weights.clone())
             error = (fused(replica, x, ids, weights) - expected).abs().amax(1)
@@ -79,12 +77,23 @@ def stacked_sizes(module: nn.Module) -> tuple[int, int]:
     return (first[2], second[1]) if module.is_transposed else (first[1], second[2])
 
 
-def _replica(module: nn.Module, names: Sequence[str]) -> nn.Module:
+def replica_inputs(dtype: torch.dtype) -> tuple[Tensor, Tensor, Tensor]:
+    x = probe((len(_SCALES), _HIDDEN), ("x",), 1) * torch.tensor(_SCALES).double()[:, None]
+    ids = torch.arange(len(x) * _TOP_K).remainder(_EXPERTS).view(-1, _TOP_K)
+    return x.to(dtype), ids, probe(ids.shape, ("weights",), 1).to(dtype)
+
+
+def replica_of(module: nn.Module, names: Sequence[str], dtype: torch.dtype) -> nn.Module:
     """It keeps the intermediate size, on which the activation may depend."""
     width, inner = stacked_sizes(module)
     order = -1 if module.is_transposed else 1
     sizes = (width, _HIDDEN)[::order], (_HIDDEN, inner)[::order], (width,), (_HIDDEN,)
-    stacks = {name: probe((_EXPERTS, *size), (name,), 1) for name, size in zip(names, sizes)}
-    replica = nn_modules.replica(module, probe_like)
-    vars(replica).update(stacks, num_experts=_EXPERTS)
+
+    def made_up(real: Tensor, path: Path) -> Tensor:
+        return probe_like(real, path).to(dtype if real.is_floating_point() else real.dtype)
+
+    replica = nn_modules.replica(module, made_up)
+    for name, size in zip(names, sizes):
+        vars(replica)[name] = probe((_EXPERTS, *size), (name,), 1).to(dtype)
+    vars(replica)["num_experts"] = _EXPERTS
     return replica

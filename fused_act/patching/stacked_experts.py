@@ -23,6 +23,7 @@ from fused_act.patching import capture, verify
 from fused_act.patching.fused_call import Fusion
 from fused_act.patching.guards import ABSENT, Guards
 from fused_act.patching.kernel_gaps import declines
+from fused_act.patching.precisions import own_precision
 from fused_act.patching.replicas import implementations_that_agree, stacked_sizes
 from fused_act.patching.rewrite import fuse
 from fused_act.patching.subgraphs import FUSED
@@ -62,6 +63,12 @@ class PatchedExperts:
         self._implementations = implementations_that_agree(
             module, self.names, [each.guards for each in self.activations], self._on_replica
         )
+        self.own_precision = own_precision(module)
+
+    def keeps_precision(self, implementation: str, dtype: torch.dtype, autocast: bool) -> bool:
+        """Ours stands in for the loop too, which is the default of a model that upcasts in it."""
+        is_loop = implementation in ("eager", huggingface.OUR_IMPLEMENTATION)
+        return not is_loop or dtype not in self.own_precision[1 if autocast else 0]
 
     def replaces(self, implementation: str) -> bool:
         expected = self._implementations.get(implementation, ABSENT)
@@ -98,7 +105,10 @@ class PatchedExperts:
         if (bound := traced.bind(module, x, stacks[0].shape[1 + self.transposed])) is None:
             return None
         kind = "cuda" if x.is_cuda else device.type  # which makes a new string each time
-        if kind == "meta" or not torch.is_autocast_enabled(kind):
+        autocast = kind != "meta" and torch.is_autocast_enabled(kind)
+        if not self.keeps_precision(implementation, dtype, autocast):
+            return None
+        if not autocast:
             return self._moe(inputs, stacks, bound) if x.dtype == dtype else None
         if implementation in huggingface.IGNORING_AUTOCAST:
             with torch.autocast(kind, enabled=False):
