@@ -76,15 +76,17 @@ def test_a_pair_of_integers_is_not_computed_in_64_bits(compiled):
     assert not re.search(r"mul\.wide\.u32.*2147483648", backward.asm["ptx"])
 
 
-@pytest.mark.parametrize("transposed", [False, True])
+@pytest.mark.parametrize(
+    ("transposed", "dtype"), [(False, gemms.BF16), (True, gemms.BF16), (False, gemms.FP16)], ids=str
+)
 def test_hoppers_kernels_gather_and_keep_their_registers(
-    transposed, compiled, monkeypatch, tmp_path
+    transposed, dtype, compiled, monkeypatch, tmp_path
 ):
     compiled(None)
     monkeypatch.setattr(select, "why_unavailable", lambda name, device: None)
     gemms.pretend_hopper(monkeypatch)
     found = gemms.disassemble_launches(monkeypatch, tmp_path)
-    run("cute", 300, trains=True, transposed=transposed)
+    run("cute", 300, trains=True, transposed=transposed, dtype=dtype)
     # The first GEMM, the last, the activation's backward, and w_out's, x's and w_in's gradients.
     assert ["LDGSTS" in sass for sass in found] == [True, False, True, True, False, True]
     for i, sass in enumerate(found):

@@ -168,6 +168,9 @@ class WarpTile:
         epilogue = self.epilogue
         self._add_biases(accumulators)
         self._row_sums = [RowSums(epilogue.chunk, epilogue.tile_m) for _ in epilogue.row_sums]
+        # A row's scale may bring a gradient back into range, so it must not overflow before that.
+        shrinks = epilogue.scales and epilogue.loads and epilogue.dtype == torch.float16
+        self._divisors = fragments.shrink_rows(accumulators) if shrinks else []
         # Rounding comes first on every path, and here it also frees half of the registers.
         self._work_off(self._in_chunk_order(accumulators))
         for sums, partials in zip(self._row_sums, self.tensors.row_sums):
@@ -223,6 +226,9 @@ class WarpTile:
             chunk = strip * epilogue.chunks_in_strip + down
             saved = self._receive(chunk)
             own = [fragments.unpacked(part, epilogue.dtype) for part in words]
+            if self._divisors:
+                rows = self._divisors[down * epilogue.chunk.rows // 8 :]
+                own = [[a * b for a, b in zip(*own, fragments.by_row(rows, epilogue.chunk))]]
             # In a backward the accumulator is the incoming gradient, which the math takes last.
             others = parameters + self._scale_lanes(down)
             operands = saved + others + own if saved else own + others
@@ -249,10 +255,8 @@ class WarpTile:
         chunk, lanes = self.epilogue.chunk, []
         for held in self._scales:
             first = down * chunk.rows + cute.arch.lane_idx() // 4
-            own = {
-                row: cute.arch.shuffle_sync(held, first + row) for row in range(0, chunk.rows, 8)
-            }
-            lanes.append([own[row] for row, _ in fragments.corners(chunk) for _ in range(2)])
+            own = [cute.arch.shuffle_sync(held, first + row) for row in range(0, chunk.rows, 8)]
+            lanes.append(fragments.by_row(own, chunk))
         return lanes
 
     def _first_column(self, strip: Any) -> Any:

@@ -4,6 +4,8 @@ A word is a register with two neighbouring 16-bit columns. For every 8 columns a
 from the upper 8 rows, then one from the lower. A box of 8 rows has only one of the two.
 """
 
+import functools
+import itertools
 from typing import Any
 
 import cutlass
@@ -19,6 +21,9 @@ ROWS = 16
 MMA_M = WARPS * ROWS
 
 Words = list[Any]
+
+_HALF_OVERFLOW = 65520.0  # the least number that float16 rounds to infinity
+_ONE = 127 << 23  # as a float32's bits
 
 _LOAD_MATRIX = "ldmatrix.sync.aligned.m8n8.x4.shared.b16 {{$w0}, {$w1}, {$w2}, {$w3}}, [{$r0}];"
 _STORE_MATRIX = "stmatrix.sync.aligned.m8n8.x4.shared.b16 [{$r0}], {{$r1}, {$r2}, {$r3}, {$r4}};"
@@ -42,6 +47,28 @@ def unpacked(words: Words, dtype: torch.dtype) -> Lanes:
     for i, word in enumerate(words):
         registers[i] = word
     return items(cute.recast_tensor(registers, DTYPES[dtype]).load().to(Float32))
+
+
+def shrink_rows(accumulators: Any) -> Lanes:
+    """Divides each of a thread's rows by a power of two, which is 1 unless float16 would overflow.
+
+    Returns those divisors, from the top row down. Each thread has its own, for its own columns.
+    """
+    divisors = []
+    for block, half in itertools.product(range(accumulators.shape[1]), range(2)):
+        row = accumulators[(None, half, None), block, 0]
+        largest = functools.reduce(cute.arch.fmax, map(cute.math.abs, items(row)))
+        # Its exponent alone, less 14, which brings it between 2¹⁴ and 2¹⁵.
+        power = (Float32(largest).bitcast(Int32) & 255 << 23) - (14 << 23)
+        bits = Int32(cutlass.select_(largest >= _HALF_OVERFLOW, power, Int32(_ONE)))
+        row.store(row.load() * (2 * _ONE - bits).bitcast(Float32))
+        divisors.append(bits.bitcast(Float32))
+    return divisors
+
+
+def by_row(values: Lanes, box: Box) -> Lanes:
+    """A value for each of a thread's rows in a box, in the order of the box's lanes."""
+    return [values[row // 8] for row, _ in corners(box) for _ in range(2)]
 
 
 def by_column(vector: Any, first: Any, box: Box) -> Lanes:
