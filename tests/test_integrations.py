@@ -1,4 +1,4 @@
-"""When a name that an integration needs is gone, it warns once and PyTorch works as before."""
+"""When a name of torch is gone or has changed, that costs speed and one warning."""
 
 import warnings
 
@@ -6,36 +6,16 @@ import pytest
 import torch
 
 import fused_act as fa
-from fused_act.internals.optional import Integration
+from fused_act.internals.optional import Integration, look_up
 
-# The name is gone only while our hooks run, since this version of torch still needs it itself.
-WITHOUT_A_NAME = """
-import importlib, pkgutil, warnings, torch, wrapt
-from unittest import mock
-
-def remove(_):
-    global owner, kept
-    owner = pkgutil.resolve_name("{owner}")
-    kept = vars(owner)["{name}"]
-    delattr(owner, "{name}")
-
-caught = []
-warnings.simplefilter("always")
-warnings.showwarning = lambda message, *_, **__: caught.append(str(message))
-if {imported_first}:
-    importlib.import_module("{module}")
-wrapt.register_post_import_hook(remove, "{module}")
-import fused_act as fa
-wrapt.register_post_import_hook(lambda _: setattr(owner, "{name}", kept), "{module}")
-importlib.import_module("{module}")
-"""
 INTACT = """
-import warnings, torch, fused_act as fa
+import warnings, torch
 from unittest import mock
 
 caught = []
 warnings.simplefilter("always")
 warnings.showwarning = lambda message, *_, **__: caught.append(str(message))
+import fused_act as fa
 """
 WARNINGS = """
 print([text.partition(",")[0] for text in caught if text.startswith("fused_act")])
@@ -57,19 +37,25 @@ print([op for op in (*select_decomp_table(), *pointwise_ops()) if "fused_act" in
 COMPILED = ["[-0.0, 216.0] [0.0, 270.0]", "[]", "['fused_act cannot work with Inductor']"]
 
 
-@pytest.mark.parametrize(
-    ("owner", "name", "imported_first"),
-    [
-        ("torch._inductor.lowering", "make_pointwise", False),
-        ("torch._inductor.decomposition", "fast_random_decomps", True),
-        ("torch._inductor.ops_handler:OpsHandler", "inline_asm_elementwise", False),
-    ],
-)
-def test_inductor_lacks_a_name(owner, name, imported_first, python, device):
-    start = WITHOUT_A_NAME.format(
-        module="torch._inductor.lowering", owner=owner, name=name, imported_first=imported_first
-    )
-    assert python(start + COMPILE.format(device=device) + WARNINGS).splitlines() == COMPILED
+def without(path):
+    return f"from tests.private_names import hide\nhide({path!r}){INTACT}"
+
+
+def test_each_private_name_may_be_missing(python):
+    paths = [each.paths for each in Integration.every]
+    program = f"""
+        from tests.private_names import failures
+        assert not (failed := failures({paths})), failed
+    """
+    python(program, CUDA_VISIBLE_DEVICES="", TORCHINDUCTOR_COMPILE_THREADS=1)
+
+
+def test_this_torch_has_every_private_name():
+    optional = "torch._C:_cuda" if torch.version.cuda is None else ()
+    for path in (path for each in Integration.every for path in each.paths):
+        if not path.startswith(optional):
+            look_up(path)
+    assert [each.message for each in Integration.every if each.paths and not each.active] == []
 
 
 @pytest.mark.parametrize("name", ["make_fallback", "make_pointwise"])
@@ -83,35 +69,49 @@ mock.patch("fused_act.integrations.inductor.codegen.{name}", side_effect=TypeErr
 
 
 @pytest.mark.parametrize(
-    ("target", "part"),
+    ("path", "part"),
     [
-        ("_install_guard", "Dynamo's guards"),
-        ("_skipped", "Dynamo's frames"),
-        ("_add_cache_key", "torch.compile's cache keys"),
+        ("torch._dynamo.guards:install_guard", "Dynamo's guards"),
+        ("torch._inductor.config:unsafe_marked_cacheable_functions", "torch.compile's cache keys"),
     ],
 )
-def test_dynamo_lacks_a_name(target, part, python):
-    program = f"""
-import torch._inductor.config
-mock.patch("fused_act.internals.pytorch.{target}", side_effect=AttributeError).start()
+def test_a_redefinition_reaches_compiled_code_without_a_name(path, part, python):
+    program = """
 function = torch.compile(lambda x: fa.linear_act(x, x, activation=op), backend="aot_eager")
 for formula in (lambda x: 2 * x, lambda x: 3 * x):
     op, x = fa.define(formula, name="scaled"), torch.ones(1, 2, requires_grad=True)
     print(torch.autograd.grad(function(x), x)[0].tolist())
 """
-    assert python(INTACT + program + WARNINGS).splitlines() == [
+    assert python(without(path) + program + WARNINGS).splitlines() == [
         "[[4.0, 4.0]]",
         "[[6.0, 6.0]]",
         str([f"fused_act cannot work with {part}"]),
     ]
 
 
-def test_the_flop_counter_lacks_a_name(python):
-    module = "torch.utils.flop_counter"
-    start = WITHOUT_A_NAME.format(
-        module=module, owner=module, name="register_flop_formula", imported_first=False
+def test_onnx_export_without_the_mode_of_functionalization(python):
+    for package in ("onnxscript", "onnxruntime"):
+        pytest.importorskip(package, reason=f"needs {package}")
+    program = """
+model, x = fa.nn.GatedMLP(8, 16).eval(), torch.randn(3, 8)
+torch.testing.assert_close(torch.onnx.export(model, (x,), verbose=False)(x)[0], model(x))
+"""
+    start = without("torch._subclasses.functional_tensor:FunctionalTensorMode")
+    assert python(start + program + WARNINGS) == "['fused_act cannot work with functionalization']"
+
+
+def test_the_flop_counter_refuses_a_formula(python):
+    start = (
+        """
+import wrapt
+wrapt.register_post_import_hook(
+    lambda counter: setattr(counter, "register_flop_formula", None), "torch.utils.flop_counter"
+)
+"""
+        + INTACT
     )
     program = """
+import torch.utils.flop_counter
 x = torch.ones(2, 2)
 with torch.utils.flop_counter.FlopCounterMode(display=False) as counter:
     x @ x
@@ -156,12 +156,11 @@ dist.destroy_process_group()
 def test_a_launch_without_the_raw_stream(kernel_backend, python):
     program = """
 x = torch.full((2,), 3.0, device="cuda")
-fa.define(lambda x: x, name="warm")(x.cpu(), backend="torch")  # imports Dynamo, which needs it
-del torch._C._cuda_getCurrentRawStream
 print(fa.relu_sq(x).tolist(), fa.reglu(x).tolist())
 """
     variables = {"FUSED_ACT_BACKEND": kernel_backend, "FUSED_ACT_NATIVE": 0}
-    assert python(INTACT + program + WARNINGS, **variables).splitlines() == [
+    start = without("torch._C:_cuda_getCurrentRawStream")
+    assert python(start + program + WARNINGS, **variables).splitlines() == [
         "[9.0, 9.0] [9.0]",
         """["fused_act cannot work with torch's raw CUDA streams"]""",
     ]

@@ -153,8 +153,9 @@ def test_whatever_watches_ops_sees_ours(device):
     with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
         layer(x)
     assert "fused_act::mlp" in [event.name for event in profile.events()]
-    with torch.no_grad():
-        assert "fused_act::mlp" in str(torch.jit.trace(layer, x).inlined_graph)
+    if hasattr(torch.jit, "trace"):
+        with torch.no_grad():
+            assert "fused_act::mlp" in str(torch.jit.trace(layer, x).inlined_graph)
 
 
 @pytest.mark.usefixtures("no_compiled_graphs")

@@ -307,9 +307,10 @@ def test_other_tracers_keep_our_ops_and_an_exported_program_converts():
     assert_same(export(program, x, dynamo=True), model, torch.randn(5, 8))
 
     graphs = [program.graph, program.run_decompositions().graph]
-    graphs.append(torch.jit.trace(model, x).inlined_graph)
     torch.compile(model, backend=lambda m, _: graphs.append(m.graph) or m, fullgraph=True)(x)
-    assert [our_ops(graph) for graph in graphs] == [{"silu", "mlp"}] * 4
+    assert [our_ops(graph) for graph in graphs] == [{"silu", "mlp"}] * 3
+    if hasattr(torch.jit, "trace"):
+        assert our_ops(torch.jit.trace(model, x).inlined_graph) == {"silu", "mlp"}
 
 
 def test_backward_ops():

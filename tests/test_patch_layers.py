@@ -233,11 +233,12 @@ def test_autocast_casts_each_weight_of_conv1d_once(watched, device):
 
 
 @each_kind
+@pytest.mark.parametrize("name", ["forward", "__call__", "property"])
 @pytest.mark.usefixtures("no_compiled_graphs")
-def test_it_compiles_whole_and_follows_its_class(make, x, monkeypatch):
+def test_it_compiles_whole_and_follows_its_class(name, make, x, monkeypatch):
     stock, patched, _ = twins(block_of(make).to(x))
     compiled, graphs = compiled_with_ops(patched)
     assert_same(compiled, stock, x)
-    OVERRIDES["forward"](type(stock.gate), monkeypatch)
+    OVERRIDES[name](type(stock.gate), monkeypatch)
     assert_same(compiled, stock, x)
     assert graphs == [["mlp"], ["swiglu"]]

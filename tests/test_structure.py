@@ -7,6 +7,9 @@ import re
 from pathlib import Path
 
 import pytest
+import torch
+
+from fused_act.internals.optional import Integration
 
 ROOT = Path(__file__).parent.parent
 # From the bottom up. A part imports only itself and those before it.
@@ -70,10 +73,10 @@ def test_no_op_names_a_back_end():
 @pytest.mark.parametrize(
     ("private", "places"),
     [
-        (r"torch\._(?!_|inductor|functorch\.partitioners)", ["internals.pytorch"]),
-        (r"\._schema\b", ["internals.pytorch"]),
-        (r"\._(modules|parameters)\b|_forward_hooks", ["internals.nn_modules"]),
-        (r"torch\._inductor", ["integrations.inductor.codegen", "internals.pytorch"]),
+        (
+            r"\._(modules|parameters)\b|_forward_hooks",
+            ["internals.nn_modules", "internals.pytorch"],
+        ),
         (r"__code__|__closure__|_getframe|import dis\b", ["internals.cpython"]),
         (r"symbolic_locals", ["internals.dynamo_variables"]),
         (r"_apply_gate|_hf_hook|_old_forward|\._experts_impl", ["internals.huggingface"]),
@@ -83,6 +86,57 @@ def test_no_op_names_a_back_end():
 def test_a_private_api_has_one_place(private, places):
     found = sorted(module for module, source in PACKAGE.items() if re.search(private, source))
     assert found == [f"fused_act.{place}" for place in places]
+
+
+def is_private(name):
+    return name.startswith("_") and not name.startswith("__")
+
+
+def private_names_in(source):
+    """Those that it imports from torch, reaches through torch's modules, or reads of objects."""
+    tree, from_torch = ast.parse(source), {"torch"}
+    tree.body = [
+        node
+        for node in tree.body
+        if not (isinstance(node, ast.If) and ast.unparse(node.test) == "TYPE_CHECKING")
+    ]
+    for node in ast.walk(tree):
+        if isinstance(node, (ast.Import, ast.ImportFrom)):
+            for alias in node.names:
+                parts = f"{getattr(node, 'module', '')}.{alias.name}".strip(".").split(".")
+                if parts[0] == "torch":
+                    from_torch.add(alias.asname or alias.name)
+                    yield from [".".join(parts)] * any(map(is_private, parts))
+    for node in ast.walk(tree):
+        if isinstance(node, ast.Attribute) and is_private(node.attr):
+            parts = ast.unparse(node).split(".")
+            if parts[0] in from_torch and parts[1] != "ops":
+                yield ".".join(parts)
+            elif node.attr in OF_TORCHS_OBJECTS and parts[0] != "self":
+                yield node.attr
+
+
+_objects = torch.ones(()), torch.nn.Module(), torch.ops.aten.add.Tensor, torch.library.Library
+OF_TORCHS_OBJECTS = {name for each in _objects for name in dir(each)} - {
+    "_op",
+    "_values",
+}  # ours too
+
+
+def test_every_private_name_of_torch_goes_through_an_integration():
+    """Or `test_each_private_name_may_be_missing` would miss it."""
+    found = {(module, name) for module, s in PACKAGE.items() for name in private_names_in(s)}
+    declared = {re.split("[.:]", path)[-1] for each in Integration.every for path in each.paths}
+    # Variables and the attributes of instances are read in place, if their integration works.
+    in_place = {
+        (module, name)
+        for module, name in found
+        if module in ("fused_act.internals.pytorch", "fused_act.internals.nn_modules")
+        and name.rpartition(".")[2] in declared
+        and not name.startswith("torch._")
+    }
+    documented = "torch.utils._python_dispatch.TorchDispatchMode"
+    assert found - in_place == {("fused_act.internals.pytorch", documented)}
 
 
 @pytest.mark.parametrize(("folder", "banned"), [("tests", "tests.test_"), ("benchmarks", "tests.")])

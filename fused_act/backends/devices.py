@@ -5,9 +5,6 @@ from collections.abc import Callable
 import torch
 
 from fused_act.internals import pytorch
-from fused_act.internals.optional import Integration
-
-_RAW_QUERIES = Integration("torch's raw CUDA streams", "each launch takes longer")
 
 
 def indexed(device: torch.device) -> torch.device:
@@ -37,12 +34,8 @@ def capability_of(device: torch.device) -> int:
 
 
 def launch_queries() -> tuple[Callable[[], int], Callable[[int], int]]:
-    """Functions that give the current device's index, and a device's current stream.
-
-    torch.cuda's public functions for these cost more than the launch.
-    """
-    raw = _RAW_QUERIES.attempt(pytorch.raw_cuda_queries)
-    return raw or (torch.cuda.current_device, lambda i: torch.cuda.current_stream(i).cuda_stream)
+    """Functions that give the current device's index, and a device's current stream."""
+    return pytorch.cuda_queries()
 
 
 def processors_of(device: torch.device) -> int:

@@ -3,7 +3,7 @@
 from typing import Any
 
 from fused_act.internals.optional import Integration
-from fused_act.internals.pytorch import _dynamo_translator
+from fused_act.internals.pytorch import dynamo_translator
 
 _VARIABLES = Integration("Dynamo's variables", "compiled experts need fa.patch to be fused")
 
@@ -13,8 +13,9 @@ def traced_object(variable: str) -> Any:
 
     As that function's argument, a module would tie the graph to one instance.
     """
-    return _VARIABLES.attempt(_read, variable)
+    translator = dynamo_translator()
+    return translator and _VARIABLES.attempt(_read, translator, variable)
 
 
-def _read(variable: str) -> Any:
-    return _dynamo_translator().output.current_tx.symbolic_locals[variable].realize().value
+def _read(translator: Any, variable: str) -> Any:
+    return translator.output.current_tx.symbolic_locals[variable].realize().value

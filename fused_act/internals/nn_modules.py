@@ -2,6 +2,7 @@
 
 import operator
 import os
+import weakref
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -14,8 +15,11 @@ from torch.nn.utils.parametrize import type_before_parametrizations
 
 from fused_act.internals import cpython, huggingface
 from fused_act.internals.pytorch import (
+    GUARDS,
+    MODULES,
     aten_linear,
     constant_under_dynamo,
+    guard_on,
     has_function_mode,
     is_aten_binding,
 )
@@ -23,7 +27,10 @@ from fused_act.internals.pytorch import (
 # The dictionaries in which an nn.Module stores its children and its tensors.
 CHILD_TABLE, TENSOR_TABLES = "_modules", ("_parameters", "_buffers")
 _HOOK_TABLES = "_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks"
-_GLOBAL_HOOKS = tuple(getattr(nn.modules.module, f"_global{name}") for name in _HOOK_TABLES)
+_GLOBAL_HOOKS = tuple(MODULES.get(f"_global{name}", None) for name in _HOOK_TABLES)
+# If not, every module counts as watched, and nothing is patched.
+HAS_TABLES = MODULES.works()
+_compiled_kinds = weakref.WeakSet[type]()
 
 
 class ModuleTables(NamedTuple):
@@ -38,7 +45,7 @@ class ModuleTables(NamedTuple):
 def is_untouched(module: Any, but_for_forward: bool = False) -> bool:
     """Whether a call of the module runs its class's forward, and no hook of its own."""
     state = module.__dict__
-    return not (
+    return HAS_TABLES and not (
         state["_forward_hooks"]
         or state["_forward_pre_hooks"]
         or state["_backward_hooks"]
@@ -49,7 +56,7 @@ def is_untouched(module: Any, but_for_forward: bool = False) -> bool:
 
 def has_global_hooks() -> bool:
     hooks = torch.nn.modules.module
-    return bool(
+    return not HAS_TABLES or bool(
         hooks._global_forward_hooks
         or hooks._global_forward_pre_hooks
         or hooks._global_backward_hooks
@@ -63,7 +70,7 @@ def has_global_hooks() -> bool:
 
 def children(module: Any, names: Sequence[str]) -> Any:
     """Two or more children of the module."""
-    if not is_dynamo_compiling():
+    if HAS_TABLES and not is_dynamo_compiling():
         try:
             return operator.itemgetter(*names)(module._modules)
         except KeyError:
@@ -73,7 +80,7 @@ def children(module: Any, names: Sequence[str]) -> Any:
 
 def tensors(module: Any, names: Sequence[str]) -> Any:
     """Two or more attributes of the module, which are usually its parameters."""
-    if not is_dynamo_compiling() and module.__dict__.keys().isdisjoint(names):
+    if HAS_TABLES and not is_dynamo_compiling() and module.__dict__.keys().isdisjoint(names):
         try:
             return operator.itemgetter(*names)(module._parameters)
         except KeyError:
@@ -114,7 +121,7 @@ def plain_linear_tensors(
 
 def is_plain_subclass(kind: Any) -> bool:
     """Whether it is a subclass of nn.Linear whose call is nn.Linear's."""
-    return issubclass(kind, Linear) and kind.forward is Linear.forward and _is_usual(kind)
+    return issubclass(kind, Linear) and _is_usual(kind)
 
 
 def is_conv1d(kind: Any) -> bool:
@@ -128,25 +135,37 @@ def is_conv1d(kind: Any) -> bool:
 
 
 def _is_usual(kind: Any) -> bool:
-    """Whether a call runs its forward, and its weight and bias are stored.
+    return _is_usual_when_compiled(kind) if is_dynamo_compiling() else _works_as_linear(kind)
+
+
+def _works_as_linear(kind: Any) -> bool:
+    """Whether a call runs its forward, a subclass's is nn.Linear's, and its tensors are stored.
 
     One that is computed, as a parametrization's is, may change state each time that it is read.
     """
     for name in _LOOKUPS:
         if getattr(kind, name, None) is not getattr(Linear, name, None):
             return False
-    return _has_usual_getattribute(kind)
+    return kind.forward is Linear.forward or not issubclass(kind, Linear)
 
 
 @constant_under_dynamo
-def _has_usual_getattribute(kind: Any) -> bool:
-    """Dynamo in torch 2.11 takes the same slot of two classes for two objects."""
-    return kind.__getattribute__ is object.__getattribute__
+def _is_usual_when_compiled(kind: Any) -> bool:
+    """Dynamo does not always guard on ``a is b`` for two methods, so it guards on the outcome."""
+    if not _works_as_linear(kind):
+        return False
+    _compiled_kinds.add(kind)
+    guard_on(changed_kinds)
+    return GUARDS.active
+
+
+def changed_kinds() -> str:
+    return " ".join(sorted(str(id(kind)) for kind in _compiled_kinds if not _works_as_linear(kind)))
 
 
 def bindings_of(kind: Any, absent: object) -> list[tuple[Any, str, Any]]:
     """While these hold with ``LINEAR_BINDINGS``, a plain subclass or a Conv1D stays one."""
-    names = "forward", "__getattribute__", *_LOOKUPS
+    names = "forward", *_LOOKUPS
     found = [(kind, name, getattr(kind, name, absent)) for name in names]
     return found + ([] if issubclass(kind, Linear) else [(torch, "addmm", _ADDMM)])
 
@@ -195,7 +214,7 @@ _DETERMINISTIC = Linear.__module__, "bitsandbytes.nn.modules", "transformers.pyt
 _TORCH_SOURCES = os.path.dirname(torch.__file__) + os.sep
 _CALL, _FORWARD = (f if _is_torchs(f) else None for f in (Linear.__call__, Linear.forward))
 _ADDMM = torch.addmm if is_aten_binding(torch.addmm) else None
-_LOOKUPS = "__call__", "_call_impl", "__getattr__", "weight", "bias"
+_LOOKUPS = "__call__", "_call_impl", "__getattr__", "__getattribute__", "weight", "bias"
 # While each of these attributes has its value, an untouched nn.Linear is ATen's linear.
 LINEAR_BINDINGS = (
     (Linear, "__call__", _CALL),

@@ -1,77 +1,237 @@
-"""Every private API of torch that we use, except Inductor's and nn.Module's, with its reason."""
+"""Every private name of torch that we use, except Inductor's and nn.Module's, and its stand-in."""
 
 import contextlib
+import functools
+import gc
+import importlib.util
 import inspect
+import itertools
+import math
+import operator
 import sys
 import weakref
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, ClassVar, TypeVar
+from contextlib import AbstractContextManager, nullcontext
+from typing import TYPE_CHECKING, Any, ClassVar, TypeVar
 
 import torch
-from torch._functorch.utils import enable_single_level_autograd_function
+import wrapt
+from torch import DispatchKey, Tensor
 from torch.autograd import forward_ad
-from torch.utils import _python_dispatch, checkpoint
+from torch.compiler import is_dynamo_compiling
+from torch.overrides import has_torch_function_unary
+from torch.utils import checkpoint
+from torch.utils._python_dispatch import TorchDispatchMode as TorchDispatchMode  # it is documented
 
 from fused_act.internals import cpython
 from fused_act.internals.optional import Integration
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
-KeySet = torch._C.DispatchKeySet
-OpOverload = torch._ops.OpOverload
-TorchDispatchMode = _python_dispatch.TorchDispatchMode
+KeySet = torch.DispatchKeySet
+if TYPE_CHECKING:
+    from torch._ops import OpOverload as OpOverload
+else:
+    OpOverload = type(torch.ops.aten.add.Tensor)
 
-# What autograd kernels in C++ consult and set, for which Python has no public name.
-allow_single_level_function = enable_single_level_autograd_function
-dispatch_modes_active = torch._C._len_torch_dispatch_stack
-transforms_active = torch._C._are_functorch_transforms_active
-set_forward_grad_enabled = forward_ad._set_fwd_grad_enabled
-forward_grad_enabled = torch._C._is_fwd_grad_enabled
-# torch.autocast switches one type of device, and refuses those without autocast, such as meta.
-without_autocast = torch._C._DisableAutocast
-saved_tensors_can_be_hooked = torch._C._autograd._saved_tensors_hooks_is_enabled  # type: ignore[attr-defined]
-# What F.linear is unless something overrides it. An op's kernels run below any override.
-aten_linear = torch._C._nn.linear
-# Our lowerings are registered once something else has imported this module.
+# What autograd's kernels in C++ consult. Each stand-in gives the answer that is always safe.
+_STATE = Integration(
+    "the state of the dispatcher and autograd",
+    "its ops run unfused, and each call takes longer",
+    "torch._C:_len_torch_dispatch_stack",
+    "torch._C:_get_dispatch_stack_at",
+    "torch._C:_are_functorch_transforms_active",
+    "torch._C:_is_any_autocast_enabled",
+    "torch._C:_will_engine_execute_node",
+    "torch._C:_autograd._saved_tensors_hooks_is_enabled",
+    "torch._C:_autograd._get_current_graph_task_keep_graph",
+    "torch.autograd.forward_ad:_current_level",
+    "torch.autograd.profiler:_is_profiler_enabled",
+    "torch:Tensor._version",
+    "torch:ops.aten.add.Tensor._schema",
+)
+SINGLE_LEVEL = Integration(
+    "autograd's single-level functions",
+    "each call takes longer, and torch.func takes no formula with its own backward",
+    "torch.autograd.function:_SingleLevelFunction",
+    "torch.autograd.function:Function._compiled_autograd_key",
+    "torch._functorch.utils:enable_single_level_autograd_function",
+    "torch.autograd.forward_ad:_set_fwd_grad_enabled",
+    "torch._C:_is_fwd_grad_enabled",
+)
+# What tells that nothing would miss the calls that are fused away.
+MODULES = Integration(
+    "the hooks of modules, modes and checkpoints",
+    "layers run one by one, and fa.patch does nothing",
+    *(f"torch.nn:Module().{table}" for table in ("_modules", "_parameters", "_buffers")),
+    *(
+        path
+        for table in (
+            "_forward_hooks",
+            "_forward_pre_hooks",
+            "_backward_hooks",
+            "_backward_pre_hooks",
+        )
+        for path in (f"torch.nn:Module().{table}", f"torch.nn.modules.module:_global{table}")
+    ),
+    "torch._C:_len_torch_function_stack",
+    "torch._C:_get_function_stack_at",
+    "torch._C:_autograd._top_saved_tensors_default_hooks",
+    "torch.utils.checkpoint:_CheckpointFrame",
+    *(f"torch._C:{space}" for space in ("_VariableFunctions", "_nn", "_special", "_linalg")),
+)
+_TRANSFORMS = Integration(
+    "torch.func's switch",
+    "torch.func takes only the first derivative of a formula with a Bessel function",
+    "torch._C:_SetExcludeDispatchKeyGuard",
+)
+_DECOMPOSITIONS = Integration(
+    "torch's decompositions",
+    "an op's first call takes longer",
+    "torch._decomp:core_aten_decompositions",
+    "torch._decomp:get_decompositions",
+)
+_LIBRARIES = Integration(
+    "the removal of an op",
+    "a redefinition waits for a garbage collection",
+    "torch.library:Library._destroy",
+)
+TRACER = Integration(
+    "TorchScript's tracer",
+    "torch.onnx.export needs dynamo=True",
+    "torch._C:_get_tracing_state",
+    "torch._C:_set_tracing_state",
+    "torch._C:_dispatch_key_parse",
+)
+_FUNCTIONALIZATION = Integration(
+    "functionalization",
+    "each call under a mode takes longer",
+    "torch._subclasses.functional_tensor:FunctionalTensorMode",
+)
+_REPLICATION = Integration(
+    "implicit_replication",
+    "a plain tensor beside a DTensor always counts as replicated",
+    "torch._C:_get_dtensor_allow_implicit_replication",
+)
+_RAW_QUERIES = Integration(
+    "torch's raw CUDA streams",
+    "each launch takes longer",
+    "torch._C:_cuda_getDevice",
+    "torch._C:_cuda_getCurrentRawStream",
+)
+_SKIPS = Integration(
+    "Dynamo's frames",
+    "each call takes longer",
+    "torch._C:_dynamo.eval_frame._FrameAction.SKIP",
+    "torch._C:_dynamo.eval_frame._FrameExecStrategy",
+    "torch._C:_dynamo.eval_frame.set_code_exec_strategy",
+)
+GUARDS = Integration(
+    "Dynamo's guards",
+    "a compiled graph keeps its back end, and fuses no patched module",
+    "torch._dynamo.symbolic_convert:tls",
+    "torch._dynamo.guards:install_guard",
+    "torch._dynamo.guards:GuardBuilder.EQUALS_MATCH",
+    "torch._dynamo.source:AttrSource",
+    "torch._dynamo.source:CallFunctionNoArgsSource",
+)
+_CACHE_KEY_OPTION = "unsafe_marked_cacheable_functions"
+_CACHE_KEYS = Integration(
+    "torch.compile's cache keys",
+    "those caches are off",
+    f"torch._inductor.config:{_CACHE_KEY_OPTION}",
+)
+_CACHE_KEYS.on_failure(lambda: setattr(torch.compiler.config, "force_disable_caches", True))
+_BACKENDS = Integration(
+    "Dynamo's back ends",
+    "backend='fused_act' needs the installed package",
+    "torch._dynamo.backends.registry:_BACKENDS",
+)
+_COMPILER = Integration(
+    "torch.compile's default back end",
+    "backend='fused_act' runs its graphs eagerly",
+    "torch:_TorchCompileInductorWrapper",
+    "torch._inductor.config",
+)
+# The pass reads these, and the attributes of fake tensors and symbolic numbers, in one attempt.
+GRAPHS = Integration(
+    "Dynamo's graphs",
+    "backend='fused_act' is plain Inductor",
+    "torch._subclasses:FakeTensor",
+    "torch._prims_common:is_contiguous_or_false",
+    "torch.amp.autocast_mode:_enter_autocast",
+    "torch._C:_enter_dual_level",
+)
+
+# We connect to these modules once something else has imported them, which takes seconds.
+_DYNAMO, _INDUCTOR_CONFIG = "torch._dynamo", "torch._inductor.config"
 INDUCTOR_LOWERING = "torch._inductor.lowering"
-# Likewise our back end of torch.compile.
-DYNAMO_BACKENDS = "torch._dynamo.backends.registry"
+_DYNAMO_BACKENDS = "torch._dynamo.backends.registry"
+_CAN_AWAIT_DYNAMO = importlib.util.find_spec(_DYNAMO) is not None
 # Where the functions in Dynamo's graph come from, if they are PyTorch's own or Python's operators.
-_TORCH_MODULES = {
-    "torch",
-    "torch.functional",
-    "torch.nn.functional",
-    "torch._ops.aten",
-    "_operator",
-}
-_TORCH_MODULES |= {"torch._C._nn", "torch._C._special", "torch._C._linalg", "einops.einops"}
+_TORCH_MODULES = {"torch", "torch.functional", "torch.nn.functional", "_operator", "einops.einops"}
+_TORCH_MODULES |= {"torch._ops.aten", "torch._C._nn", "torch._C._special", "torch._C._linalg"}
 
-_BELOW_AUTOGRAD = torch._C._after_autograd_keyset
-_PLAIN_KEYS = (torch.DispatchKey.CPU, torch.DispatchKey.CUDA)
-_AUTOGRAD = torch.DispatchKey.AutogradFunctionality
+
+def _keys_named(*prefixes: str) -> KeySet:
+    keys = (key for name, key in DispatchKey.__members__.items() if name.startswith(prefixes))
+    return functools.reduce(operator.or_, map(KeySet, keys))
+
+
+_AUTOGRAD = _keys_named("AutogradFunctionality", "AutogradOther", "AutogradNestedTensor")
+_excluding: Callable[[KeySet], AbstractContextManager[None]] = torch.ExcludeDispatchKeyGuard  # type: ignore[attr-defined]
+_PLAIN_KEYS = (DispatchKey.CPU, DispatchKey.CUDA)
 _plain_keysets: dict[int, bool] = {}
+_schemas: dict[str, torch.FunctionSchema] = {}
 _keepers: dict[str, torch.library.Library] = {}
+_unknown_versions = itertools.count(1)
 _compiled_forward_mode = False  # see ``notice_compiled_forward_mode``
 
-GUARDS = Integration("Dynamo's guards", "a compiled graph keeps its back end")
-_SKIPS = Integration("Dynamo's frames", "each call takes longer")
-_CACHE_KEY_OPTION = "unsafe_marked_cacheable_functions"
-_CACHE_KEYS = Integration("torch.compile's cache keys", "those caches are off")
-_CACHE_KEYS.on_failure(lambda: setattr(torch.compiler.config, "force_disable_caches", True))
+
+_KNOWS_STATE = _STATE.works()
+dispatch_modes_active = _STATE.get("_len_torch_dispatch_stack", lambda: 1)
+_dispatch_mode_at: Callable[[int], object] = _STATE.get("_get_dispatch_stack_at", lambda _: None)
+transforms_active = _STATE.get("_are_functorch_transforms_active", lambda: True)
+_autocast_active = _STATE.get("_is_any_autocast_enabled", lambda: True)
+_will_execute: Callable[[object], bool] = _STATE.get("_will_engine_execute_node", lambda _: True)
+saved_tensors_can_be_hooked = _STATE.get("_saved_tensors_hooks_is_enabled", lambda: False)
+_keeps_graph = _STATE.get("_get_current_graph_task_keep_graph", lambda: True)
+
+allow_single_level_function: Callable[[], AbstractContextManager[None]] = SINGLE_LEVEL.get(
+    "enable_single_level_autograd_function", nullcontext
+)
+set_forward_grad_enabled: Callable[[bool], AbstractContextManager[object]] = SINGLE_LEVEL.get(
+    "_set_fwd_grad_enabled", nullcontext
+)
+forward_grad_enabled = SINGLE_LEVEL.get("_is_fwd_grad_enabled", lambda: False)
+_Base: Any = SINGLE_LEVEL.get("_SingleLevelFunction", torch.autograd.Function)
+
+_function_modes = MODULES.get("_len_torch_function_stack", lambda: 1)
+_function_mode_at: Callable[[int], object] = MODULES.get("_get_function_stack_at", lambda _: None)
+_saved_tensor_hooks: Callable[[bool], tuple[Any, Any] | None] = MODULES.get(
+    "_top_saved_tensors_default_hooks", lambda _: (None, None)
+)
+# What F.linear is unless something overrides it. An op's kernels run below any override.
+aten_linear: Callable[..., Tensor] = MODULES.get("_nn", torch.ops.aten).linear
+
+_tracing_state: Callable[[], object] = TRACER.get("_get_tracing_state", lambda: None)
+# torch.autocast switches one type of device, and refuses those without autocast, such as meta.
+without_autocast = functools.partial(_excluding, _keys_named("Autocast"))
 
 
-class SingleLevelFunction(torch.autograd.function._SingleLevelFunction):
+class SingleLevelFunction(_Base):
     """Acts as an ATen op's autograd kernel does: once for each level of a torch.func transform.
 
     torch.library.register_autograd gives zeros under torch.func.jvp, and raises under grad.
     """
 
     apply: ClassVar[Callable[..., Any]]
-    _compiled_autograd_key = staticmethod(torch.autograd.Function._compiled_autograd_key)
+    if SINGLE_LEVEL.active:
+        _compiled_autograd_key = staticmethod(SINGLE_LEVEL["_compiled_autograd_key"])
 
 
 def gradients_needed(ctx: Any) -> list[bool]:
     """``ctx.needs_input_grad``, without the gradients that this backward pass does not use."""
-    if torch.compiler.is_dynamo_compiling():  # compiled autograd, which drops dead code itself
+    if is_dynamo_compiling():  # compiled autograd, which drops dead code itself
         return list(ctx.needs_input_grad)
     nodes = (node for node, _ in ctx.next_functions if node is not None)
     return [need and _will_run(next(nodes)) for need in ctx.needs_input_grad]
@@ -79,31 +239,31 @@ def gradients_needed(ctx: Any) -> list[bool]:
 
 def release_saved_tensors(ctx: Any) -> None:
     """Unless the graph is retained. Autograd itself does so only when the backward returns."""
-    if not torch.compiler.is_dynamo_compiling():
+    if not is_dynamo_compiling():
         ctx.maybe_clear_saved_tensors()
 
 
 def writes_an_argument(op: OpOverload) -> bool:
-    return bool(op._schema.is_mutable)
+    return not _KNOWS_STATE or bool(op._schema.is_mutable)
 
 
-def version_of(tensor: torch.Tensor) -> int:
+def version_of(tensor: Tensor) -> int:
     """Counts the writes to its memory."""
-    return tensor._version
+    return tensor._version if _KNOWS_STATE else next(_unknown_versions)
 
 
 def backward_may_be_split() -> bool:
     """Whether this pass may be the first half of pipelining's split backward."""
     return (
-        not torch.compiler.is_dynamo_compiling()
+        not is_dynamo_compiling()
         and "torch.distributed.pipelining" in sys.modules
-        and torch._C._autograd._get_current_graph_task_keep_graph()
+        and _keeps_graph()
     )
 
 
 def _will_run(node: Any) -> bool:
     try:
-        return bool(torch._C._will_engine_execute_node(node))
+        return _will_execute(node)
     except RuntimeError:  # a leaf that autograd.grad asks for, or compiled autograd
         return True
 
@@ -113,22 +273,22 @@ def is_plain(keyset: KeySet) -> bool:
     bits = keyset.raw_repr()
     plain = _plain_keysets.get(bits)
     if plain is None:
-        below = (keyset & _BELOW_AUTOGRAD).highestPriorityTypeId()
+        below = (keyset - _AUTOGRAD).highestPriorityTypeId()
         plain = _plain_keysets[bits] = below in _PLAIN_KEYS
     return plain
 
 
 def forward_mode_active() -> bool:
-    return forward_ad._current_level >= 0
+    return not _KNOWS_STATE or forward_ad._current_level >= 0
 
 
-def without_tangent(tensor: torch.Tensor) -> torch.Tensor:
+def without_tangent(tensor: Tensor) -> Tensor:
     # Level 0 is the only one. It is named because compiled code does not set the current level.
-    primal: torch.Tensor = forward_ad.unpack_dual(tensor, level=0).primal
+    primal: Tensor = forward_ad.unpack_dual(tensor, level=0).primal
     return primal
 
 
-def has_tangent(arguments: Sequence[torch.Tensor | None]) -> bool:
+def has_tangent(arguments: Sequence[Tensor | None]) -> bool:
     if forward_mode_active() or _compiled_forward_mode:
         tensors = [tensor for tensor in arguments if tensor is not None]
         return any(forward_ad.unpack_dual(t, level=0).tangent is not None for t in tensors)
@@ -138,42 +298,42 @@ def has_tangent(arguments: Sequence[torch.Tensor | None]) -> bool:
 def ops_are_watched() -> bool:
     """Whether anything but autograd would notice an op's call on ordinary tensors."""
     return bool(
-        dispatch_modes_active()
+        dispatch_modes_active()  # first, since its stand-in spares reading the two variables
         or transforms_active()
-        or torch._C._is_any_autocast_enabled()
-        or torch._C._is_torch_function_mode_enabled()
-        or torch._C._is_tracing()
+        or _autocast_active()
+        or has_torch_function_unary(None)  # a TorchFunctionMode
+        or _tracing_state() is not None
         or torch.autograd.profiler._is_profiler_enabled
         or forward_ad._current_level >= 0
-        # As under enable_grad inside inference_mode, where no op records a graph.
-        or (torch.is_grad_enabled() and torch._C._dispatch_tls_is_dispatch_key_excluded(_AUTOGRAD))
+        # Under enable_grad inside inference_mode, no op records a graph.
+        or (torch.is_grad_enabled() and torch.is_inference_mode_enabled())
     )
 
 
 def has_function_mode() -> bool:
     """Whether a TorchFunctionMode is on, other than torch's own for default devices and tracing."""
-    if not (count := torch._C._len_torch_function_stack()):
+    if not (count := _function_modes()):
         return False
     for position in range(count):
-        if not type(torch._C._get_function_stack_at(position)).__module__.startswith("torch."):
+        if not type(_function_mode_at(position)).__module__.startswith("torch."):
             return True
     return False
 
 
 def saved_tensors_are_hooked() -> bool:
     """Whether saved-tensor hooks are on, as they are inside a checkpoint."""
-    return torch._C._autograd._top_saved_tensors_default_hooks(False) is not None
+    return _saved_tensor_hooks(False) is not None
 
 
 def current_checkpoint() -> tuple[object, object | None] | None:
     """An object for the non-reentrant checkpoint that is running, and one for any recomputation."""
-    hooks = torch._C._autograd._top_saved_tensors_default_hooks(False)
+    hooks = _saved_tensor_hooks(False)
     if hooks is None or getattr(hooks[0], "__module__", None) != checkpoint.__name__:
         return None
     # Only the checkpoint's hooks refer to it: the forward's directly, the recomputation's weakly.
     for held in cpython.closure_of(inspect.unwrap(hooks[0])).values():
         region = held() if isinstance(held, weakref.ref) else held
-        if type(region).__name__ == "_CheckpointFrame":
+        if type(region) is MODULES["_CheckpointFrame"]:
             return region, None if region is held else hooks[0]
     return None
 
@@ -181,7 +341,7 @@ def current_checkpoint() -> tuple[object, object | None] | None:
 def selective_checkpoint() -> Any:
     """The dispatch mode of the selective checkpoint that is running, or None."""
     for position in range(dispatch_modes_active()):
-        mode = torch._C._get_dispatch_stack_at(position)
+        mode = _dispatch_mode_at(position)
         if type(mode).__module__ == checkpoint.__name__:
             return mode
     return None
@@ -189,7 +349,8 @@ def selective_checkpoint() -> Any:
 
 def checkpoint_policy_skips(op: OpOverload, *args: Any, **kwargs: Any) -> bool:
     """Whether a selective checkpoint is running that may save matmuls, but not this op."""
-    if (mode := selective_checkpoint()) is None:
+    mode = selective_checkpoint()
+    if not hasattr(mode, "storage"):
         return False
     # The recomputation's mode may lack the policy, but it shares the forward's storage.
     key = "fused_act", op
@@ -208,7 +369,9 @@ def checkpoint_policy_skips(op: OpOverload, *args: Any, **kwargs: Any) -> bool:
 
 def is_proxy_tracing() -> bool:
     """Whether make_fx is recording, which it also does on real tensors."""
-    return torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.PROXY) is not None
+    from torch.fx.experimental.proxy_tensor import get_proxy_mode
+
+    return get_proxy_mode() is not None
 
 
 def is_exporting() -> bool:
@@ -216,91 +379,147 @@ def is_exporting() -> bool:
     return torch.compiler.is_exporting() and getattr(torch.compiler, "_is_exporting_flag", True)
 
 
+def define(library: torch.library.Library, schema: str) -> OpOverload:
+    name = library.define(schema, tags=(torch.Tag.pt2_compliant_tag,))
+    op: OpOverload = getattr(getattr(torch.ops, library.ns), name).default
+    _schemas[op.name()] = torch.parse_schema(schema)
+    return op
+
+
 def keyword_names(op: OpOverload) -> list[str]:
-    return [argument.name for argument in op._schema.arguments if argument.kwarg_only]
+    """Of an op that ``define`` has made."""
+    return [argument.name for argument in _schemas[op.name()].arguments if argument.kwarg_only]
 
 
 def replicates_implicitly() -> bool:
     """Whether DTensor's ``implicit_replication`` is on, which has no public getter."""
-    return bool(torch._C._get_dtensor_allow_implicit_replication())
+    return _REPLICATION.get("_get_dtensor_allow_implicit_replication", lambda: True)()
 
 
-def undefine(library: torch.library.Library, ops: Sequence[OpOverload]) -> None:
-    """Frees the names of a library's ops, which torch.library.custom_op does in the same way."""
+def undefine(owner: Any, ops: Sequence[OpOverload]) -> None:
+    """Takes the owner's ``library`` and frees its ops' names, as torch.library.custom_op does."""
     for op in (op for op in ops if op.name() not in _keepers):
         # Whoever still holds the op would reach freed memory, unless some kernel outlives it.
         keeper = _keepers[op.name()] = torch.library.Library(op.namespace, "IMPL")
         keeper.impl(op, torch.library.fallthrough_kernel, "TESTING_ONLY_GenericMode")
-    library._destroy()
+    if _LIBRARIES.works():
+        _LIBRARIES["_destroy"](vars(owner).pop("library"))
+        return
+    del owner.library
+    gc.collect()  # A library ends with its last reference, but torch.ops may remember its ops.
+    for op in ops:
+        vars(getattr(torch.ops, op.namespace)).pop(op.overloadpacket.__name__, None)
 
 
 def below_autograd(op: OpOverload, keyset: KeySet, *args: Any, **kwargs: Any) -> Any:
-    with torch._C._AutoDispatchBelowAutograd():
-        return op.redispatch(keyset & _BELOW_AUTOGRAD, *args, **kwargs)
+    with _excluding(_AUTOGRAD):
+        return op.redispatch(keyset - _AUTOGRAD, *args, **kwargs)
 
 
 def aten_overloads(name: str) -> list[OpOverload]:
     packet: Any = getattr(torch.ops.aten, name, None)
-    names = packet.overloads() if isinstance(packet, torch._ops.OpOverloadPacket) else ()
+    names = packet.overloads() if type(packet) is type(torch.ops.aten.add) else ()
     return [getattr(packet, overload) for overload in names]
 
 
 def aten_has_kernel(name: str, key: str) -> bool:
     """Autocast's lists of ops are not public."""
-    return any(
-        torch._C._dispatch_has_kernel(op.name())
-        and torch._C._dispatch_has_kernel_for_dispatch_key(op.name(), key)
-        for op in aten_overloads(name)
-    )
+    for op in aten_overloads(name):
+        with contextlib.suppress(RuntimeError):  # an overload that only TorchScript has
+            if op.has_kernel_for_dispatch_key(getattr(DispatchKey, key)):
+                return True
+    return False
 
 
 def is_aten_binding(function: Any) -> bool:
     """Whether it is one of the C++ functions behind torch.*, torch.special.* and F.*."""
-    spaces = torch._C._VariableFunctions, torch._C._nn, torch._C._special, torch._C._linalg  # type: ignore[attr-defined]
+    spaces = (
+        MODULES.get(space, None) for space in ("_VariableFunctions", "_nn", "_special", "_linalg")
+    )
     name = function.__name__ if inspect.isbuiltin(function) else ""
     return any(getattr(space, name, None) is function for space in spaces)
 
 
 def decompositions(extra: Sequence[Any]) -> dict[Any, Callable[..., Any]]:
-    """Those of core ATen, and those of the ``extra`` ops. The import is slow, so it waits."""
-    from torch._decomp import core_aten_decompositions, get_decompositions
+    """Those of core ATen, and those of the ``extra`` ops, which are activations that it keeps."""
+    if _DECOMPOSITIONS.works():
+        core = _DECOMPOSITIONS["core_aten_decompositions"]()
+        return {**core, **_DECOMPOSITIONS["get_decompositions"](extra)}
+    own = {
+        overload: _ACTIVATIONS[op.__name__]
+        for op in extra
+        for overload in aten_overloads(op.__name__)
+    }
+    return {**torch.export.default_decompositions(), **own}
 
-    return {**core_aten_decompositions(), **get_decompositions(extra)}
+
+def _clamp(x: Tensor, min: Any = None, max: Any = None) -> Tensor:
+    x = x if min is None else torch.where(x < min, min, x)
+    return x if max is None else torch.where(x > max, max, x)
 
 
-def with_transforms() -> contextlib.AbstractContextManager[Any]:
+def _elu(x: Tensor, alpha: float = 1, scale: float = 1, input_scale: float = 1) -> Tensor:
+    return torch.where(x > 0, scale * x, alpha * scale * torch.expm1(input_scale * x))
+
+
+def _gelu(x: Tensor, approximate: str = "none") -> Tensor:
+    if approximate == "tanh":
+        return 0.5 * x * (1 + torch.tanh(math.sqrt(2 / math.pi) * (x + 0.044715 * (x * x * x))))
+    return x * 0.5 * (1 + torch.erf(x * math.sqrt(0.5)))
+
+
+_ACTIVATIONS: dict[str, Callable[..., Tensor]] = {
+    "clamp": _clamp,
+    "elu": _elu,
+    "gelu": _gelu,
+    "hardtanh": lambda x, low=-1.0, high=1.0: _clamp(x, low, high),
+    "leaky_relu": lambda x, slope=0.01: torch.where(x > 0, x, x * slope),
+    "relu": lambda x: torch.where(x <= 0, 0.0, x),
+}
+
+
+def with_transforms() -> AbstractContextManager[object]:
     """torch.func is switched off inside an op's kernel, but an autograd.Function needs it."""
-    key = torch.DispatchKey.FuncTorchDynamicLayerFrontMode
-    return torch._C._SetExcludeDispatchKeyGuard(key, False)
+    exclude = _TRANSFORMS.get("_SetExcludeDispatchKeyGuard", lambda *_: nullcontext())
+    return exclude(DispatchKey.FuncTorchDynamicLayerFrontMode, False)
 
 
-def raw_cuda_queries() -> tuple[Callable[[], int], Callable[[int], int]]:
-    """See ``devices.launch_queries``. A build for the CPU has neither."""
-    return torch._C._cuda_getDevice, torch._C._cuda_getCurrentRawStream
+def cuda_queries() -> tuple[Callable[[], int], Callable[[int], int]]:
+    """See ``devices.launch_queries``. The public functions cost more than a launch."""
+    return (
+        _RAW_QUERIES.get("_cuda_getDevice", torch.cuda.current_device),
+        _RAW_QUERIES.get(
+            "_cuda_getCurrentRawStream", lambda i: torch.cuda.current_stream(i).cuda_stream
+        ),
+    )
+
+
+def is_tracing() -> bool:
+    """As torch.jit.is_tracing, which is deprecated with the rest of torch.jit."""
+    return not is_dynamo_compiling() and _tracing_state() is not None
 
 
 @contextlib.contextmanager
 def untraced() -> Iterator[None]:
-    """For checks. Under torch.jit.trace a size is a tensor, and comparing it warns."""
-    if (state := torch._C._get_tracing_state()) is None:
+    """For checks. Under TorchScript's tracer a size is a tensor, and comparing it warns."""
+    if (state := _tracing_state()) is None:
         yield  # Setting the state below autograd fails an assertion.
         return
-    torch._C._set_tracing_state(None)  # type: ignore[attr-defined]
+    TRACER["_set_tracing_state"](None)
     try:
         yield
     finally:
-        torch._C._set_tracing_state(state)  # type: ignore[attr-defined]
+        TRACER["_set_tracing_state"](state)
 
 
 def tracer_kernel(op: OpOverload) -> Any:
-    """The kernel that records the op under torch.jit.trace. That key has no public name."""
-    return torch.library.get_kernel(op, torch._C._dispatch_key_parse("Tracer"))
+    """The kernel that records the op under that tracer, whose key has no public name."""
+    return torch.library.get_kernel(op, TRACER["_dispatch_key_parse"]("Tracer"))
 
 
 def functionalization_mode() -> Any:
-    from torch._subclasses.functional_tensor import FunctionalTensorMode
-
-    return FunctionalTensorMode
+    """Its class, or None."""
+    return _FUNCTIONALIZATION.get("FunctionalTensorMode", None)
 
 
 def hidden_from_dynamo(function: _Function) -> _Function:
@@ -311,68 +530,91 @@ def hidden_from_dynamo(function: _Function) -> _Function:
     return _SKIPS.attempt(_skipped, function) or torch.compiler.disable(function)
 
 
+def only_inlined_by_dynamo(function: _Function) -> _Function:
+    """The same for a function that compiled code calls, where ``disable`` would break the graph."""
+    return _SKIPS.attempt(_skipped, function) or function
+
+
 def _skipped(function: _Function) -> _Function:
-    frames = torch._C._dynamo.eval_frame
-    skip = frames._FrameAction.SKIP
-    frames.set_code_exec_strategy(cpython.code_of(function), frames._FrameExecStrategy(skip, skip))
+    strategy = _SKIPS["_FrameExecStrategy"](_SKIPS["SKIP"], _SKIPS["SKIP"])
+    _SKIPS["set_code_exec_strategy"](cpython.code_of(function), strategy)
     return function
 
 
 def constant_under_dynamo(function: _Function) -> _Function:
-    """As torch.compiler.assume_constant_result, without its import of Dynamo."""
-    function._dynamo_marked_constant = True  # type: ignore[attr-defined]
+    """torch.compiler.assume_constant_result, which would import Dynamo, once something else has."""
+    awaited = _DYNAMO if _CAN_AWAIT_DYNAMO else "torch"
+    wrapt.register_post_import_hook(
+        lambda _: torch.compiler.assume_constant_result(function), awaited
+    )
     return function
 
 
 def key_compile_caches(name: str, digest: Callable[[], str]) -> None:
-    """Adds to the key of torch.compile's caches, which otherwise know an op by its name alone."""
-    if config := sys.modules.get("torch._inductor.config"):
-        _CACHE_KEYS.attempt(_add_cache_key, config, {name: digest()})
+    """Adds to the key of torch.compile's caches, which otherwise know an op by its name alone.
+
+    The public ``cache_key_tag`` is one string, and the user's.
+    """
+    if _dynamo_may_run():
+        _CACHE_KEYS.attempt(_add_cache_key, {name: digest()})
 
 
-def _add_cache_key(config: Any, entry: dict[str, str]) -> None:
+def _add_cache_key(entry: dict[str, str]) -> None:
+    config = sys.modules[_INDUCTOR_CONFIG]
     # Assigned, because torch 2.14 keys by a copy that an update in place does not reach.
     setattr(config, _CACHE_KEY_OPTION, getattr(config, _CACHE_KEY_OPTION) | entry)
 
 
+def _dynamo_may_run() -> bool:
+    return _DYNAMO in sys.modules or not _CAN_AWAIT_DYNAMO
+
+
 def _last_translator() -> Any:
-    module = sys.modules.get("torch._dynamo.symbolic_convert")
-    return getattr(getattr(module, "tls", None), "current_tx", None)
+    return getattr(GUARDS["tls"], "current_tx", None)
 
 
-def _dynamo_translator() -> Any:
-    """Dynamo's current bytecode interpreter, or None if it is not tracing."""
+def _tracing_translator() -> Any:
     # It is still set while AOTAutograd traces, which may be after the guards are final.
     translator = _last_translator()
     return translator if translator and not translator.output.should_exit else None
 
 
+def dynamo_translator() -> Any:
+    """Dynamo's current bytecode interpreter. None if it is not tracing, or that cannot be told."""
+    return GUARDS.attempt(_tracing_translator) if _dynamo_may_run() else None
+
+
 def guard_on(function: Callable[[], str | int]) -> None:
     """If Dynamo is tracing, makes it recompile when a module-level function's result changes."""
-    GUARDS.attempt(_install_guard, function, _dynamo_translator)
+    if translator := dynamo_translator():
+        GUARDS.attempt(_install_guard, function, translator)
 
 
 def guard_from_backend(function: Callable[[], str | int]) -> None:
     """The same for a back end of torch.compile, which runs before the guards are collected."""
-    GUARDS.attempt(_install_guard, function, _last_translator)
+    if translator := GUARDS.attempt(_last_translator):
+        GUARDS.attempt(_install_guard, function, translator)
 
 
-def _install_guard(function: Callable[[], str | int], find_translator: Callable[[], Any]) -> None:
-    if translator := find_translator():
-        from torch._dynamo import guards, source
-
-        module = translator.import_source(function.__module__)
-        result = source.CallFunctionNoArgsSource(source.AttrSource(module, function.__name__))
-        guards.install_guard(result.make_guard(guards.GuardBuilder.EQUALS_MATCH))
+def _install_guard(function: Callable[[], str | int], translator: Any) -> None:
+    source = GUARDS["AttrSource"](translator.import_source(function.__module__), function.__name__)
+    result = GUARDS["CallFunctionNoArgsSource"](source)
+    GUARDS["install_guard"](result.make_guard(GUARDS["EQUALS_MATCH"]))
 
 
-def offer_backend(registry: Any, name: str, reference: str) -> None:
+def offer_backend(name: str, reference: str) -> None:
     """Adds an entry point. With ``register_backend``, loading the installed one would fail: that
     imports us, and then registers the name a second time.
     """
-    from importlib.metadata import EntryPoint
 
-    registry._BACKENDS.setdefault(name, EntryPoint(name, reference, "torch_dynamo_backends"))
+    def offer(_module: object) -> None:
+        from importlib.metadata import EntryPoint
+
+        _BACKENDS["_BACKENDS"].setdefault(
+            name, EntryPoint(name, reference, "torch_dynamo_backends")
+        )
+
+    _BACKENDS.when_imported(_DYNAMO_BACKENDS, offer)
 
 
 @contextlib.contextmanager
@@ -381,22 +623,29 @@ def inductor(mode: str | None, options: dict[str, Any] | None) -> Iterator[tuple
 
     Cache keys that are added meanwhile count for this compilation alone.
     """
-    from torch._inductor import config
-
-    compiler, name = torch._TorchCompileInductorWrapper(mode, options, None), _CACHE_KEY_OPTION
+    # Tried apart from the user's options, so that a wrong one still raises.
+    if _COMPILER.attempt(lambda: _default_backend(None, None).config) is None:
+        yield (lambda module, _inputs: module.forward), False
+        return
+    compiler, config = _default_backend(mode, options), _COMPILER["config"]
+    names = [_CACHE_KEY_OPTION] * _CACHE_KEYS.works()
 
     def run(*arguments: Any) -> Any:
-        # As an option, it also reaches the backward, which is compiled later.
-        compiler.config[name] = {**getattr(config, name), **compiler.config.get(name, {})}
+        for name in names:  # As an option, it also reaches the backward, which is compiled later.
+            compiler.config[name] = {**getattr(config, name), **compiler.config.get(name, {})}
         return compiler(*arguments)
 
-    with config.patch({name: getattr(config, name)}):
+    with config.patch({name: getattr(config, name) for name in names}):
         yield run, compiler.config.get("triton.cudagraphs", config.triton.cudagraphs)
+
+
+def _default_backend(mode: str | None, options: dict[str, Any] | None) -> Any:
+    return _COMPILER["_TorchCompileInductorWrapper"](mode, options, None)
 
 
 def reset_inductor() -> None:
     if "torch._inductor.cudagraph_trees" in sys.modules:
-        torch._TorchCompileInductorWrapper("reduce-overhead", None, None).reset()
+        _COMPILER.attempt(lambda: _default_backend("reduce-overhead", None).reset())
 
 
 def symbol_values(number: Any) -> list[float]:
@@ -410,14 +659,14 @@ def size_in_this_call(size: Any) -> int | None:
     return size if isinstance(size, int) else size.node.hint
 
 
-def is_known_contiguous(tensor: torch.Tensor) -> bool:
+def is_known_contiguous(tensor: Tensor) -> bool:
     """``Tensor.is_contiguous`` can raise for a size that depends on data."""
-    return torch._prims_common.is_contiguous_or_false(tensor)
+    return bool(GRAPHS["is_contiguous_or_false"](tensor))
 
 
 def is_plain_fake(value: object) -> bool:
     """Whether it stands for a dense tensor that no subclass or transform wraps."""
-    is_fake = type(value) is torch._subclasses.FakeTensor
+    is_fake = type(value) is GRAPHS["FakeTensor"]
     return is_fake and value.layout == torch.strided and not value.is_nested  # type: ignore[attr-defined]
 
 
@@ -427,7 +676,7 @@ def is_torch_function(target: object) -> bool:
 
 def enters_autocast(target: object) -> bool:
     """Dynamo gives that node the arguments of ``torch.autocast``, by position."""
-    return target is torch.amp.autocast_mode._enter_autocast
+    return target is GRAPHS["_enter_autocast"]
 
 
 def enters_dual_level(target: object) -> bool:
@@ -441,5 +690,5 @@ def notice_compiled_forward_mode() -> None:
     Once there is such a graph, ``has_tangent`` must ask the tensors themselves.
     """
     global _compiled_forward_mode
-    if forward_mode_active() and (GUARDS.attempt(_dynamo_translator) or not GUARDS.active):
+    if forward_mode_active() and (dynamo_translator() or not GUARDS.active):
         _compiled_forward_mode = True

@@ -98,9 +98,8 @@ class LibraryOp(abc.ABC, Generic[_CallT]):
     def register(self, namespace: str, *schemas: str) -> None:
         self._plans = plans.PlanCache[Plan]()
         self.library = library = torch.library.Library(namespace, "FRAGMENT")
-        names = [library.define(s, tags=(torch.Tag.pt2_compliant_tag,)) for s in schemas]
-        self.name, space = names[0], getattr(torch.ops, namespace)
-        self.overloads: list[OpOverload] = [getattr(space, name).default for name in names]
+        self.overloads = [pytorch.define(library, schema) for schema in schemas]
+        self.name = schemas[0].partition("(")[0]
         # Turns a list of outputs into what the schema returns.
         forms: dict[str, Callable[[list[Any]], Any]] = {"]": list, ")": tuple}
         self.returned = forms.get(schemas[0][-1], operator.itemgetter(0))

@@ -74,7 +74,7 @@ def resolve(activation: Activation) -> Bound | None:
 def _resolve_layer(layer: Any) -> Bound:
     if not type(layer).forward.__module__.startswith("fused_act.") or layer._split_dim() != -1:
         raise ValueError(
-            f"{layer._get_name()} cannot be fused with a matmul: it has its own forward, or "
+            f"{type(layer).__name__} cannot be fused with a matmul: it has its own forward, or "
             "splits a dimension other than the last."
         )
     options = layer._options()

@@ -6,6 +6,7 @@ import warnings
 
 from torch import nn
 
+from fused_act.internals.nn_modules import HAS_TABLES
 from fused_act.matching import LeftAlone
 from fused_act.patching import advice, experts_interface, kernel_gaps, survey, swap  # noqa: F401
 from fused_act.patching.outcome import outcome_of
@@ -50,6 +51,8 @@ def patch(model: nn.Module, *, recompute: bool = False) -> Report:
     """
     _check_is_module("patch", model)
     report, recomputes = Report(), False
+    if not HAS_TABLES:  # which has had its warning
+        return report
     for name, module in model.named_modules():
         if survey.is_candidate(module):
             try:

@@ -11,7 +11,6 @@ from torch.distributed.tensor import DTensor, Replicate
 from fused_act.integrations.dtensor.axes import ShardedOutput, pointwise_division, quantize_division
 from fused_act.integrations.dtensor.placements import Input, Placements, choose, like_source
 from fused_act.internals import pytorch
-from fused_act.internals.optional import Integration
 from fused_act.ops.checks import given
 from fused_act.ops.family import LibraryOp
 from fused_act.ops.plans import Arguments, Options, PlanCache, plan_key, settle
@@ -35,7 +34,6 @@ class _Sharding(NamedTuple):
 
 
 _plans = PlanCache[_Sharding]()
-_IMPLICIT = Integration("implicit_replication", "its ops take no plain tensor beside a DTensor")
 
 
 @torch.no_grad()
@@ -68,7 +66,7 @@ def _common_mesh(name: str, tensors: Sequence[Tensor]) -> DeviceMesh:
                     f"{name}: one input is on {mesh} and another on {tensor.device_mesh}. "
                     "Put them on one mesh."
                 )
-        elif tensor.numel() != 1 and not _IMPLICIT.attempt(pytorch.replicates_implicitly):
+        elif tensor.numel() != 1 and not pytorch.replicates_implicitly():
             raise TypeError(
                 f"{name}: a plain tensor of shape {tuple(tensor.shape)} is mixed with "
                 "DTensors. Convert it with distribute_tensor or DTensor.from_local."

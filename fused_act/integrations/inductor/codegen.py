@@ -6,18 +6,6 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
-from torch._functorch.partitioners import pointwise_ops
-from torch._inductor import decomposition
-from torch._inductor.lowering import (
-    constrain_to_fake_tensors,
-    fallback_handler,
-    lowerings,
-    make_fallback,
-    make_pointwise,
-    register_lowering,
-)
-from torch._inductor.ops_handler import OpsHandler
-from torch._inductor.virtualized import ops
 from torch.fx import Node
 
 from fused_act.backends import devices
@@ -26,6 +14,10 @@ from fused_act.formula.lowering import Target, lower
 from fused_act.formula.primitives import PRIMITIVES, primitive_name
 from fused_act.integrations.inductor.private_ops import INDUCTOR, graph_of, pointwise
 from fused_act.internals.pytorch import OpOverload
+
+# This module is imported within an attempt.
+ops, pointwise_ops = INDUCTOR["ops"], INDUCTOR["pointwise_ops"]
+make_fallback, make_pointwise = INDUCTOR["make_fallback"], INDUCTOR["make_pointwise"]
 
 _LOGARITHMS = {"log": math.log, "log2": math.log2, "log10": math.log10}
 _LIFT = 2.0**24  # makes every subnormal number normal
@@ -37,12 +29,13 @@ def add_decomposition(op: OpOverload, decompose: Callable[..., Any], exact_strid
     With ``exact_strides`` its inputs have eager's strides, as an unknown op's do.
     """
     _add_pointwise()
-    forget_copy = decomposition.fast_random_decomps.cache_clear  # of the table, by an earlier graph
-    make_fallback(op, constrain_to_fake_tensors if exact_strides else None, warn=False)
+    table, lowerings = INDUCTOR["decompositions"], INDUCTOR["lowerings"]
+    forget_copy = INDUCTOR["fast_random_decomps"].cache_clear  # of the table, by an earlier graph
+    make_fallback(op, INDUCTOR["constrain_to_fake_tensors"] if exact_strides else None, warn=False)
     INDUCTOR.on_failure(lambda: lowerings.pop(op))
-    decomposition.decompositions[op] = decompose
+    table[op] = decompose
     INDUCTOR.on_failure(forget_copy)
-    INDUCTOR.on_failure(lambda: decomposition.decompositions.pop(op))
+    INDUCTOR.on_failure(lambda: table.pop(op))
     forget_copy()
 
 
@@ -52,11 +45,11 @@ def _add_pointwise() -> None:
     rows = [(name, row) for name, row in PRIMITIVES.items() if row.triton and not row.expansion]
     used = ["constant", "to_dtype", "inline_asm_elementwise"]
     for name in used + [row.inductor or name for name, row in rows]:
-        getattr(OpsHandler, name)
+        getattr(INDUCTOR["OpsHandler"], name)
 
-    node, through_aten = pointwise, fallback_handler(pointwise, False)
+    node, through_aten = pointwise, INDUCTOR["fallback_handler"](pointwise, False)
     # Never undone, since a graph that is being compiled may hold the node already.
-    register_lowering(node, type_promotion_kind=None)(
+    INDUCTOR["register_lowering"](node, type_promotion_kind=None)(
         lambda *arguments: INDUCTOR.attempt(_pointwise, *arguments) or through_aten(*arguments)
     )
     # So that the partitioner treats it as it does ATen's: free to fuse, and cheap to compute again.

@@ -19,7 +19,21 @@ from fused_act.backends.problems import Tensors
 from fused_act.formula.listing import Listing, to_graph
 from fused_act.internals.optional import Integration
 
-INDUCTOR = Integration("Inductor", "compiled code calls its ops without fusing them with others")
+INDUCTOR = Integration(
+    "Inductor",
+    "compiled code calls its ops without fusing them with others",
+    "torch._functorch.partitioners:pointwise_ops",
+    "torch._inductor.decomposition:decompositions",
+    "torch._inductor.decomposition:fast_random_decomps",
+    "torch._inductor.lowering:constrain_to_fake_tensors",
+    "torch._inductor.lowering:fallback_handler",
+    "torch._inductor.lowering:lowerings",
+    "torch._inductor.lowering:make_fallback",
+    "torch._inductor.lowering:make_pointwise",
+    "torch._inductor.lowering:register_lowering",
+    "torch._inductor.ops_handler:OpsHandler",
+    "torch._inductor.virtualized:ops",
+)
 
 _library = torch.library.Library("_fused_act", "FRAGMENT")
 # The operands have one shape. ``formula`` is a Listing with one result, computed in float32.

@@ -15,13 +15,14 @@ from fused_act.ops.lora.lora_ops import LoraOp
 from fused_act.ops.pointwise.registration import PointwiseOp
 
 _ONNX = Integration("torch.onnx.export", "its ops cannot be exported")
+_ANY_MODE = "PythonTLSSnapshot"
 
 
 def is_exporting() -> bool:
     """Whether either ONNX exporter is capturing a graph. Dynamo takes it for false."""
     # torch.onnx is slow to import, and its own answer takes over a microsecond.
     return (
-        (pytorch.is_exporting() or torch.jit.is_tracing())
+        (pytorch.is_exporting() or pytorch.is_tracing())
         and "torch.onnx" in sys.modules
         and torch.onnx.is_in_onnx_export()
     )
@@ -29,7 +30,8 @@ def is_exporting() -> bool:
 
 def connect(op: LibraryOp[Any]) -> None:
     for overload in op.overloads:
-        _ONNX.attempt(_register, op, overload)
+        pytorch.TRACER.attempt(_register_for_tracer, op, overload)
+        _ONNX.attempt(_register_for_export, op, overload)
 
 
 def _plain(op: LibraryOp[Any], arguments: Any, options: Any) -> Any:
@@ -43,12 +45,12 @@ def _plain(op: LibraryOp[Any], arguments: Any, options: Any) -> Any:
     return op.returned(plain(tensors, options))
 
 
-def _register(op: LibraryOp[Any], overload: pytorch.OpOverload) -> None:
-    record, mode = pytorch.tracer_kernel(overload), pytorch.functionalization_mode()
+def _register_for_tracer(op: LibraryOp[Any], overload: pytorch.OpOverload) -> None:
+    """For dynamo=False, which runs the model under TorchScript's tracer."""
+    record = pytorch.tracer_kernel(overload)
 
     @pytorch.hidden_from_dynamo
     def trace(keyset: pytorch.KeySet, /, *arguments: Any, **options: Any) -> Any:
-        """For dynamo=False, which runs the model under torch.jit.trace."""
         if not is_exporting():
             return record.call_boxed(keyset, *arguments, **options)
         with pytorch.untraced():
@@ -59,16 +61,31 @@ def _register(op: LibraryOp[Any], overload: pytorch.OpOverload) -> None:
             return result.to(expected.dtype)
         return result
 
+    op.library.impl(overload, trace, "Tracer", with_keyset=True)
+
+
+def _register_for_export(op: LibraryOp[Any], overload: pytorch.OpOverload) -> None:
+    """For dynamo=True, which functionalizes every program, a ready-made one too.
+
+    An entry in torch's table of decompositions would also replace the op's fake kernel.
+    """
+
     @pytorch.hidden_from_dynamo
     def functionalize(mode: Any, func: Any, types: Any, arguments: Any, options: Any) -> Any:
-        """For dynamo=True, which functionalizes every program, a ready-made one too.
-
-        An entry in torch's table of decompositions would also replace the op's fake kernel.
-        """
         if not is_exporting():
             return mode.__torch_dispatch__(func, types, arguments, options)
         with mode:
             return _plain(op, arguments, options)
 
-    op.library.impl(overload, trace, "Tracer", with_keyset=True)
-    torch.library.register_torch_dispatch(overload, mode, functionalize, lib=op.library)
+    if mode := pytorch.functionalization_mode():
+        torch.library.register_torch_dispatch(overload, mode, functionalize, lib=op.library)
+        return
+    usual = torch.library.get_kernel(overload, _ANY_MODE)
+
+    @pytorch.hidden_from_dynamo
+    def under_any_mode(keyset: pytorch.KeySet, /, *arguments: Any, **options: Any) -> Any:
+        if is_exporting():
+            return _plain(op, arguments, options)
+        return usual.call_boxed(keyset, *arguments, **options)
+
+    op.library.impl(overload, under_any_mode, _ANY_MODE, with_keyset=True)

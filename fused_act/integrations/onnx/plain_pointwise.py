@@ -61,5 +61,5 @@ def _evaluate(problem: PointwiseProblem, inputs: Tensors) -> list[Tensor]:
 
 
 def cast(tensor: Tensor, dtype: torch.dtype) -> Tensor:
-    """torch.jit.trace would record a cast that does nothing."""
+    """TorchScript's tracer would record a cast that does nothing."""
     return tensor if tensor.dtype == dtype else tensor.to(dtype)

@@ -8,13 +8,14 @@ from torch import Tensor
 
 from fused_act.backends.problems import FP8_DTYPES, MIN_AMAX
 from fused_act.integrations.onnx.plain_pointwise import cast
+from fused_act.internals.pytorch import is_tracing
 from fused_act.ops.plans import Options
 from fused_act.ops.quantize import decode_activation
 
 
 def plain(tensors: Any, options: Options) -> list[Tensor]:
     x, up, bias, row_scale, scale, *learnable = tensors
-    if torch.jit.is_tracing():
+    if is_tracing():
         raise NotImplementedError(
             "act_quant: the TorchScript exporter cannot cast to FP8. Export with dynamo=True."
         )

@@ -34,7 +34,7 @@ _functions = PlanCache[_EagerFunction]()
 _plans = PlanCache[Plan]()
 
 
-@pytorch.hidden_from_dynamo
+@pytorch.only_inlined_by_dynamo
 def run_fused(
     operands: MlpOperands,
     bound: Bound,

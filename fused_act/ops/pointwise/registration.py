@@ -32,7 +32,7 @@ class PointwiseOp(LibraryOp[PointwiseCall]):
             notify(anew)
         if anew:
             self.on_redefinition.clear()
-            pytorch.undefine(self.library, self.overloads)
+            pytorch.undefine(self, self.overloads)
             self.register(signature.namespace, signature.schemas()[self._x])
 
     def make_plan(self, tensors: Arguments, options: Options) -> Plan:
@@ -103,7 +103,18 @@ class PointwiseForward(PointwiseOp):
         with pytorch.allow_single_level_function():
             return [self._function.apply(below, options, *tensors)]
 
-    transform = record  # the Function has a rule for forward mode too
+    def transform(
+        self, tensors: Arguments, options: Options, redispatch: Redispatch
+    ) -> list[Tensor]:
+        if pytorch.SINGLE_LEVEL.active or not pytorch.transforms_active():
+            return self.record(tensors, options, redispatch)  # it has a rule for forward mode too
+        formula = self.signature.formula
+        if formula.backward is not None and not formula.built_in:
+            raise NotImplementedError(
+                f"{formula.name}: with this version of torch, torch.func would miss the formula's "
+                "own backward. Use torch.autograd."
+            )
+        return self.composite(tensors, options)
 
     def follows_autocast(self, key: str) -> bool:
         # A built-in stands for PyTorch's function of that name. Autocast widens few of those
