@@ -278,6 +278,25 @@ def test_every_plain_way_to_halve_a_tensor_is_fused(take, x):
     assert assert_alike(stock, patched, x) == 4
 
 
+@pytest.mark.parametrize(
+    "holds",
+    [
+        lambda sizes: all(size > 0 for size in sizes),
+        lambda sizes: any(size > 1 for size in sizes),
+        lambda sizes: tuple(size + 1 for size in sizes) == (2, 3),
+        lambda sizes: list(size + 1 for size in sizes) == [2, 3],  # noqa: C400
+        lambda sizes: sum([2 * size for size in sizes[:1]]) == 2,
+    ],
+)
+def test_a_built_in_that_python_inlines_is_followed(holds, x):
+    module = Awkward(lambda m, x: mlp(m, x) if holds(m.sizes) else 2 * mlp(m, x)).to(x)
+    module.sizes = 1, 2
+    stock, patched, _ = twins(module)
+    assert fused_calls(patched, x) == ["mlp"]
+    stock.sizes = patched.sizes = 0, 0
+    torch.testing.assert_close(patched(x), stock(x))
+
+
 def test_patching_runs_no_parametrization(x):
     module = Awkward(lambda m, x: mlp(m, x) @ m.packed.weight.T)
     nn.utils.parametrizations.spectral_norm(module.packed)

@@ -17,6 +17,9 @@ _STATEMENTS = {
     "DELETE_GLOBAL": "changes a global variable",
 }
 _WITHOUT_SUCCESSOR = "RAISE_VARARGS", "RERAISE", "JUMP_FORWARD", "JUMP_BACKWARD", "JUMP_ABSOLUTE"
+# Python 3.14 inlines all, any or tuple over a generator, after these and a test that the name
+# still means the built-in. Both of its branches do the same.
+_INLINING = ["COPY", "LOAD_COMMON_CONSTANT"]
 
 
 def environment_test(name: str) -> Callable[[], object]:
@@ -168,7 +171,7 @@ def _scan(code: CodeType, function: FunctionType) -> Iterator[str | IdentityTest
                 yield "changes a nonlocal variable"
         elif name.startswith("POP_JUMP") and name.endswith("NONE"):
             yield _identity_test(steps, position, None, arguments)
-        elif name == "IS_OP":
+        elif name == "IS_OP" and [s.opname for s in steps[position - 2 : position]] != _INLINING:
             yield _identity_test(steps, *_right_side(steps, position, function), arguments)
     for inner in code.co_consts:
         if isinstance(inner, CodeType):
