@@ -78,6 +78,16 @@ def test_fsdp(kind, each_child):
     compare_training(model, reference, 2, dist.get_rank())
 
 
+@on_ranks(2)
+def test_fsdp_initialises_from_the_meta_device():
+    alpha = torch.arange(1.0, 14.0)
+    with torch.device("meta"):
+        model = fa.nn.MLP(6, 13, learnable.snake.module(alpha=alpha)).to("meta")
+    fully_shard(model, mesh=mesh(2))
+    model.to_empty(device="cpu").reset_parameters()
+    close(whole(model.activation.alpha), alpha)
+
+
 def parallelized(reference, on, use_local_output):
     model, plan = copy.deepcopy(reference), {}
     for name, child in model.named_children():

@@ -2,11 +2,13 @@
 
 import copy
 import pickle
+import re
 
 import pytest
 import torch
 
 import fused_act as fa
+from tests import learnable
 from tests.environment import ROOT
 from tests.oracle import CASES, random
 
@@ -140,3 +142,46 @@ def test_layers_saved_by_the_first_release():
         (case,) = (case for case in CASES if repr(case) == label)
         assert torch.equal(layer(*inputs[: case.arity]), case(*inputs[: case.arity]))
     assert {type(layer).__name__ for layer in layers.values()} >= {"SwiGLU", "GLU", "SiLU"}
+
+
+HOLDERS = {
+    "alone": lambda layer: layer,
+    "mlp": lambda layer: fa.nn.MLP(4, 8, layer),
+    "experts": lambda layer: fa.nn.Experts(2, 4, 8, layer),
+}
+
+
+@pytest.mark.parametrize("kind", [torch.clone, torch.nn.Parameter, torch.nn.Buffer])
+@pytest.mark.parametrize("holder", HOLDERS)
+def test_reset_parameters_restores_the_given_values(holder, kind, device):
+    alpha = torch.arange(1.0, 9.0)
+    given = kind(alpha.clone())
+    with torch.device("meta"):
+        model = HOLDERS[holder](learnable.snake.module(alpha=given))
+    model = pickle.loads(pickle.dumps(model.to("meta", torch.float64))).to_empty(device=device)
+    for tensor in model.state_dict().values():
+        tensor.fill_(torch.nan)
+    model.reset_parameters()
+    state = model.state_dict()
+    assert all(tensor.isfinite().all() for tensor in state.values())
+    (restored,) = (tensor for name, tensor in state.items() if not re.search("fc|proj", name))
+    assert (restored.tolist(), restored.dtype) == (alpha.tolist(), torch.float64)
+
+
+@pytest.mark.parametrize("holder", HOLDERS)
+def test_a_tensor_without_values_cannot_be_reset(holder):
+    with torch.device("meta"):
+        model = HOLDERS[holder](learnable.snake.module(alpha=torch.ones(8)))
+    model.reset_parameters()  # as with nn.Linear, nothing happens on the meta device
+    with pytest.raises(RuntimeError, match=r"cannot reset alpha.*device='cpu'"):
+        model.to_empty(device="cpu").reset_parameters()
+
+
+@pytest.mark.parametrize("holder", HOLDERS)
+def test_construction_leaves_a_trained_activation_alone(holder):
+    layer = learnable.snake.module(alpha=torch.ones(8))
+    layer.alpha.data.add_(1)
+    HOLDERS[holder](layer)
+    assert layer.alpha.tolist() == [2] * 8
+    layer.reset_parameters()
+    assert layer.alpha.tolist() == [1] * 8

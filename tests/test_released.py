@@ -39,6 +39,16 @@ def test_pickled_modules_and_state_dicts(folder):
     assert fused_calls(pickled["patched"], x) == ["linear_act", "mlp"]
 
 
+def test_a_pickled_layer_resets_to_its_stored_values(folder):
+    pickled = torch.load(folder / "modules.pt", weights_only=False)
+    layers = [m for model in pickled.values() for m in model.modules() if "snake" in m._get_name()]
+    assert layers
+    for layer in layers:
+        stored = layer.alpha.detach().clone()
+        layer.to_empty(device="cpu").reset_parameters()
+        assert torch.equal(layer.alpha, stored)
+
+
 def test_each_release_has_a_program_for_each_result(folder):
     _, expected = torch.load(folder / "expected.pt")
     assert {path.stem for path in PROGRAMS if path.parent == folder} == set(expected)

@@ -6,7 +6,7 @@ from torch import Tensor, nn
 from fused_act import functional
 from fused_act.backends.problems import Tensors, split
 from fused_act.internals import nn_modules
-from fused_act.nn.mlps import check_has_no_loose_tensors, shown_options
+from fused_act.nn.mlps import check_has_no_loose_tensors, reset_children, shown_options
 from fused_act.ops.checkpoints import as_in_forward, recomputed
 from fused_act.ops.experts.composite import looped
 from fused_act.ops.experts.expert_call import ExpertOperands, check_routing
@@ -45,7 +45,6 @@ class Experts(nn.Module):
         check_has_no_loose_tensors(self, activation)
         self.num_experts = num_experts
         self.hidden_size, self.intermediate_size = hidden_size, intermediate_size
-        self.activation, self.recompute = activation, recompute
         self.has_gate = bound is not None and bound._op._signature.formula.arity == 2
         width = intermediate_size * (2 if self.has_gate else 1)
         shapes = (width, hidden_size), (hidden_size, intermediate_size), (width,), (hidden_size,)
@@ -56,9 +55,12 @@ class Experts(nn.Module):
                 parameter = nn.Parameter(empty)
             self.register_parameter(name, parameter)
         self.reset_parameters()
+        # Only now, since an activation that is shared or trained already must keep its values.
+        self.activation, self.recompute = activation, recompute
 
     def reset_parameters(self) -> None:
-        """Gives each expert the distribution of an nn.Linear of its size."""
+        """Gives each expert the distribution of an nn.Linear of its size. Resets the activation."""
+        reset_children(self)
         fan_ins = (self.hidden_size, self.intermediate_size) * 2
         for tensor, fan_in in zip(self._tensors(), fan_ins):
             if tensor is not None:

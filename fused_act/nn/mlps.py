@@ -38,6 +38,12 @@ def check_has_no_loose_tensors(layer: nn.Module, activation: Activation) -> None
         )
 
 
+def reset_children(layer: nn.Module) -> None:
+    for child in layer.children():
+        if reset := getattr(child, "reset_parameters", None):
+            reset()
+
+
 def shown_options(layer: Any) -> list[str]:
     """For ``extra_repr``. An activation that is a module has a line of its own."""
     is_child = isinstance(layer.activation, nn.Module)
@@ -59,6 +65,10 @@ class _MLPLayer(nn.Module):
             )
         check_has_no_loose_tensors(self, activation)
         self.activation, self.recompute = activation, recompute
+
+    def reset_parameters(self) -> None:
+        """Resets the projections, and any tensors of the activation."""
+        reset_children(self)
 
     def forward(self, x: Tensor) -> Tensor:
         activation, recompute = self.activation, self.recompute

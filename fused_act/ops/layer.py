@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from typing import Any, Protocol
 
+import torch
 from torch import Tensor, nn
 
 from fused_act.ops.pointwise.signature import Signature
@@ -13,6 +14,16 @@ class _CallableOp(Protocol):
     _signature: Signature
 
     def __call__(self, x: Tensor, up: Tensor | None = None, **options: Any) -> Tensor: ...
+
+
+def _placed_like(tensor: Tensor, value: Tensor) -> Tensor:
+    """FSDP2 shards a parameter before it is initialised. Each rank takes its own part."""
+    if not hasattr(tensor, "placements") or hasattr(value, "placements"):
+        return value
+    from torch.distributed.tensor import DTensor, distribute_tensor
+
+    assert isinstance(tensor, DTensor)
+    return distribute_tensor(value, tensor.device_mesh, tensor.placements, src_data_rank=None)
 
 
 class Layer(nn.Module):
@@ -27,6 +38,34 @@ class Layer(nn.Module):
             if isinstance(value, Tensor) and not isinstance(value, (nn.Parameter, nn.Buffer)):
                 value = nn.Parameter(value.detach().clone())
             setattr(self, name, value)
+        self._keep_initial_values(options)
+
+    def _keep_initial_values(self, given: Mapping[str, object]) -> None:
+        """Copies them to the CPU, where neither ``to_empty`` nor the state_dict sees them."""
+        self._initial_values = {
+            name: value.detach().to("cpu", copy=True)
+            for name, value in given.items()
+            if isinstance(value, Tensor) and not value.is_meta
+        }
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        if "_initial_values" not in state:  # pickled by 0.9.0 or earlier
+            self._keep_initial_values(self._options())
+
+    def reset_parameters(self) -> None:
+        """Restores the values of the tensors that the layer was given."""
+        for name in self._op._signature.learnable:
+            tensor = getattr(self, name, None)
+            if tensor is None or tensor.is_meta:
+                continue
+            if (value := self._initial_values.get(name)) is None:
+                raise RuntimeError(
+                    f"{self._get_name()} cannot reset {name}, since it was constructed without its "
+                    f"values. Under torch.device('meta'), make {name} with device='cpu'."
+                )
+            with torch.no_grad():
+                tensor.copy_(_placed_like(tensor, value))
 
     def _options(self) -> dict[str, Any]:
         """Leaves out those that equal the op's defaults, since each one makes a call slower."""
