@@ -2,14 +2,12 @@
 
 import concurrent.futures
 import gc
-import threading
 
 import pytest
 import torch
 
 import fused_act as fa
 from fused_act.backends import launches, tiling
-from fused_act.formula import isolation
 from tests.environment import KERNEL_BACKENDS, skip_without_memory
 from tests.forms import FORMS, SWIGLU, arranged, check_form
 from tests.oracle import OPS, Case, random
@@ -171,17 +169,6 @@ def test_kernels_are_named_in_a_profile(kernel_backend, device):
         "fused_act_mish_backward",
     ]
     assert ["_cute" in kernel for kernel in kernels] == [kernel_backend == "cute"] * 2
-
-
-def test_first_callers_share_one_tracer():
-    barrier = threading.Barrier(8)
-
-    def tracer(_):
-        barrier.wait()
-        return isolation._requests(-1)
-
-    with concurrent.futures.ThreadPoolExecutor(8) as pool:
-        assert len(set(pool.map(tracer, range(8)))) == 1
 
 
 def test_first_calls_from_many_threads(device):

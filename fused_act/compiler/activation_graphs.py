@@ -2,7 +2,6 @@
 
 import operator
 from collections.abc import Callable, Iterator, Mapping
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -13,6 +12,7 @@ from fused_act.compiler import dynamo_nodes as dn
 from fused_act.compiler.columns import Part, find_parts, halves_of
 from fused_act.compiler.dynamo_nodes import call_name, example, first_operand, is_float
 from fused_act.compiler.projections import Projected, Projections
+from fused_act.formula.isolation import in_clean_state
 from fused_act.matching import LeftAlone, first_line
 from fused_act.matching.nodes import LINEAR
 from fused_act.matching.recognition import recognise, tensor_keywords
@@ -125,8 +125,7 @@ class ElementwiseFlow:
             sources = {node: part for node, (part, _) in parts.items()}
             formula = _formula(members, inputs, sources, tensors)
             try:
-                with ThreadPoolExecutor(1) as thread:  # which is outside autocast and no_grad
-                    match = thread.submit(recognise, formula, len(inputs)).result()
+                match = in_clean_state(lambda: recognise(formula, len(inputs)))
             except (RuntimeError, TypeError, ValueError) as error:
                 raise LeftAlone(f"its activation cannot be fused ({first_line(error)})") from None
             options = match.options | tensor_keywords(tensors)

@@ -1,56 +1,52 @@
-"""Runs a formula away from its caller's state.
+"""Runs a function away from its caller's state.
 
-An op's first call may come under inference mode, fake tensors, a torch.func transform, autocast or
-saved-tensor hooks, or from below autograd. All of those are thread-local.
+An op's first call, or ``fa.patch``, may come under inference mode, fake tensors, a torch.func
+transform, autocast, a default device or saved-tensor hooks, or from below autograd. All of those
+are thread-local.
 """
 
 import functools
 import importlib
 import os
-import queue
 import threading
 from collections.abc import Callable
 from concurrent.futures import Future
 from typing import Any, TypeVar
 
-import torch
-
 _Result = TypeVar("_Result")
-_Requests = queue.SimpleQueue[tuple[Callable[[], Any], Future[Any]]]
-_THREAD_NAME = "fused_act tracer"
-
-_queues: dict[int, _Requests] = {}
 
 
-def _requests(process: int) -> _Requests:
-    """One thread for each process, since tracing patches torch.fx's globals and must take turns.
+class _Turn(threading.local):
+    """Threads share this lock. One of ours has its own, so that it can call for another."""
 
-    Unlike an executor's, it never ends: without a GPU, torch 2.11 keeps a global pointer into
-    the first thread that made a fake tensor.
-    """
-    # setdefault is atomic. With functools.cache, two first callers would each start a thread.
-    new: _Requests = queue.SimpleQueue()
-    requests = _queues.setdefault(process, new)
+    lock = threading.Lock()
 
-    def serve() -> None:
-        while True:
-            function, future = requests.get()
-            try:
-                with torch.enable_grad():  # a formula that failed may have left it off
-                    future.set_result(function())
-            except BaseException as error:
-                future.set_exception(error)
 
-    if requests is new:
-        threading.Thread(target=serve, name=_THREAD_NAME, daemon=True).start()
-    return requests
+_turn = _Turn()
+# A fork takes a turn too. Its child would inherit half an import, or a compiler's open pipes.
+os.register_at_fork(
+    before=lambda: _turn.lock.acquire(),
+    after_in_parent=lambda: _turn.lock.release(),
+    after_in_child=lambda: _turn.lock.release(),
+)
 
 
 def in_clean_state(function: Callable[[], _Result]) -> _Result:
-    if threading.current_thread().name == _THREAD_NAME:
-        return function()
-    future: Future[_Result] = Future()
-    _requests(os.getpid()).put((function, future))
+    """Calls it on a new thread. Calls take turns, since the CuTe DSL's state is global."""
+    lock, future = _turn.lock, Future[_Result]()
+
+    def run() -> None:
+        _turn.lock = threading.Lock()
+        with lock:
+            try:
+                future.set_result(function())
+            except BaseException as error:
+                future.set_exception(error)
+
+    # An executor would refuse work once the main thread has ended.
+    thread = threading.Thread(target=run, name="fused_act", daemon=True)
+    thread.start()
+    thread.join()
     return future.result()
 
 

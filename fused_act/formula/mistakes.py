@@ -8,8 +8,8 @@ from typing import Any, NoReturn
 
 import torch
 
+from fused_act.formula.recording import LocalMode
 from fused_act.formula.substitutes import Substitutes
-from fused_act.internals.pytorch import TorchDispatchMode
 
 MAX_NODES = 2000
 
@@ -81,7 +81,7 @@ class _Calls(torch.overrides.TorchFunctionMode):
         return result
 
 
-class _Operations(TorchDispatchMode):
+class _Operations(LocalMode):
     """Sees the operations that those calls decompose into."""
 
     def __init__(self, calls: _Calls, decompositions: Mapping[Any, Any], limit: int) -> None:

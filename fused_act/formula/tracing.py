@@ -9,7 +9,8 @@ import torch
 from fused_act.formula.isolation import in_clean_state
 from fused_act.formula.listing import Listing
 from fused_act.formula.mistakes import Mistake, rehearse
-from fused_act.formula.substitutes import Substitutes, clamp_passes_at_bound
+from fused_act.formula.recording import record
+from fused_act.formula.substitutes import Substitutes
 from fused_act.formula.translation import translate
 from fused_act.internals import pytorch
 
@@ -66,17 +67,13 @@ def trace(
             return function(*tensors)
 
     def run() -> Listing:
-        from torch.fx.experimental.proxy_tensor import make_fx
-
-        clamp_passes_at_bound()  # It caches its answer, which it could not read under a trace.
         # Anomaly mode is not thread-local, and its checks read values.
         with torch.autograd.set_detect_anomaly(False):
             rehearse(function, examples(leaves), _decompositions())
-            # Without a table, detach becomes alias.
-            recorded = make_fx(substituted, {})(*examples(leaves))
+            recorded = record(substituted, examples(leaves), {})
         # Autograd's formulas update tensors in place. A second pass rewrites that, and decomposes.
-        functional = torch.func.functionalize(recorded)
-        return translate(make_fx(functional, _decompositions())(*examples(0)))
+        functional = torch.func.functionalize(recorded.forward)
+        return translate(record(functional, examples(0), _decompositions()))
 
     try:
         return in_clean_state(run)

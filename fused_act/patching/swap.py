@@ -6,7 +6,6 @@ Unlike a new module or an attribute called forward, this keeps hooks, wrappers a
 import contextlib
 import functools
 from collections.abc import Callable, Iterator
-from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import torch
@@ -14,6 +13,7 @@ from torch import nn
 from torch.compiler import is_dynamo_compiling
 from torch.nn.utils.parametrize import is_parametrized
 
+from fused_act.formula.isolation import in_clean_state
 from fused_act.internals import cpython, huggingface
 from fused_act.matching import LeftAlone, first_line
 from fused_act.ops.checkpoints import as_in_forward
@@ -101,9 +101,8 @@ def recognise(module: nn.Module, recompute: bool) -> PatchedForward | PatchedExp
             return patched_experts(module, _original_forward(kind), recompute)
         return patched_forward(module, _original_forward(kind), recompute)
 
-    # A new thread is outside the caller's inference mode, autocast and default device.
-    with _failures_leave_it_alone(), ThreadPoolExecutor(1) as thread:
-        return thread.submit(make).result()
+    with _failures_leave_it_alone():
+        return in_clean_state(make)
 
 
 def install(module: nn.Module, recompute: bool) -> PatchedForward | PatchedExperts:

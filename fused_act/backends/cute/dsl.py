@@ -82,7 +82,7 @@ def compile_kernel(kernel: DslKernel, counts: Counts, capability: int, options: 
             options=f"--enable-tvm-ffi --gpu-arch {architecture} {options}",
         )
 
-    # The DSL's state is global, so compilations take turns on the tracing thread.
+    # The DSL's state is global, so compilations take turns.
     return in_clean_state(run)
 
 
