@@ -235,6 +235,33 @@ def test_a_failed_or_terminated_build_leaves_nothing(ending, status, tmp_path):
     assert (result.returncode, os.listdir(tmp_path / "cache")) == (status, [])
 
 
+def test_a_build_deletes_no_library_that_is_in_use(python, tmp_path):
+    """NFS would keep torch's under another name, and another machine's process would crash."""
+    program = """
+        import os, pathlib
+        from torch.utils import cpp_extension
+        from fused_act.backends import registry
+        from fused_act.formula import cache
+
+        def load(*_, build_directory):
+            library = pathlib.Path(build_directory, "registry.so")
+            library.write_bytes(b"ours")
+            cpp_extension.__file__, load.opened = str(library), library.open("rb")
+            if {raced}:
+                (theirs := pathlib.Path(build_directory, "theirs")).write_bytes(b"theirs")
+                cache.publish(theirs, registry._path())
+            return cpp_extension
+
+        cpp_extension.load = load
+        print(cache.read(registry.build()), os.fstat(load.opened.fileno()).st_nlink)
+    """
+    # The second finds a whole file that cannot be loaded.
+    for _ in range(2):
+        assert python(program.format(raced=False), FUSED_ACT_CACHE_DIR=tmp_path) == "b'ours' 1"
+    raced = python(program.format(raced=True), FUSED_ACT_CACHE_DIR=tmp_path / "raced")
+    assert raced.startswith("b'theirs'")
+
+
 def test_plans_are_bounded(monkeypatch):
     monkeypatch.setattr("fused_act.ops.plans.MAX_PLANS", 4)
     for size in range(1, 10):
@@ -263,7 +290,7 @@ def test_processes_share_a_cache_and_survive_its_damage(python, tmp_path, device
         assert list(pool.map(run, [tmp_path] * count)) == ["[2.0, 1.0]"] * count
     files = [path for path in tmp_path.rglob("*") if path.is_file()]
     # Each direction's trace, and on the CPU also its kernel, and the traversal.
-    assert len(list(tmp_path.glob("*.gz"))) == (5 if device.type == "cpu" else 2)
+    assert len(list(tmp_path.glob("*.*"))) == (5 if device.type == "cpu" else 2)
     for path in files:
         path.write_bytes(b"damaged")
     # Permissions do not stop root, but nobody can write below a file.
@@ -279,4 +306,4 @@ def test_eight_writers_at_once(tmp_path, monkeypatch):
 
     with concurrent.futures.ThreadPoolExecutor(8) as pool:
         assert all(pool.map(fill, range(8)))
-    assert [path.suffix for path in tmp_path.iterdir()] == [".gz"] * 10
+    assert [path.suffix for path in tmp_path.iterdir()] == [".bin"] * 10

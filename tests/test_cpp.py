@@ -3,6 +3,7 @@
 import itertools
 import math
 import platform
+import shlex
 import shutil
 import subprocess
 import sys
@@ -156,7 +157,7 @@ def test_this_machines_vectors():
 
 @pytest.mark.skipif(platform.machine() != "x86_64", reason="needs x86")
 @pytest.mark.parametrize(
-    ("vectors", "compiler"), [("avx2", "c++"), ("default", "c++"), ("", "clang++")]
+    ("vectors", "compiler"), [("avx2", "c++"), ("default", "c++"), ("", "clang++"), ("", "g++-8")]
 )
 def test_other_vectors_and_compilers(vectors, compiler, python):
     if not shutil.which(compiler) or torch.backends.cpu.get_cpu_capability() == "DEFAULT":
@@ -238,6 +239,51 @@ def test_without_a_compiler_it_warns_once_and_uses_aten(compiler, python):
         "[0.0, 12.0] ['fused_act cannot use its C++ kernels']",
         "relu: backend 'cpp' cannot serve this call",
     ]
+
+
+@pytest.mark.parametrize("state", ["broken", "missing"])
+def test_cached_kernels_need_no_compiler_and_the_others_use_aten(state, python, tmp_path):
+    compiler = tmp_path / "c++"
+    compiler.write_text(f'#!/bin/sh\nexec {shlex.join(toolchain.compiler())} "$@"')
+    compiler.chmod(0o755)
+    variables = {"CXX": compiler, "FUSED_ACT_CACHE_DIR": tmp_path / "cache"}
+    python("import torch, fused_act as fa; fa.reglu(torch.ones(4))", **variables)
+    compiler.write_text("#!/bin/sh\nexit 1") if state == "broken" else compiler.unlink()
+    program = """
+        import warnings, torch, fused_act as fa
+        x, bias = torch.tensor([[1.0, 2.0], [3.0, 4.0]]), torch.ones(2, requires_grad=True)
+        with warnings.catch_warnings(record=True) as caught:
+            warnings.simplefilter("always")
+            print(fa.reglu(x, backend="cpp").tolist(), len(caught))
+            fa.reglu(x, bias=bias).sum().backward()
+            print(bias.grad.tolist(), fa.reglu(x.half()).tolist())
+        print([str(each.message)[:36] for each in caught])
+        try:
+            fa.reglu(x.half(), backend="cpp")
+        except RuntimeError as error:
+            print(str(error)[:43])
+    """
+    assert python(program, **variables).splitlines() == [
+        "[[2.0], [12.0]] 0",
+        "[8.0, 6.0] [[2.0], [12.0]]",
+        "['fused_act cannot use its C++ kernels']",
+        "reglu: backend 'cpp' cannot serve this call",
+    ]
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="needs /proc")
+def test_it_needs_no_temporary_directory_and_deletes_no_loaded_library(python, tmp_path):
+    """NFS keeps a deleted file that is in use, and then refuses to remove its directory."""
+    program = """
+        import os, tempfile, torch, fused_act as fa
+        x = torch.tensor([-1.0, 2.0])
+        fa.relu(x, backend="torch")  # torch's own imports need one
+        tempfile.tempdir = os.environ["TMPDIR"] = "/no/such/directory"
+        print(fa.relu(x, backend="cpp").tolist())
+        mapped = {line.split(None, 5)[-1].strip() for line in open("/proc/self/maps")}
+        print([os.path.exists(name) for name in mapped if "_traverse" in name or "_relu_" in name])
+    """
+    assert python(program, FUSED_ACT_CACHE_DIR=tmp_path) == "[0.0, 2.0]\n[True, True]"
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="needs fork and /proc")

@@ -257,6 +257,8 @@ class Candidate(NamedTuple):
     recipe: Callable[[Tensors, Tensors], Recipe | None] = lambda inputs, outputs: None
     # The shape of each buffer of partial sums that a grouped GEMM's caller must pass.
     partials: Mapping[str, tuple[int, ...]] = {}
+    # Why a pointwise kernel cannot be compiled for these dtypes of the inputs and the outputs.
+    why_not: Callable[[Sequence[torch.dtype]], str | None] = lambda dtypes: None
 
 
 def is_aligned(tensor: torch.Tensor) -> bool:

@@ -1,7 +1,6 @@
 """Builds the registry on request, and loads a build that fits this process."""
 
 import functools
-import hashlib
 import importlib.util
 import os
 import sys
@@ -17,7 +16,6 @@ from fused_act.formula import cache
 _NAME = "fused_act_registry"
 _SOURCES = Path(__file__).parents[1] / "csrc_registry"
 _FLAGS = ["-O2", "-fvisibility=hidden"]
-_CHECKSUM_BYTES = 32
 
 
 class Status(NamedTuple):
@@ -32,27 +30,21 @@ def _path() -> Path:
     return cache.directory() / f"registry-{cache.digest(versions, _FLAGS, sources)}.so"
 
 
-def _is_whole(path: Path) -> bool:
-    """A damaged library can crash the loader, so the file ends in a checksum."""
-    content = path.read_bytes()
-    return hashlib.sha256(content[:-_CHECKSUM_BYTES]).digest() == content[-_CHECKSUM_BYTES:]
-
-
 @functools.cache
 def load() -> Status:
     if os.environ.get("FUSED_ACT_NATIVE") == "0":
         return Status(None, "FUSED_ACT_NATIVE is 0")
     path, fix = _path(), "Run `python -m fused_act build`."
     try:
-        if not _is_whole(path):
+        if not path.exists():
+            return Status(None, f"it is not built for these versions. {fix}")
+        if cache.read(path) is None:  # which could crash the loader
             return Status(None, f"{path} is damaged. {fix}")
         spec = importlib.util.spec_from_file_location(_NAME, path)
         assert spec
         assert spec.loader
         module = importlib.util.module_from_spec(spec)
         spec.loader.exec_module(module)
-    except FileNotFoundError:
-        return Status(None, f"it is not built for these versions. {fix}")
     except (OSError, ImportError) as error:
         return Status(None, f"{error}. {fix}")
     return Status(module)
@@ -67,9 +59,12 @@ def build() -> Path:
         return path
     # torch looks for ninja on the PATH, which lacks a virtual environment that is not activated.
     os.environ["PATH"] = os.pathsep.join([*os.get_exec_path(), str(Path(sys.executable).parent)])
+    is_unusable = path.exists()  # It may be whole, but built against another system's libraries.
     with cache.scratch(path.parent) as scratch:
         source = str(_SOURCES / "registry.cpp")
         module = cpp_extension.load(_NAME, [source], _FLAGS, build_directory=str(scratch))
-        content = Path(module.__file__).read_bytes()
-    cache.write(path, content + hashlib.sha256(content).digest())
+        if is_unusable:
+            path.unlink(missing_ok=True)
+        # torch has loaded it. NFS lets such a file be renamed, but not deleted.
+        cache.publish(Path(module.__file__), path)
     return path

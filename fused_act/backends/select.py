@@ -6,7 +6,7 @@ import importlib.util
 import os
 import threading
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 import torch
 
@@ -34,6 +34,7 @@ _GPU_BACKENDS = ("triton", "cute")
 BACKEND_NAMES = ("auto", *_MODULES)
 VARIABLE = "FUSED_ACT_BACKEND"
 _variable_is_set = environment_test(VARIABLE)
+_warned: set[tuple[str, torch.device]] = set()
 
 
 # Dynamo can guard on a thread-local, but not on a ContextVar.
@@ -98,13 +99,25 @@ def _try_out(name: str, device: torch.device) -> str | None:
         import_apart(f"{__package__}.{_DRIVERS[name]}").check(device)
     except Exception as error:  # a broken install, or no C compiler, can raise anything
         reason = f"{type(error).__name__}: {error}"
+        _warn_once(name, device, reason)
+        return reason
+    return None
+
+
+def _warn_once(name: str, device: torch.device, reason: str) -> None:
+    if (name, device) not in _warned:
+        _warned.add((name, device))
         warnings.warn(
             f"fused_act cannot use {_TITLES[name]} on {device}, and so is slower ({reason})",
             RuntimeWarning,
-            stacklevel=3,
+            stacklevel=4,
         )
-        return reason
-    return None
+
+
+def _refusal(op: str, requested: str, reason: str) -> RuntimeError:
+    return RuntimeError(
+        f"{op}: backend {requested!r} cannot serve this call: {reason}. Use backend='auto'."
+    )
 
 
 def has_kernels(device: torch.device) -> bool:
@@ -138,9 +151,7 @@ def check_request(requested: str, problem: Problem) -> None:
         name, reason = pointwise.math.variant.formula.name, _why_not(requested, pointwise)
     # ATen may compute a derivative that no back end can.
     if reason and not (pointwise.math.output_mask and pointwise.math.lacking("triton")):
-        raise RuntimeError(
-            f"{name}: backend {requested!r} cannot serve this call: {reason}. Use backend='auto'."
-        )
+        raise _refusal(name, requested, reason)
 
 
 def _candidates(requested: str, problem: Problem) -> Iterator[tuple[str, Candidate]]:
@@ -150,13 +161,26 @@ def _candidates(requested: str, problem: Problem) -> Iterator[tuple[str, Candida
     for name in ["torch"] if _needs_aten(pointwise) or 0 in pointwise.shape else names:
         # CuTe is tried out last, since that takes seconds and its offers do not need the DSL.
         if name == "cute" or not _why_not(name, pointwise):
-            module = importlib.import_module(f"{__package__}.{_MODULES[name]}")
+            module = import_apart(f"{__package__}.{_MODULES[name]}")
             yield from ((name, candidate) for candidate in module.candidates(problem))
 
 
-def choose(requested: str, problem: PointwiseProblem | QuantizeProblem) -> Candidate:
-    offers = _candidates(requested, problem)
-    return next(offer for name, offer in offers if not _why_not(name, problem.pointwise))
+def choose(
+    requested: str, problem: PointwiseProblem | QuantizeProblem, dtypes: Sequence[torch.dtype] = ()
+) -> Candidate:
+    """``dtypes`` are those of a pointwise kernel's inputs and outputs."""
+    pointwise = problem.pointwise
+
+    def serves(name: str, offer: Candidate) -> bool:
+        if _why_not(name, pointwise):
+            return False
+        if reason := offer.why_not(dtypes):
+            if requested != "auto":
+                raise _refusal(pointwise.math.variant.formula.name, requested, reason)
+            _warn_once(name, pointwise.device, reason)
+        return not reason
+
+    return next(offer for name, offer in _candidates(requested, problem) if serves(name, offer))
 
 
 def choose_gemm(requested: str, problem: GemmProblem) -> Candidate | None:

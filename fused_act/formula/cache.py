@@ -1,15 +1,13 @@
-"""Stores traced built-ins and CuTe kernels on disk, which saves a new process seconds of work."""
+"""Stores traced built-ins and compiled code on disk, which saves a new process seconds of work."""
 
 import contextlib
 import functools
-import gzip
 import hashlib
 import json
 import os
 import shutil
 import tempfile
 import time
-import zlib
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
@@ -20,6 +18,7 @@ from fused_act.formula.listing import Listing
 # The directory may hold others' files too, so ours are told apart at both ends of their name.
 _PREFIX, _SUFFIX = "fused_act-", ".partial"
 _ABANDONED_AFTER = 3600  # seconds; the longest build takes minutes
+_CHECKSUM_BYTES = 32
 
 
 def digest(*parts: object) -> str:
@@ -46,27 +45,36 @@ def scratch(parent: Path) -> Iterator[Path]:
         with contextlib.suppress(OSError):
             if time.time() - leftover.stat().st_mtime > _ABANDONED_AFTER:
                 shutil.rmtree(leftover)
-    with tempfile.TemporaryDirectory(_SUFFIX, _PREFIX, parent) as name:
+    with tempfile.TemporaryDirectory(_SUFFIX, _PREFIX, parent, ignore_cleanup_errors=True) as name:
         yield Path(name)
 
 
-def write(path: Path, content: bytes) -> None:
-    """Processes need no lock: each writes a file of its own, and renames it when it is whole."""
-    with scratch(path.parent) as unfinished:
-        partial = unfinished / path.name
-        partial.write_bytes(content)
-        partial.replace(path)
+def read(path: Path) -> bytes | None:
+    """None if it is missing or damaged. An entry ends in a checksum, which a loader ignores."""
+    with contextlib.suppress(OSError):
+        stored = path.read_bytes()
+        content = stored[:-_CHECKSUM_BYTES]
+        if hashlib.sha256(content).digest() == stored[-_CHECKSUM_BYTES:]:
+            return content
+    return None
+
+
+def publish(finished: Path, path: Path) -> None:
+    """Processes need no lock: each makes a file of its own, and renames it when it is whole."""
+    with finished.open("r+b") as file:
+        file.write(hashlib.sha256(file.read()).digest())
+    # On NFS, to replace a library would crash another machine's process that has loaded it.
+    if read(path) is None:
+        finished.replace(path)
 
 
 def load_or_make(key: object, make: Callable[[], bytes]) -> bytes:
-    path = directory() / f"{digest(source_digest(), key)}.gz"
-    # gzip is here for its checksum: a damaged file is detected and made again.
-    with contextlib.suppress(OSError, EOFError, zlib.error):
-        if content := gzip.decompress(path.read_bytes()):
-            return content
-    content = make()
-    with contextlib.suppress(OSError):
-        write(path, gzip.compress(content))
+    path = directory() / f"{digest(source_digest(), key)}.bin"
+    if (content := read(path)) is None:
+        content = make()
+        with contextlib.suppress(OSError), scratch(path.parent) as unfinished:
+            (unfinished / path.name).write_bytes(content)
+            publish(unfinished / path.name, path)
     return content
 
 

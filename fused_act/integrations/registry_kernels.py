@@ -13,7 +13,7 @@ from fused_act.ops.pointwise.autograd import through_aten
 from fused_act.ops.pointwise.calls import backward_call
 from fused_act.ops.pointwise.registration import PointwiseForward, PointwiseOp
 from fused_act.ops.pointwise.signature import Signature
-from fused_act.ops.pointwise.staging import staged
+from fused_act.ops.pointwise.staging import kernel_for, staged
 
 
 def connect(op: LibraryOp[Any]) -> None:
@@ -65,7 +65,7 @@ def _make_entry(op: PointwiseOp, keywords: list[str], arguments: list[Any], row_
     # The registry does not know that F.prelu's weight lies along dimension 1.
     if any(role.channel < row_dims - len(problem.shape) for role in problem.parameter_roles):
         return None
-    kernel = select.choose(options["backend"], problem)
+    kernel = kernel_for(call, outputs, options["backend"])
     if any(staged(call, outputs, kernel)) or not (recipe := kernel.recipe(call.inputs, outputs)):
         return None
     names = [call.positions.index(position) for position in range(len(call.inputs))]

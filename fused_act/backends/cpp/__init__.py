@@ -11,4 +11,5 @@ def candidates(problem: object) -> Iterator[Candidate]:
     if isinstance(problem, PointwiseProblem):
         recipe = partial(cpu_launch.recipe, problem)
         prepare = partial(runner_for, recipe, problem.device)
-        yield Candidate(prepare, sums_gradients=cpu_launch.has_sums(problem), recipe=recipe)
+        sums, why_not = cpu_launch.has_sums(problem), partial(cpu_launch.why_not, problem)
+        yield Candidate(prepare, sums_gradients=sums, recipe=recipe, why_not=why_not)

@@ -56,6 +56,25 @@ def recipe(problem: PointwiseProblem, inputs: Tensors, outputs: Tensors) -> Reci
     return Recipe([_step(words, places[:operands], places[operands:])])
 
 
+def why_not(problem: PointwiseProblem, dtypes: Sequence[torch.dtype]) -> str | None:
+    """Compiles the kernel. The cache may hold others, and this machine no working compiler."""
+    roles = [*problem.input_roles, *problem.output_roles]
+    parts = tuple(dtype for dtype, role in zip(dtypes, roles) for _ in range(1 + role.packed))
+    operands = sum(1 + role.packed for role in problem.input_roles)
+    return _why_not_compiled(problem.math, parts[:operands], parts[operands:])
+
+
+@functools.cache
+def _why_not_compiled(
+    math: Math, operands: tuple[torch.dtype, ...], results: tuple[torch.dtype, ...]
+) -> str | None:
+    try:
+        _kernel(math, operands, results)
+    except OSError as error:
+        return str(error)
+    return None
+
+
 @functools.cache
 def _kernel(
     math: Math, operands: tuple[torch.dtype, ...], results: tuple[torch.dtype, ...]

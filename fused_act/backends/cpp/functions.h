@@ -84,7 +84,7 @@ INLINE Floats log2(Floats x) {
   const Floats mantissa = Floats(Bits(bits) - (Bits(exponent) << 23));  // from √½ to √2
   const Floats s = (mantissa - 1.0f) / (mantissa + 1.0f);
   const Floats result = s * polynomial(s * s, 2.88539004f, 0.961798847f, 0.5767138f, 0.431750029f) +
-                        __builtin_convertvector(exponent - (subnormal & 24), Floats);
+                        convert<Floats>(exponent - (subnormal & 24));
   const Floats special = x == 0.0f ? splat(-kInfinity) : x > 0.0f ? x : splat(kNaN);
   return ((x > 0.0f) & (x < kInfinity)) ? result : special;
 }

@@ -20,6 +20,11 @@ INLINE char* advance(Stream& stream, int vectors) {
 template <typename... Dtypes>
 struct List {};
 
+template <typename Dtype>
+constexpr bool kIsBFloat16 = false;
+template <>
+constexpr bool kIsBFloat16<BFloat16> = true;
+
 using Math = void(const Floats* operands, const Floats* scalars, Floats* results);
 
 template <Math math, int kScalars, typename... Operands, typename... Results>
@@ -33,7 +38,7 @@ INLINE void map(List<Operands...>, List<Results...>, const Stream* given, const 
   for (int i = 0; i < kScalars; ++i) scalars[i] = splat(numbers[i]);
 
 #if defined(HAS_BFLOAT16_PAIRS)
-  if constexpr ((__is_same(Operands, BFloat16) && ...) && (__is_same(Results, BFloat16) && ...)) {
+  if constexpr ((kIsBFloat16<Operands> && ...) && (kIsBFloat16<Results> && ...)) {
     constexpr int kOperands = sizeof...(Operands);
     for (; vectors > 0; vectors -= 2) {
       Floats even[kStreams], odd[kStreams];

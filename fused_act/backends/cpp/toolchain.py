@@ -14,9 +14,10 @@ from pathlib import Path
 import torch
 
 from fused_act.formula import cache
+from fused_act.formula.isolation import in_clean_state
 
 _SOURCES = Path(__file__).parent
-_FLAGS = ["-std=c++17", "-O3", "-shared", "-fPIC", "-fno-exceptions", f"-I{_SOURCES}"]
+_FLAGS = ["-std=c++17", "-O3", "-shared", "-fPIC", "-fno-exceptions"]
 # Unlike -ffast-math, these keep NaN, infinity and the order of operations.
 _FLAGS += ["-ffp-contract=fast", "-fno-math-errno", "-fno-trapping-math"]
 _AVX2 = ("-mavx2", "-mfma", "-mf16c")
@@ -33,39 +34,53 @@ def compiler() -> list[str]:
 
 
 def compile_source(source: str, command: Sequence[str], target: Path) -> None:
-    """``command`` is a compiler with its flags for the vectors."""
-    arguments = [*command, *_FLAGS, "-x", "c++", "-", "-o", str(target)]
-    result = subprocess.run(arguments, input=source, capture_output=True, encoding="utf-8")
+    """``command`` is a compiler with its flags for the vectors. Any failure is an OSError."""
+    if not shutil.which(command[0]):
+        raise FileNotFoundError(f"there is no C++ compiler {command[0]!r}. Install one, or set CXX")
+    result = subprocess.run(
+        [*command, *_FLAGS, f"-I{_SOURCES}", "-x", "c++", "-", "-o", str(target)],
+        input=source,
+        capture_output=True,
+        encoding="utf-8",
+        errors="replace",
+        env=os.environ | {"TMPDIR": str(target.parent)},  # for its intermediate files
+    )
     if result.returncode:
-        raise RuntimeError(f"{shlex.join(command)} failed: {result.stderr.strip()[-2000:]}")
+        raise OSError(f"{shlex.join(command)} failed: {result.stderr.strip()[-2000:]}")
 
 
 @functools.cache
 def _command() -> list[str]:
-    if not shutil.which((command := compiler())[0]):
-        raise FileNotFoundError(f"there is no C++ compiler {command[0]!r}. Install one, or set CXX")
-    return [*command, *VECTOR_FLAGS.get(torch.backends.cpu.get_cpu_capability(), ())]
+    return [*compiler(), *VECTOR_FLAGS.get(torch.backends.cpu.get_cpu_capability(), ())]
 
 
 @functools.cache
 def _environment() -> str:
     """All else that the compiled code depends on."""
     sources = [path.read_bytes() for path in sorted(_SOURCES.glob("*.[hc]*"))]
-    return cache.digest(sources, _command(), platform.machine(), platform.libc_ver())
+    return cache.digest(sources, _command(), _FLAGS, platform.machine(), platform.libc_ver())
 
 
 @functools.cache
 def function_address(source: str, name: str) -> int:
-    """Its library stays loaded for good."""
-    with tempfile.TemporaryDirectory() as directory:
-        path = Path(directory, f"{name}.so")
+    """Its library stays loaded for good. One that is cached needs no compiler and no writing."""
 
-        def build() -> bytes:
-            compile_source(source, _command(), path)
-            return path.read_bytes()
-
-        path.write_bytes(cache.load_or_make((source, _environment()), build))
+    def load_from(directory: Path) -> int:
+        path = directory.absolute() / f"{name}-{cache.digest(source, _environment())}.so"
+        if cache.read(path) is None:
+            with cache.scratch(path.parent) as scratch:
+                compile_source(source, _command(), scratch / path.name)
+                cache.publish(scratch / path.name, path)
         return _address_in(path, name)
+
+    def load() -> int:
+        try:
+            return load_from(cache.directory())
+        except OSError:  # the cache may be read-only, full, or mounted noexec
+            with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as directory:
+                return load_from(Path(directory))
+
+    return in_clean_state(load)
 
 
 def _address_in(library: Path, name: str) -> int:

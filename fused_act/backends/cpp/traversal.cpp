@@ -8,6 +8,9 @@ namespace {
 
 constexpr int64 kChunk = 1024;   // elements, whose copies stay in L1
 constexpr int64 kGrain = 16384;  // the fewest elements that pay for waking a thread
+// ATen keeps this many on one thread, and so must we. A forked child hangs in OpenMP if its parent
+// has used it, so an op that wakes threads where PyTorch's would not could hang either's code.
+constexpr int64 kSerial = 32768;
 
 using Task = void (*)(int64 begin, int64 end, void* context);
 using ParallelFor = int (*)(int64 begin, int64 end, int64 grain, Task, void* context);
@@ -150,8 +153,9 @@ class Traversal {
     const Task task = [](int64 begin, int64 end, void* self) {
       static_cast<Traversal*>(self)->run_tiles(begin, end);
     };
-    const int64 grain = ceil_div(kGrain, tile_width_ * min(rows_, tile_height_));
-    const bool ran = call_.parallel_for(0, across_ * down_, grain, task, this) == 0;
+    const int64 tiles = across_ * down_, tile = tile_width_ * min(rows_, tile_height_);
+    const int64 grain = rows_ * width_ <= kSerial ? tiles : ceil_div(kGrain, tile);
+    const bool ran = call_.parallel_for(0, tiles, grain, task, this) == 0;
     for (int64 i = 0; i < call_.tensors; ++i) {
       if (layouts_[i].sum != kNone) add_up(i);
     }
@@ -181,7 +185,10 @@ class Traversal {
     const SubnormalMode mode(call_.flushes);
     float scalars[call_.scalars + 1];
     const int64* bits = strides_ + call_.tensors * call_.dims;
-    for (int64 i = 0; i < call_.scalars; ++i) scalars[i] = __builtin_bit_cast(float, int(bits[i]));
+    for (int64 i = 0; i < call_.scalars; ++i) {
+      const int word = bits[i];
+      scalars[i] = read<float>(reinterpret_cast<const char*>(&word));
+    }
     alignas(64) Buffer buffers[call_.tensors];
     for (int64 band = begin / across_, block = begin % across_; begin < end; ++begin) {
       const int64 column = block * tile_width_, count = min(tile_width_, width_ - column);

@@ -48,6 +48,17 @@ INLINE void write(char* address, const Value& value) {
   __builtin_memcpy(address, &value, sizeof value);
 }
 
+template <typename To, typename From>
+INLINE To convert(const From& from) {
+#if defined(__clang__) || __GNUC__ >= 9
+  return __builtin_convertvector(from, To);
+#else
+  To to;
+  for (int lane = 0; lane < kLanes; ++lane) to[lane] = from[lane];
+  return to;
+#endif
+}
+
 // These move 16 bits to and from the high half of each lane. GCC 12 would take several shuffles.
 #if defined(__AVX512BW__)
 constexpr Bits kLaneNumbers{0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
@@ -78,8 +89,8 @@ INLINE Shorts high_halves(Bits bits) {
   return shorts;
 }
 #else
-INLINE Bits to_high_halves(Shorts shorts) { return __builtin_convertvector(shorts, Bits) << 16; }
-INLINE Shorts high_halves(Bits bits) { return __builtin_convertvector(bits >> 16, Shorts); }
+INLINE Bits to_high_halves(Shorts shorts) { return convert<Bits>(shorts) << 16; }
+INLINE Shorts high_halves(Bits bits) { return convert<Shorts>(bits >> 16); }
 #endif
 
 struct Float32 {
@@ -92,10 +103,10 @@ struct Float64 {
   static INLINE Floats load(const char* address) {
     Doubles doubles;
     __builtin_memcpy(&doubles, address, sizeof doubles);
-    return __builtin_convertvector(doubles, Floats);
+    return convert<Floats>(doubles);
   }
   static INLINE void store(char* address, Floats x) {
-    write(address, __builtin_convertvector(x, Doubles));
+    write(address, convert<Doubles>(x));
   }
 };
 
@@ -165,7 +176,7 @@ struct Float16 {
 #else
   static INLINE Floats load(const char* address) {
     const Bits bits = to_high_halves(read<Shorts>(address)) >> 16, size = bits & 0x7FFF;
-    const Floats subnormal = __builtin_convertvector(Ints(size), Floats) * 0x1p-24f;
+    const Floats subnormal = convert<Floats>(Ints(size)) * 0x1p-24f;
     const Bits other = (size << 13) + (size < 0x7C00 ? Bits{} + (112 << 23) : Bits{} + (224 << 23));
     return Floats((size < 0x400 ? Bits(subnormal) : other) | (bits - size) << 16);
   }

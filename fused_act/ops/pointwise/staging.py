@@ -30,6 +30,12 @@ def make_plan(call: PointwiseCall, example: Arguments, backend: str) -> Plan:
     return plan
 
 
+def kernel_for(call: PointwiseCall, outputs: Tensors, backend: str) -> Candidate:
+    wide, summed = call.problem.arithmetic_dtype, call.summed(outputs)
+    results = [wide if is_summed else t.dtype for t, is_summed in zip(outputs, summed)]
+    return select.choose(backend, call.problem, [*(t.dtype for t in call.inputs), *results])
+
+
 def staged(call: PointwiseCall, outputs: Tensors, kernel: Candidate) -> list[bool]:
     """Which gradients the kernel writes at full size and unrounded, to be summed afterwards."""
     pairs = zip(call.summed(outputs), call.problem.output_roles)
@@ -38,7 +44,7 @@ def staged(call: PointwiseCall, outputs: Tensors, kernel: Candidate) -> list[boo
 
 def _runner(call: PointwiseCall, outputs: Tensors, backend: str) -> Runner:
     problem, roles = call.problem, call.problem.output_roles
-    kernel = select.choose(backend, problem)
+    kernel = kernel_for(call, outputs, backend)
     run: Runner = kernel.prepare()
     full_sizes = staged(call, outputs, kernel)
     if call.on_one_device and not any(full_sizes):
