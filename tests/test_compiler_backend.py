@@ -226,3 +226,24 @@ def test_a_warm_start_finds_its_graph_and_no_other(python, tmp_path):
     programs = [STEP.format(imports=imports, factor=f) for f in (2, 2, 3)]
     printed = [python(program, TORCHINDUCTOR_CACHE_DIR=tmp_path) for program in programs]
     assert printed == ["1 0", "1 1", "1 0"]
+
+
+@pytest.mark.parametrize("backend", ["fused_act", "pass alone"])
+def test_no_rows_are_chosen_for_lora_with_dropout(backend, device, caplog):
+    def projected(x, weight, a, b):
+        return F.linear(x, weight) + F.linear(F.linear(F.dropout(x, 0.25), a), b)
+
+    def routed(x, *weights):
+        chosen = x[x[:, 0] > 0]
+        return projected(F.gelu(projected(chosen, *weights[:3])), *weights[3:])
+
+    shapes = (5, H), (N, H), (4, H), (N, 4), (H, N), (4, N), (H, 4)
+    x, *weights = tensors(*shapes, dtype=torch.float32, device=device)
+    backend = Pass() if backend == "pass alone" else backend
+    compiled = torch.compile(routed, backend=backend, fullgraph=True)
+    with caplog.at_level(logging.INFO, "fused_act.compiler"):
+        assert compiled(x.abs(), *weights).shape == (5, H)
+    # Older versions cannot trace native_dropout on such rows, so the pass leaves the block alone.
+    assert "with both projections and LoRA" in caplog.text or torch.__version__ < "2.16"
+    inputs = [x.detach().abs().neg().requires_grad_(), *weights]
+    assert_same(results(compiled, inputs), results(routed, inputs))

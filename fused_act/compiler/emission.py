@@ -111,14 +111,15 @@ class CallWriter:
             return
         rate = constant(dn.dropout_rate(dropout))
         with self._inserting_before(dropout):
+            width = self._size(projection.weight.node, 0 if projection.weight.transposed else 1)
+            shape = [*self._rows(), width]  # -1 would be ambiguous without any rows
             if projection is self._region.last:  # whose input no longer exists
-                width = self._size(projection.weight.node, 0 if projection.weight.transposed else 1)
-                shape, dtype = [*self._rows(), width], example(dropout).dtype
-                like = self._proxy(self._region.x).new_empty(shape, dtype=dtype)
+                like = self._proxy(self._region.x).new_empty(shape, dtype=example(dropout).dtype)
             else:
                 like = self._proxy(dn.first_operand(dropout)).detach()
             mask: Any = torch.native_dropout(like, rate, True)[1]
-            self._masks[dropout] = mask.reshape([*self._rows(), -1])
+            # For an empty input, ATen's mask has that input's dtype.
+            self._masks[dropout] = mask.ne(0).reshape(shape)
 
     def _tensors(self, part: Part | None) -> tuple[Any, Any, Adapter | None]:
         """The weight, bias and adapter that give these columns."""

@@ -166,7 +166,9 @@ _WITH_PARAMETERS: dict[str, tuple[int, _Function]] = {
 }
 # These come first, if all those tensors are traced floats.
 _WITH_FLOATS: dict[str, _Function] = {
-    **dict.fromkeys(("clamp", "clip", "clamp_min"), _clamp_by_numbers),
+    "clamp": _clamp_by_numbers,
+    "clip": _clamp_by_numbers,
+    "clamp_min": _clamp_by_numbers,
     "clamp_max": lambda input, max: _clamp_by_numbers(input, max=max),
 }
 

@@ -1,6 +1,7 @@
 """Every private name of torch that we use, except Inductor's and nn.Module's, and its stand-in."""
 
 import contextlib
+import copy
 import functools
 import gc
 import importlib.util
@@ -151,6 +152,12 @@ _COMPILER = Integration(
     "backend='fused_act' runs its graphs eagerly",
     "torch:_TorchCompileInductorWrapper",
     "torch._inductor.config",
+)
+_DDP_OPTIMIZER = "torch._dynamo.backends.distributed"
+_DDP = Integration(
+    "Dynamo's DDPOptimizer",
+    "under DDP, backend='fused_act' fuses only within a bucket",
+    f"{_DDP_OPTIMIZER}:DDPOptimizer",
 )
 # The pass reads these, and the attributes of fake tensors and symbolic numbers, in one attempt.
 GRAPHS = Integration(
@@ -641,6 +648,35 @@ def inductor(mode: str | None, options: dict[str, Any] | None) -> Iterator[tuple
 
 def _default_backend(mode: str | None, options: dict[str, Any] | None) -> Any:
     return _COMPILER["_TorchCompileInductorWrapper"](mode, options, None)
+
+
+def compile_before_ddp_cuts(backend: Callable[..., object], whole: Callable[..., object]) -> None:
+    """Under DDP, Dynamo cuts a graph at each bucket, and shows a back end only the pieces.
+
+    In place of that one back end, ``whole(cut, graph, inputs, **its options)`` now gets the graph.
+    ``cut(compiler)`` is a compiler that cuts a graph as DDP would, and passes the pieces on.
+    """
+
+    def compile_fn(wrapped: Any, optimizer: Any, args: Any, kwargs: Any) -> object:
+        configured = getattr(optimizer, "backend_compile_fn", None)
+        if getattr(configured, "compiler_fn", None) is not backend:
+            return wrapped(*args, **kwargs)
+
+        def cut(compiler: Callable[..., object]) -> object:
+            twin = copy.copy(optimizer)  # Dynamo may trace the frame again, with the same one.
+            twin.backend_compile_fn = compiler
+            return twin.compile_fn
+
+        return whole(cut, *args, **configured.kwargs)  # type: ignore[union-attr]
+
+    _DDP.when_imported(
+        _DDP_OPTIMIZER,
+        lambda _: wrapt.wrap_function_wrapper(_DDP["DDPOptimizer"], "compile_fn", compile_fn),
+    )
+
+
+def is_cut_for_ddp(module: torch.fx.GraphModule) -> bool:
+    return "DDPOptimizer" in str(getattr(module, "compile_subgraph_reason", ""))
 
 
 def reset_inductor() -> None:

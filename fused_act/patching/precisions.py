@@ -56,7 +56,7 @@ class _GemmWatch(torch.overrides.TorchFunctionMode):
 
     def __enter__(self) -> "_GemmWatch":
         self._autocasts = _autocasts()
-        super().__enter__()  # type: ignore[no-untyped-call]
+        super().__enter__()
         return self
 
     def add_weights(self, tensors: Iterable[Tensor]) -> None:
