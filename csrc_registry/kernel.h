@@ -69,7 +69,7 @@ struct FfiValue {
   int64_t bits = 0;
 };
 
-// As its namesake in fused_act/backends/cute/dsl.py.
+// As its namesake in fused_act/backends/cute/ffi.py.
 struct FfiKernel {
   int (*call)(void* function, FfiValue* arguments, int32_t count, FfiValue* result);
   int (*release)(void* object);

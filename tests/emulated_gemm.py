@@ -10,7 +10,7 @@ import torch
 import tvm_ffi
 
 from fused_act.backends import aten, cute, devices, select
-from fused_act.backends.cute import dsl
+from fused_act.backends.cute import ffi
 from fused_act.backends.cute.gemm import declaration, tiles
 from fused_act.backends.launches import Growing, NativeLaunch, Recipe, Step
 from fused_act.backends.problems import GemmProblem
@@ -61,7 +61,7 @@ def _prepare(problem):
 
     scalars = problem.pointwise.scalars
     _functions.append(function := tvm_ffi.convert(run))
-    native = NativeLaunch(dsl.ffi_kernel(function, scalars), [Growing(m)])
+    native = NativeLaunch(ffi.kernel_of(function.__chandle__(), scalars), [Growing(m)])
     return Recipe([Step(lambda at, _: run(at, [m], scalars, None), places, (), lambda: native)])
 
 

@@ -42,7 +42,9 @@ def pretend_hopper(monkeypatch):
 
 def disassemble_launches(monkeypatch, directory):
     """From then on, each CuTe kernel that is prepared adds its SASS to the returned list."""
-    dsl = pytest.importorskip("fused_act.backends.cute.dsl", reason="needs the CuTe DSL")
+    compilation = pytest.importorskip("fused_act.backends.cute.compilation", reason="needs the DSL")
+    from fused_act.backends.cute import dsl
+
     tools = pytest.importorskip("triton", reason="needs Triton's disassembler").knobs.nvidia
     found = []
 
@@ -50,7 +52,7 @@ def disassemble_launches(monkeypatch, directory):
         own = directory / str(len(found))
         own.mkdir()
         counts = dsl.Counts(addresses, len(integers), len(scalars) + 1)
-        dsl.compile_kernel(kernel, counts, 90, f"--keep-cubin --dump-dir {own}")
+        compilation.compile_kernel(kernel, counts, 90, f"--keep-cubin --dump-dir {own}")
         (cubin,) = own.glob("*.cubin")
         found.append(subprocess.check_output([tools.nvdisasm.path, "-c", cubin], text=True))
         return lambda *addresses: None

@@ -2,13 +2,13 @@
 
 import concurrent.futures
 import re
-from unittest import mock
 
 import pytest
 import torch
 
 import fused_act as fa
 from fused_act.backends import devices, select
+from fused_act.backends.cute import dsl, ffi
 from fused_act.backends.cute.gemm import tiles
 from fused_act.ops.gemm.gemm_ops import MLP_BACKWARD
 from fused_act.ops.gemm.linear_ops import LINEAR_ACT
@@ -20,7 +20,7 @@ from tests.mlps import GELU, SWIGLU, Network
 from tests.oracle import OPS, Case
 from tests.plans import own_plans
 
-dsl = pytest.importorskip("fused_act.backends.cute.dsl", reason="needs the CuTe DSL")
+compilation = pytest.importorskip("fused_act.backends.cute.compilation", reason="needs the DSL")
 interpreter = pytest.importorskip("tests.interpreter", reason="needs Triton")
 
 each_capability = pytest.mark.parametrize("capability", [80, 90, 100])
@@ -41,7 +41,9 @@ def assemble(monkeypatch, tmp_path):
             directory = tmp_path / f"{capability}-{len(found)}"
             directory.mkdir(exist_ok=True)
             counts = dsl.Counts(addresses, len(integers), len(scalars) + 1)
-            dsl.compile_kernel(kernel, counts, capability, f"--keep-ptx --dump-dir {directory}")
+            compilation.compile_kernel(
+                kernel, counts, capability, f"--keep-ptx --dump-dir {directory}"
+            )
             found.extend(path.read_text() for path in directory.glob("*.ptx"))
             return lambda *addresses: None
 
@@ -177,41 +179,74 @@ def test_the_gemm_uses_hoppers_own_instructions(tile, network, dtype, assemble, 
         assert ("multicast::cluster" in assembly) == (tile.cluster > 1)
 
 
-def test_processes_fill_the_cache_together_and_damage_is_mended(python, tmp_path, monkeypatch):
+# It launches into nothing, since only the loading is tested.
+PREPARES_KERNELS = """
+    import sys, torch, fused_act as fa
+    from fused_act.backends import devices, select
+    from fused_act.backends.cute import dsl, ffi
+
+    devices.capability_of, devices.processors_of = lambda _: 90, lambda _: 132
+    devices.launch_queries = lambda: (lambda: None, lambda _: 0)
+    select.why_unavailable = lambda name, device: None
+    dsl.native_launch = lambda *_: None
+    ffi.caller = lambda *_: lambda *_: None
+    x = torch.empty(128, 64, dtype=torch.bfloat16)
+    dsl.check(x.device)
+    with fa.backend("cute"):
+        fa.relu_sq(x), fa.linear_act(x, x, activation="relu")
+    print(len(dsl._kernels), "cutlass" in sys.modules, "tvm_ffi" in sys.modules)
+"""
+
+
+def test_a_warm_cache_spares_importing_the_dsl(python, tmp_path):
+    def run(_=None, **variables):
+        return python(PREPARES_KERNELS, FUSED_ACT_CACHE_DIR=tmp_path, **variables)
+
+    with concurrent.futures.ThreadPoolExecutor(2) as pool:  # which fill the cache together
+        assert "3 True True" in list(pool.map(run, range(2)))
+    assert run() == "3 False False"
+    for path in tmp_path.glob("__tvm_ffi_*"):
+        path.write_bytes(path.read_bytes()[:-2000])
+    assert [run(), run()] == ["3 True True", "3 False False"]
+
+
+@pytest.mark.parametrize("compiler", ["c++", "missing"])
+def test_a_kernel_runs_with_and_without_a_linker(compiler, python, tmp_path):
+    """Its host code checks its arguments before it needs a GPU. No caller's tensor stays alive."""
     program = """
-        from fused_act.backends.cute import dsl
-        print(callable(dsl._loaded_kernel(dsl._Probe(), dsl.Counts(1, 1, 1), 90)))
-    """
-
-    def run(_):
-        return python(program, FUSED_ACT_CACHE_DIR=tmp_path)
-
-    with concurrent.futures.ThreadPoolExecutor(2) as pool:
-        assert list(pool.map(run, range(2))) == ["True"] * 2
-    monkeypatch.setenv("FUSED_ACT_CACHE_DIR", str(tmp_path))
-    monkeypatch.setattr(dsl, "compile_kernel", mock.Mock(wraps=dsl.compile_kernel))
-    (path,) = tmp_path.iterdir()
-    for compilations in (0, 1):
-        assert callable(dsl._load(dsl._Probe(), dsl.Counts(1, 1, 1), 90))
-        assert dsl.compile_kernel.call_count == compilations
-        path.write_bytes(path.read_bytes()[:-20])
-
-
-def test_importing_the_kernels_keeps_no_callers_tensor_alive(python):
-    program = """
-        import contextlib, gc, sys, weakref, torch
-        from fused_act.backends import cute
+        import gc, weakref, torch
+        from fused_act.backends.cute import dsl, ffi
 
         def first_call():
             x = torch.ones(1)
-            with contextlib.suppress(AttributeError):  # of the missing problem
-                cute._prepare("gemm.declaration", None)
-            return weakref.ref(x)
+            return weakref.ref(x), dsl._loaded_kernel(dsl._Probe(), dsl.Counts(1, 2, 1), 90)
 
         gc.disable()
-        print(first_call()() is None, "fused_act.backends.cute.gemm.kernel" in sys.modules)
+        x, function = first_call()
+        try:
+            ffi.caller(function, [1, 2, 3], [0.0])([0], 0)
+        except RuntimeError as error:
+            print(x(), error)
     """
-    assert python(program) == "True True"
+    printed = python(program, FUSED_ACT_CACHE_DIR=tmp_path, CXX=compiler)
+    assert re.match("None .*integers", printed)
+
+
+def test_a_launch_passes_every_argument_and_raises_any_error():
+    tvm_ffi, seen = pytest.importorskip("tvm_ffi"), []
+
+    def host_code(addresses, integers, scalars, stream):
+        seen.append((list(addresses), list(integers), list(scalars), stream.value or 0))
+        if not stream.value:
+            raise ValueError("no such stream")
+
+    function = tvm_ffi.convert(host_code)
+    run = ffi.caller(function.__chandle__(), [-3, 2**40], [0.1, 2])
+    run((2**47, 16), 2**46)
+    with pytest.raises(RuntimeError, match="no such stream"):
+        run((32,), 0)
+    fixed = [-3, 2**40], [0.1, 2.0]
+    assert seen == [([2**47, 16], *fixed, 2**46), ([32], *fixed, 0)]
 
 
 def test_a_kernels_key_holds_a_users_formula():

@@ -75,6 +75,7 @@ class Architecture(NamedTuple):
     has_tensor_cores: bool = True  # that Triton's dot uses
     has_cute: bool = True  # the DSL compiles for it
     has_pdl: bool = False
+    has_f32x2: bool = False  # arithmetic on pairs
     has_grouped_mm: bool = False  # elsewhere F.grouped_mm is a loop, or raises
     tuning: Tuning | None = None  # without it, no fused GEMM is known to beat cuBLAS
 
@@ -107,7 +108,7 @@ AMD = Architecture(64 * 1024, has_cute=False)
 BEFORE_AMPERE = Architecture(64 * 1024, has_tensor_cores=False, has_cute=False)
 AMPERE = Architecture(99 * 1024)  # and Ada
 HOPPER = Architecture(227 * 1024, has_pdl=True, has_grouped_mm=True, tuning=H200)
-BLACKWELL = Architecture(227 * 1024, has_pdl=True, has_grouped_mm=True)
+BLACKWELL = Architecture(227 * 1024, has_pdl=True, has_f32x2=True, has_grouped_mm=True)
 SMALL_BLACKWELL = Architecture(99 * 1024, has_pdl=True)  # RTX, and whatever is newer
 
 _BY_MAJOR = {0: AMD, 8: AMPERE, 9: HOPPER, 10: BLACKWELL}

@@ -8,7 +8,7 @@ import shlex
 import shutil
 import subprocess
 import tempfile
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
 import torch
@@ -62,14 +62,19 @@ def _environment() -> str:
 
 
 @functools.cache
-def function_address(source: str, name: str) -> int:
-    """Its library stays loaded for good. One that is cached needs no compiler and no writing."""
+def function_address(
+    source: str, name: str, inputs: Callable[[Path], Sequence[str]] = lambda scratch: ()
+) -> int:
+    """Its library stays loaded for good. One that is cached needs no compiler and no writing.
+
+    ``inputs`` gives what else is linked into it. Only ``source`` tells libraries apart.
+    """
 
     def load_from(directory: Path) -> int:
         path = directory.absolute() / f"{name}-{cache.digest(source, _environment())}.so"
         if cache.read(path) is None:
             with cache.scratch(path.parent) as scratch:
-                compile_source(source, _command(), scratch / path.name)
+                compile_source(source, [*_command(), *inputs(scratch)], scratch / path.name)
                 cache.publish(scratch / path.name, path)
         return _address_in(path, name)
 

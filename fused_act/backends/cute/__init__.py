@@ -1,4 +1,4 @@
-"""CuTe's kernels, and the problems for which each is offered. An offer does not import the DSL."""
+"""CuTe's kernels, and the problems for which each is offered."""
 
 from collections.abc import Iterator
 from functools import partial

@@ -1,42 +1,57 @@
-"""Compiles a kernel without a GPU, caches it on disk, and launches it through TVM FFI."""
+"""Finds a declared kernel in the cache, or has it compiled, and launches it through TVM FFI.
 
+Importing the DSL takes seconds, so neither this nor any declaration does. Only compiling needs it.
+"""
+
+import contextlib
 import ctypes
 import functools
+import importlib.util
 import tempfile
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, NamedTuple, Protocol
+from typing import Any, ClassVar, NamedTuple, Protocol
 
-import cutlass
 import torch
-import tvm_ffi
-from cuda.bindings.driver import CUstream
-from cutlass import cute
 
 from fused_act.backends import devices
-from fused_act.backends.cute.arithmetic import Arithmetic
+from fused_act.backends.cpp import toolchain
+from fused_act.backends.cute import ffi
 from fused_act.backends.launches import Launcher, NativeLaunch, Place, Resize, Step
 from fused_act.backends.problems import PointwiseProblem
 from fused_act.formula import cache
 from fused_act.formula.isolation import in_clean_state
+from fused_act.formula.lowering import Target
+from fused_act.formula.variants import Math
 
-DTYPES = {
-    torch.int32: cutlass.Int32,
-    torch.float16: cutlass.Float16,
-    torch.bfloat16: cutlass.BFloat16,
-    torch.float32: cutlass.Float32,
-    torch.float64: cutlass.Float64,
-}
 _SYMBOL = "fused_act_launch"
-_kernels: dict[tuple[Any, ...], Any] = {}
+_kernels: dict[tuple[Any, ...], int] = {}
+_functions: list[Any] = []  # that the DSL has loaded. They own their handles.
 
 
-class DslKernel(Hashable, Protocol):
+class Declaration(Hashable, Protocol):
     """A frozen dataclass of all that is compiled in. Its repr is its key on disk."""
 
-    def launch(self, addresses: Any, integers: Any, scalars: Any, stream: Any) -> None:
-        """The host's code, traced once. Takes tuples of Int64, Int64 and Float32."""
+    # A "module:Class" in this package, which is made from the declaration. Its method ``launch`` is
+    # the host's code, and takes tuples of addresses, integers and scalars, and a stream.
+    code: ClassVar[str]
+
+
+@dataclass(frozen=True)
+class Arithmetic:
+    math: Math
+    target: Target
+
+    def __repr__(self) -> str:
+        """Part of a kernel's key on disk, so it spells the formula out."""
+        steps = [tuple(step) for step in self.math.steps.steps], list(self.math.steps.results)
+        parameters = len(self.math.variant.tensor_names), len(self.math.variant.scalar_names)
+        return repr((self.math.name, steps, parameters, self.math.output_mask, self.target))
+
+    @functools.cached_property
+    def graph(self) -> torch.fx.Graph:
+        return self.math.lowered(self.target)
 
 
 class Counts(NamedTuple):
@@ -45,89 +60,84 @@ class Counts(NamedTuple):
     scalars: int
 
 
-class FfiKernel(NamedTuple):
-    """What the registry needs to call a kernel's host code through TVM FFI's C interface."""
-
-    call: int  # the address of TVMFFIFunctionCall
-    release: int  # and that of TVMFFIObjectDecRef
-    make_array: int  # the handles of two functions, which stay loaded for good
-    function: int
-    scalars: Sequence[float]
-
-
 def arithmetic_of(problem: PointwiseProblem) -> Arithmetic:
     return Arithmetic(problem.math, problem.target(devices.capability_of(problem.device)))
 
 
-def pointer(address: Any, dtype: torch.dtype, alignment: int) -> Any:
-    return cute.make_ptr(DTYPES[dtype], address, cutlass.AddressSpace.gmem, assumed_align=alignment)
+@functools.cache
+def _installation() -> str:
+    """Tells installations of the DSL apart, and the builds of one, which it picks by the driver."""
+    specs, driver = map(importlib.util.find_spec, ("cutlass", "tvm_ffi")), ctypes.c_int()
+    dsl, tvm = (Path(str(spec and spec.origin)) for spec in specs)
+    with contextlib.suppress(OSError):
+        ctypes.CDLL("libcuda.so.1").cuDriverGetVersion(ctypes.byref(driver))
+    builds = sorted(dsl.parent.glob("_mlir/_mlir_libs/*.so")), driver.value // 1000
+    # The DSL's version is in that file. TVM FFI's does not matter, since its interface is stable.
+    return cache.digest(cache.source_digest(), dsl.read_bytes(), builds, tvm)
 
 
-def name_in_profiles(function: Any, name: str) -> None:
-    function.set_name_prefix(name, remove_cutlass_symbol=True, keep_mangled_name=False)
+def _loaded_kernel(*key: Any) -> int:
+    """The handle of its host code, which stays loaded for good. Threads that race get one."""
+    # The DSL's state is global, so compilations take turns. It also keeps its callers' frames.
+    return _kernels.get(key) or _kernels.setdefault(key, in_clean_state(lambda: _load(*key)))
 
 
-def compile_kernel(kernel: DslKernel, counts: Counts, capability: int, options: str = "") -> Any:
-    @cute.jit
-    def launch(addresses: Any, integers: Any, scalars: Any, stream: Any) -> None:
-        kernel.launch(addresses, integers, scalars, stream)
+def _load(kernel: Declaration, counts: Counts, capability: int) -> int:
+    """The DSL gives an object file. Linked into a library, that loads without the DSL."""
+    key = cache.digest(_installation(), kernel, counts, capability)
+    runtime = functools.partial(importlib.import_module, "cutlass.runtime")
 
-    def run() -> Any:
-        architecture = f"sm_{capability}{'a' * (capability >= 90)}"
-        kinds = cutlass.Int64, cutlass.Int64, cutlass.Float32
-        return cute.compile(
-            launch,
-            *(tuple(kind(0) for _ in range(count)) for kind, count in zip(kinds, counts)),
-            cute.runtime.make_fake_stream(),
-            options=f"--enable-tvm-ffi --gpu-arch {architecture} {options}",
-        )
-
-    # The DSL's state is global, so compilations take turns.
-    return in_clean_state(run)
-
-
-def _loaded_kernel(*key: Any) -> Any:
-    """Cached for good, since the registry holds only its handle. Threads that race get one."""
-    return _kernels.get(key) or _kernels.setdefault(key, _load(*key))
-
-
-def _load(kernel: DslKernel, counts: Counts, capability: int) -> Any:
-    with tempfile.TemporaryDirectory() as directory:
-        path = Path(directory, "kernel.o")
+    def object_in(directory: Path) -> str:
+        compilation, path = importlib.import_module(f"{__package__}.compilation"), directory / "k.o"
 
         def build() -> bytes:
-            compile_kernel(kernel, counts, capability).export_to_c(str(path), _SYMBOL)
+            compilation.compile_kernel(kernel, counts, capability).export_to_c(str(path), _SYMBOL)
             return path.read_bytes()
 
-        versions = cutlass.__version__, cutlass.CUDA_VERSION, tvm_ffi.__version__
-        key = versions, kernel, counts, capability
-        path.write_bytes(cache.load_or_make(key, lambda: in_clean_state(build)))
-        return cute.runtime.load_module(str(path), enable_tvm_ffi=True)[_SYMBOL]
+        path.write_bytes(cache.load_or_make(key, build))
+        return str(path)
+
+    def inputs(directory: Path) -> list[str]:
+        libraries = runtime().find_runtime_libraries(enable_tvm_ffi=True)
+        paths = (f"-Wl,-rpath,{Path(library).parent}" for library in libraries)
+        return [object_in(directory), *libraries, *paths]
+
+    with contextlib.suppress(OSError):
+        name = f"__tvm_ffi_{_SYMBOL}"
+        return ffi.function_at(toolchain.function_address(f"// {key}", name, inputs))
+    # Without a linker, only the DSL can load it.
+    with tempfile.TemporaryDirectory() as directory:
+        module = runtime().load_module(object_in(Path(directory)), enable_tvm_ffi=True)
+    _functions.append(function := module[_SYMBOL])
+    return int(function.__chandle__())
 
 
 def _function(
-    kernel: DslKernel, addresses: int, integers: int, scalars: Sequence[float], device: torch.device
-) -> tuple[Any, tuple[float, ...]]:
+    kernel: Declaration,
+    addresses: int,
+    integers: int,
+    scalars: Sequence[float],
+    device: torch.device,
+) -> tuple[int, tuple[float, ...]]:
     """Also returns the scalars to give it, since the DSL takes no empty tuple."""
     counts = Counts(addresses, integers, len(scalars) + 1)
     return _loaded_kernel(kernel, counts, devices.capability_of(device)), (*scalars, 0.0)
 
 
 def launcher(
-    kernel: DslKernel,
+    kernel: Declaration,
     address_count: int,
     integers: Sequence[int],
     scalars: Sequence[float],
     device: torch.device,
 ) -> Launcher:
     function, scalars = _function(kernel, address_count, len(integers), scalars, device)
-    fixed = tvm_ffi.convert(tuple(map(int, integers))), tvm_ffi.convert(scalars)
-    index = devices.indexed(device).index
+    run, index = ffi.caller(function, integers, scalars), devices.indexed(device).index
     current_device, current_stream = devices.launch_queries()
 
     def launch(sources: tuple[int, ...], targets: tuple[int, ...]) -> None:
         if current_device() == index:
-            function(sources + targets, *fixed, CUstream(current_stream(index)))
+            run(sources + targets, current_stream(index))
         else:
             with torch.cuda.device(index):
                 launch(sources, targets)
@@ -135,29 +145,19 @@ def launcher(
     return launch
 
 
-def ffi_kernel(function: Any, scalars: Sequence[float]) -> FfiKernel:
-    library = tvm_ffi.LIB
-    call, release = (
-        ctypes.cast(each, ctypes.c_void_p).value or 0
-        for each in (library.TVMFFIFunctionCall, library.TVMFFIObjectDecRef)
-    )
-    make_array = tvm_ffi.get_global_func("ffi.Array")
-    return FfiKernel(call, release, make_array.__chandle__(), function.__chandle__(), scalars)
-
-
 def native_launch(
-    kernel: DslKernel,
+    kernel: Declaration,
     address_count: int,
     integers: Sequence[int],
     scalars: Sequence[float],
     device: torch.device,
 ) -> NativeLaunch:
     loaded = _function(kernel, address_count, len(integers), scalars, device)
-    return NativeLaunch(ffi_kernel(*loaded), integers)
+    return NativeLaunch(ffi.kernel_of(*loaded), integers)
 
 
 def step(
-    kernel: DslKernel,
+    kernel: Declaration,
     places: Sequence[Place],
     integers: Sequence[int],
     scalars: Sequence[float],
@@ -172,13 +172,7 @@ def step(
 
 @dataclass(frozen=True)
 class _Probe:
-    def launch(self, addresses: Any, integers: Any, scalars: Any, stream: Any) -> None:
-        name_in_profiles(_Probe._kernel, "fused_act_probe")
-        self._kernel().launch(grid=[1], block=[1], stream=stream)
-
-    @cute.kernel
-    def _kernel(self) -> None:
-        pass
+    code: ClassVar[str] = "compilation:EmptyKernel"
 
 
 def check(device: torch.device) -> None:

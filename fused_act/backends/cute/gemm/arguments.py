@@ -5,32 +5,17 @@ from typing import Any, NamedTuple
 import torch
 from cutlass import Int32, cute
 
-from fused_act.backends.cute import dsl
+from fused_act.backends.cute import compilation
 from fused_act.backends.cute.gemm import groups
+from fused_act.backends.cute.gemm.declaration import KernelOperand
 from fused_act.backends.problems import VECTOR
-
-
-class KernelOperand(NamedTuple):
-    """What is compiled in of a tensor. Its address and its larger stride come with each launch."""
-
-    name: str
-    dtype: torch.dtype
-    transposed: bool = False  # an A or B that is not K-major
-    parts: int = 1  # 2 for an (M, 2N) matrix in which gate and up are interleaved
-    scalar: bool = False  # a vector with the same value in every column
-    grouping: groups.Grouping | None = None
-    gathered: bool = False  # its sorted rows are looked up by their tokens
-
-    def part_of(self, tensor_map: Any, group: Any) -> Any:
-        atom, coordinates = tensor_map
-        return atom, groups.part_of(self.grouping, coordinates, group)
 
 
 class GemmShape(NamedTuple):
     m: Any
     n: Any
     k: tuple[Any, ...]  # of each segment
-    band: Any  # of the scheduler
+    raster_group: Any  # of the scheduler
 
 
 class NamedArguments(NamedTuple):
@@ -38,6 +23,10 @@ class NamedArguments(NamedTuple):
 
     addresses: dict[str, Any]
     integers: dict[str, Any]  # the sizes, and each operand's stride under the operand's name
+
+    def _pointer(self, operand: KernelOperand, alignment: int = 0) -> Any:
+        address, dtype = self.addresses[operand.name], operand.dtype
+        return compilation.pointer(address, dtype, alignment or dtype.itemsize)
 
     def _stacked(self, operand: KernelOperand, shape: Any, strides: Any, divisor: int) -> Any:
         if operand.grouping == "stacked":
@@ -53,19 +42,16 @@ class NamedArguments(NamedTuple):
         else:
             strides = (1, stride) if operand.transposed else (stride, 1)
             layout = self._stacked(operand, (rows, columns), strides, VECTOR)
-        pointer = dsl.pointer(self.addresses[operand.name], operand.dtype, 16)
-        return cute.make_tensor(pointer, layout)
+        return cute.make_tensor(self._pointer(operand, 16), layout)
 
     def partials(self, operand: KernelOperand, rows: Any, columns: Any, stride: Any) -> Any:
-        pointer = dsl.pointer(self.addresses[operand.name], operand.dtype, operand.dtype.itemsize)
         layout = cute.make_layout((rows, columns), stride=(stride, operand.parts))
-        return cute.make_tensor(pointer, layout)
+        return cute.make_tensor(self._pointer(operand), layout)
 
     def vector(self, operand: KernelOperand, size: Any) -> Any:
-        pointer = dsl.pointer(self.addresses[operand.name], operand.dtype, operand.dtype.itemsize)
         layout = self._stacked(operand, (size,), (self.integers[operand.name],), 1)
-        return cute.make_tensor(pointer, layout)
+        return cute.make_tensor(self._pointer(operand), layout)
 
     def indices(self, name: str) -> Any:
         """The pointer to a field of the routing."""
-        return dsl.pointer(self.addresses[name], torch.int32, 16)
+        return compilation.pointer(self.addresses[name], torch.int32, 16)

@@ -13,7 +13,7 @@ import torch
 from cutlass import Float32, Int32, cute
 
 from fused_act.backends.cute.arithmetic import Lanes, rounded
-from fused_act.backends.cute.dsl import DTYPES
+from fused_act.backends.cute.compilation import DTYPES
 from fused_act.backends.cute.gemm.tiles import WARPS
 from fused_act.backends.cute.gemm.tma import Box
 

@@ -5,21 +5,19 @@ of 2³⁰ rows, with two more dimensions that slide it until its edge is the gro
 add 2⁶⁴ to the address, which wraps around. Triton's ragged tensor descriptors work in the same way.
 """
 
-from typing import Any, Literal, NamedTuple
+from typing import Any, NamedTuple
 
 from cutlass import Int64, cute
 
+from fused_act.backends.cute.gemm.declaration import Grouping
 from fused_act.backends.problems import VECTOR
-
-# An operand has a matrix or vector for each group, or the groups divide its rows or its columns.
-Grouping = Literal["stacked", "rows", "columns"]
 
 _WINDOW = 2**30
 _UNBOUNDED = 2**31 - 1
 
 
 class Group(NamedTuple):
-    """An expert's rows, or one band of them."""
+    """An expert's rows, or one raster group of them."""
 
     expert: Any
     start: Any
@@ -42,3 +40,14 @@ def part_of(grouping: Grouping | None, tensor: Any, group: Any) -> Any:
         return tensor[(*[None] * (cute.rank(tensor) - 1), group.expert)]
     window, skipped = tensor[None, None, _WINDOW, group.start + group.size], _WINDOW - group.size
     return cute.domain_offset((skipped, 0) if grouping == "rows" else (0, skipped), window)
+
+
+def part_of_map(grouping: Grouping | None, tensor_map: Any, group: Any) -> Any:
+    atom, coordinates = tensor_map
+    return atom, part_of(grouping, coordinates, group)
+
+
+def moved(tensor: Any, offset: Any, shape: Any) -> Any:
+    """The part of that shape, of a tensor that is read or written without TMA."""
+    layout = cute.make_layout(shape, stride=tensor.stride)
+    return cute.make_tensor(cute.domain_offset(offset, tensor).iterator, layout)

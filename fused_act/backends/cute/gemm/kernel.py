@@ -1,22 +1,23 @@
 """The GEMM's kernel: persistent and warp-specialised, with consumers in ping-pong.
 
-A block has three or four warpgroups, and the scheduler gives it its tiles. The last warpgroup, the
+A CTA has three or four warpgroups, and the scheduler gives it its tiles. The last warpgroup, the
 producer, runs the loader. The others take turns at the mainloop, each with a whole tile of its own,
 so that epilogues run while another consumer has the tensor cores. Cooperative consumers instead
 split every tile.
 """
 
-from dataclasses import dataclass
 from typing import Any
 
 import cutlass
 from cutlass import Int32, cute
 
-from fused_act.backends.architectures import HOPPER, GemmTile
-from fused_act.backends.cute import dsl
+from fused_act.backends.architectures import HOPPER
+from fused_act.backends.cute import compilation
 from fused_act.backends.cute.gemm import loader, tiles, tma
 from fused_act.backends.cute.gemm.arguments import GemmShape, NamedArguments
-from fused_act.backends.cute.gemm.epilogue import Epilogue, WarpTile
+from fused_act.backends.cute.gemm.declaration import GemmDeclaration
+from fused_act.backends.cute.gemm.epilogue import Epilogue
+from fused_act.backends.cute.gemm.kinds import WarpTile
 from fused_act.backends.cute.gemm.mainloop import Mainloop
 from fused_act.backends.cute.gemm.pipeline import KernelSegment, Pipeline
 from fused_act.backends.cute.gemm.scheduler import (
@@ -29,55 +30,52 @@ from fused_act.backends.cute.gemm.tiles import WARPS
 # A consumer's and the producer's registers, by the consumers' number and whether there are groups.
 _REGISTERS = {(2, False): (240, 24), (2, True): (232, 40), (3, False): (160, 24)}
 _BARRIERS_BYTES = 1024
+_MAX_STORE_SLOTS = 4
 
 
-@dataclass(frozen=True)
 class GemmKernel:
     """``epilogue(Σ a @ b.T)`` over the segments, with gate's and up's accumulators side by side."""
 
-    tile: GemmTile
-    segments: tuple[KernelSegment, ...]
-    epilogue: Epilogue
-    address_names: tuple[str, ...]
-    integer_names: tuple[str, ...]
+    def __init__(self, declared: GemmDeclaration) -> None:
+        self._declared, self.tile = declared, declared.tile
+        self.segments = tuple(KernelSegment(*each, self.tile) for each in declared.segments)
+        self.grouping = self.segments[0].a.grouping  # whether groups divide A's rows or its columns
+        self.stage_bytes = (self.tile.m + self.tile.n) * tiles.TILE_K * tma.ELEMENT_BYTES
+        # Groups make short K loops, so memory that no stage can use goes to their stores.
+        most = _MAX_STORE_SLOTS if self.grouping else 1
+        epilogues = [Epilogue(declared, slots) for slots in range(most, 0, -1)]
+        self.epilogue = max(epilogues, key=self._stages_beside)
+        self.stages = self._stages_beside(self.epilogue)
 
-    @property
-    def grouping(self) -> Any:
-        """Whether groups divide A's rows or its columns."""
-        return self.segments[0].a.grouping
+    def _other_bytes(self, epilogue: Epilogue) -> int:
+        return self.tile.consumers * WARPS * epilogue.staging_bytes + _BARRIERS_BYTES
 
-    @property
-    def stage_bytes(self) -> int:
-        return (self.tile.m + self.tile.n) * tiles.TILE_K * tma.ELEMENT_BYTES
-
-    @property
-    def _other_bytes(self) -> int:
-        return self.tile.consumers * WARPS * self.epilogue.staging_bytes + _BARRIERS_BYTES
-
-    @property
-    def stages(self) -> int:
-        return (HOPPER.shared_bytes - self._other_bytes) // self.stage_bytes
+    def _stages_beside(self, epilogue: Epilogue) -> int:
+        return (HOPPER.shared_bytes - self._other_bytes(epilogue)) // self.stage_bytes
 
     def launch(self, addresses: Any, integers: Any, scalars: Any, stream: Any) -> None:
-        named = dict(zip(self.integer_names, integers))
-        arguments = NamedArguments(dict(zip(self.address_names, addresses)), named)
+        named = dict(zip(self._declared.integer_names, integers))
+        arguments = NamedArguments(dict(zip(self._declared.address_names, addresses)), named)
         m, n = Int32(named["m"]), Int32(named["n"])
         ks = tuple(Int32(named[f"k{i}"]) for i in range(len(self.segments)))
-        b_rows = 2 * n if self.epilogue.interleaved else n
+        b_rows = 2 * n if self.epilogue.chunks.interleaved else n
         maps = [
             loader.bind(segment, arguments, m, b_rows, k) for segment, k in zip(self.segments, ks)
         ]
         tensors = self.epilogue.bind(arguments, m, n)
-        fields = [name for name in ("tiles", "tile_bounds", "bounds") if name in self.address_names]
+        fields = [
+            name for name in ("tiles", "tile_bounds", "bounds") if name in arguments.addresses
+        ]
         routing = [*map(arguments.indices, fields), Int32(named["groups"])] if fields else []
         kind = {None: "gemm", "rows": "grouped_gemm", "columns": "weight_gradient"}[self.grouping]
-        dsl.name_in_profiles(GemmKernel._kernel, f"{self.epilogue.arithmetic.math.name}_{kind}")
-        shape = GemmShape(m, n, ks, Int32(named["band"]))
+        name = f"{self._declared.arithmetic.math.name}_{kind}"
+        compilation.name_in_profiles(GemmKernel._kernel, name)
+        shape = GemmShape(m, n, ks, Int32(named["raster_group"]))
         self._kernel(maps, tensors, shape, scalars, routing).launch(
-            grid=[Int32(named["blocks"])],
+            grid=[Int32(named["ctas"])],
             block=[32 * WARPS * (self.tile.consumers + 1)],
             cluster=[self.tile.cluster, 1, 1],
-            smem=self.stages * self.stage_bytes + self._other_bytes,
+            smem=self.stages * self.stage_bytes + self._other_bytes(self.epilogue),
             min_blocks_per_mp=1,
             use_pdl=True,
             stream=stream,
@@ -85,10 +83,10 @@ class GemmKernel:
 
     @cute.kernel
     def _kernel(self, maps: Any, tensors: Any, shape: Any, scalars: Any, routing: Any) -> None:
-        _ThreadBlock(self, maps, tensors, shape, scalars, routing).run()
+        _Cta(self, maps, tensors, shape, scalars, routing).run()
 
 
-class _ThreadBlock:
+class _Cta:
     """The device's code."""
 
     def __init__(
@@ -142,7 +140,7 @@ class _ThreadBlock:
     def _schedule(self) -> None:
         """Each role does this for itself, or it would have to fit the producer's registers."""
         gemm, routing = self._gemm, self._routing
-        sizes = gemm.tile, gemm.epilogue.tile_n, self._shape
+        sizes = gemm.tile, gemm.epilogue.chunks.tile_n, self._shape
         if gemm.grouping is None:
             self._scheduler = TileScheduler(*sizes)
         elif gemm.grouping == "rows":
@@ -159,19 +157,19 @@ class _ThreadBlock:
 
     def _epilogue_barriers(self, warp: Any) -> Any:
         """The address of a warp's barriers. They follow the pipeline's, which has two a stage."""
-        index = 2 * self._pipeline.stages + warp * self._epilogue.load_slots
+        index = 2 * self._pipeline.stages + warp * self._epilogue.barriers
         return self._pipeline.barriers + index * tma.BARRIER_BYTES
 
     def _initialise_barriers(self) -> None:
         self._pipeline.initialise()
-        for slot in range(self._consumer_warps * self._epilogue.load_slots):
+        for slot in range(self._consumer_warps * self._epilogue.barriers):
             cute.arch.mbarrier_init(tma.barrier_at(self._epilogue_barriers(0), slot), 1)
 
     @cute.jit
     def _produce(self) -> None:
         # The phase is such that the first pass finds every stage empty.
         stage, phase = self._load(Int32(0), Int32(1))
-        # The block must outlive its neighbour's last signals to it.
+        # The CTA must outlive its neighbour's last signals to it.
         for _ in cutlass.range(self._pipeline.stages, unroll=1):
             cute.arch.mbarrier_wait(self._pipeline.empty(stage), phase)
             stage, phase = self._pipeline.advance(stage, phase)
@@ -197,10 +195,9 @@ class _ThreadBlock:
         row, column, group, _ = place
         if self._gemm.grouping == "rows":
             shape = shape._replace(m=group.size)
+        tensors = self._tensors if group is None else self._epilogue.part_of(self._tensors, group)
         tile = WarpTile(
-            self._epilogue,
-            self._tensors if group is None else self._epilogue.part_of(self._tensors, group),
-            self._scalars,
+            self._epilogue.chunks,
             shape,
             self._staging + self._warp * self._epilogue.staging_bytes,
             self._epilogue_barriers(self._warp),
@@ -208,10 +205,10 @@ class _ThreadBlock:
             (row * self._tile.sharers + self._share, column),
             finished,
         )
-        tile.start()
+        self._epilogue.start(tile, tensors, self._scalars)
         accumulators = self._mainloop.make_accumulators()
         self._multiply_in_turn(accumulators, number, self._scheduler.steps_of(place), position)
-        tile.finish(accumulators)
+        self._epilogue.finish(accumulators)
 
     @cute.jit
     def _multiply_in_turn(self, accumulators: Any, number: Any, steps: Any, position: Any) -> None:

@@ -5,8 +5,9 @@ from typing import Any, NamedTuple
 import cutlass
 from cutlass import Int32, cute
 
-from fused_act.backends.cute.gemm import tma
-from fused_act.backends.cute.gemm.arguments import GemmShape, KernelOperand, NamedArguments
+from fused_act.backends.cute.gemm import groups, tma
+from fused_act.backends.cute.gemm.arguments import GemmShape, NamedArguments
+from fused_act.backends.cute.gemm.declaration import KernelOperand
 from fused_act.backends.cute.gemm.gather import HELD_ROWS, LINE, Gather, GatheredMatrix
 from fused_act.backends.cute.gemm.pipeline import KernelSegment, Pipeline
 from fused_act.backends.cute.gemm.scheduler import TilePlace, TileScheduler
@@ -54,7 +55,7 @@ class TmaLoader:
 
     @cute.jit
     def run(self, stage: Any, phase: Any) -> Any:
-        """Loads all of the block's tiles. Returns the next stage and phase."""
+        """Loads all of the CTA's tiles. Returns the next stage and phase."""
         scheduler = self._scheduler
         for number in cutlass.range(scheduler.first, scheduler.end, scheduler.stride, unroll=1):
             stage, phase = self._load_tile(number, stage, phase)
@@ -63,7 +64,7 @@ class TmaLoader:
     def _load_tile(self, number: Any, stage: Any, phase: Any) -> tuple[Any, Any]:
         place = self._scheduler.locate(number)
         if place.group is None:
-            # A block past M still loads B for its cluster. Its A may be any, and real rows arrive
+            # A CTA past M still loads B for its cluster. Its A may be any, and real rows arrive
             # sooner than zeros.
             last = (self._shape.m - 1) // self._segments[0].tile.m
             place = place._replace(m=cutlass.min(place.m, last))
@@ -77,7 +78,12 @@ class TmaLoader:
         self._shares, self._copies = (
             place.shares,
             [
-                _Copy(box, operand.part_of(source, place.group), place[j > 0], offset)
+                _Copy(
+                    box,
+                    groups.part_of_map(operand.grouping, source, place.group),
+                    place[j > 0],
+                    offset,
+                )
                 for j, ((operand, box, offset), source) in enumerate(
                     zip(segment.boxes, self._maps[i])
                 )

@@ -6,7 +6,7 @@ import cutlass
 from cutlass import Float32, cute
 from cutlass.cute.nvgpu import OperandMajorMode, warpgroup
 
-from fused_act.backends.cute import dsl
+from fused_act.backends.cute.compilation import DTYPES
 from fused_act.backends.cute.gemm.fragments import MMA_M
 from fused_act.backends.cute.gemm.pipeline import KernelSegment, Pipeline
 
@@ -77,7 +77,7 @@ class Mainloop:
 
 def _mma(segment: KernelSegment) -> Any:
     operation = warpgroup.MmaF16BF16Op(
-        dsl.DTYPES[segment.a.dtype],
+        DTYPES[segment.a.dtype],
         Float32,
         (MMA_M, segment.tile.n, _MMA_K),
         warpgroup.OperandSource.SMEM,

@@ -8,7 +8,7 @@ from cutlass import Int32, cute
 
 from fused_act.backends.architectures import GemmTile
 from fused_act.backends.cute.gemm import tma
-from fused_act.backends.cute.gemm.arguments import KernelOperand
+from fused_act.backends.cute.gemm.declaration import KernelOperand
 from fused_act.backends.cute.gemm.tiles import TILE_K, WARPS
 
 
@@ -17,8 +17,8 @@ class KernelSegment(NamedTuple):
 
     a: KernelOperand  # (M, K)
     b: tuple[KernelOperand, ...]  # each (N, K): one, or the gate's and the up's
+    depth: int  # of a step, beyond which its boxes are known to hold zeros
     tile: GemmTile
-    depth: int = TILE_K  # of a step, beyond which its boxes are known to hold zeros
 
     @property
     def a_box(self) -> tma.Box:
@@ -50,7 +50,7 @@ class Pipeline:
     stages: int
     stage_bytes: int
     cluster: int
-    sharers: int  # the consumers in a block that read each stage
+    sharers: int  # the consumers in a CTA that read each stage
     fillers: int  # the arrivals that fill a stage: TMA's, and one for each thread that gathers
     start: Any  # addresses in shared memory
     barriers: Any
@@ -75,7 +75,7 @@ class Pipeline:
 
     @cute.jit
     def release(self, stage: Any) -> None:
-        """Every block of the cluster writes to this stage, so each is told."""
+        """Every CTA of the cluster writes to this stage, so each is told."""
         lane = cute.arch.lane_idx()
         if lane < self.cluster:
             cute.arch.mbarrier_arrive(self.empty(stage), lane)

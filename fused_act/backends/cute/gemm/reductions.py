@@ -1,4 +1,4 @@
-"""A warp's sums of a result over its rows or its columns, in an order that never varies.
+"""A warp's partial sums of a result over its rows or its columns, in an order that never varies.
 
 Elements past the matrix's edge are skipped and not multiplied by zero, since they may be NaN.
 """
@@ -6,58 +6,80 @@ Elements past the matrix's edge are skipped and not multiplied by zero, since th
 from typing import Any
 
 import cutlass
-from cutlass import Float32, cute
+from cutlass import Float32, Int64, cute
 
 from fused_act.backends.cute.arithmetic import Lanes
-from fused_act.backends.cute.gemm import fragments
-from fused_act.backends.cute.gemm.tma import Box
+from fused_act.backends.cute.gemm import fragments, groups
+from fused_act.backends.cute.gemm.arguments import NamedArguments
+from fused_act.backends.cute.gemm.declaration import KernelOperand
+from fused_act.backends.cute.gemm.kinds import Chunk, OperandKind
+from fused_act.backends.cute.gemm.tiles import WARPS
 
 
-class ColumnSums:
-    """Sums the chunks of one strip, which have the same columns."""
+class ColumnReductions(OperandKind):
+    """A row of partials for each warp along M. It sums a strip's chunks, which share columns."""
 
-    def __init__(self, chunk: Box) -> None:
-        self._chunk = chunk
-        self._sums = [Float32(0)] * (chunk.columns // 4)
+    def _height(self, m: Any) -> Any:
+        return WARPS * ((m - 1) // self.chunks.tile_m + 1)
 
-    def add(self, lanes: Lanes, rows_left: Any) -> None:
-        """``rows_left`` counts from the chunk's first row to the end of the matrix."""
-        own = cute.arch.lane_idx() // 4
-        for word, (row, column) in enumerate(fragments.corners(self._chunk)):
-            for i in range(2):
-                total = self._sums[column // 4 + i]
-                total = _chosen(own + row < rows_left, total + lanes[2 * word + i], total)
-                self._sums[column // 4 + i] = total
+    def bind(self, operand: KernelOperand, arguments: NamedArguments, m: Any, n: Any) -> Any:
+        return arguments.partials(operand, self._height(m), n, arguments.integers[operand.name])
 
-    def write(self, partials: Any, row: Any, first_column: Any) -> None:
-        lane = cute.arch.lane_idx()
-        column = first_column + lane // 8 * 8 + lane % 4 * 2 + lane // 4 % 2
-        for i in range(0, len(self._sums), 8):
-            (total,) = _scattered(self._sums[i : i + 8], (4, 8, 16))
-            _write_inside(partials, row, column + 4 * i, total)
+    def part_of(self, operand: KernelOperand, tensor: Any, group: groups.Group) -> Any:
+        shape = self._height(group.size), tensor.shape[1]
+        return groups.moved(tensor, (WARPS * group.first_tile, 0), shape)
+
+    def start_strip(self, column: Any) -> None:
+        self._sums = [[Float32(0)] * (self.chunks.box.columns // 4) for _ in self.operands]
+
+    def take(self, chunk: Chunk, results: list[Lanes]) -> None:
+        rows_left = self.tile.shape.m - self.tile.first_row(chunk.down)
+        for sums, operand in zip(self._sums, self.operands):
+            lanes, own = results[operand.results[0]], cute.arch.lane_idx() // 4
+            for word, (row, column) in enumerate(fragments.corners(self.chunks.box)):
+                for i, at in enumerate((column // 4, column // 4 + 1)):
+                    inside = own + row < rows_left
+                    sums[at] = _chosen(inside, sums[at] + lanes[2 * word + i], sums[at])
+
+    def finish_strip(self, column: Any) -> None:
+        for sums, partials in zip(self._sums, self.tensors):
+            row, lane = self.tile.place[0] * WARPS + self.tile.warp, cute.arch.lane_idx()
+            own = column + lane // 8 * 8 + lane % 4 * 2 + lane // 4 % 2
+            for i in range(0, len(sums), 8):
+                _write_inside(partials, row, own + 4 * i, *_scattered(sums[i : i + 8], (4, 8, 16)))
 
 
-class RowSums:
-    """Sums all strips of a tile. A thread has one of every 8 rows of its warp."""
+class RowReductions(OperandKind):
+    """A row of partials for each tile along N. A thread has one of every 8 rows of its warp."""
 
-    def __init__(self, chunk: Box, tile_m: int) -> None:
-        self._chunk = chunk
-        self._sums = cute.make_rmem_tensor(2 * tile_m // fragments.MMA_M, Float32)
-        self._sums.fill(0.0)
+    def bind(self, operand: KernelOperand, arguments: NamedArguments, m: Any, n: Any) -> Any:
+        return arguments.partials(operand, (n - 1) // self.chunks.tile_n + 1, m, Int64(m))
 
-    def add(self, lanes: Lanes, first_row: int, columns_left: Any) -> None:
-        """``first_row`` counts the warp's own rows. N is a multiple of 8."""
-        for word, (row, column) in enumerate(fragments.corners(self._chunk)):
-            total = self._sums[(first_row + row) // 8]
-            more = total + (lanes[2 * word] + lanes[2 * word + 1])
-            self._sums[(first_row + row) // 8] = _chosen(column < columns_left, more, total)
+    def part_of(self, operand: KernelOperand, tensor: Any, group: groups.Group) -> Any:
+        return groups.moved(tensor, (0, group.start), (tensor.shape[0], group.size))
 
-    def write(self, partials: Any, row: Any, first_column: Any) -> None:
-        """The warp's first row is at ``first_column`` of the partial sums."""
-        lane = cute.arch.lane_idx()
-        (total,) = _scattered(fragments.items(self._sums), (1, 2))
-        column = first_column + lane // 4 + lane % 2 * 8 + lane // 2 % 2 * fragments.MMA_M
-        _write_inside(partials, row, column, total)
+    def before_rounding(self, accumulators: Any) -> None:
+        rows = 2 * self.chunks.tile_m // fragments.MMA_M
+        self._sums = [cute.make_rmem_tensor(rows, Float32) for _ in self.operands]
+        for sums in self._sums:
+            sums.fill(0.0)
+
+    def take(self, chunk: Chunk, results: list[Lanes]) -> None:
+        """N is a multiple of 8."""
+        box, columns_left = self.chunks.box, self.tile.shape.n - chunk.column
+        for sums, operand in zip(self._sums, self.operands):
+            lanes = results[operand.results[0]]
+            for word, (row, column) in enumerate(fragments.corners(box)):
+                total = sums[at := (chunk.down * box.rows + row) // 8]
+                more = total + (lanes[2 * word] + lanes[2 * word + 1])
+                sums[at] = _chosen(column < columns_left, more, total)
+
+    def finish_tile(self) -> None:
+        for sums, partials in zip(self._sums, self.tensors):
+            first, lane = self.tile.first_row(0), cute.arch.lane_idx()
+            (total,) = _scattered(fragments.items(sums), (1, 2))
+            own = first + lane // 4 + lane % 2 * 8 + lane // 2 % 2 * fragments.MMA_M
+            _write_inside(partials, self.tile.place[1], own, total)
 
 
 def _scattered(values: Lanes, distances: tuple[int, ...]) -> Lanes:

@@ -1,4 +1,4 @@
-"""Which tiles of the output a block computes, and in what order."""
+"""Which tiles of the output a CTA computes, and in what order."""
 
 from typing import Any, NamedTuple
 
@@ -17,14 +17,14 @@ class TilePlace(NamedTuple):
     m: Any  # in tiles, and within any group
     n: Any
     group: Any = None
-    shares: Any = True  # whether the cluster's other block has the same tile of the multicast side
+    shares: Any = True  # whether the cluster's other CTA has the same tile of the multicast side
 
 
 class TileScheduler:
     """Numbers the tiles of one (M, N) output. A cluster has ``range(first, end, stride)``."""
 
     def __init__(self, tile: GemmTile, tile_n: int, shape: GemmShape) -> None:
-        self._tile, self._band = tile, Uint32(shape.band)
+        self._tile, self._raster_group = tile, Uint32(shape.raster_group)
         self._m_tiles = _ceil_div(shape.m, tile.m * tile.cluster)
         self._n_tiles = _ceil_div(shape.n, tile_n)
         self._steps = [Int32(_ceil_div(k, TILE_K)) for k in shape.k]
@@ -37,21 +37,23 @@ class TileScheduler:
         return self._steps
 
     def steps_from(self, number: Any, tiles: Any) -> Any:
-        """The steps of that many of the block's tiles, which is at most one for each consumer."""
+        """The steps of that many of the CTA's tiles, which is at most one for each consumer."""
         return tiles * sum(self._steps)
 
     def locate(self, number: Any) -> TilePlace:
-        """Numbers run down a band first, to share loads in L2."""
-        down, _, _, across = _in_bands(Uint32(number), self._band, self._m_tiles, self._n_tiles)
+        """Numbers run down a raster group first, to share loads in L2."""
+        down, _, _, across = _rasterised(
+            Uint32(number), self._raster_group, self._m_tiles, self._n_tiles
+        )
         m = Int32(down) * self._tile.cluster + cute.arch.block_idx_in_cluster()
         return TilePlace(_uniform(m), _uniform(Int32(across)))
 
 
 class _PairScheduler(TileScheduler):
-    """Numbers each block's tiles, and a cluster has two that follow each other.
+    """Numbers each CTA's tiles, and a cluster has two that follow each other.
 
     So no group is padded to whole clusters. Where the two are not neighbours, as at the foot of a
-    band of odd height, each block loads for itself. An odd last tile is computed by both.
+    raster group of odd height, each CTA loads for itself. An odd last tile is computed by both.
     """
 
     def __init__(self, tile: GemmTile, tile_n: int, shape: GemmShape) -> None:
@@ -63,7 +65,7 @@ class _PairScheduler(TileScheduler):
 
 
 class RowGroupScheduler(_PairScheduler):
-    """For groups along M. The routing's table gives each tile its band."""
+    """For groups along M. The routing's table gives each tile its raster group."""
 
     def __init__(self, tile: GemmTile, tile_n: int, shape: GemmShape, routing: Any) -> None:
         super().__init__(tile, tile_n, shape)
@@ -112,15 +114,15 @@ class DepthGroupScheduler(_PairScheduler):
         group, tiles = self._group(number), (self._m_tiles, self._n_tiles)[:: self._order]
         within = Uint32(number) - Uint32(group.expert) * self._padded
         own = cutlass.min(within, self._count - 1)
-        down, row, height, across = _in_bands(own, self._band, *tiles)
+        down, row, height, across = _rasterised(own, self._raster_group, *tiles)
         m, n = (_uniform(Int32(down)), _uniform(Int32(across)))[:: self._order]
         return TilePlace(m, n, group, self._shares(row, height, within >= self._count))
 
 
-def _in_bands(number: Any, band: Any, rows: Any, columns: Any) -> tuple[Any, Any, Any, Any]:
-    """Returns a tile's row, its row within its band, that band's height, and its column."""
-    top = number // (band * columns) * band
-    height, within = cutlass.min(band, rows - top), number - top * columns
+def _rasterised(number: Any, most: Any, rows: Any, columns: Any) -> tuple[Any, Any, Any, Any]:
+    """Returns a tile's row, its row in its raster group, that group's height, and its column."""
+    top = number // (most * columns) * most
+    height, within = cutlass.min(most, rows - top), number - top * columns
     return top + within % height, within % height, height, within // height
 
 

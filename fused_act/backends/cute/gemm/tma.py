@@ -7,7 +7,7 @@ import torch
 from cutlass import Int16, Int32, cute
 from cutlass.cute.nvgpu import cpasync, warpgroup
 
-from fused_act.backends.cute.dsl import DTYPES
+from fused_act.backends.cute.compilation import DTYPES
 
 ELEMENT_BYTES = 2
 BARRIER_BYTES = 8
@@ -22,7 +22,7 @@ class Box(NamedTuple):
     rows: int
     columns: int
     transposed: bool = False  # dense along its rows, not its columns
-    cluster: int = 1  # the blocks that need it. Each fetches a share, and delivers it to all.
+    cluster: int = 1  # the CTAs that need it. Each fetches a share, and delivers it to all.
 
     @property
     def bytes(self) -> int:
@@ -63,7 +63,7 @@ class Box(NamedTuple):
     def load(
         self, tensor_map: Any, index: Any, address: Any, barrier: Any, alone: bool = False
     ) -> None:
-        """A block that is ``alone`` in needing the box fetches every share, and keeps it."""
+        """A CTA that is ``alone`` in needing the box fetches every share, and keeps it."""
         own = cute.arch.block_idx_in_cluster() if self.cluster > 1 else 0
         mask = Int32(1) << own if alone else (1 << self.cluster) - 1
         receivers = {"mcast_mask": Int16(mask)} if self.cluster > 1 else {}
@@ -75,7 +75,7 @@ class Box(NamedTuple):
         cute.copy(tensor_map[0], *self._partition(tensor_map, index, address, 0))
 
     def _partition(self, tensor_map: Any, index: Any, address: Any, share: Any) -> Any:
-        """One block's share of the box, in shared and in global memory."""
+        """One CTA's share of the box, in shared and in global memory."""
         atom, coordinates = tensor_map
         return cpasync.tma_partition(
             atom,
