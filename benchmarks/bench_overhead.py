@@ -7,6 +7,7 @@ import os
 import statistics
 import subprocess
 import sys
+import time
 from argparse import Namespace
 from typing import Any
 
@@ -38,6 +39,11 @@ torch.ops.fused_act.swiglu(x, x)
 torch.cuda.synchronize()
 called = time.perf_counter() - start
 print(json.dumps({"`import fused_act` after torch": imported, "first call": called}))
+"""
+_FIRST_STEP = """
+import json
+from benchmarks.bench_overhead import first_step
+print(json.dumps(first_step({!r})))
 """
 
 
@@ -74,6 +80,30 @@ def calls() -> dict[str, Times]:
     return _time_calls(ours | {name: peers[name] for name in ("eager", "torch.compile", "Liger")})
 
 
+def first_step(form: str) -> float:
+    """Seconds over the second step. PyTorch's own step has started CUDA, cuBLAS and autograd."""
+    tokens, experts = 4 if form == "decode" else 4096, (8,) * (form == "experts")
+    shapes = (tokens, 1024), (*experts, 6144, 1024), (*experts, 1024, 3072)
+    x, w_in, w_out = (randn(*shape).requires_grad_(form != "decode") for shape in shapes)
+    routing = torch.randint(8, (tokens, 2), device=x.device), randn(tokens, 2)
+
+    def seconds(forward: Function) -> float:
+        torch.cuda.synchronize()
+        start = time.perf_counter()
+        if (y := forward()).requires_grad:
+            y.backward(x.detach())
+        torch.cuda.synchronize()
+        return time.perf_counter() - start
+
+    def fused() -> Tensor:
+        if experts:
+            return fa.moe(x, *routing, w_in, w_out, activation="swiglu")
+        return fa.mlp(x, w_in, w_out, activation="swiglu")
+
+    seconds(lambda: (x @ w_in.mT)[..., :3072].matmul(w_out.mT).view(-1, tokens, 1024).sum(0))
+    return seconds(fused) - seconds(fused)
+
+
 def _in_new_process(program: str, way: str) -> Any:
     variables = {**os.environ, "FUSED_ACT_NATIVE": _WAYS[way]}
     return json.loads(subprocess.check_output([sys.executable, "-c", program], env=variables))
@@ -84,6 +114,15 @@ def _start_up(way: str) -> dict[str, float]:
     compileall.compile_dir(fa.__path__[0], quiet=1)  # as pip does
     runs = [_in_new_process(_START, way) for _ in range(3)]
     return {name: statistics.median(run[name] for run in runs) for name in runs[0]}
+
+
+def _first_steps(way: str) -> dict[str, float]:
+    """The first process of each warms the caches."""
+    times = {}
+    for form in ("dense", "decode", "experts"):
+        _, *warm = (_in_new_process(_FIRST_STEP.format(form), way) for _ in range(3))
+        times[f"first {form} step over the second"] = min(warm)
+    return times
 
 
 def _over_eager(times: Times) -> dict[str, str]:
@@ -104,7 +143,7 @@ def section(options: Namespace) -> list[str]:
         for way in _WAYS
         for kind, times in _in_new_process(_CALLS, way).items()
     }
-    start_up = {way: _start_up(way) for way in _WAYS}
+    start_up = {way: _start_up(way) | _first_steps(way) for way in _WAYS}
     small = {"swiglu": _time_calls(Region("swiglu", _SMALL).contenders())}
     large = {region.label: times for region, times in each(Region.measure, regions).items()}
     return [

@@ -10,6 +10,7 @@ import re
 import tempfile
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
 import torch
@@ -19,6 +20,7 @@ from triton.compiler import ASTSource
 
 from fused_act.backends import devices
 from fused_act.backends.launches import Grid, Launcher, NativeLaunch, Place, Step
+from fused_act.formula import cache
 
 POINTER_TYPES = {
     torch.bool: "*i8",
@@ -128,8 +130,24 @@ def leaves(argument: Any, path: tuple[int, ...] = ()) -> Iterator[tuple[tuple[in
         yield path, argument
 
 
+@functools.cache
+def _store_tritons_key() -> None:
+    """Every new process would hash Triton's 500 MB, which takes longer than all else in its start.
+
+    The hash stays the same, and is made again if any of Triton's files has changed.
+    """
+    if compute := getattr(triton.runtime.cache, "triton_key", None):
+        files = sorted(
+            f for kind in ("*.py", "*.so") for f in Path(triton.__file__).parent.rglob(kind)
+        )
+        stamps = [(path, (stat := path.stat()).st_size, stat.st_mtime_ns) for path in files]
+        key = cache.load_or_make(stamps, lambda: compute().encode()).decode()
+        triton.runtime.cache.triton_key = lambda: key
+
+
 def compile_kernel(arguments: tuple[Any, ...], build: Build, target: GPUTarget) -> Any:
     """``arguments`` are nested tuples of Constant and Dynamic. This needs no GPU."""
+    _store_tritons_key()
     types = _map(lambda leaf: leaf.type if isinstance(leaf, Dynamic) else "constexpr", arguments)
     constants, hints = {}, {}
     for path, leaf in leaves(arguments):
