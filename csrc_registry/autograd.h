@@ -15,7 +15,7 @@ struct Derivative {
   std::string backward_name;
   bool saves_output;
   py::object earlier_backward;  // takes a formula's number, and the backward op's arguments
-  const Table<Launch>& table;
+  const Table<Program>& table;
 
   variable_list run(int64_t formula, torch::jit::Stack& stack) const {
     if (formula != table.generation()) {  // the op was defined again after its forward
@@ -23,7 +23,7 @@ struct Derivative {
       return earlier_backward(formula, to_python(stack)).cast<variable_list>();
     }
     // From the top of the dispatcher, so that modes, the profiler and a second derivative see it.
-    c10::Dispatcher::singleton().findSchemaOrThrow(backward_name.c_str(), "").callBoxed(stack);
+    find_op(backward_name).callBoxed(stack);
     return stack[0].toTensorVector();
   }
 };

@@ -140,6 +140,8 @@ struct Bytes {
     add(option.isNone() || option.isTensor() ? 'N' : 'V');
     if (option.isDouble()) {
       add(option.toDouble());
+    } else if (option.isInt()) {
+      add(option.toInt());
     } else if (option.isBool()) {
       add(option.toBool());
     } else if (option.isString()) {

@@ -5,7 +5,7 @@
 #include <ATen/PythonTorchFunctionTLS.h>
 #include <torch/csrc/autograd/python_variable.h>
 
-#include "gemm.h"
+#include "boxed.h"
 
 namespace fused_act {
 
@@ -38,11 +38,9 @@ inline py::object plain_function(const std::string& name) {
   };
   static PyMethodDef method{"plain_function", PyCFunction((void (*)())call), METH_FASTCALL};
 
-  auto* plain = new PlainCall{find_op(name), {}};
+  const auto op = find_op(name);
+  auto* plain = new PlainCall{op, read_arguments(op, {})};
   const py::capsule owner(plain, [](void* held) { delete static_cast<PlainCall*>(held); });
-  for (const auto& argument : plain->op.schema().arguments()) {
-    plain->defaults.push_back(argument.default_value().value_or(c10::IValue()));
-  }
   return py::reinterpret_steal<py::object>(PyCFunction_New(&method, owner.ptr()));
 }
 

@@ -1,12 +1,11 @@
-// Takes Python out of a repeated call of any pointwise or GEMM op, and of experts on a few tokens.
-// It knows no formula.
+// Takes Python out of a repeated call of our ops. It runs the programs and records the graphs that
+// Python describes, and so knows no formula and no MLP.
 
 #include <torch/library.h>
 
 #include "autograd.h"
-#include "experts.h"
+#include "patched_module.h"
 #include "plain_call.h"
-#include "whole_mlp.h"
 
 namespace fused_act {
 namespace {
@@ -30,25 +29,19 @@ void register_kernels(torch::Library& library, const std::string& name, const Ma
 struct Attached {
   Served served;
   py::object make_entry;
-  Table<Launch> table;
+  Table<Program> table;
   std::optional<Derivative> derivative;
   std::optional<torch::Library> library;
 };
 
-Attached* new_attached(const std::string& name, py::object make_entry, size_t capacity,
-                       size_t learnable, const AmbientBackend& ambient) {
-  const auto op = find_op(name);
-  auto* self = new Attached{
-      {op, {op.schema(), learnable}, ambient}, std::move(make_entry), Table<Launch>(capacity)};
-  self->library.emplace(torch::Library::IMPL, name.substr(0, name.find(':')), std::nullopt,
-                        __FILE__, __LINE__);
-  return self;
-}
-
 Attached* attach(const std::string& name, py::object make_entry,
                  std::optional<std::tuple<std::string, bool, py::object>> derivative,
                  size_t capacity, size_t learnable, const AmbientBackend& ambient) {
-  auto* self = new_attached(name, std::move(make_entry), capacity, learnable, ambient);
+  const auto op = find_op(name);
+  auto* self = new Attached{
+      {op, {op.schema(), learnable}, ambient}, std::move(make_entry), Table<Program>(capacity)};
+  self->library.emplace(torch::Library::IMPL, name.substr(0, name.find(':')), std::nullopt,
+                        __FILE__, __LINE__);
   const Derivative* own = nullptr;
   if (derivative) {
     const auto& [backward_name, saves_output, earlier] = *derivative;
@@ -62,31 +55,22 @@ Attached* attach(const std::string& name, py::object make_entry,
   return self;
 }
 
-Attached* attach_experts(const std::string& name, py::object make_entry, size_t capacity,
-                         int64_t max_tokens, const AmbientBackend& ambient) {
-  auto* self = new_attached(name, std::move(make_entry), capacity, /*learnable=*/0, ambient);
-  register_kernels(*self->library, name, [&](auto key, bool for_autograd) {
-    return std::make_unique<ExpertsKernel>(self->served, key, for_autograd, max_tokens, self->table,
-                                           self->make_entry);
+void attach_bucketed(const std::string& name, py::object make_entry,
+                     std::vector<int64_t> least_ranks, BucketWidths widths, size_t capacity,
+                     const AmbientBackend& ambient) {
+  const auto handle = find_op(name);
+  auto* op = bucketed_ops[name] =
+      new BucketedOp({handle, {handle.schema(), /*learnable=*/0}, ambient}, std::move(make_entry),
+                     std::move(least_ranks), std::move(widths), capacity);
+  auto* library = new torch::Library(torch::Library::IMPL, "fused_act", {}, __FILE__, __LINE__);
+  register_kernels(*library, name, [&](auto key, bool for_autograd) {
+    return std::make_unique<BucketedKernel>(*op, key, for_autograd);
   });
-  return self;
 }
 
-// `ops` has each kind's name, and the positions of its schema's tensors among its operands.
-void attach_gemms(const std::vector<std::pair<std::string, std::vector<size_t>>>& ops,
-                  py::object make_entry, py::object describe_activation, py::object check_formula,
-                  size_t capacity, bool saves_owner, const AmbientBackend& ambient) {
-  gemms = new Gemms(make_entry, describe_activation, check_formula, capacity, ambient);
-  python_saves_owner = saves_owner;
-  auto* library = new torch::Library(torch::Library::IMPL, "fused_act", {}, __FILE__, __LINE__);
-  for (const auto& each : ops) {
-    const auto kind = static_cast<GemmKind>(gemms->ops.size());
-    const auto& op = gemms->ops.emplace_back(find_op(each.first));
-    const auto* served = new Served{op, {op.schema(), /*learnable=*/0}, ambient};
-    register_kernels(*library, each.first, [&](auto key, bool for_autograd) {
-      return std::make_unique<GemmKernel>(*served, key, for_autograd, kind, each.second);
-    });
-  }
+void forget_bucketed() {
+  ++redefinitions;
+  for (const auto& [name, op] : bucketed_ops) op->forget();
 }
 
 }  // namespace
@@ -102,13 +86,11 @@ PYBIND11_MODULE(TORCH_EXTENSION_NAME, module) {
       .def("detach", [](Attached& self) { self.library.reset(); });
   module.def("attach", &attach, "name"_a, "make_entry"_a, "derivative"_a, "capacity"_a,
              "learnable"_a, "ambient"_a, py::return_value_policy::reference);
-  module.def("attach_experts", &attach_experts, "name"_a, "make_entry"_a, "capacity"_a,
-             "max_tokens"_a, "ambient"_a, py::return_value_policy::reference);
-  module.def("attach_gemms", &attach_gemms, "ops"_a, "make_entry"_a, "describe_activation"_a,
-             "check_formula"_a, "capacity"_a, "saves_owner"_a, "ambient"_a);
-  module.def("forget_gemms", [] { gemms->forget(); });
+  module.def("attach_bucketed", &attach_bucketed, "name"_a, "make_entry"_a, "least_ranks"_a,
+             "widths"_a, "capacity"_a, "ambient"_a);
+  module.def("forget_bucketed", &forget_bucketed);
+  module.def("eager_call", &EagerCall::make);
   module.def("eager_function", &eager_function);
   module.def("plain_function", &plain_function);
-  module.def("mlp_options", &mlp_options);
-  module.def("whole_mlp_function", &whole_mlp_function);
+  module.def("module_function", &module_function);
 }

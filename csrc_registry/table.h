@@ -28,16 +28,18 @@ class Table {
       const py::gil_scoped_acquire locked;
       if (std::optional<Entry> made = make()) entry = std::make_shared<Entry>(std::move(*made));
     }
-    lock.lock();
-    if (entries_.size() >= capacity_) entries_.clear();
+    Entries dropped;  // after the lock, since freeing a program may wait for the interpreter
+    const std::lock_guard again(mutex_);
+    if (entries_.size() >= capacity_) dropped.swap(entries_);
     if (generation == generation_) entries_.emplace(key.bytes, entry);
     return entry;
   }
 
   // For a new formula. A kernel of the old one that is still being compiled is not entered either.
   void forget() {
+    Entries dropped;
     const std::lock_guard lock(mutex_);
-    entries_.clear();
+    dropped.swap(entries_);
     ++generation_;
   }
 
@@ -45,9 +47,11 @@ class Table {
   int64_t generation() const { return generation_; }
 
  private:
+  using Entries = std::unordered_map<std::string, std::shared_ptr<const Entry>>;
+
   const size_t capacity_;
   std::mutex mutex_;
-  std::unordered_map<std::string, std::shared_ptr<const Entry>> entries_;
+  Entries entries_;
   std::atomic<int64_t> generation_ = 0;
 };
 
@@ -95,7 +99,7 @@ class Kernel : public c10::OperatorKernel {
 
 class PointwiseKernel final : public Kernel {
  public:
-  PointwiseKernel(const Served& served, c10::DispatchKey key, Table<Launch>& table,
+  PointwiseKernel(const Served& served, c10::DispatchKey key, Table<Program>& table,
                   const py::object& make_entry)
       : Kernel(served, key), table_(table), make_entry_(make_entry) {}
 
@@ -105,16 +109,17 @@ class PointwiseKernel final : public Kernel {
     if (call.tensors.empty() || !ambient_.settle(schema_, stack)) return false;
     const Rows rows(call);
     const Key key(call, rows, /*is_backward=*/returns_list_);
-    const auto launch = table_.find_or_make(key, [&]() -> std::optional<Launch> {
+    const auto program = table_.find_or_make(key, [&]() -> std::optional<Program> {
       const py::object entry = make_entry_(to_python(call.arguments), rows.dims);
       if (entry.is_none()) return std::nullopt;
-      return read_launch(entry, rows.count);
+      return read_program(entry);
     });
     // Python repeats a refused launch: it gives a new thread its CUDA context, and words any error.
-    return launch && finish(stack, launch->run(call.tensors, rows.dims));
+    const auto& first = call.tensors[0];
+    return program && finish(stack, program->run(call.tensors, first.device(), first.sizes().slice(0, rows.dims)));
   }
 
-  Table<Launch>& table_;
+  Table<Program>& table_;
   const py::object& make_entry_;
 };
 

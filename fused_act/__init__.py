@@ -16,7 +16,8 @@ from fused_act.functional import linear_act as linear_act
 from fused_act.functional import mlp as mlp
 from fused_act.functional import moe as moe
 from fused_act.ops.definition import define as define
-from fused_act.ops.lora.lora_call import LoRA as LoRA
+from fused_act.ops.mlp import released as _released  # noqa: F401
+from fused_act.ops.mlp.operands import LoRA as LoRA
 from fused_act.ops.names import Activation as Activation
 from fused_act.patching import Report as Report
 from fused_act.patching import patch as patch

@@ -10,13 +10,9 @@ from torch import Tensor
 from fused_act.backends.problems import pack, split
 from fused_act.internals import nn_modules
 from fused_act.ops.checkpoints import as_in_forward
-from fused_act.ops.checks import check_is_tensor, given, is_wrapper
-from fused_act.ops.experts.expert_call import ExpertOperands
-from fused_act.ops.experts.expert_ops import GROUPED_MLP, MOE, ExpertsForward
-from fused_act.ops.gemm.dispatch import run_fused, run_unfused
-from fused_act.ops.gemm.operands import MlpOperands
-from fused_act.ops.lora.entry import run_with_weights
-from fused_act.ops.lora.lora_call import Adapter, LoRA
+from fused_act.ops.checks import check_is_tensor, given
+from fused_act.ops.mlp import entry
+from fused_act.ops.mlp.operands import Adapter, ExpertChoice, LoRA, Mlp, Projection
 from fused_act.ops.names import DEFAULT_LAYOUT, Activation, keywords, resolve_with_layout
 from fused_act.ops.pointwise.signature import Layout
 from fused_act.ops.quantize import ACT_QUANT, QuantizeOperands
@@ -45,7 +41,7 @@ def linear_act(
         layout: How a packed weight or bias divides into gate and up.
         lora: A low-rank term. For a pair of weights it is a pair too, and either may be None.
     """
-    return _run("linear_act", x, weight, None, bias, None, activation, layout, False, lora, None)
+    return _run("linear_act", x, (weight, bias, lora), None, None, activation, layout, False)
 
 
 def mlp(
@@ -67,12 +63,8 @@ def mlp(
     the backward repeats the first GEMM. ``lora_in`` is ``linear_act``'s ``lora``, and ``lora_out``
     adds a low-rank term to the last projection.
     """
-    check_is_tensor("mlp", "w_out", w_out)
-    if b_out is not None:
-        check_is_tensor("mlp", "b_out", b_out)
-    return _run(
-        "mlp", x, w_in, w_out, b_in, b_out, activation, layout, recompute, lora_in, lora_out
-    )
+    first, last = (w_in, b_in, lora_in), (w_out, b_out, lora_out)
+    return _run("mlp", x, first, last, None, activation, layout, recompute)
 
 
 def moe(
@@ -105,8 +97,9 @@ def moe(
     """
     check_is_tensor("moe", "expert_ids", expert_ids)
     check_is_tensor("moe", "expert_weights", expert_weights)
-    weights, options = (w_in, w_out, b_in, b_out), (activation, layout, recompute)
-    return _run_experts(MOE, x, expert_ids, expert_weights, *weights, *options)
+    first, last = (w_in, b_in, None), (w_out, b_out, None)
+    routing = ExpertChoice(expert_ids, expert_weights, False)
+    return _run("moe", x, first, last, routing, activation, layout, recompute)
 
 
 def grouped_mlp(
@@ -133,8 +126,9 @@ def grouped_mlp(
     check_is_tensor("grouped_mlp", "offsets", offsets)
     if row_scale is not None:
         check_is_tensor("grouped_mlp", "row_scale", row_scale)
-    weights, options = (w_in, w_out, b_in, b_out), (activation, layout, recompute)
-    return _run_experts(GROUPED_MLP, x, offsets, row_scale, *weights, *options)
+    first, last = (w_in, b_in, None), (w_out, b_out, None)
+    routing = ExpertChoice(offsets, row_scale, True)
+    return _run("grouped_mlp", x, first, last, routing, activation, layout, recompute)
 
 
 def act_quant(
@@ -179,96 +173,66 @@ def act_quant(
 def _run(
     name: str,
     x: Tensor,
-    w_in: _Weight,
-    w_out: Tensor | None,
-    b_in: _Bias,
-    b_out: Tensor | None,
+    first: tuple[_Weight, _Bias, _LoRAs],
+    last: tuple[Tensor, Tensor | None, LoRA | None] | None,
+    routing: ExpertChoice[Tensor] | None,
     activation: Activation,
     layout: str,
     recompute: bool,
-    lora_in: _LoRAs,
-    lora_out: LoRA | None,
 ) -> Tensor:
+    w_in, b_in, lora_in = first
     packed = isinstance(w_in, Tensor) or isinstance(b_in, Tensor)
     bound, layout = resolve_with_layout(name, activation, layout, packed, stacklevel=3)
     check_is_tensor(name, "x", x)
-    weights, biases = _weights_and_biases(name, w_in, b_in, layout)
-    w_up, b_up = (weights[1], biases[1]) if len(weights) == 2 else (None, None)
-    operands = MlpOperands(x, weights[0], biases[0], w_up, b_up, w_out, b_out)
-    if bound is None and w_up is not None:
-        raise ValueError(f"{name}: a (gate, up) pair needs a gated activation, not None.")
-    watched = as_in_forward(nn_modules.linear_is_watched())
-    if lora_in is not None or lora_out is not None:
-        adapters = _adapters(name, lora_in, lora_out, len(weights))
-        if any(each is not None for each in adapters):
-            return run_with_weights(operands, adapters, bound, layout, recompute, watched)
-    if watched or bound is None:
-        return run_unfused(operands, bound, layout, recompute)
-    result: Tensor = run_fused(operands, bound, layout, recompute)
+    weights, biases = _weights_and_biases(name, w_in, b_in, layout, routing is not None)
+    adapters = _first_adapters(name, lora_in, len(weights))
+    mlp = Mlp(x, Projection(weights[0], biases[0], adapters[0]), None, None, routing)
+    if len(weights) == 2:
+        if bound is None:
+            raise ValueError(f"{name}: a (gate, up) pair needs a gated activation, not None.")
+        mlp.up = Projection(weights[1], biases[1], adapters[1])
+    if last is not None:
+        w_out, b_out, lora_out = last
+        check_is_tensor(name, "w_out", w_out)
+        if b_out is not None:
+            check_is_tensor(name, "b_out", b_out)
+        mlp.down = Projection(w_out, b_out, _adapter(name, lora_out))
+    if routing is None and as_in_forward(nn_modules.linear_is_watched()):
+        return entry.run_unfused(mlp, bound, layout, recompute)
+    result: Tensor = entry.run(mlp, bound, layout, recompute)
     return result
 
 
-def _adapters(name: str, first: _LoRAs, last: LoRA | None, weights: int) -> list[Adapter | None]:
-    """Returns the gate's or the only first one, the up's and the last one."""
-    is_pair = isinstance(first, (tuple, list)) and not isinstance(first, LoRA)
-    loras: list[Any] = [*first, last] if is_pair else [first, None, last]  # type: ignore[misc]
-    for lora in loras:
-        if lora is None:
-            continue
-        if not isinstance(lora, LoRA):
-            raise TypeError(f"{name}: a LoRA must be fa.LoRA(a, b), not {type(lora).__name__}.")
-        check_is_tensor(name, "a LoRA's a", lora.a)
-        check_is_tensor(name, "a LoRA's b", lora.b)
-        if not isinstance(lora.scale, (numbers.Real, torch.SymFloat, torch.SymInt)):
-            raise TypeError(
-                f"{name}: a LoRA's scale must be a number, not {type(lora.scale).__name__}. "
-                "Multiply its b by a tensor instead."
-            )
-    if len(loras) != 3 or (first is not None and is_pair != (weights == 2)):
+def _first_adapters(name: str, loras: _LoRAs, weights: int) -> Sequence[Adapter[Tensor] | None]:
+    if loras is None:
+        return None, None
+    is_pair = isinstance(loras, (tuple, list)) and not isinstance(loras, LoRA)
+    adapters = [_adapter(name, each) for each in (loras if is_pair else [loras])]
+    if len(adapters) != weights or is_pair != (weights == 2):
         raise ValueError(
             f"{name}: one first weight takes one LoRA, and a (gate, up) pair of weights takes a "
             "pair, of which either may be None."
         )
-    return [each if each is None else Adapter(each.a, each.b, float(each.scale)) for each in loras]
+    return adapters
 
 
-def _run_experts(
-    op: ExpertsForward,
-    x: Tensor,
-    routing: Tensor,
-    scale: Tensor | None,
-    w_in: _Weight,
-    w_out: Tensor,
-    b_in: _Bias,
-    b_out: Tensor | None,
-    activation: Activation,
-    layout: str,
-    recompute: bool,
-) -> Tensor:
-    name, packed = op.name, isinstance(w_in, Tensor) or isinstance(b_in, Tensor)
-    bound, layout = resolve_with_layout(name, activation, layout, packed, stacklevel=3)
-    check_is_tensor(name, "x", x)
-    check_is_tensor(name, "w_out", w_out)
-    if b_out is not None:
-        check_is_tensor(name, "b_out", b_out)
-    weights, biases = _weights_and_biases(name, w_in, b_in, layout, stacked=True)
-    w_up, b_up = (weights[1], biases[1]) if len(weights) == 2 else (None, None)
-    operands = ExpertOperands(x, routing, scale, weights[0], w_out, biases[0], b_out, w_up, b_up)
-    options = keywords(bound, layout)
-    options["activation"] = options["activation"] or "linear"
-    if _hides_its_memory(weights[0]) or _hides_its_memory(w_up) or _hides_its_memory(w_out):
-        return op.run_unfused(operands, options, recompute)
-    result: Tensor = op(operands, **options, recompute=recompute)
-    return result
-
-
-def _hides_its_memory(weight: Tensor | None) -> bool:
-    """A collective's pending result is a wrapper too, but turns into a plain tensor for any op."""
-    return is_wrapper(weight) and type(weight).__name__ != "AsyncCollectiveTensor"
+def _adapter(name: str, lora: object) -> Adapter[Tensor] | None:
+    if lora is None:
+        return None
+    if not isinstance(lora, LoRA):
+        raise TypeError(f"{name}: a LoRA must be fa.LoRA(a, b), not {type(lora).__name__}.")
+    check_is_tensor(name, "a LoRA's a", lora.a)
+    check_is_tensor(name, "a LoRA's b", lora.b)
+    if not isinstance(lora.scale, (numbers.Real, torch.SymFloat, torch.SymInt)):
+        raise TypeError(
+            f"{name}: a LoRA's scale must be a number, not {type(lora.scale).__name__}. "
+            "Multiply its b by a tensor instead."
+        )
+    return Adapter(lora.a, lora.b, float(lora.scale))
 
 
 def _weights_and_biases(
-    name: str, weight: _Weight, bias: _Bias, layout: str, stacked: bool = False
+    name: str, weight: _Weight, bias: _Bias, layout: str, stacked: bool
 ) -> tuple[list[Any], list[Any]]:
     """Returns one or two of each. If their forms differ, the bias is converted: it is small."""
     weights, biases = _one_or_two(name, "weight", weight), _one_or_two(name, "bias", bias)

@@ -8,6 +8,7 @@ import torch
 from fused_act.backends import cute, devices
 from fused_act.backends.cute.gemm import tiles
 from fused_act.backends.problems import Operand
+from fused_act.backends.program import runner_of
 
 BF16, FP16 = torch.bfloat16, torch.float16
 each_tile = pytest.mark.parametrize("tile", tiles.TILES, ids=str)
@@ -31,7 +32,7 @@ class NamedTensors:
 
     def launch(self, problem):
         (candidate,) = cute.candidates(problem)
-        run = candidate.prepare().bind(list(self._wholes), problem.pointwise.device)
+        run = runner_of(candidate.prepare(), list(self._wholes), problem.pointwise.device)
         run(list(self._wholes.values()))
 
 

@@ -9,9 +9,8 @@ import torch.nn.functional as F
 import fused_act as fa
 from fused_act.backends import select
 from fused_act.backends.problems import split
-from fused_act.ops.gemm.operands import MlpOperands
-from fused_act.ops.lora.entry import run_over_bases, run_with_weights
-from fused_act.ops.lora.lora_call import PLACES, Adapter
+from fused_act.ops.mlp import entry
+from fused_act.ops.mlp.operands import PLACES, Adapter, Mlp, Projection
 from fused_act.ops.names import resolve
 from tests import mlps
 from tests.environment import HAS_GPU
@@ -131,17 +130,16 @@ class Adapted:
             for p, scale in zip(PLACES, self.scales)
         ]
         x, bound = t["x"], resolve(self.activation(t))
+        gate, up, down = (
+            Projection(t["w" + suffix], t.get("b" + suffix), lora) if "w" + suffix in t else None
+            for suffix, lora in zip(("", "_up", "_out"), adapters)
+        )
+        mlp = Mlp(x, gate, up, down)
         if not self.opaque:
-            names = "w", "b", "w_up", "b_up", "w_out", "b_out"
-            operands = MlpOperands(x, *(t.get(name) for name in names))
-            return run_with_weights(operands, adapters, bound, self.layout, self.recompute)
-
-        def base(x, suffix="_out"):
-            return F.linear(x, t["w" + suffix], t.get("b" + suffix))
-
-        projected = [base(x, suffix) for suffix in self.suffixes]
-        last = base if self.last else None
-        return run_over_bases(x, projected, adapters, last, bound, self.layout)
+            return entry.run(mlp, bound, self.layout, self.recompute)
+        firsts = [Projection(None, None, p.lora, F.linear(x, p.weight, p.bias)) for p in mlp.firsts]
+        last = down and (lambda value: F.linear(value, down.weight, down.bias))
+        return entry.run_over_bases(x, firsts, last, adapters[2], bound, self.layout)
 
     def eager(self, t):
         """As PEFT computes it."""

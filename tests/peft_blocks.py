@@ -11,6 +11,7 @@ from torch import nn
 
 import fused_act as fa
 from fused_act.nn import lora_block
+from fused_act.ops.mlp import entry
 from tests.blocks import HIDDEN, Block, llama
 
 peft = pytest.importorskip("peft", reason="needs peft")
@@ -68,18 +69,18 @@ def some_input(device, dtype=torch.float64):
 def lora_calls():
     calls = []
 
-    def spy(way, function, position):
-        def record(*args):
-            calls.append((way, "".join("0" if each is None else "1" for each in args[position])))
-            return function(*args)
+    def record(way, *adapters):
+        calls.append((way, "".join("0" if each is None else "1" for each in adapters)))
 
-        return record
+    def run(mlp, *others):
+        record("weights", *(each and each.lora for each in (mlp.gate, mlp.up, mlp.down)))
+        return entry.run(mlp, *others)
 
-    with mock.patch.multiple(
-        lora_block,
-        run_with_weights=spy("weights", lora_block.run_with_weights, 1),
-        run_over_bases=spy("bases", lora_block.run_over_bases, 2),
-    ):
+    def run_over_bases(x, firsts, last, out, *others):
+        record("bases", *[*(each.lora for each in firsts), None][:2], out)
+        return entry.run_over_bases(x, firsts, last, out, *others)
+
+    with mock.patch.object(lora_block, "entry", mock.Mock(run=run, run_over_bases=run_over_bases)):
         yield calls
 
 

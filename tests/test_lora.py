@@ -4,7 +4,6 @@ import pytest
 import torch
 
 import fused_act as fa
-from fused_act.ops.lora import lora_ops
 from tests.environment import HAS_GPU
 from tests.experts import assert_same_bits, poisoned_memory  # noqa: F401
 from tests.lora import (
@@ -26,7 +25,6 @@ from tests.lora import (
     trainable,
 )
 from tests.mlps import shifted
-from tests.plans import own_plans
 
 pytestmark = pytest.mark.usefixtures("poisoned_memory")
 
@@ -79,18 +77,6 @@ def test_frozen_bases(mlp, device):
     tensors = mlp.tensors(device)
     mlp.check(tensors, frozen=BASES)
     mlp.check(tensors, frozen=tensors)
-
-
-@pytest.mark.parametrize("mlp", [*IN_KERNELS[:: 1 if HAS_GPU else 2], WAYS[-1]], ids=str)
-@each_path
-def test_a_replay_has_the_first_calls_bits(mlp, device, monkeypatch):
-    tensors, others = (mlp.tensors(device, sizes=SIZES if HAS_GPU else SMALL) for _ in range(2))
-    grad = mlp.gradient_for(tensors).to(BF16)
-    with own_plans():
-        expected = step(mlp.ours, tensors, grad)
-        step(mlp.ours, others, -grad)
-        monkeypatch.delattr(lora_ops, "adapters_of")  # with which each plan's Python starts
-        assert_same_bits(step(mlp.ours, tensors, grad), expected)
 
 
 def test_the_default_back_end_repeats_its_bits(device):

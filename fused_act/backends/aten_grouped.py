@@ -1,6 +1,7 @@
-"""Routing and grouped GEMMs through ATen. Only the loop over the experts waits for a GPU."""
+"""Routing and grouped GEMMs through ATen. Only a loop over the experts waits for a GPU."""
 
 import itertools
+from collections.abc import Sequence
 
 import torch
 import torch.nn.functional as F
@@ -8,85 +9,155 @@ from torch import Tensor
 
 from fused_act.backends import devices
 from fused_act.backends.grouping import Routing
-from fused_act.backends.problems import VECTOR, Tensors, is_aligned
+from fused_act.backends.operands import Operand
+from fused_act.backends.problems import VECTOR
+from fused_act.backends.program import ProgramWriter
 
 
 class AtenRouter:
-    def sort(self, ids: Tensor, weights: Tensor, experts: int, dtype: torch.dtype) -> Routing:
-        routed = (ids >= 0) & (ids < experts)
-        keys, slots = torch.where(routed, ids, experts).flatten().sort(stable=True)
-        bounds = torch.searchsorted(keys, torch.arange(experts + 1, device=ids.device)).int()
-        rows = torch.where(routed, slots.argsort().view_as(ids), -1)
-        return Routing(bounds, weights.flatten()[slots].to(dtype), slots // ids.shape[1], rows)
+    def __init__(self, program: ProgramWriter) -> None:
+        self._program = program
 
-    def from_offsets(self, offsets: Tensor, rows: int) -> Routing:
-        return Routing(F.pad(offsets.clamp(0, rows).cummax(0).values, (1, 0)).int())
+    def sort(self, ids: Operand, weights: Operand, routing: Routing) -> Routing:
+        results = [each for each in routing[:4] if each]
+        arguments = ids, weights, routing.groups, results[1].dtype
+        self._program.call(_sort, *arguments, returns=results)
+        return routing
 
-    def combine(self, results: Tensor, rows: Tensor, weights: Tensor | None) -> Tensor:
-        total = results.new_zeros((len(rows), results.shape[1]), dtype=_wide(results))
-        for k, row in enumerate(rows.unbind(1)):
-            term = results[row].to(total.dtype)
-            if weights is not None:
-                term *= weights[:, k, None].to(total.dtype)
-            total += term.masked_fill_(row[:, None] < 0, 0)
-        return total.to(results.dtype)
+    def from_offsets(self, offsets: Operand, rows: Operand, routing: Routing) -> Routing:
+        self._program.call(_bounds, offsets, rows, returns=[routing.bounds])
+        return routing
 
-    def clear_tail(self, matrix: Tensor, bounds: Tensor) -> None:
-        tail = torch.arange(len(matrix), device=matrix.device) >= bounds[-1]
-        matrix.masked_fill_(tail[:, None], 0)
+    def combine(self, results: Operand, rows: Operand, weights: Operand | None) -> Operand:
+        like = results._replace(shape=(rows.shape[0], results.shape[1]))
+        return self._program.result_of(like, _combine, results, rows, weights)
 
-    def group_sums(self, matrix: Tensor, routing: Routing) -> Tensor:
-        terms = gathered(matrix, routing.tokens).to(_wide(matrix))
-        terms = terms if routing.scales is None else terms * routing.scales[:, None]
-        return torch.segment_reduce(terms, "sum", offsets=routing.bounds, unsafe=True)
+    def clear_tail(self, matrix: Operand, bounds: Operand) -> None:
+        self._program.call(_clear_tail, matrix, bounds)
 
+    def clear_empty_groups(self, stack: Operand, bounds: Operand) -> None:
+        self._program.call(_clear_empty_groups, stack, bounds)
 
-def _wide(tensor: Tensor) -> torch.dtype:
-    return torch.promote_types(tensor.dtype, torch.float32)
+    def group_sums(self, matrix: Operand, routing: Routing) -> Operand:
+        like = Operand.dense("", (routing.groups, matrix.shape[1]), wide(matrix.dtype))
+        return self._program.result_of(like, _group_sums, matrix, *routing[:3])
 
 
-def gathered(matrix: Tensor, tokens: Tensor | None) -> Tensor:
-    return matrix if tokens is None else matrix.index_select(0, tokens)
+def wide(dtype: torch.dtype) -> torch.dtype:
+    return torch.promote_types(dtype, torch.float32)
 
 
-def grouped_mm_serves(groups: int, *operands: Tensor) -> bool:
-    """Whether F.grouped_mm has a kernel for them. Elsewhere it is a loop, or raises."""
+def _sort(ids: Tensor, weights: Tensor, experts: int, dtype: torch.dtype) -> list[Tensor]:
+    routed = (ids >= 0) & (ids < experts)
+    keys, slots = torch.where(routed, ids, experts).flatten().sort(stable=True)
+    bounds = torch.searchsorted(keys, torch.arange(experts + 1, device=ids.device))
+    rows, tokens = torch.where(routed, slots.argsort().view_as(ids), -1), slots // ids.shape[1]
+    return [bounds.int(), weights.flatten()[slots].to(dtype), tokens.int(), rows.int()]
+
+
+def _bounds(offsets: Tensor, rows: Tensor) -> Tensor:
+    return F.pad(offsets.clamp(0, len(rows)).cummax(0).values, (1, 0)).int()
+
+
+def _combine(results: Tensor, rows: Tensor, weights: Tensor | None) -> Tensor:
+    total = results.new_zeros((len(rows), results.shape[1]), dtype=wide(results.dtype))
+    for k, row in enumerate(rows.unbind(1)):
+        term = results[row].to(total.dtype)
+        if weights is not None:
+            term *= weights[:, k, None].to(total.dtype)
+        total += term.masked_fill_(row[:, None] < 0, 0)
+    return total.to(results.dtype)
+
+
+def _clear_tail(matrix: Tensor, bounds: Tensor) -> None:
+    tail = torch.arange(len(matrix), device=matrix.device) >= bounds[-1]
+    matrix.masked_fill_(tail[:, None], 0)
+
+
+def _clear_empty_groups(stack: Tensor, bounds: Tensor) -> None:
+    stack.masked_fill_((bounds.diff() == 0)[:, None, None], 0)
+
+
+def _group_sums(
+    matrix: Tensor, bounds: Tensor, scales: Tensor | None, tokens: Tensor | None
+) -> Tensor:
+    terms = (matrix if tokens is None else matrix.index_select(0, tokens)).to(wide(matrix.dtype))
+    terms = terms if scales is None else terms * scales[:, None]
+    return torch.segment_reduce(terms, "sum", offsets=bounds, unsafe=True)
+
+
+def grouped_mm_takes(device: torch.device, groups: int, operands: Sequence[Operand]) -> bool:
+    """On an architecture without its kernel, F.grouped_mm is a loop too, but in C++."""
     return (
-        devices.capability_of(operands[0].device) // 10 in (9, 10)
+        devices.capability_of(device) >= 80
         and groups < 1024
-        and all(t.dtype == torch.bfloat16 and t.numel() and _has_whole_vectors(t) for t in operands)
+        and all(each.dtype == torch.bfloat16 and _has_whole_vectors(each) for each in operands)
     )
 
 
-def _has_whole_vectors(tensor: Tensor) -> bool:
-    dense = tensor.is_contiguous() or tensor.mT.is_contiguous()
-    sizes = tensor.shape[1:]
-    return dense and is_aligned(tensor) and not any(size % VECTOR for size in sizes)
+def _has_whole_vectors(operand: Operand) -> bool:
+    *outer, smallest = sorted(operand.strides, reverse=True)
+    is_dense = 1 in operand.strides[-2:] and smallest == 1 and operand.aligned
+    return (
+        is_dense
+        and all(operand.shape)
+        and not any(n % VECTOR for n in (*outer, *operand.shape[1:]))
+    )
 
 
-def matmul(rows: Tensors, weights: Tensors, bias: Tensor | None, bounds: Tensor) -> Tensor:
-    """``Σ rows @ weights[e].T + bias[e]`` for each group e, rounded once."""
-    first, stack = rows[0], weights[0]
-    if bias is None and len(rows) == 1 and grouped_mm_serves(len(stack), first, stack):
-        return F.grouped_mm(first, stack.mT, offs=bounds[1:])
-    result = first.new_zeros((len(first), stack.shape[1]))
+def grouped_mm(
+    rows: Sequence[Tensor], weights: Sequence[Tensor], bias: Tensor | None, bounds: Tensor
+) -> Tensor:
+    """``Σ rows @ weights[e].T + bias[e]`` for each group e. It leaves the tail undefined."""
+    total, *others = (F.grouped_mm(a, b.mT, offs=bounds[1:]) for a, b in zip(rows, weights))
+    if bias is not None:
+        row = torch.arange(len(total), device=total.device, dtype=bounds.dtype)
+        others.append(bias[torch.searchsorted(bounds[1:-1], row, right=True)])
+    for other in others:
+        total += other
+    return total
+
+
+def looped_mm(
+    rows: Sequence[Tensor],
+    weights: Sequence[Tensor],
+    bias: Tensor | None,
+    bounds: Tensor,
+    dtype: torch.dtype,
+) -> Tensor:
+    """The same, rounded once. A wider ``dtype`` is for a product without a bias."""
+    result = rows[0].new_zeros((len(rows[0]), weights[0].shape[1]), dtype=dtype)
     for e, group in _groups(bounds):
         a, b = _joined([t[group] for t in rows]), _joined([t[e] for t in weights])
-        result[group] = F.linear(a, b, None if bias is None else bias[e].contiguous())
+        if dtype != a.dtype:
+            result[group] = wide_matmul(a, b.T)
+        elif bias is None:
+            torch.mm(a, b.T, out=result[group])
+        else:
+            torch.addmm(bias[e].contiguous(), a, b.T, out=result[group])
     return result
 
 
-def _joined(matrices: Tensors) -> Tensor:
+def _joined(matrices: Sequence[Tensor]) -> Tensor:
     return matrices[0] if len(matrices) == 1 else torch.cat(list(matrices), 1)
 
 
-def outer_products(a: Tensor, b: Tensor, bounds: Tensor) -> Tensor:
-    """``a.T @ b`` over each group's rows: (R, M), (R, N) -> (E, M, N)."""
-    if grouped_mm_serves(len(bounds) - 1, a, b):
-        return F.grouped_mm(a.T, b, offs=bounds[1:])
-    result = a.new_zeros((len(bounds) - 1, a.shape[1], b.shape[1]))
-    for e, group in _groups(bounds):
-        torch.mm(a[group].T, b[group], out=result[e])
+def wide_matmul(a: Tensor, b: Tensor) -> Tensor:
+    dtype = wide(a.dtype)
+    if a.is_cuda and a.dtype != dtype and not torch.version.hip:
+        return torch.mm(a, b, out_dtype=dtype)
+    return a.to(dtype) @ b.to(dtype)
+
+
+def grouped_wgrad(a: Tensor, b: Tensor, bounds: Tensor) -> Tensor:
+    """``a.T @ b`` for each group: (R, M), (R, N) -> (E, M, N). An empty group's is undefined."""
+    return F.grouped_mm(a.T, b, offs=bounds[1:])
+
+
+def looped_wgrad(a: Tensor, b: Tensor, bounds: Tensor) -> Tensor:
+    result = a.new_empty((len(bounds) - 1, a.shape[1], b.shape[1]))
+    for e, (start, end) in enumerate(itertools.pairwise(bounds.tolist())):
+        torch.mm(a[start:end].T, b[start:end], out=result[e])
     return result
 
 

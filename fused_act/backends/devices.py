@@ -39,4 +39,6 @@ def launch_queries() -> tuple[Callable[[], int], Callable[[int], int]]:
 
 
 def processors_of(device: torch.device) -> int:
-    return int(torch.cuda.get_device_properties(device).multi_processor_count)
+    """The SMs that a persistent kernel may take. A cluster needs two."""
+    count: int = torch.cuda.get_device_properties(device).multi_processor_count
+    return max(count - pytorch.reserved_processors(), 2)

@@ -7,11 +7,9 @@ rows are its group. Rows past the last group are neither read nor written.
 from dataclasses import dataclass
 from typing import NamedTuple, Protocol
 
-import torch
-from torch import Tensor
-
 from fused_act.backends.launches import ceil_div
-from fused_act.backends.problems import GemmProblem, Operand, PointwiseProblem
+from fused_act.backends.operands import Operand
+from fused_act.backends.problems import GemmProblem, PointwiseProblem
 
 TILE_M = 128  # the rows of a tile in ``Routing.tiles``
 FEW_ROWS = 1024  # the most that a forward takes without sorting
@@ -23,34 +21,42 @@ class Routing(NamedTuple):
     """For ``expert_ids = [[2, 0], [-1, 2]]`` and three experts, it holds the values shown.
 
     Rows that come sorted have no ``tokens`` and no ``rows``. Only kernels need the last two fields.
+    Kernels find each buffer under its field's name.
     """
 
-    bounds: Tensor  # (E + 1,), where each group starts: [0, 1, 1, 3]
-    scales: Tensor | None = None  # (R,), each row's weight, in the dtype of the arithmetic
-    tokens: Tensor | None = None  # (R,), each row's token: [0, 0, 1, any]
-    rows: Tensor | None = None  # (T, K), each slot's row: [[1, 0], [-1, 2]]
-    tile_bounds: Tensor | None = None  # (E + 1,), where each group's tiles start: [0, 1, 1, 2]
-    # A group's tiles are divided into bands, whose rows stay in L2. Each tile has its band's
-    # expert, first tile, first row and number of rows: [[0, 0, 0, 1], [2, 1, 1, 2]]
-    tiles: Tensor | None = None
+    bounds: Operand  # (E + 1,), where each group starts: [0, 1, 1, 3]
+    scales: Operand | None = None  # (R,), each row's weight, in the dtype of the arithmetic
+    tokens: Operand | None = None  # (R,), each row's token: [0, 0, 1, any]
+    rows: Operand | None = None  # (T, K), each slot's row: [[1, 0], [-1, 2]]
+    tile_bounds: Operand | None = None  # (E + 1,), where each group's tiles start: [0, 1, 1, 2]
+    # A group's tiles are divided into raster groups, whose rows stay in L2. Each tile has its
+    # raster group's expert, first tile, first row and number of rows: [[0, 0, 0, 1], [2, 1, 1, 2]]
+    tiles: Operand | None = None
+
+    @property
+    def groups(self) -> int:
+        return self.bounds.shape[0] - 1
 
 
 class Router(Protocol):
-    """The work between the GEMMs. Every tensor is contiguous and aligned."""
+    """Writes the work between the GEMMs into a program. Every operand is dense."""
 
-    def sort(self, ids: Tensor, weights: Tensor, experts: int, dtype: torch.dtype) -> Routing:
-        """A stable sort, so that every back end gives a slot the same row."""
+    def sort(self, ids: Operand, weights: Operand, routing: Routing) -> Routing:
+        """Fills the routing, and adds any tiles. The sort is stable, so all backends agree."""
 
-    def from_offsets(self, offsets: Tensor, rows: int) -> Routing:
-        """Clamps each offset between the one before it and ``rows``."""
+    def from_offsets(self, offsets: Operand, rows: Operand, routing: Routing) -> Routing:
+        """The same. It clamps each offset between the one before it and the number of rows."""
 
-    def combine(self, results: Tensor, rows: Tensor, weights: Tensor | None) -> Tensor:
+    def combine(self, results: Operand, rows: Operand, weights: Operand | None) -> Operand:
         """Adds up each token's rows, in the order of its slots."""
 
-    def clear_tail(self, matrix: Tensor, bounds: Tensor) -> None:
+    def clear_tail(self, matrix: Operand, bounds: Operand) -> None:
         """Zeroes the rows past the last group."""
 
-    def group_sums(self, matrix: Tensor, routing: Routing) -> Tensor:
+    def clear_empty_groups(self, stack: Operand, bounds: Operand) -> None:
+        """Zeroes the matrix of each group that has no row."""
+
+    def group_sums(self, matrix: Operand, routing: Routing) -> Operand:
         """The (E, N) sums over each group, by any ``tokens`` and ``scales``, before rounding."""
 
 
@@ -71,6 +77,14 @@ class GroupedGemmProblem(GemmProblem):
     gathered: str | None = None  # the operand whose row r is its tensor's row ``tokens[r]``
     scales: Operand | None = None  # (M,), if the math is scaled
     tf32: bool = False  # whether float32 operands may be rounded to that
+    # What ATen could do in its place: call F.grouped_mm, or loop, which no CUDA graph can hold.
+    suits_grouped_mm: bool = False
+    may_wait: bool = True
+
+    @property
+    def flops(self) -> int:
+        m, n = self.pointwise.shape
+        return 2 * m * n * self.k * self.accumulators
 
     @property
     def interleaves_b(self) -> bool:
@@ -94,14 +108,14 @@ class GroupedGemmProblem(GemmProblem):
 class FewTokensProblem(NamedTuple):
     """A whole forward, whose GEMMs find their rows in the unsorted routing.
 
-    Its recipe has the scratch "value", which ``first`` writes and ``last`` reads, and for unsorted
-    tokens "results", which ``last`` writes. The output is "y".
+    ``last`` reads what ``first`` writes. For rows that come sorted, it writes y itself.
     """
 
     first: GroupedGemmProblem
     last: GroupedGemmProblem
     routing: Operand  # expert ids, or offsets
     weights: Operand | None  # of the slots. Sorted rows have none.
+    y: Operand
     top_k: int
 
     @property

@@ -1,9 +1,7 @@
-"""A kernel's launches as data, which Python runs here, and which the C++ registry can take over."""
+"""A kernel's launches as data, which a program takes in."""
 
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any, NamedTuple
-
-import torch
 
 MAX_GRID_HEIGHT = 65535
 
@@ -18,8 +16,8 @@ Resize = Callable[[int], int]
 class Growing(int):
     """A size that is proportional to the call's number of rows.
 
-    The registry runs one recipe for a whole bucket of row counts, and scales these sizes to each.
-    Anything else in a recipe may depend on the rows only through the bucket.
+    One program serves a whole bucket of row counts, and scales these sizes to each. Anything else
+    in it may depend on the rows only through the bucket.
     """
 
     largest: int  # in that bucket
@@ -33,6 +31,13 @@ class Growing(int):
 
 def largest(size: int) -> int:
     return size.largest if isinstance(size, Growing) else size
+
+
+def times(size: int, factor: int) -> int:
+    """The product, which grows if the size does."""
+    if isinstance(size, Growing):
+        return Growing.of(size * factor, size.largest * factor)
+    return size * factor
 
 
 def ceil_div(dividend: int, divisor: int) -> int:
@@ -73,29 +78,6 @@ class Step(NamedTuple):
 class Recipe(NamedTuple):
     steps: Sequence[Step]
     scratch: Mapping[str, int] = {}  # the elements of each float32 buffer between the steps
-
-    def places(self, names: Sequence[Hashable]) -> list[list[tuple[int, int]]]:
-        """Each step's addresses, as a position among the names and the scratch, and an offset."""
-        positions = {name: i for i, name in enumerate([*names, *self.scratch])}
-        return [
-            [(positions[name], offset) for name, offset in (*step.sources, *step.targets)]
-            for step in self.steps
-        ]
-
-    def bind(self, names: Sequence[Hashable], device: torch.device) -> Callable[[Any], None]:
-        """Returns a function that runs the steps on tensors in the order of the names."""
-        steps = [(s.launcher, len(s.sources), p) for s, p in zip(self.steps, self.places(names))]
-        sizes = list(self.scratch.values())
-
-        def run(tensors: Any) -> None:
-            if sizes:
-                scratch = [torch.empty(n, dtype=torch.float32, device=device) for n in sizes]
-                tensors = (*tensors, *scratch)
-            for launch, count, places in steps:
-                addresses = tuple([tensors[i].data_ptr() + offset for i, offset in places])
-                launch(addresses[:count], addresses[count:])
-
-        return run
 
 
 def whole(names: Sequence[Hashable]) -> list[Place]:

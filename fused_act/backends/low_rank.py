@@ -10,25 +10,32 @@ from typing import NamedTuple
 from fused_act.backends.problems import Operand, PointwiseProblem
 
 
-class TermOperands(NamedTuple):
-    """Adds ``keep * (thin @ factor.T)`` to a matrix. The sum is rounded to the matrix's dtype."""
+class Term(NamedTuple):
+    """Adds ``keep * (ranks @ factor.T)`` to a matrix. The sum is rounded to the matrix's dtype."""
 
     matrix: int
-    rank: int
-    thin: Operand  # (M, rank)
+    ranks: Operand  # (M, rank)
     factor: Operand  # (N, rank)
-    keep: Operand | None  # (M, N), bool
+    keep: Operand | None = None  # (M, N), bool
+
+    @property
+    def rank(self) -> int:
+        return self.factor.shape[1]
 
 
-class ProductOperands(NamedTuple):
-    """``scale * (keep * result) @ factor``, or the same of the transposed result."""
+class Product(NamedTuple):
+    """Writes ``scale * (keep * result) @ factor``, or the same of the transposed result."""
 
     result: int
-    rank: int
+    transposed: bool
     factor: Operand  # (N, rank), or (M, rank) for the transposed result
-    keep: Operand | None
-    scale: float
-    total: Operand  # (M, rank) or (N, rank). It or its transpose is contiguous.
+    total: Operand  # (M, rank) or (N, rank). It or its transpose is a whole buffer.
+    keep: Operand | None = None
+    scale: float = 1.0
+
+    @property
+    def rank(self) -> int:
+        return self.factor.shape[1]
 
 
 @dataclass(frozen=True)
@@ -37,13 +44,13 @@ class LowRankProblem:
 
     pointwise: PointwiseProblem  # whose shape is (M, N)
     matrices: tuple[Operand, ...]
-    terms: tuple[TermOperands, ...]
+    terms: tuple[Term, ...]
     stored: tuple[tuple[int, Operand], ...]  # each with the index of its result
-    row_products: tuple[ProductOperands, ...]  # which sum over N
-    column_products: tuple[ProductOperands, ...]  # which sum over M
+    row_products: tuple[Product, ...]  # which sum over N
+    column_products: tuple[Product, ...]  # which sum over M
 
     @property
-    def matmuls(self) -> list[TermOperands | ProductOperands]:
+    def matmuls(self) -> list[Term | Product]:
         return [*self.terms, *self.row_products, *self.column_products]
 
     @property
@@ -51,18 +58,15 @@ class LowRankProblem:
         return list(dict.fromkeys(each.keep for each in self.matmuls if each.keep))
 
 
-class CopyOperands(NamedTuple):
+class FactorCopy(NamedTuple):
     """Fills the target with zeros, and from its ``first`` column on with the scaled source."""
 
     source: Operand  # (length, rank)
     target: Operand  # (length, width)
-    length: int
-    rank: int
-    width: int
-    first: int
-    scale: float
+    first: int = 0
+    scale: float = 1.0
 
 
 class FactorCopiesProblem(NamedTuple):
     pointwise: PointwiseProblem  # of the pass that needs them
-    copies: tuple[CopyOperands, ...]
+    copies: tuple[FactorCopy, ...]

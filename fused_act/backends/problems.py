@@ -8,7 +8,9 @@ from typing import Any, Literal, NamedTuple
 
 import torch
 
-from fused_act.backends.launches import Recipe
+from fused_act.backends.launches import Recipe, largest
+from fused_act.backends.operands import Operand, is_aligned
+from fused_act.backends.program import Run, runner_of
 from fused_act.formula.lowering import Target
 from fused_act.formula.variants import Math
 
@@ -110,24 +112,10 @@ class PointwiseProblem:
         return [part for pair in zip(inputs, self.input_roles) for part in self.parts(*pair)]
 
 
-class Operand(NamedTuple):
-    """A tensor of a GEMM, or its gate or up half."""
-
-    name: str  # of the whole tensor. The op finds its address by this name.
-    offset: int  # in bytes
-    strides: tuple[int, ...]
-    aligned: bool
-    dtype: torch.dtype
-
-    @property
-    def place(self) -> tuple[str, int]:
-        return self.name, self.offset
-
-
 class Segment(NamedTuple):
     """A part of the K loop, which adds ``a @ b.T`` to the accumulator of each ``b``."""
 
-    a: Operand  # (M, K), contiguous and aligned
+    a: Operand  # (M, K), with dense rows
     b: tuple[Operand, ...]  # each (N, K): one, or the gate's and the up's
     k: int
 
@@ -167,12 +155,9 @@ class GemmProblem:
 
     @property
     def m_bucket(self) -> int:
-        """M, rounded up. Only this decides a kernel, so that nearby token counts share a plan.
-
-        ``bucket_of`` in csrc_registry/gemm.h must round in the same way.
-        """
-        m = self.pointwise.shape[0]
-        return m + -m % (16 if m <= 16 else 32 if m <= 1024 else 128)
+        """The largest M that the program serves, in whole MMAs. Only this decides a kernel."""
+        m = largest(self.pointwise.shape[0])
+        return m + -m % 16
 
     @property
     def accumulators(self) -> int:
@@ -261,21 +246,18 @@ class Candidate(NamedTuple):
     why_not: Callable[[Sequence[torch.dtype]], str | None] = lambda dtypes: None
 
 
-def is_aligned(tensor: torch.Tensor) -> bool:
-    return tensor.data_ptr() % 16 == 0
-
-
 def all_aligned(*groups: Tensors) -> bool:
     return all(is_aligned(tensor) for group in groups for tensor in group)
 
 
 def runner_for(make: Callable[[Tensors, Tensors], Recipe], device: torch.device) -> Runner:
     """Makes the recipe from its first call's tensors, whose strides and alignment all share."""
-    bound: list[Callable[[Any], None]] = []
+    bound: list[Run] = []
 
     def run(inputs: Tensors, outputs: Tensors) -> None:
         if not bound:
-            bound.append(make(inputs, outputs).bind(range(len(inputs) + len(outputs)), device))
+            names = range(len(inputs) + len(outputs))
+            bound.append(runner_of(make(inputs, outputs), names, device))
         bound[0]((*inputs, *outputs))
 
     return run

@@ -11,9 +11,10 @@ from collections.abc import Iterator, Sequence
 import torch
 
 from fused_act.backends import devices, grouping
-from fused_act.backends.architectures import architecture_of
+from fused_act.backends.architectures import Architecture, architecture_of
 from fused_act.backends.aten_grouped import AtenRouter
 from fused_act.backends.grouping import FewTokensProblem, GroupedGemmProblem, Router
+from fused_act.backends.launches import largest
 from fused_act.backends.low_rank import FactorCopiesProblem, LowRankProblem
 from fused_act.backends.problems import (
     Candidate,
@@ -22,6 +23,7 @@ from fused_act.backends.problems import (
     Problem,
     QuantizeProblem,
 )
+from fused_act.backends.program import ProgramWriter
 from fused_act.formula.isolation import import_apart
 from fused_act.internals.cpython import environment_test
 
@@ -35,6 +37,10 @@ BACKEND_NAMES = ("auto", *_MODULES)
 VARIABLE = "FUSED_ACT_BACKEND"
 _variable_is_set = environment_test(VARIABLE)
 _warned: set[tuple[str, torch.device]] = set()
+# What an A100's tensor cores do while the host launches one GEMM. Without them it is a sixteenth.
+_FLOPS_OF_A_LAUNCH = 2**31
+
+AnyProblem = Problem | FewTokensProblem | LowRankProblem | FactorCopiesProblem
 
 
 # Dynamo can guard on a thread-local, but not on a ContextVar.
@@ -140,7 +146,7 @@ def _needs_aten(problem: PointwiseProblem) -> bool:
     return problem.dtype == torch.float64 or problem.device.type == "meta"
 
 
-def check_request(requested: str, problem: Problem) -> None:
+def check_request(requested: str, problem: AnyProblem) -> None:
     """Raises if a back end was asked for by name and cannot serve. It looks at no size."""
     pointwise, name = problem.pointwise, "act_quant"
     if requested == "cute" and isinstance(problem, QuantizeProblem):
@@ -154,128 +160,113 @@ def check_request(requested: str, problem: Problem) -> None:
         raise _refusal(name, requested, reason)
 
 
-def _candidates(requested: str, problem: Problem) -> Iterator[tuple[str, Candidate]]:
-    check_request(requested, problem)
-    pointwise = problem.pointwise
-    names = list(_MODULES) if requested == "auto" else [requested, "torch"]
-    for name in ["torch"] if _needs_aten(pointwise) or 0 in pointwise.shape else names:
-        # CuTe is tried out last, since that takes seconds and its offers do not need the DSL.
-        if name == "cute" or not _why_not(name, pointwise):
-            module = import_apart(f"{__package__}.{_MODULES[name]}")
-            yield from ((name, candidate) for candidate in module.candidates(problem))
+def choose(requested: str, problem: AnyProblem) -> Candidate | None:
+    """None leaves a GEMM, or a part of one, to ATen.
+
+    A backend that is asked for by name runs its kernel wherever that fits. "auto" takes a kernel
+    only where it is known to be faster.
+    """
+    return next((offer for _, offer in _offers(requested, problem)), None)
 
 
-def choose(
+def kernel_for(
     requested: str, problem: PointwiseProblem | QuantizeProblem, dtypes: Sequence[torch.dtype] = ()
 ) -> Candidate:
-    """``dtypes`` are those of a pointwise kernel's inputs and outputs."""
-    pointwise = problem.pointwise
+    """There always is one. ``dtypes`` are those of a pointwise kernel's inputs and outputs."""
 
-    def serves(name: str, offer: Candidate) -> bool:
-        if _why_not(name, pointwise):
-            return False
+    def compiles(name: str, offer: Candidate) -> bool:
         if reason := offer.why_not(dtypes):
             if requested != "auto":
-                raise _refusal(pointwise.math.variant.formula.name, requested, reason)
-            _warn_once(name, pointwise.device, reason)
+                raise _refusal(problem.pointwise.math.variant.formula.name, requested, reason)
+            _warn_once(name, problem.pointwise.device, reason)
         return not reason
 
-    return next(offer for name, offer in _candidates(requested, problem) if serves(name, offer))
+    return next(offer for name, offer in _offers(requested, problem) if compiles(name, offer))
 
 
-def choose_gemm(requested: str, problem: GemmProblem) -> Candidate | None:
-    """None leaves the problem to cuBLAS and a pointwise kernel.
+def _offers(requested: str, problem: AnyProblem) -> Iterator[tuple[str, Candidate]]:
+    check_request(requested, problem)
+    for name in _backends_for(requested, problem):
+        # CuTe is tried out last, since that takes seconds and its offers do not need the DSL.
+        if name == "cute" or not _why_not(name, problem.pointwise):
+            for offer in import_apart(f"{__package__}.{_MODULES[name]}").candidates(problem):
+                wins = requested != "auto" or _gains(name, offer, problem)
+                if wins and not _why_not(name, problem.pointwise):
+                    yield name, offer
 
-    A back end that is asked for by name runs its kernel wherever that fits. "auto" takes a kernel
-    only where it is expected to be faster.
-    """
-    pointwise, automatic = problem.pointwise, requested == "auto"
-    tuning = architecture_of(pointwise.device).tuning
-    if automatic and not tuning:
-        return None
-    if problem.totals and _why_not("triton", pointwise):  # whose kernel adds up the partial sums
-        return None
-    for name, offer in _candidates(requested, problem):
-        wins = not automatic or (
-            tuning and offer.microseconds < tuning.unfused_microseconds(problem)
-        )
-        if wins and not _why_not(name, pointwise):
-            return offer
-    return None
+
+def _backends_for(requested: str, problem: AnyProblem) -> list[str]:
+    pointwise = problem.pointwise
+    if requested == "torch" or _needs_aten(pointwise) or 0 in pointwise.shape:
+        return ["torch"]
+    if isinstance(problem, GroupedGemmProblem):
+        return [] if not problem.k else ["triton"] if requested == "triton" else ["cute", "triton"]
+    if isinstance(problem, GemmProblem) and (
+        (requested == "auto" and not architecture_of(pointwise.device).tuning)
+        or (problem.totals and _why_not("triton", pointwise))  # whose kernel adds them up
+    ):
+        return []
+    if isinstance(problem, (LowRankProblem, FactorCopiesProblem)):
+        return ["triton"]  # whichever backend has the GEMMs
+    return list(_MODULES) if requested == "auto" else [requested, "torch"]
+
+
+def _gains(name: str, offer: Candidate, problem: AnyProblem) -> bool:
+    """Whether the kernel has been shown to beat what stock PyTorch runs on that architecture."""
+    if isinstance(problem, (PointwiseProblem, QuantizeProblem, FactorCopiesProblem)):
+        return True
+    architecture = architecture_of(problem.pointwise.device)
+    if isinstance(problem, GroupedGemmProblem):
+        return name == "cute" or _beats_grouped_mm(problem, architecture)
+    if isinstance(problem, GemmProblem):
+        tuning = architecture.tuning
+        return tuning is not None and offer.microseconds < tuning.unfused_microseconds(problem)
+    return architecture.has_tensor_cores  # with which memory bounds these kernels
+
+
+def _beats_grouped_mm(problem: GroupedGemmProblem, architecture: Architecture) -> bool:
+    """Triton's grouped GEMM is slower than ATen's, but faster than a loop that waits for the host."""
+    if architecture.has_grouped_mm and problem.suits_grouped_mm:
+        # On Hopper it makes up for that where ATen would need another pass.
+        return architecture.tuning is not None and bool(problem.biases or problem.segments[1:])
+    if architecture.tuning or not problem.may_wait:
+        return True
+    is_narrow = problem.pointwise.dtype.itemsize == 2 or problem.tf32
+    limit = _FLOPS_OF_A_LAUNCH if is_narrow else _FLOPS_OF_A_LAUNCH // 16
+    return architecture.has_tensor_cores and problem.flops < limit * problem.groups
 
 
 def has_fused_gemms(device: torch.device, dtype: torch.dtype) -> bool:
-    """Whether ``choose_gemm`` may take a kernel at some size, under the ambient back end."""
+    """Whether ``choose`` may take a dense GEMM's kernel at some size, under the ambient backend."""
     if (requested := ambient_backend()) == "auto":
-        return dtype.itemsize == 2 and devices.capability_of(device) == 90
+        return dtype.itemsize == 2 and architecture_of(device).tuning is not None
     return requested in _GPU_BACKENDS
 
 
-def _routes_in_kernels(requested: str, problem: PointwiseProblem, groups: int) -> bool:
-    """The routing's kernels are Triton's, whichever back end has the GEMMs."""
+def routes_in_kernels(requested: str, problem: PointwiseProblem, groups: int) -> bool:
+    """The routing's kernels are Triton's, whichever backend has the GEMMs."""
     return (
         requested != "torch"
         and not _needs_aten(problem)
         and 0 not in problem.shape
-        and problem.shape[0] < grouping.MAX_ROWS
+        and largest(problem.shape[0]) < grouping.MAX_ROWS
         and groups <= grouping.MAX_GROUPS
         and not why_unavailable("triton", problem.device)
     )
 
 
-def choose_router(requested: str, problem: PointwiseProblem, groups: int) -> Router:
-    """``problem`` is the experts' activation. Only ATen's GEMMs can follow ATen's routing."""
-    check_request(requested, problem)
-    if not _routes_in_kernels(requested, problem, groups):
-        return AtenRouter()
-    router: Router = importlib.import_module(f"{__package__}.triton.routing").TritonRouter()
+def router_for(program: ProgramWriter, in_kernels: bool) -> Router:
+    """Only ATen's GEMMs can follow ATen's routing."""
+    if not in_kernels:
+        return AtenRouter(program)
+    router: Router = import_apart(f"{__package__}.triton.routing").TritonRouter(program)
     return router
-
-
-def _first_offer(
-    names: list[str],
-    problem: GroupedGemmProblem | FewTokensProblem | LowRankProblem | FactorCopiesProblem,
-) -> Candidate | None:
-    for name in names:
-        module = importlib.import_module(f"{__package__}.{_MODULES[name]}")
-        for offer in module.candidates(problem):
-            if not _why_not(name, problem.pointwise):
-                return offer  # type: ignore[no-any-return]
-    return None
-
-
-def choose_grouped(requested: str, problem: GroupedGemmProblem, in_aten: bool) -> Candidate | None:
-    """None leaves the problem to a plain GEMM, or to ATen.
-
-    ``in_aten`` says that F.grouped_mm has a kernel for it, which is faster than Triton's.
-    """
-    if 0 in problem.pointwise.shape or not problem.k:
-        return None
-    if requested == "triton":
-        return _first_offer(["triton"], problem)
-    return _first_offer(["cute"] if in_aten else ["cute", "triton"], problem)
-
-
-def choose_few_tokens(requested: str, problem: FewTokensProblem) -> Candidate | None:
-    check_request(requested, problem.pointwise)
-    serves = _routes_in_kernels(requested, problem.pointwise, problem.first.groups)
-    return _first_offer(["triton"], problem) if serves and requested != "cute" else None
-
-
-def choose_low_rank(
-    requested: str, problem: LowRankProblem | FactorCopiesProblem
-) -> Candidate | None:
-    """None leaves it to ATen. The kernels are Triton's, whichever back end has the GEMMs."""
-    pointwise = problem.pointwise
-    if requested == "torch" or _needs_aten(pointwise) or 0 in pointwise.shape:
-        return None
-    return None if _why_not("triton", pointwise) else _first_offer(["triton"], problem)
 
 
 def adds_terms_after_gemms(device: torch.device) -> bool:
     """Whether low-rank terms are left to the activation's kernels, going forward and backward.
 
-    A backward must know what its forward saved. So no size has a say, and neither has the back
-    end, which may be another one when a checkpoint recomputes.
+    A backward must know what its forward saved. So no size has a say, and neither has the
+    backend, which may be another one when a checkpoint recomputes.
     """
-    return device.type == "cuda" and devices.capability_of(device) != 90
+    return device.type == "cuda" and architecture_of(device).tuning is None

@@ -1,5 +1,6 @@
 """Writes the fused call of a region into Dynamo's graph."""
 
+import dataclasses
 import math
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -19,12 +20,8 @@ from fused_act.compiler.regions import Region
 from fused_act.internals import pytorch
 from fused_act.matching import LeftAlone, first_line
 from fused_act.ops.encoding import encode
-from fused_act.ops.experts.expert_call import ExpertOperands
-from fused_act.ops.experts.expert_ops import GROUPED_MLP
-from fused_act.ops.gemm.linear_ops import LINEAR_ACT, MLP
-from fused_act.ops.gemm.operands import MlpOperands
-from fused_act.ops.lora.entry import call_with_weights
-from fused_act.ops.lora.lora_call import Adapter
+from fused_act.ops.mlp.entry import call_op
+from fused_act.ops.mlp.operands import Adapter, ExpertChoice, Mlp, Projection, with_both_biases
 
 _PROVENANCE = ("stack_trace", "nn_module_stack", "source_fn_stack", "custom")
 
@@ -121,10 +118,8 @@ class CallWriter:
             # For an empty input, ATen's mask has that input's dtype.
             self._masks[dropout] = mask.ne(0).reshape(shape)
 
-    def _tensors(self, part: Part | None) -> tuple[Any, Any, Adapter | None]:
+    def _projection(self, part: Part) -> Projection[Any]:
         """The weight, bias and adapter that give these columns."""
-        if part is None:
-            return None, None, None
         projection, term, adapter = part.projection, part.projection.term, None
         weight = self._weight(projection.weight)
         bias: Any = projection.bias and self._vector(projection.bias)
@@ -138,12 +133,12 @@ class CallWriter:
                     a = a * self._proxy(factor) if power > 0 else a / self._proxy(factor)
             adapter = Adapter(a, b, scale, term.dropout and self._masks[term.dropout])  # type: ignore[arg-type]
         if part.columns == WHOLE:
-            return weight, bias, adapter
+            return Projection(weight, bias, adapter)
         half = self._size(projection.weight.node, -1 if projection.weight.transposed else -2) // 2
         bounds = {FIRST_HALF: (0, half), SECOND_HALF: (half, None), EVEN: (0, None, 2)}
         rows = slice(*(bounds | {ODD: (1, None, 2)})[part.columns])
-        adapter = adapter and adapter._replace(b=adapter.b[rows])
-        return weight[..., rows, :], bias if bias is None else bias[rows], adapter
+        adapter = adapter and dataclasses.replace(adapter, b=adapter.b[rows])
+        return Projection(weight[..., rows, :], bias if bias is None else bias[rows], adapter)
 
     def _call(self, named: NamedOp) -> Any:
         region, op = self._region, named.op
@@ -156,24 +151,17 @@ class CallWriter:
         if layout and op._signature.default_layout:
             parts = [Part(parts[0].projection), None]
             options["layout"] = layout
-        w_in, b_in, first = self._tensors(parts[0])
-        w_up, b_up, up = self._tensors(parts[1])
-        w_out, b_out, last = self._tensors(Part(region.last) if region.last else None)
-        if w_up is not None and (b_in is None) != (b_up is None):
-            zeros = torch.zeros_like(b_up if b_in is None else b_in)
-            b_in, b_up = (zeros if bias is None else bias for bias in (b_in, b_up))
-        x, keywords = self._operand(region.x), encode(op, options)
-        operands = MlpOperands(x, w_in, b_in, w_up, b_up, w_out, b_out)
-        shape = example(region.x).shape[:-1]
+        gate, up = self._projection(parts[0]), parts[1] and self._projection(parts[1])
+        down = self._projection(Part(region.last)) if region.last else None
+        mlp, shape = (
+            with_both_biases(Mlp(self._operand(region.x), gate, up, down)),
+            example(region.x).shape[:-1],
+        )
         if offsets := region.projections[0].offsets:
-            x, ends = x if len(shape) == 1 else x.flatten(0, -2), self._operand(offsets, False)
-            value = GROUPED_MLP(ExpertOperands(x, ends, None, w_in, w_out, w_up=w_up), **keywords)
+            mlp.x = mlp.x if len(shape) == 1 else mlp.x.flatten(0, -2)
+            mlp.routing = ExpertChoice(self._operand(offsets, False), None, True)
             shape = torch.Size([math.prod(shape)])
-        elif first or up or last:
-            value = call_with_weights(operands, (first, up, last), keywords)
-        else:
-            value = (LINEAR_ACT if w_out is None else MLP)(operands, **keywords)
-        return self._like_result(value, shape)
+        return self._like_result(call_op(mlp, encode(op, options))[0], shape)
 
     def _like_result(self, value: Any, rows: torch.Size) -> Any:
         old = self._region.result

@@ -15,17 +15,17 @@ from fused_act.compiler.matmuls import Weight
 from fused_act.compiler.projections import LowRankTerm, Projected
 from fused_act.ops.definition import Op, find_op
 from fused_act.ops.encoding import DecodedActivation
-from fused_act.ops.gemm.linear_ops import LINEAR_ACT
-from fused_act.ops.lora.lora_call import adapters_of
-from fused_act.ops.lora.lora_ops import LORA_LINEAR_ACT
+from fused_act.ops.mlp.operands import mlp_in
+from fused_act.ops.mlp.whole import LINEAR_ACT, LINEAR_ACT_LEARNABLE, LORA_LINEAR_ACT
 from fused_act.ops.pointwise.signature import SHARED_TENSORS
 
 _Parts = Mapping[Node, tuple[Part, frozenset[Node]]]
+_LINEAR_OPS = {op.overloads[0]: op for op in (LINEAR_ACT, LINEAR_ACT_LEARNABLE, LORA_LINEAR_ACT)}
 _COLUMNS_OF = {layout: columns for columns, layout in LAYOUT_OF.items()}
 
 
 def is_linear_op(node: Node) -> bool:
-    return node.target in (*LINEAR_ACT.overloads, *LORA_LINEAR_ACT.overloads)
+    return node.target in _LINEAR_OPS
 
 
 def find_own_calls(graph: Graph, parts: _Parts) -> Iterator[ActivationGraph]:
@@ -60,22 +60,20 @@ def _elementwise_call(
 
 
 def _linear_call(node: Node) -> ActivationGraph | None:
-    family = LINEAR_ACT if node.target in LINEAR_ACT.overloads else LORA_LINEAR_ACT
-    if set(node.kwargs) & {*family.fields, "weight", "bias", "up_weight", "up_bias", "learnable"}:
+    family = _LINEAR_OPS[node.target]  # type: ignore[index]
+    if set(node.kwargs) & {*family.schema_names, "learnable"}:
         return None
-    operands, learnable = family.split(family.flatten(node.args))
+    tensors: Any = family.flatten(node.args)
+    operands, learnable = family.named(tensors[: len(family.fields)]), tensors[len(family.fields) :]
     options: dict[str, Any] = dict(node.kwargs)
     scales = options.get("lora_scales") or [1.0] * 3
-    if not all(map(is_number, scales)) or not all(is_float(t) for t in operands if t is not None):
+    if not all(map(is_number, scales)) or not all(map(is_float, operands.values())):
         return None
-    adapters: Any = adapters_of(operands, scales) if family is LORA_LINEAR_ACT else [None] * 2
-    pairs = (operands.w_in, operands.b_in), (operands.w_up, operands.b_up)
-    inputs = []
-    for (weight, bias), each in zip(pairs, adapters):
-        if weight is not None:
-            x, steps = operands.x, frozenset([node])
-            term = each and LowRankTerm(x, Weight(each.a), Weight(each.b), ((each.scale, 1),))
-            inputs.append(Part(Projected(node, x, Weight(weight), steps, bias, term)))
+    mlp, steps, inputs = mlp_in(operands, scales), frozenset([node]), []
+    for each in mlp.firsts:
+        lora = each.lora
+        term = lora and LowRankTerm(mlp.x, Weight(lora.a), Weight(lora.b), ((lora.scale, 1),))
+        inputs.append(Part(Projected(node, mlp.x, Weight(each.weight), steps, each.bias, term)))
     op, own = DecodedActivation.decode(options, learnable)
     return _described(node, op, own, inputs, frozenset([node]))
 

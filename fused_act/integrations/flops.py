@@ -1,89 +1,79 @@
-"""What ``FlopCounterMode`` counts for a GEMM op: its matmuls, as it does for nn.Linear."""
+"""What ``FlopCounterMode`` counts for an MLP's op: its matmuls, as it does for separate layers."""
 
 import functools
 import math
+from collections.abc import Mapping, Sequence
 from types import ModuleType
 from typing import Any
 
 from fused_act.internals.optional import Integration
-from fused_act.ops.experts.expert_call import DIFFERENTIABLE
-from fused_act.ops.experts.expert_ops import INPUT_BACKWARD, ExpertsOp
 from fused_act.ops.family import LibraryOp
-from fused_act.ops.gemm.gemm_ops import GemmOp
-from fused_act.ops.lora import lora_call, lora_ops
+from fused_act.ops.mlp.backward import AFTER_ACTIVATION
+from fused_act.ops.mlp.operands import source_of
+from fused_act.ops.mlp.passes import MlpOp
 
 _COUNTER = Integration("FlopCounterMode", "it leaves out its ops' matmuls")
-_WEIGHTS = ("w_in", "w_up", "w_out")
+_Shapes = Mapping[str, Sequence[int]]
 
 
-def _dense_flops(op: GemmOp, *shapes: Any, **_options: Any) -> Any:
-    """Every token of the first argument meets each weight once."""
-    weights = [s for name, s in zip(op.fields, shapes) if name in _WEIGHTS and s is not None]
-    return 2 * math.prod(shapes[0][:-1]) * sum(map(math.prod, weights))
-
-
-def _expert_flops(op: ExpertsOp, *shapes: Any, **options: Any) -> Any:
+def _flops(op: MlpOp, *arguments: Any, **options: Any) -> int:
     """Every slot counts, since telling which have no expert would wait for the GPU."""
-    given = {name: shape for name, shape in zip(op.fields, shapes) if shape is not None}
-    first, weights = [name for name in ("w_in", "w_up") if name in given], list(_WEIGHTS)
-    if mask := options.get("output_mask"):
-        needed = {name for name, need in zip(DIFFERENTIABLE, mask) if need}
-        inner = bool(needed - {"w_out", "b_out"}) or any(mask[len(DIFFERENTIABLE) :])
-        if op is INPUT_BACKWARD:
-            weights = [*needed.intersection(first), *first * ("x" in needed)]
-        else:
-            recomputes = "saved" not in given and (inner or "w_out" in needed)
-            weights = ["w_out"] * (inner + ("w_out" in needed)) + first * recomputes
-    presorted = options.get("presorted", op.presorted)
-    rows = given["x"][0] if presorted else math.prod(given["routing"])
-    return 2 * rows * sum(math.prod(given[name][1:]) for name in weights if name in given)
+    shapes: _Shapes = op.named(arguments[: len(op.fields)])
+    wanted = op.wanted(shapes, options)
+    needed = {source_of(name) for name in wanted if name.startswith("grad_")}
+    matrices = _going_forward(shapes, {*wanted}, needed) + _going_back(shapes, needed)
+    by_token = next(name for name in ("grad_pre", "grad_y", "grad_value", "x", "value") if name in shapes)
+    rows = shapes[by_token][: -2 if by_token == "grad_pre" else -1]
+    if "routing" in shapes and not op.presorted(options):
+        rows = shapes["routing"]
+    return 2 * math.prod(rows) * sum(_elements(shapes, name) for name in matrices)
 
 
-def _lora_flops(op: lora_ops.LoraOp, *shapes: Any, **options: Any) -> Any:
-    """Those of separate layers. The zeros that pad a rank do not count."""
-    given = {name: shape for name, shape in zip(op.fields, shapes) if shape is not None}
-    first = ["w_in", "w_up", "lora_a_in", "lora_b_in", "lora_a_up", "lora_b_up", "lora_a_out"]
-    last = ["w_out", "lora_b_out"] * ("w_out" in given)  # without w_out, the caller multiplies by b
-    if op is lora_ops.BACKWARD:
-        matrices = _lora_backward(options["output_mask"], first + last)
-        matrices += first * ("thin_in" not in given)
-    else:
-        matrices = first * (op is not lora_ops.LAST_HALF) + last * (op is not lora_ops.FIRST_HALF)
-    per_row = sum(math.prod(given[name]) for name in matrices if name in given)
-    return 2 * math.prod(given["x"][:-1]) * per_row
+def _elements(shapes: _Shapes, name: str) -> int:
+    """Of one matrix, or 0 if there is none. The zeros that pad a rank do not count."""
+    if name in shapes:
+        return math.prod(shapes[name][-2:])
+    if name in ("w_in", "w_up") and "grad_pre" in shapes:  # whose gradient does not need it
+        *_, firsts, width = shapes["grad_pre"]
+        return width * shapes["x"][-1] * (name == "w_in" or firsts == 2)
+    is_last = name == "w_out" and "grad_y" in shapes
+    return shapes["grad_y"][-1] * shapes["value"][-1] if is_last else 0
 
 
-def _lora_backward(mask: list[bool], matrices: list[str]) -> list[str]:
+def _going_forward(shapes: _Shapes, wanted: set[str], needed: set[str]) -> list[str]:
+    """The matrices of whatever the pass needs of the forward, and is not given."""
+    is_first_half = "grad_pre" in shapes
+    has_first = is_first_half or not shapes.keys().isdisjoint(("pre_in", "value"))
+    runs_first = not has_first and "x" in shapes and bool(needed - {"b_out"} or not needed)
+    matrices = ["w_in", "w_up"] * runs_first
+    matrices += ["lora_b_in", "lora_b_up"] * (runs_first and not ("rank_in" in shapes and needed))
+    if "rank_in" not in shapes and (runs_first or needed & {"lora_b_in", "lora_b_up"}):
+        matrices += "lora_a_in", "lora_a_up"
+    if "rank_out" not in shapes and (wanted & {"y", "rank_out"} or "lora_b_out" in needed):
+        matrices.append("lora_a_out")
+    return matrices + ["w_out", "lora_b_out"] * ("y" in wanted)
+
+
+def _going_back(shapes: _Shapes, needed: set[str]) -> list[str]:
     """A matrix counts once for its own gradient, and once if its input needs one."""
-    needed = {name for name, need in zip(lora_call.DIFFERENTIABLE, mask) if need}
-    inner = bool(needed - {*lora_call.LAST_PROJECTION}) or any(
-        mask[len(lora_call.DIFFERENTIABLE) :]
-    )
-
-    def passes_on(name: str) -> bool:
-        if name.startswith("lora_b") and name.replace("_b_", "_a_") in needed:
-            return True
-        return inner if name.endswith("_out") else "x" in needed
-
-    return [name for name in matrices for _ in range((name in needed) + passes_on(name))]
-
-
-_FORMULAS: dict[type, Any] = {
-    GemmOp: _dense_flops,
-    ExpertsOp: _expert_flops,
-    lora_ops.LoraOp: _lora_flops,
-}
+    matrices = [name for name in needed if name.startswith(("w_", "lora_"))]
+    is_deep = "grad_pre" not in shapes and bool(needed - AFTER_ACTIVATION)
+    for place, passes_on in ("in", "x" in needed), ("up", "x" in needed), ("out", is_deep):
+        has_result = place != "out" or "grad_y" in shapes
+        if passes_on:
+            matrices += [name for name in (f"w_{place}", f"lora_a_{place}") if name in shapes]
+        matrices += [f"lora_b_{place}"] * (
+            has_result and (passes_on or f"lora_a_{place}" in needed)
+        )
+    return matrices
 
 
 def connect(op: LibraryOp[Any]) -> None:
-    formula = next((each for kind, each in _FORMULAS.items() if isinstance(op, kind)), None)
-    if formula is None:
-        return
-
     def add_formula(counter: ModuleType) -> None:
-        packets = [overload.overloadpacket for overload in op.overloads]
-        counter.register_flop_formula(packets)(functools.partial(formula, op))
-        _COUNTER.on_failure(lambda: list(map(counter.flop_registry.pop, packets)))
+        packet = op.overloads[0].overloadpacket
+        counter.register_flop_formula(packet)(functools.partial(_flops, op))
+        _COUNTER.on_failure(lambda: counter.flop_registry.pop(packet))
 
-    # The counter's module imports Triton, so this waits for whoever needs it.
-    _COUNTER.when_imported("torch.utils.flop_counter", add_formula)
+    if isinstance(op, MlpOp):
+        # The counter's module imports Triton, so this waits for whoever needs it.
+        _COUNTER.when_imported("torch.utils.flop_counter", add_formula)

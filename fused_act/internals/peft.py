@@ -24,6 +24,7 @@ _ATTRIBUTES = frozenset(
         *("pop", "keys", "weight", "dtype", "to", "clone", "is_autocast_enabled"),
     )
 )
+_CAST_FILE = os.path.join("peft", "tuners", "tuners_utils.py")
 _CHILDREN = "base_layer", "lora_A", "lora_B", "lora_dropout"
 
 
@@ -62,8 +63,15 @@ def parts_of(layer: Any) -> tuple[Any, ActiveAdapter | None] | str:
         return "its adapter is a variant, such as DoRA"
     if not layer.cast_input_dtype_enabled:
         return "its input's cast is disabled"
+    if "_cast_input_dtype" in layer.__dict__ or not _is_pefts_cast(type(layer)._cast_input_dtype):
+        return "it casts its input in its own way"
     modules = all_a[name], all_b[name], dropouts[name]
     return base, ActiveAdapter(*modules, layer.scaling[name], always_casts)
+
+
+@constant_under_dynamo
+def _is_pefts_cast(method: Any) -> bool:
+    return cpython.file_of(method).endswith(_CAST_FILE)
 
 
 @constant_under_dynamo

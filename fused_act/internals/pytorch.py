@@ -119,6 +119,11 @@ _RAW_QUERIES = Integration(
     "torch._C:_cuda_getDevice",
     "torch._C:_cuda_getCurrentRawStream",
 )
+_CARVE_OUT = Integration(
+    "the SM carve-out",
+    "its GEMMs take every SM",
+    "torch._C:_get_sm_carveout_experimental",
+)
 _SKIPS = Integration(
     "Dynamo's frames",
     "each call takes longer",
@@ -220,6 +225,7 @@ _saved_tensor_hooks: Callable[[bool], tuple[Any, Any] | None] = MODULES.get(
 # What F.linear is unless something overrides it. An op's kernels run below any override.
 aten_linear: Callable[..., Tensor] = MODULES.get("_nn", torch.ops.aten).linear
 
+_carve_out: Callable[[], int | None] = _CARVE_OUT.get("_get_sm_carveout_experimental", lambda: 0)
 _tracing_state: Callable[[], object] = TRACER.get("_get_tracing_state", lambda: None)
 # torch.autocast switches one type of device, and refuses those without autocast, such as meta.
 without_autocast = functools.partial(_excluding, _keys_named("Autocast"))
@@ -499,6 +505,11 @@ def cuda_queries() -> tuple[Callable[[], int], Callable[[int], int]]:
             "_cuda_getCurrentRawStream", lambda i: torch.cuda.current_stream(i).cuda_stream
         ),
     )
+
+
+def reserved_processors() -> int:
+    """The SMs that matmuls are to leave free, as for a collective that overlaps them."""
+    return _carve_out() or 0
 
 
 def is_tracing() -> bool:

@@ -7,10 +7,16 @@ from fused_act import functional
 from fused_act.backends.problems import Tensors, split
 from fused_act.internals import nn_modules
 from fused_act.nn.mlps import check_has_no_loose_tensors, reset_children, shown_options
-from fused_act.ops.checkpoints import as_in_forward, recomputed
-from fused_act.ops.experts.composite import looped
-from fused_act.ops.experts.expert_call import ExpertOperands, check_routing
-from fused_act.ops.names import DEFAULT_LAYOUT, Activation, call_module, resolve_with_layout
+from fused_act.ops.checkpoints import as_in_forward
+from fused_act.ops.mlp import entry
+from fused_act.ops.mlp.operands import ExpertChoice, Mlp, Projection
+from fused_act.ops.names import (
+    DEFAULT_LAYOUT,
+    Activation,
+    call_module,
+    resolve,
+    resolve_with_layout,
+)
 from fused_act.ops.pointwise.signature import Layout
 
 _GATED = "gate_up_proj", "down_proj", "gate_up_proj_bias", "down_proj_bias"
@@ -73,11 +79,7 @@ class Experts(nn.Module):
         if isinstance(activation, nn.Module) and as_in_forward(
             not nn_modules.is_untouched(activation), activation
         ):  # a hook on the activation must still fire
-
-            def unfused(x: Tensor) -> Tensor:
-                return self._expert_by_expert(activation, x, ids, weights)
-
-            return recomputed(unfused, x) if self.recompute else unfused(x)
+            return self._expert_by_expert(activation, x, ids, weights)
         return functional.moe(
             x,
             ids,
@@ -95,14 +97,15 @@ class Experts(nn.Module):
         self, activation: nn.Module, x: Tensor, ids: Tensor, weights: Tensor
     ) -> Tensor:
         """Calls the activation once, on a row for each routed slot, sorted by expert."""
-        operands = ExpertOperands(x, ids, weights, *self._tensors())
-        check_routing("moe", operands, presorted=False)
+        w_in, w_out, b_in, b_out = self._tensors()
+        routing = ExpertChoice(ids, weights, False)
+        mlp = Mlp(x, Projection(w_in, b_in), None, Projection(w_out, b_out), routing)
 
         def activate(inputs: Tensors) -> Tensor:
             parts = split(inputs[0], self.layout) if self.has_gate else inputs
             return call_module(activation, *parts)  # type: ignore[no-any-return]
 
-        return looped(operands, False, activate)
+        return entry.run_unfused(mlp, resolve(activation), self.layout, self.recompute, activate)
 
     def extra_repr(self) -> str:
         sizes = [str(self.num_experts), str(self.hidden_size), str(self.intermediate_size)]

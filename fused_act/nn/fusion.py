@@ -17,7 +17,7 @@ from fused_act.nn.lora_layers import Terms, is_opaque, take_apart
 from fused_act.ops.autocast import cast_for_matmul
 from fused_act.ops.checkpoints import as_in_forward
 from fused_act.ops.checks import FLOAT_DTYPES, ORDINARY, any_dtensor, is_wrapper
-from fused_act.ops.gemm.operands import MlpOperands
+from fused_act.ops.mlp.operands import Mlp, Projection, with_both_biases
 
 # The fusion levels: the activation alone, with the first projections, and with the last one too.
 # They speak of a LoRA layer's base. Its term is fused at each of them.
@@ -90,27 +90,21 @@ def level_of_call(layers: Sequence[Any], x: Any, *callers: object) -> Choice:
     return earlier, operands, layers, terms
 
 
-def _operands(x: Any, tensors: list[Any], paired: bool) -> MlpOperands:
+def _operands(x: Any, tensors: list[Any], paired: bool) -> Mlp[Tensor]:
     """``tensors`` has a weight and a bias for each layer that is fused."""
-    if not paired:
-        return MlpOperands(x, tensors[0], tensors[1], None, None, *tensors[2:])
-    operands = MlpOperands(x, *tensors)
-    if operands.b_in is None and operands.b_up is not None:
-        return operands._replace(b_in=torch.zeros_like(operands.b_up))
-    if operands.b_up is None and operands.b_in is not None:
-        return operands._replace(b_up=torch.zeros_like(operands.b_in))
-    return operands
+    gate, *others = [Projection(*tensors[i : i + 2]) for i in range(0, len(tensors), 2)]
+    return with_both_biases(Mlp(x, gate, *others)) if paired else Mlp(x, gate, None, *others)
 
 
-def has_regular_weights(operands: MlpOperands) -> bool:
+def has_regular_weights(mlp: Mlp[Any]) -> bool:
     """F.linear also takes a sparse weight or a vector, and a bias or a gate may broadcast."""
-    last = [] if operands.w_out is None else [(operands.w_out, operands.b_out)]
+    weights: list[Any] = [each.weight for each in mlp.projections]
     return all(
         weight.layout == torch.strided
         and weight.ndim == 2
-        and (bias is None or bias.shape == weight.shape[:1])
-        for weight, bias in operands.projections + last
-    ) and (operands.w_up is None or operands.w_up.shape == operands.w_in.shape)
+        and (each.bias is None or each.bias.shape == weight.shape[:1])
+        for weight, each in zip(weights, mlp.projections)
+    ) and (mlp.up is None or weights[1].shape == weights[0].shape)
 
 
 def regular_level(layers: Sequence[Any]) -> int:

@@ -11,11 +11,11 @@ from fused_act.nn.lora_dropout import first_adapter, last_adapter
 from fused_act.nn.lora_layers import Terms
 from fused_act.ops.checkpoints import recomputed
 from fused_act.ops.definition import Bound
-from fused_act.ops.gemm.operands import MlpOperands
-from fused_act.ops.lora.entry import plus_first_terms, plus_term, run_over_bases, run_with_weights
-from fused_act.ops.lora.lora_call import Adapter
+from fused_act.ops.mlp import entry
+from fused_act.ops.mlp.operands import Adapter, Mlp, Projection
+from fused_act.ops.mlp.reference import STOCK
 
-_Adapters = list[Adapter | None]
+_Adapters = list[Adapter[Tensor] | None]
 
 
 class LoraBlock(NamedTuple):
@@ -33,14 +33,16 @@ class LoraBlock(NamedTuple):
         if not recompute or (level == BOTH and not has_dropout):
             return self._at(level, x, operands, recompute)
         # The masks are drawn again too. Only the checkpoint may hold x, or hooks cannot move it.
-        weights = () if operands is None else operands[1:]
-        return recomputed(lambda x: self._at(level, x, weights and MlpOperands(x, *weights)), x)
+        weights = operands and Mlp(None, operands.gate, operands.up, operands.down)
+        return recomputed(lambda x: self._at(level, x, weights), x)
 
     def _at(self, level: int, x: Tensor, operands: Any, recompute: bool = False) -> Tensor:
         if level == ALONE:
             return self._over_bases(x)
-        adapters = _in_three_places(self._first_adapters(x), last_adapter(self.terms[-1], x))
-        value = run_with_weights(operands, adapters, self.bound, self.layout, recompute)
+        adapters = self._first_adapters(x)
+        gate, up = _adapted(operands.gate, adapters[0]), _adapted(operands.up, adapters[-1])
+        mlp = Mlp(x, gate, up, _adapted(operands.down, last_adapter(self.terms[-1], x)))
+        value: Tensor = entry.run(mlp, self.bound, self.layout, recompute)
         return value if level == BOTH or self.bases[-1] is None else self.bases[-1](value)
 
     def _in_order(self, function: Callable[[int], Any]) -> list[Any]:
@@ -60,18 +62,22 @@ class LoraBlock(NamedTuple):
         else:
             pairs = self._in_order(lambda i: (bases[i](x), first_adapter(terms[i], x)))
             projected, firsts = [pair[0] for pair in pairs], [pair[1] for pair in pairs]
+        results = [Projection(None, None, lora, base) for lora, base in zip(firsts, projected)]
         if _are_alike(projected, x) and self.op_takes(projected):
-            adapters = _in_three_places(firsts, out or last_adapter(last, projected[0]))
-            return run_over_bases(x, projected, adapters, bases[-1], self.bound, self.layout)
+            out = out or last_adapter(last, projected[0])
+            return entry.run_over_bases(x, results, bases[-1], out, self.bound, self.layout)
         # It is too late to call PEFT's layers.
-        value = self.as_written(*plus_first_terms(projected, x, firsts))
+        value = self.as_written(*(STOCK.project(each, x) for each in results))
         if bases[-1] is None:
             return value
-        return plus_term(bases[-1](value), value, out or last_adapter(last, value), "last")
+        result = bases[-1](value)
+        return STOCK.project(
+            Projection(None, None, out or last_adapter(last, value), result), value
+        )
 
 
-def _in_three_places(firsts: _Adapters, out: Adapter | None) -> Any:
-    return firsts[0], firsts[1] if len(firsts) == 2 else None, out
+def _adapted(projection: Projection[Tensor] | None, lora: Adapter[Tensor] | None) -> Any:
+    return projection and Projection(projection.weight, projection.bias, lora)
 
 
 def _are_alike(projected: Sequence[Any], x: Tensor) -> bool:

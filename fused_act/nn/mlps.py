@@ -19,13 +19,13 @@ from fused_act.nn.lora_block import LoraBlock
 from fused_act.ops.checkpoints import as_in_forward, recomputed
 from fused_act.ops.checks import check_is_tensor
 from fused_act.ops.definition import Bound
-from fused_act.ops.gemm.dispatch import run_fused, run_unfused
-from fused_act.ops.gemm.operands import MlpOperands
 from fused_act.ops.layer import Layer
+from fused_act.ops.mlp import entry
+from fused_act.ops.mlp.operands import Mlp
 from fused_act.ops.names import Activation, call_module, resolve
 
 
-def _accepts(operands: MlpOperands) -> bool:
+def _accepts(operands: Mlp[Tensor]) -> bool:
     check_is_tensor("mlp", "x", operands.x)
     return has_regular_weights(operands)
 
@@ -88,11 +88,7 @@ class _MLPLayer(nn.Module):
             block = LoraBlock(bases, terms, bound, "gate_up", lambda _: True, bound)
             return block.run(x, level, operands, recompute)
         if level == BOTH or (level == FIRST and not recompute):
-            if (bound := resolve(activation)) is None:
-                check_is_tensor("mlp", "x", x)
-                value = run_unfused(operands, None, "gate_up", recompute)
-            else:
-                value = run_fused(operands, bound, "gate_up", recompute, _accepts)
+            value = entry.run(operands, resolve(activation), "gate_up", recompute, _accepts)
             if value is not None:
                 return value if level == BOTH else layers[-1](value)
         if isinstance(activation, nn.Module) and (

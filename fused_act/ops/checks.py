@@ -2,19 +2,21 @@
 
 import sys
 from collections.abc import Iterable
+from typing import TypeVar
 
 import torch
 from torch import Tensor
 
 from fused_act.internals.optional import Integration
 
+_Given = TypeVar("_Given")
 FLOAT_DTYPES = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 ORDINARY = (Tensor, torch.nn.Parameter)  # the types that are not wrappers
 DTENSOR_MODULE = "torch.distributed.tensor"  # which takes seconds to import
 DTENSOR = Integration("DTensor", "its ops take plain tensors only")
 
 
-def given(*tensors: Tensor | None) -> list[Tensor]:
+def given(*tensors: _Given | None) -> list[_Given]:
     return [tensor for tensor in tensors if tensor is not None]
 
 

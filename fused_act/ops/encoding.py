@@ -15,7 +15,8 @@ import torch
 
 from fused_act.backends.problems import Tensors
 from fused_act.formula.parameters import RESERVED_NAMES
-from fused_act.formula.variants import Variant
+from fused_act.formula.variants import Formula, Variant
+from fused_act.internals.pytorch import OpOverload
 from fused_act.ops.definition import Bound, Op, find_op
 
 _SHARED_OPTIONS = ("layout", "precision", "backend")
@@ -101,33 +102,31 @@ class DecodedActivation(NamedTuple):
         return cls(op, own)
 
     @property
+    def formula(self) -> Formula:
+        return self.op._signature.formula
+
+    @property
     def variant(self) -> Variant:
-        return self.op._signature.formula.select(self.options)[0]
+        return self.formula.select(self.options)[0]
 
     @property
     def learnable(self) -> list[Any]:
         """In the order of the op's schema, with None for each that is not given."""
         return [self.options.get(name) for name in self.op._signature.learnable]
 
-    def with_learnable(self, tensors: Tensors) -> "DecodedActivation":
+    def with_learnable(self, tensors: Sequence[object]) -> "DecodedActivation":
         """Replaces the tensor parameters that are given."""
         return self._replace(options=self.options | dict(zip(self.variant.tensor_names, tensors)))
 
     def forward(self, inputs: Tensors, **extras: Any) -> torch.Tensor:
         return self.op._overload(*inputs, **self.options, **extras)
 
-    def backward(
-        self,
-        grad: torch.Tensor,
-        saved: Tensors,
-        requires_grad: Sequence[bool] = (),
-        needs_scale: bool = False,
-        **extras: Any,
-    ) -> list[torch.Tensor]:
-        """Returns the inputs' gradients, then those of the tensor parameters that require grad."""
-        if (learnable := self.learnable) or "row_scale" in extras:
-            flags, arity = iter(requires_grad), self.op._signature.formula.arity
-            mask = [tensor is not None and next(flags, False) for tensor in learnable]
-            extras["output_mask"] = [True] * arity + mask + [False, needs_scale]  # bias, row_scale
-        backward = self.op._registration.backward.overloads[0]
-        return list(backward(grad, *saved, **self.options, **extras))
+    @property
+    def backward_op(self) -> OpOverload:
+        return self.op._registration.backward.overloads[0]
+
+    def output_mask(self, trainable: Sequence[bool], scale: bool = False) -> list[bool]:
+        """For the inputs, those of the given tensor parameters that learn, and a row's scale."""
+        flags = iter(trainable)
+        parameters = [tensor is not None and next(flags) for tensor in self.learnable]
+        return [*[True] * self.formula.arity, *parameters, False, scale]

@@ -15,7 +15,7 @@ import torch
 from torch import Tensor
 
 from fused_act.backends import select
-from fused_act.backends.problems import PointwiseProblem, QuantizeProblem, Tensors
+from fused_act.backends.problems import PointwiseProblem, QuantizeProblem
 from fused_act.internals import pytorch
 from fused_act.internals.pytorch import KeySet, OpOverload, hidden_from_dynamo
 from fused_act.ops import autocast, plans
@@ -41,9 +41,8 @@ _CallT = TypeVar("_CallT", bound=Call)
 class LibraryOp(abc.ABC, Generic[_CallT]):
     """An op of torch.library, with a kernel for each key of the dispatcher that needs one."""
 
-    # Transforms and DTensor have rules for matmuls, so they get the composite form of an op that
-    # has one. So does a selective checkpoint that does not save the op, if that form is as fast.
-    has_matmul = matmuls_may_be_saved = False
+    # Transforms and DTensor have rules for matmuls, so they get the composite form of such an op.
+    has_matmul = False
 
     @abc.abstractmethod
     def describe(self, tensors: Arguments, options: Options) -> _CallT:
@@ -68,6 +67,10 @@ class LibraryOp(abc.ABC, Generic[_CallT]):
     ) -> list[Tensor]:
         """Runs a call in forward mode, or under a transform of torch.func."""
         return self.composite(tensors, options)
+
+    def watched(self, tensors: Arguments, options: Options, redispatch: Redispatch) -> list[Tensor]:
+        """Runs a call without gradients that a mode or a tensor subclass will see."""
+        return redispatch()
 
     def vmap(self, batched: Arguments, options: Options) -> list[Tensor]:
         """Every tensor has the batch as its first dimension. This default loops over it."""
@@ -144,12 +147,8 @@ class LibraryOp(abc.ABC, Generic[_CallT]):
             outputs = self.composite(tensors, options)
         elif needs_gradient(tensors):
             outputs = self.record(tensors, options, redispatch)
-        elif self.matmuls_may_be_saved and pytorch.checkpoint_policy_skips(
-            op, *arguments, **options
-        ):
-            outputs = self.composite(tensors, options)
         else:
-            outputs = redispatch()
+            outputs = self.watched(tensors, options, redispatch)
         return self.returned(outputs)
 
     @hidden_from_dynamo
@@ -182,41 +181,9 @@ class LibraryOp(abc.ABC, Generic[_CallT]):
         return self.returned(self.autocast(self.flatten(arguments), options, device_type))
 
 
-class AnyActivationOp(LibraryOp[_CallT]):
-    """An op that takes its activation as an argument.
-
-    Its flat tensors are a named tuple of ``operands``, followed by the activation's own tensors.
-    Those travel in its last positional argument, ``Tensor[] learnable``. A schema without it gets a
-    twin op, ``_<name>_learnable``, since an overload would make the op ambiguous to ``opcheck``.
-    """
-
-    operands: Any  # the named tuple's class
-
-    def __init__(self, schema: str, fields: Sequence[str] = ()) -> None:
-        """``fields`` names the schema's tensors, if the named tuple has others or another order."""
-        self.fields, self._count = fields or self.operands._fields, len(self.operands._fields)
-        name, _, rest = schema.partition("(")
-        tensors, _, options = rest.partition("*")
-        # A list of tensors can have no default, and so neither can what comes before it.
-        twin = f"_{name.lstrip('_')}_learnable({tensors.replace('=None', '')}Tensor[] learnable, *"
-        self.register("fused_act", schema, *[twin + options] * ("learnable" not in tensors))
-
-    def split(self, tensors: Arguments) -> tuple[Any, Any]:
-        """Returns the named operands, and the activation's tensors."""
-        return self.operands(*tensors[: self._count]), tensors[self._count :]
-
-    def flatten(self, arguments: Sequence[Any]) -> Arguments:
-        learnable = arguments[-1] if len(arguments) > len(self.fields) else ()
-        return (*self.operands(**dict(zip(self.fields, arguments))), *learnable)
-
-    def dispatch(self, tensors: Arguments, options: Options) -> list[Tensor]:
-        return as_list(self(*self.split(tensors), **options))
-
-    def __call__(self, operands: Any, learnable: Tensors = (), **options: Any) -> Any:
-        arguments = [getattr(operands, name) for name in self.fields]
-        if learnable or len(self.overloads) == 1:
-            return self.overloads[-1](*arguments, list(learnable), **options)
-        return self.overloads[0](*arguments, **options)
+def with_learnable(tensors: str) -> str:
+    """A schema's tensors, and then the activation's. None before a list can have a default."""
+    return f"{tensors.replace('=None', '')}, Tensor[] learnable"
 
 
 def as_list(result: Any) -> list[Tensor]:

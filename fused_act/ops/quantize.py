@@ -1,6 +1,5 @@
 """The op ``act_quant``, which rounds an activation to FP8."""
 
-import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -8,11 +7,12 @@ import torch
 from torch import Tensor
 
 from fused_act.backends import devices, select
-from fused_act.backends.problems import FP8_DTYPES, GROUP_SIZES, QuantizeProblem
+from fused_act.backends.operands import dense_strides
+from fused_act.backends.problems import FP8_DTYPES, GROUP_SIZES, QuantizeProblem, Tensors
 from fused_act.internals import pytorch
 from fused_act.ops.checks import check_float, given, needs_gradient
 from fused_act.ops.encoding import DecodedActivation
-from fused_act.ops.family import AnyActivationOp, Redispatch
+from fused_act.ops.family import LibraryOp, Redispatch, with_learnable
 from fused_act.ops.plans import Arguments, Options, Plan
 from fused_act.ops.pointwise.calls import forward_call
 
@@ -25,6 +25,14 @@ class QuantizeOperands(NamedTuple):
     scale: Tensor | None = None  # a static one
 
 
+_OPERANDS = len(QuantizeOperands._fields)
+_OPTIONS = (
+    '*, str? activation, float[]? scalars=None, str layout="gate_up", str precision="accurate", '
+    "str? backend=None, ScalarType? dtype=None, int? group_size=None, bool power_of_two=False, "
+    "bool column_major_scales=False) -> (Tensor, Tensor)"
+)
+
+
 class QuantizeCall(NamedTuple):
     problem: QuantizeProblem
     scale_shape: tuple[int, ...]
@@ -32,7 +40,7 @@ class QuantizeCall(NamedTuple):
     @property
     def scale_strides(self) -> list[int]:
         if not self.problem.column_major:
-            return dense_strides(self.scale_shape)
+            return list(dense_strides(self.scale_shape))
         return [*dense_strides(self.scale_shape[:-1]), self.problem.padded_rows]
 
     def allocate(self) -> list[Tensor]:
@@ -45,17 +53,40 @@ class QuantizeCall(NamedTuple):
         return [q, storage.as_strided_(shape, self.scale_strides)]
 
 
-def dense_strides(shape: Sequence[int]) -> list[int]:
-    return [math.prod(shape[dim + 1 :]) for dim in range(len(shape))]
-
-
 def decode_activation(options: Options, learnable: Any) -> DecodedActivation:
     name = "linear" if options["activation"] is None else options["activation"]
     return DecodedActivation.decode({**options, "activation": name}, learnable)
 
 
-class ActQuant(AnyActivationOp[QuantizeCall]):
-    operands = QuantizeOperands
+class ActQuant(LibraryOp[QuantizeCall]):
+    """Its flat tensors are ``QuantizeOperands``, and then the activation's own.
+
+    Those need a twin op, since an overload would make the op ambiguous to ``opcheck``.
+    """
+
+    def __init__(self) -> None:
+        tensors = "Tensor x, Tensor? up=None, Tensor? bias=None, Tensor? row_scale=None, Tensor? scale=None"
+        twin = with_learnable(tensors)
+        self.register(
+            "fused_act",
+            f"act_quant({tensors}, {_OPTIONS}",
+            f"_act_quant_learnable({twin}, {_OPTIONS}",
+        )
+
+    def split(self, tensors: Arguments) -> tuple[Any, Any]:
+        return QuantizeOperands(*tensors[:_OPERANDS]), tensors[_OPERANDS:]  # type: ignore[arg-type]
+
+    def flatten(self, arguments: Sequence[Any]) -> Arguments:
+        learnable = arguments[_OPERANDS] if len(arguments) > _OPERANDS else ()
+        return (*QuantizeOperands(*arguments[:_OPERANDS]), *learnable)
+
+    def dispatch(self, tensors: Arguments, options: Options) -> list[Tensor]:
+        return list(self(*self.split(tensors), **options))
+
+    def __call__(self, operands: QuantizeOperands, learnable: Tensors = (), **options: Any) -> Any:
+        if learnable:
+            return self.overloads[1](*operands, list(learnable), **options)
+        return self.overloads[0](*operands, **options)
 
     def describe(self, tensors: Arguments, options: Options) -> QuantizeCall:
         (x, up, bias, row_scale, scale), learnable = self.split(tensors)
@@ -83,7 +114,7 @@ class ActQuant(AnyActivationOp[QuantizeCall]):
 
     def make_plan(self, tensors: Arguments, options: Options) -> Plan:
         call = self.describe(tensors, options)
-        run = select.choose(options["backend"], call.problem).prepare()
+        run = select.kernel_for(options["backend"], call.problem).prepare()
         device = call.problem.pointwise.device
         elsewhere = any(tensor.device != device for tensor in given(*tensors))
 
@@ -155,9 +186,4 @@ def _check_static_scale(problem: QuantizeProblem, scale: Tensor) -> None:
         )
 
 
-ACT_QUANT = ActQuant(
-    "act_quant(Tensor x, Tensor? up=None, Tensor? bias=None, Tensor? row_scale=None, "
-    'Tensor? scale=None, *, str? activation, float[]? scalars=None, str layout="gate_up", '
-    'str precision="accurate", str? backend=None, ScalarType? dtype=None, int? group_size=None, '
-    "bool power_of_two=False, bool column_major_scales=False) -> (Tensor, Tensor)"
-)
+ACT_QUANT = ActQuant()

@@ -24,8 +24,8 @@ from fused_act.nn.lora_block import LoraBlock
 from fused_act.ops.checkpoints import as_in_forward
 from fused_act.ops.checks import FLOAT_DTYPES
 from fused_act.ops.definition import Bound
-from fused_act.ops.gemm.dispatch import run_fused
-from fused_act.ops.gemm.operands import MlpOperands
+from fused_act.ops.mlp import entry
+from fused_act.ops.mlp.operands import Mlp
 from fused_act.patching import casts
 from fused_act.patching.guards import Path, fetch
 
@@ -76,8 +76,8 @@ class Fusion:
         """Whether ``accepts`` tests more than the op's own checks do. Most fusions are not."""
         return self.width is not None or bool(self.recast_on and not self.last)
 
-    def accepts(self, operands: MlpOperands) -> bool:
-        x, weight = operands.x, operands.w_in
+    def accepts(self, operands: Mlp[Any]) -> bool:
+        x, weight = operands.x, operands.gate.weight
         return (
             is_dense_float(x)
             and has_regular_weights(operands)
@@ -102,7 +102,7 @@ class Fusion:
                 return self._with_lora(x, (level, found, layers, terms), bound, tensors)
             if level != ALONE and (not restricted or self._gemm_takes(found, tensors, level)):
                 recompute = self.recompute and level == BOTH
-                if (value := run_fused(found, bound, layout, recompute, self.accepts)) is not None:
+                if (value := entry.run(found, bound, layout, recompute, self.accepts)) is not None:
                     return value if level == BOTH or not self.last else layers[-1](value)
 
             def activation(*inputs: Any) -> Any:
@@ -173,9 +173,9 @@ class Fusion:
                 return False
         return self.fits(x, x.shape[-1], tensors) and _keep_dtype(x, tensors)
 
-    def _gemm_takes(self, operands: MlpOperands, others: Tensors, level: int) -> bool:
+    def _gemm_takes(self, operands: Mlp[Any], others: Tensors, level: int) -> bool:
         x, (tensors, likes) = operands.x, self._split(others)
-        if not is_dense_float(x) or not self.fits(x, operands.w_in.shape[0], tensors):
+        if not is_dense_float(x) or not self.fits(x, operands.gate.weight.shape[0], tensors):
             return False
         for like in likes:
             if like.device != x.device or not casts.is_idle(like.dtype, x, level == BOTH):

@@ -109,7 +109,7 @@ def _open_width(module: nn.Module, patched: PatchedForward) -> int | None:
     fusion = program.fusions[0]
     if not program.is_one_call or fusion.last or regular_level(fusion.layers(module)) != FIRST:
         return None
-    weight = fusion_level(fusion.layers(module))[1].w_in
+    weight = fusion_level(fusion.layers(module))[1].gate.weight
     return None if is_wrapper(weight) else len(weight) // (2 if fusion.layout else 1)
 
 
@@ -118,7 +118,9 @@ def _as_it_runs(module: nn.Module, fusion: Fusion) -> Fusion:
     if not fusion.casts_for_last:
         return fusion
     level, operands, _, terms = fusion_level(fusion.layers(module))
-    drops = level == BOTH and terms is None and operands.w_in.dtype == operands.w_out.dtype
+    drops = (
+        level == BOTH and terms is None and operands.gate.weight.dtype == operands.down.weight.dtype
+    )
     return fusion if drops else dataclasses.replace(fusion, last=None, casts_for_last=False)
 
 

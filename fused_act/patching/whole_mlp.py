@@ -1,6 +1,6 @@
 """Hands a forward that is one fused GEMM op to the registry, which also tests its guards.
 
-Most MLPs are of this kind. csrc_registry/whole_mlp.h reads the description that is made here.
+Most MLPs are of this kind. csrc_registry/patched_module.h reads the description that is made here.
 """
 
 import functools
@@ -13,7 +13,8 @@ from fused_act.backends import registry
 from fused_act.internals import nn_modules, pytorch
 from fused_act.ops.checks import ORDINARY
 from fused_act.ops.encoding import encode
-from fused_act.ops.gemm.operands import MlpOperands
+from fused_act.ops.mlp.entry import eager_call
+from fused_act.ops.mlp.operands import OPERANDS
 from fused_act.patching import casts
 from fused_act.patching.fused_call import Fusion
 from fused_act.patching.guards import ABSENT, Guard, Guards, all_hold, has_value, same
@@ -34,7 +35,8 @@ class _Child(NamedTuple):
 
 
 class _Description(NamedTuple):
-    options: Any
+    call: Any
+    label: str  # in profiles
     bindings: tuple[tuple[Any, str, Any], ...]
     values: _Values
     children: tuple[_Child, ...]
@@ -62,7 +64,7 @@ def whole_mlp(
     if not native or not names or fusion.is_learnable or fusion.is_restricted:
         return None
     roles = *("w_in", "w_up")[: len(fusion.firsts)], "w_out"
-    kinds, positions = projection_classes(module, fusion), map(MlpOperands._fields.index, roles)
+    kinds, positions = projection_classes(module, fusion), map(OPERANDS.index, roles)
     projections = list(zip(names, kinds, positions))
     bindings = [*guards.bindings, *nn_modules.LINEAR_BINDINGS, (op, "_signature", op._signature)]
     for kind in set(kinds) - {nn.Linear}:
@@ -86,14 +88,15 @@ def whole_mlp(
     ]
     options = {**encode(op, fusion.options), "recompute": fusion.recompute and bool(fusion.last)}
     description = _Description(
-        native.mlp_options(options),
+        eager_call(native, options),
+        "fused_act::mlp" if fusion.last else "fused_act::linear_act",
         tuple(bindings),
         values,
         tuple(children),
         sum(1 << at for _, kind, at in projections if not issubclass(kind, nn.Linear)),
         functools.partial(_hold, others) if others else None,
     )
-    function: WholeMlp = native.whole_mlp_function(description)
+    function: WholeMlp = native.module_function(description)
     if not (rejections or fusion.likes or fusion.casts_for_last):
         return function
 

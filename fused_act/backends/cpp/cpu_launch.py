@@ -12,7 +12,7 @@ import torch
 from fused_act.backends import tiling
 from fused_act.backends.cpp import toolchain
 from fused_act.backends.cpp.cpp_source import DTYPES, TARGET, as_float32, kernel_source
-from fused_act.backends.launches import Growing, NativeLaunch, Recipe, Step
+from fused_act.backends.launches import Growing, Launcher, NativeLaunch, Recipe, Resize, Step
 from fused_act.backends.problems import PointwiseProblem, Role, Tensors
 from fused_act.formula.primitives import primitive_name
 from fused_act.formula.variants import Math
@@ -109,4 +109,7 @@ def _step(
         if traverse(pack(*sources, *targets), packed_words):
             raise MemoryError("fused_act: there is no memory left for a gradient's partial sums.")
 
-    return Step(launch, sources, targets, lambda: NativeLaunch(HostKernel(address), words))
+    def resized(resize: Resize) -> Launcher:
+        return _step([*map(resize, words)], sources, targets).launcher
+
+    return Step(launch, sources, targets, lambda: NativeLaunch(HostKernel(address), words), resized)

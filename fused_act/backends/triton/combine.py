@@ -1,12 +1,12 @@
 """The passes over sorted rows that follow a grouped GEMM. Each sum has a fixed order."""
 
-from typing import Any
-
 import torch
 import triton
 import triton.language as tl
 
-from fused_act.backends.launches import Grid, Step, ceil_div
+from fused_act.backends.grouping import Routing
+from fused_act.backends.launches import Grid, Step, ceil_div, times
+from fused_act.backends.operands import Operand
 from fused_act.backends.tiling import next_power_of_two
 from fused_act.backends.triton import launch
 from fused_act.backends.triton.driver import Build, Constant
@@ -17,6 +17,7 @@ from fused_act.backends.triton.overlap import overlapped_build, wait_for_previou
 
 _THREADS = 128
 _TAIL_ROWS = 64
+_SHARES = 32  # the programs that clear one group's matrix
 
 
 @triton.jit
@@ -71,10 +72,20 @@ def fused_act_clear_tail(
 
 
 @triton.jit
+def fused_act_clear_empty_groups(inputs, outputs, size):
+    group, zeros = tl.program_id(1), tl.zeros((1024,), outputs[0].dtype.element_ty)
+    if tl.load(inputs[0] + group) == tl.load(inputs[0] + group + 1):
+        for start in range(tl.program_id(0).to(tl.int64) * 1024, size, tl.num_programs(0) * 1024):
+            element = start + tl.arange(0, 1024)
+            tl.store(outputs[0] + group * size + element, zeros, element < size)
+
+
+@triton.jit
 def fused_act_group_sums(
     inputs,
     outputs,
     width,
+    stride,
     SCALED: tl.constexpr,
     GATHERED: tl.constexpr,
     ROWS: tl.constexpr,
@@ -87,7 +98,7 @@ def fused_act_group_sums(
     for first in range(tl.load(inputs[1] + group), end, ROWS):
         row = first + tl.arange(0, ROWS)
         source = tl.load(inputs[2 + SCALED] + row, row < end, 0) if GATHERED else row
-        pointers = inputs[0] + source.to(tl.int64)[:, None] * width + column[None, :]
+        pointers = inputs[0] + source.to(tl.int64)[:, None] * stride + column[None, :]
         terms = tl.load(pointers, (row < end)[:, None] & (column < width)[None, :], 0.0)
         terms = terms.to(tl.float32)
         sums += terms * tl.load(inputs[2] + row, row < end, 0.0)[:, None] if SCALED else terms
@@ -95,30 +106,39 @@ def fused_act_group_sums(
 
 
 def token_sums(
-    device: torch.device, operands: Any, tokens: int, width: int, top_k: int, experts: int = 0
-) -> list[Step]:
-    """With ``experts``, the second operand is the ids."""
-    *sources, total = (operand for operand in operands if operand)
+    device: torch.device,
+    results: Operand,
+    rows: Operand,
+    weights: Operand | None,
+    total: Operand,
+    experts: int = 0,
+) -> Step:
+    """With ``experts``, ``rows`` are the ids."""
+    (tokens, width), sources = total.shape, [results, rows, *filter(None, [weights])]
     columns = min(1024, next_power_of_two(width))
     build = overlapped_build(fused_act_token_sums, _THREADS, None, device)
-    constants = map(Constant, (top_k, experts > 0, columns, build.overlapped))
-    grid = Grid(tokens * ceil_div(width, columns))
-    sizes = extent(width), count(experts)
-    return [launch.step_over(build, grid, device, sources, [total], *sizes, *constants)]
+    constants = map(Constant, (rows.shape[1], experts > 0, columns, build.overlapped))
+    grid, sizes = Grid(times(tokens, ceil_div(width, columns))), (extent(width), count(experts))
+    return launch.step_over(build, grid, device, sources, [total], *sizes, *constants)
 
 
-def cleared_tail(
-    device: torch.device, operands: Any, rows: int, width: int, offsets: int
-) -> list[Step]:
+def cleared_tail(device: torch.device, matrix: Operand, offsets: Operand) -> Step:
+    (rows, width), (groups,) = matrix.shape, offsets.shape
     build, grid = Build(fused_act_clear_tail, _THREADS), Grid(rows, 1, _TAIL_ROWS)
-    sizes = count(rows), extent(width), count(offsets)
-    constants = Constant(next_power_of_two(offsets)), Constant(_TAIL_ROWS)
-    return [launch.step_over(build, grid, device, operands[:1], operands[1:], *sizes, *constants)]
+    sizes = count(rows), extent(width), count(groups)
+    constants = Constant(next_power_of_two(groups)), Constant(_TAIL_ROWS)
+    return launch.step_over(build, grid, device, [offsets], [matrix], *sizes, *constants)
 
 
-def group_sums(device: torch.device, operands: Any, groups: int, width: int) -> list[Step]:
-    (*_, scales, tokens, sums), rows, columns = operands, 64, 128
-    sources = [operand for operand in operands[:-1] if operand]
-    constants = map(Constant, (int(bool(scales)), bool(tokens), rows, columns))
+def cleared_empty_groups(device: torch.device, stack: Operand, bounds: Operand) -> Step:
+    build, grid = Build(fused_act_clear_empty_groups, _THREADS), Grid(_SHARES, stack.shape[0])
+    return launch.step_over(build, grid, device, [bounds], [stack], extent(stack.strides[0], "i64"))
+
+
+def group_sums(device: torch.device, matrix: Operand, routing: Routing, sums: Operand) -> Step:
+    (groups, width), rows, columns = sums.shape, 64, 128
+    sources = [matrix, *filter(None, routing[:3])]
+    constants = map(Constant, (int(bool(routing.scales)), bool(routing.tokens), rows, columns))
     build, grid = Build(fused_act_group_sums, 256), Grid(width, groups, columns)
-    return [launch.step_over(build, grid, device, sources, [sums], extent(width), *constants)]
+    sizes = extent(width), extent(matrix.strides[0])
+    return launch.step_over(build, grid, device, sources, [sums], *sizes, *constants)

@@ -9,7 +9,7 @@ import functools
 import re
 import tempfile
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
@@ -19,7 +19,7 @@ from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource
 
 from fused_act.backends import devices
-from fused_act.backends.launches import Grid, Launcher, NativeLaunch, Place, Step
+from fused_act.backends.launches import Grid, Growing, Launcher, NativeLaunch, Place, Resize, Step
 from fused_act.formula import cache
 
 POINTER_TYPES = {
@@ -237,4 +237,14 @@ def step(
         kernel = raw_kernel(arguments, build, device)
         return kernel and NativeLaunch(kernel, _words(arguments), grid)
 
-    return Step(launcher(arguments, build, grid.programs, device), sources, targets, native)
+    def resized(resize: Resize) -> Launcher:
+        def leaf_at(leaf: Constant | Dynamic) -> Constant | Dynamic:
+            grows = isinstance(leaf.value, Growing)
+            return replace(leaf, value=resize(leaf.value)) if grows else leaf
+
+        return launcher(_map(leaf_at, arguments), build, Grid(*map(resize, grid)).programs, device)
+
+    sizes = [*grid, *(leaf.value for _, leaf in leaves(arguments))]
+    grows = any(isinstance(size, Growing) for size in sizes)
+    first = launcher(arguments, build, grid.programs, device)
+    return Step(first, sources, targets, native, resized if grows else None)

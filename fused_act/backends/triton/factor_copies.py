@@ -26,7 +26,7 @@ def _copy_factors(
 
 @triton.jit
 def _copy_rows(source, target, strides, sizes, scale, row, COLUMNS: tl.constexpr):
-    length, first, rank, width = sizes
+    first, length, rank, width = sizes
     source, target = source + row * strides[0], target + row * strides[2]
     for start in range(0, width, COLUMNS):
         column = (start + tl.arange(0, COLUMNS)).to(tl.int64)[None, :]
@@ -43,12 +43,12 @@ def prepare(problem: FactorCopiesProblem) -> Recipe:
             tuple(Constant(1) if s == 1 else Dynamic("i64", 1, s) for s in strides)
             for strides in (each.source.strides + each.target.strides for each in copies)
         ),
-        tuple(tuple(map(count, (c.length, c.first, c.rank, c.width))) for c in copies),
+        tuple(tuple(map(count, (c.first, *c.source.shape, c.target.shape[1]))) for c in copies),
         tuple(Dynamic("fp32", 1, each.scale) for each in copies),
         Constant(_ROWS),
         Constant(_COLUMNS),
     )
-    grid = Grid(ceil_div(max(each.length for each in copies), _ROWS), len(copies))
+    grid = Grid(ceil_div(max(each.source.shape[0] for each in copies), _ROWS), len(copies))
     sides = [each.source for each in copies], [each.target for each in copies]
     build, device = Build(_copy_factors, _THREADS), problem.pointwise.device
     return Recipe([launch.step_over(build, grid, device, *sides, *arguments)])

@@ -4,15 +4,11 @@ The time is that of reading the chosen experts' weights once. A program streams 
 expert's weights through all of K, and finds that expert's rows in the routing by itself.
 """
 
-import dataclasses
-
-import torch
 import triton
 import triton.language as tl
 
 from fused_act.backends.grouping import FEW_ROWS, FewTokensProblem, GroupedGemmProblem
-from fused_act.backends.launches import Grid, Recipe, Step, ceil_div
-from fused_act.backends.problems import Operand
+from fused_act.backends.launches import Grid, Recipe, Step, ceil_div, largest
 from fused_act.backends.tiling import next_power_of_two
 from fused_act.backends.triton import combine, grouped, launch
 from fused_act.backends.triton.driver import Constant
@@ -45,6 +41,7 @@ def few_tokens(
     rows,
     experts,
     top_k,
+    by_slot,
     FROM_OFFSETS: tl.constexpr,
     LANES: tl.constexpr,
     TILE: tl.constexpr,
@@ -63,8 +60,7 @@ def few_tokens(
         start = tl.max(tl.where(lane < expert, ends, 0), 0)
         size = tl.max(ends, 0) - start
     else:
-        # With fewer slots than experts, a slot's programs serve its expert if no earlier one's do.
-        by_slot, own = rows < experts, expert
+        by_slot, own = by_slot != 0, expert
         chosen = tl.where(by_slot, tl.load(inputs[0] + own, by_slot, 0), own)
         expert = tl.where((chosen >= 0) & (chosen < experts), chosen, -1).to(tl.int32)
         matches, slot = _matches(inputs[0], rows, expert, lane)
@@ -94,7 +90,7 @@ def few_tokens(
 
 def fits(problem: FewTokensProblem) -> bool:
     """An expert with more rows than a tile reads its weights again, so most must have fewer."""
-    rows, tile = problem.pointwise.shape[0], _TILE.m
+    rows, tile = largest(problem.pointwise.shape[0]), _TILE.m
     limit = min(FEW_ROWS, max(tile, problem.first.groups * tile // 2))
     return rows <= limit
 
@@ -103,31 +99,22 @@ def _gemm_step(problem: FewTokensProblem, gemm: GroupedGemmProblem) -> Step:
     is_first, from_offsets = gemm is problem.first, problem.weights is None
     tile = _TILE._replace(k=_TILE.k * 2 // gemm.pointwise.dtype.itemsize)  # as many bytes
     rows, experts = gemm.pointwise.shape[0], gemm.groups
-    # Memory bounds it, so TF32 would gain nothing. The registry's key also lacks that setting.
-    gemm = dataclasses.replace(gemm, tf32=False)
     build = overlapped_build(few_tokens, _THREADS, _STAGES, gemm.pointwise.device)
-    grid = Grid(grouped.column_tiles(gemm, tile), experts if from_offsets else min(rows, experts))
+    # With fewer slots than experts, a slot's programs serve its expert if no earlier one's do.
+    by_slot = not from_offsets and largest(rows) < experts
+    grid = Grid(grouped.column_tiles(gemm, tile), rows if by_slot else experts)
     runs = ceil_div(min(FEW_ROWS, experts * tile.m), _RUN.value)
     lanes = next_power_of_two(experts if from_offsets else runs)
     constants = map(Constant, (from_offsets, lanes, tile.m, is_first, build.overlapped))
-    sizes = map(count, (rows, experts, problem.top_k))
+    sizes = map(count, (rows, experts, problem.top_k, int(by_slot)))
     return grouped.tile_step(gemm, tile, build, grid, [problem.routing], *sizes, *constants)
 
 
 def prepare(problem: FewTokensProblem) -> Recipe:
-    first, last, routing, weights, top_k = problem
-    (rows, n), width, device = (
-        first.pointwise.shape,
-        last.pointwise.shape[1],
-        first.pointwise.device,
-    )
-    steps = [_gemm_step(problem, first), _gemm_step(problem, last)]
-    y = Operand("y", 0, (width, 1), True, first.pointwise.dtype)
-    scratch = {"value": rows * n}
+    first, last, routing, weights, y, _ = problem
     if weights is None:
-        steps += combine.cleared_tail(device, [routing, y], rows, width, first.groups)
+        final = combine.cleared_tail(first.pointwise.device, y, routing)
     else:
-        operands, scratch["results"] = [*last.outputs, routing, weights, y], rows * width
-        steps += combine.token_sums(device, operands, rows // top_k, width, top_k, first.groups)
-    per_word = torch.float32.itemsize // y.dtype.itemsize
-    return Recipe(steps, {name: ceil_div(size, per_word) for name, size in scratch.items()})
+        operands = last.outputs[0], routing, weights, y
+        final = combine.token_sums(first.pointwise.device, *operands, first.groups)
+    return Recipe([_gemm_step(problem, first), _gemm_step(problem, last), final])

@@ -1,6 +1,7 @@
 """Grouped GEMMs for any GPU, dtype, size and stride. They have the epilogues of Hopper's."""
 
 from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import torch
@@ -26,6 +27,23 @@ class GroupedTile(NamedTuple):
     k: int
 
 
+@dataclass(frozen=True)
+class TileForm:
+    """What is compiled into ``work_on_tile``. Most fields count operands."""
+
+    parts: int  # the Bs of each segment
+    interleaved: int  # 1 if one B has the columns of both gate and up
+    biases: int
+    scaled: int
+    columns: int
+    tile_k: int
+    precision: str
+    saved: int
+    matrices: int
+    column_sums: int
+    results: tuple[int, ...]  # which one each output gets
+
+
 @triton.jit
 def work_on_tile(
     inputs, outputs, layout, MATH: tl.constexpr, FORM: tl.constexpr, place, sources, targets, inside
@@ -34,21 +52,21 @@ def work_on_tile(
 
     After FIRST others, the inputs are each segment's A and its PARTS B, the biases, what the
     forward saved, the activation's tensor parameters and any scales. The outputs are matrices,
-    then partial column sums, then partial row sums. FORM ends in the result that each gets.
+    then partial column sums, then partial row sums.
     """
     expert, row_tile, column_tile = place
     strides, output_strides, scalars, n, ks = layout
     FIRST: tl.constexpr = len(inputs) - len(strides)
-    PARTS: tl.constexpr = FORM[0]
-    INTERLEAVED: tl.constexpr = FORM[1]  # one B then has the columns of both gate and up
-    BIASES: tl.constexpr = FORM[2]
-    SCALED: tl.constexpr = FORM[3]
-    COLUMNS: tl.constexpr = FORM[4]
-    TILE_K: tl.constexpr = FORM[5]
-    PRECISION: tl.constexpr = FORM[6]
-    SAVED: tl.constexpr = FORM[7]
-    MATRICES: tl.constexpr = FORM[8]
-    COLUMN_SUMS: tl.constexpr = FORM[9]
+    PARTS: tl.constexpr = FORM.parts
+    INTERLEAVED: tl.constexpr = FORM.interleaved
+    BIASES: tl.constexpr = FORM.biases
+    SCALED: tl.constexpr = FORM.scaled
+    COLUMNS: tl.constexpr = FORM.columns
+    TILE_K: tl.constexpr = FORM.tile_k
+    PRECISION: tl.constexpr = FORM.precision
+    SAVED: tl.constexpr = FORM.saved
+    MATRICES: tl.constexpr = FORM.matrices
+    COLUMN_SUMS: tl.constexpr = FORM.column_sums
     WIDTH: tl.constexpr = COLUMNS * (1 + INTERLEAVED)
     dtype: tl.constexpr = inputs[FIRST].dtype.element_ty
     expert = expert.to(tl.int64)
@@ -81,7 +99,10 @@ def work_on_tile(
         if BIASES:
             bias = inputs[FIRST + VECTORS + i] + expert * strides[VECTORS + i][1]
             total += tl.load(bias + column * strides[VECTORS + i][0], wanted).to(tl.float32)
-        operands = operands + (total.to(dtype).to(tl.float32),)
+        # In float16, a gradient may overflow that is in range once its row's scale applies.
+        if not (SAVED and SCALED and dtype == tl.float16):
+            total = total.to(dtype).to(tl.float32)
+        operands = operands + (total,)
     others, valid = (), inside[:, None] & wanted
     for i in tl.static_range(VECTORS + BIASES, len(strides) - SCALED):
         if i < VECTORS + BIASES + SAVED:
@@ -94,7 +115,7 @@ def work_on_tile(
     # In a backward the accumulator is the incoming gradient, which the math takes last.
     results = operands + MATH(others + operands if SAVED else operands + others, scalars)
     for i in tl.static_range(len(outputs)):
-        result = results[FORM[10 + i]]
+        result = results[FORM.results[i]]
         if i < MATRICES:
             offset = row * output_strides[i][0] + column * output_strides[i][1]
             tl.store(outputs[i] + offset, result.to(dtype), valid)
@@ -144,6 +165,7 @@ def fused_act_weight_gradient(
     outputs,
     m,
     n,
+    strides,
     GATHERED: tl.constexpr,
     TILE: tl.constexpr,
     TILE_K: tl.constexpr,
@@ -157,8 +179,8 @@ def fused_act_weight_gradient(
     for first in range(tl.load(inputs[2] + group), end, TILE_K):
         row = first + tl.arange(0, TILE_K)
         token = row if GATHERED is None else tl.load(inputs[3] + row, row < end, 0)
-        a = inputs[0] + (token if GATHERED == 0 else row).to(tl.int64)[None, :] * m + i
-        b = inputs[1] + (token if GATHERED == 1 else row).to(tl.int64)[:, None] * n + j
+        a = inputs[0] + (token if GATHERED == 0 else row).to(tl.int64)[None, :] * strides[0] + i
+        b = inputs[1] + (token if GATHERED == 1 else row).to(tl.int64)[:, None] * strides[1] + j
         a_tile = tl.load(a, (row < end)[None, :] & (i < m), 0.0)
         total = tl.dot(a_tile, tl.load(b, (row < end)[:, None] & (j < n), 0.0), total, PRECISION)
     pointers = outputs[0] + (group.to(tl.int64) * m + i) * n + j
@@ -217,14 +239,22 @@ def tile_step(
         extent(pointwise.shape[1]),
         tuple(extent(segment.k) for segment in problem.segments),
     )
-    form = (
-        *(1 if interleaved else problem.accumulators, int(interleaved), len(problem.biases)),
-        *(int(bool(problem.scales)), tile.n // problem.accumulators, tile.k, _precision(problem)),
-        *(len(problem.saved), len(problem.outputs), len(problem.column_sums), *results),
+    form = TileForm(
+        parts=1 if interleaved else problem.accumulators,
+        interleaved=int(interleaved),
+        biases=len(problem.biases),
+        scaled=int(bool(problem.scales)),
+        columns=tile.n // problem.accumulators,
+        tile_k=tile.k,
+        precision=_precision(problem),
+        saved=len(problem.saved),
+        matrices=len(problem.outputs),
+        column_sums=len(problem.column_sums),
+        results=tuple(results),
     )
     math = Constant(launch.function_of(pointwise))
     operands = [*routing, *sources], outputs
-    arguments = layout, math, tuple(map(Constant, form)), *others
+    arguments = layout, math, Constant(form), *others
     return launch.step_over(build, grid, pointwise.device, *operands, *arguments)
 
 
@@ -252,6 +282,5 @@ def prepare(problem: GroupedGemmProblem) -> Recipe:
     grid = Grid(ceil_div(m, tile.m) * across, problem.groups)
     constants = map(Constant, (gathered, tile.m, tile.k, _precision(problem)))
     operands = [a, b, *_integers("bounds", *tokens)], problem.outputs
-    return Recipe(
-        [launch.step_over(build, grid, device, *operands, extent(m), extent(n), *constants)]
-    )
+    sizes = extent(m), extent(n), (extent(a.strides[1]), extent(b.strides[1]))
+    return Recipe([launch.step_over(build, grid, device, *operands, *sizes, *constants)])

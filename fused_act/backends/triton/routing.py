@@ -1,16 +1,15 @@
 """Sorts the slots by expert with a stable counting sort, and divides the groups into tiles."""
 
-from collections.abc import Callable, Hashable
 from typing import Any
 
 import torch
 import triton
 import triton.language as tl
-from torch import Tensor
 
 from fused_act.backends.grouping import TILE_M, Routing, max_tiles
-from fused_act.backends.launches import Grid, Recipe, Step, ceil_div
-from fused_act.backends.problems import Operand
+from fused_act.backends.launches import Grid, Recipe, Step, ceil_div, largest
+from fused_act.backends.operands import Operand
+from fused_act.backends.program import ProgramWriter
 from fused_act.backends.tiling import next_power_of_two
 from fused_act.backends.triton import combine, launch
 from fused_act.backends.triton.driver import Build, Constant
@@ -127,84 +126,61 @@ def _lanes(experts: int) -> Constant:
     return Constant(max(32, next_power_of_two(experts)))
 
 
-def _tiling(
-    device: torch.device, source: Operand, targets: Any, rows: int, experts: int, offsets: bool
-) -> Step:
-    sizes = count(rows), count(experts), _lanes(experts), *map(Constant, (offsets, TILE_M, _BAND))
-    build = Build(fused_act_tile_groups, 128)
-    return launch.step_over(build, Grid(experts), device, [source], targets, *sizes)
-
-
-def _offsets_steps(device: torch.device, operands: Any, rows: int, experts: int) -> list[Step]:
-    return [_tiling(device, operands[0], operands[1:], rows, experts, True)]
-
-
-def _sort_steps(
-    device: torch.device, operands: Any, slots: int, experts: int, top_k: int
-) -> list[Step]:
-    ids, weights, counts, keys, sizes, bounds, scales, tokens, rows, *tiles = operands
-    blocks, shared = ceil_div(slots, _BLOCK), (count(slots), count(experts))
-
-    def step(kernel: Any, programs: int, *arguments: Any) -> Step:
-        return launch.step_over(Build(kernel, _BLOCK), Grid(programs), device, *arguments)
-
-    block, placed = Constant(_BLOCK), ([keys, weights, counts, bounds], [scales, tokens, rows])
-    return [
-        step(fused_act_count_slots, blocks, [ids], [counts, keys], *shared, _lanes(experts), block),
-        step(fused_act_scan_counts, experts, [counts], [sizes], count(blocks)),
-        _tiling(device, sizes, [bounds, *tiles], slots, experts, False),
-        step(fused_act_place_slots, blocks, *placed, *shared, count(top_k), block),
-    ]
-
-
 class TritonRouter:
-    """It keeps the launches that it has prepared, and so belongs to one plan."""
+    def __init__(self, program: ProgramWriter) -> None:
+        self._program, self._device = program, program.device
 
-    def __init__(self) -> None:
-        self._runners: dict[Hashable, Callable[[Any], None]] = {}
+    def _integers(self, *shape: int, name: str | None = None) -> Operand:
+        return self._program.new(shape, torch.int32, name)
 
-    def _run(self, steps: Callable[..., list[Step]], tensors: Any, *sizes: int) -> None:
-        key = steps, sizes, *[t if t is None else t.dtype for t in tensors]
-        if (run := self._runners.get(key)) is None:
-            device, names = tensors[0].device, [str(i) for i in range(len(tensors))]
-            operands = [
-                t if t is None else Operand(name, 0, t.stride(), True, t.dtype)
-                for name, t in zip(names, tensors)
-            ]
-            run = self._runners[key] = Recipe(steps(device, operands, *sizes)).bind(names, device)
-        run(tensors)
+    def _run(self, *steps: Step) -> None:
+        self._program.launch(Recipe(steps))
 
-    def sort(self, ids: Tensor, weights: Tensor, experts: int, dtype: torch.dtype) -> Routing:
-        slots, blocks = ids.numel(), ceil_div(ids.numel(), _BLOCK)
-        scratch = _integers(ids, (experts, blocks), (blocks, _BLOCK), experts)
-        tokens, rows = _integers(ids, slots, ids.shape)
-        bounds, *tiles = _bounds_and_tiles(ids, slots, experts)
-        routing = Routing(bounds, ids.new_empty(slots, dtype=dtype), tokens, rows, *tiles)
-        self._run(_sort_steps, (ids, weights, *scratch, *routing), slots, experts, ids.shape[1])
+    def sort(self, ids: Operand, weights: Operand, routing: Routing) -> Routing:
+        (bounds, *placed), experts = (each for each in routing if each), routing.groups
+        slots, top_k = placed[0].shape[0], ids.shape[1]
+        blocks, shared = ceil_div(largest(slots), _BLOCK), (count(slots), count(experts))
+        counts, keys = self._integers(experts, blocks), self._integers(blocks, _BLOCK)
+        sizes, block = self._integers(experts), Constant(_BLOCK)
+
+        def run(kernel: Any, programs: int, *arguments: Any) -> None:
+            build = Build(kernel, _BLOCK)
+            self._run(launch.step_over(build, Grid(programs), self._device, *arguments))
+
+        run(fused_act_count_slots, blocks, [ids], [counts, keys], *shared, _lanes(experts), block)
+        run(fused_act_scan_counts, experts, [counts], [sizes], count(blocks))
+        routing = self._with_tiles(routing, sizes, slots, from_offsets=False)
+        sources = [keys, weights, counts, bounds]
+        run(fused_act_place_slots, blocks, sources, placed, *shared, count(top_k), block)
         return routing
 
-    def from_offsets(self, offsets: Tensor, rows: int) -> Routing:
-        bounds, tile_bounds, tiles = _bounds_and_tiles(offsets, rows, len(offsets))
-        self._run(_offsets_steps, (offsets, bounds, tile_bounds, tiles), rows, len(offsets))
-        return Routing(bounds, tile_bounds=tile_bounds, tiles=tiles)
+    def from_offsets(self, offsets: Operand, rows: Operand, routing: Routing) -> Routing:
+        return self._with_tiles(routing, offsets, rows.shape[0], from_offsets=True)
 
-    def combine(self, results: Tensor, rows: Tensor, weights: Tensor | None) -> Tensor:
-        total = results.new_empty((len(rows), results.shape[1]))
-        self._run(combine.token_sums, (results, rows, weights, total), *total.shape, rows.shape[1])
+    def _with_tiles(
+        self, routing: Routing, source: Operand, rows: int, from_offsets: bool
+    ) -> Routing:
+        experts, build = routing.groups, Build(fused_act_tile_groups, 128)
+        tile_bounds = self._integers(experts + 1, name="tile_bounds")
+        tiles = self._integers(max_tiles(largest(rows), experts), 4, name="tiles")
+        operands = [source], [routing.bounds, tile_bounds, tiles]
+        constants = _lanes(experts), *map(Constant, (from_offsets, TILE_M, _BAND))
+        sizes = count(rows), count(experts), *constants
+        self._run(launch.step_over(build, Grid(experts), self._device, *operands, *sizes))
+        return routing._replace(tile_bounds=tile_bounds, tiles=tiles)
+
+    def combine(self, results: Operand, rows: Operand, weights: Operand | None) -> Operand:
+        total = self._program.new((rows.shape[0], results.shape[1]), results.dtype)
+        self._run(combine.token_sums(self._device, results, rows, weights, total))
         return total
 
-    def clear_tail(self, matrix: Tensor, bounds: Tensor) -> None:
-        self._run(combine.cleared_tail, (bounds, matrix), *matrix.shape, len(bounds))
+    def clear_tail(self, matrix: Operand, bounds: Operand) -> None:
+        self._run(combine.cleared_tail(self._device, matrix, bounds))
 
-    def group_sums(self, matrix: Tensor, routing: Routing) -> Tensor:
-        sums = matrix.new_empty((len(routing.bounds) - 1, matrix.shape[1]), dtype=torch.float32)
-        self._run(combine.group_sums, (matrix, *routing[:3], sums), *sums.shape)
+    def clear_empty_groups(self, stack: Operand, bounds: Operand) -> None:
+        self._run(combine.cleared_empty_groups(self._device, stack, bounds))
+
+    def group_sums(self, matrix: Operand, routing: Routing) -> Operand:
+        sums = self._program.new((routing.groups, matrix.shape[1]), torch.float32)
+        self._run(combine.group_sums(self._device, matrix, routing, sums))
         return sums
-
-
-def _integers(like: Tensor, *shapes: Any) -> list[Tensor]:
-    return [like.new_empty(shape, dtype=torch.int32) for shape in shapes]
-
-
-def _bounds_and_tiles(like: Tensor, rows: int, experts: int) -> list[Tensor]:
-    return _integers(like, experts + 1, experts + 1, (max_tiles(rows, experts), 4))

@@ -11,8 +11,8 @@ import triton
 import triton.language as tl
 
 from fused_act.backends import devices
-from fused_act.backends.launches import Grid, Recipe, ceil_div
-from fused_act.backends.low_rank import LowRankProblem, ProductOperands
+from fused_act.backends.launches import Grid, Recipe, ceil_div, largest, times
+from fused_act.backends.low_rank import LowRankProblem, Product
 from fused_act.backends.problems import Operand
 from fused_act.backends.triton import driver, launch, strips, totals
 from fused_act.backends.triton.driver import Build, Constant, Dynamic
@@ -157,7 +157,7 @@ def prepare(problem: LowRankProblem) -> Recipe:
     (m, n), device = pointwise.shape, pointwise.device
     across = ceil_div(n, strip.columns)
     resident = strip.per_processor * devices.processors_of(device)
-    turns = min(ceil_div(m, strip.rows), max(1, resident // across))
+    turns = min(ceil_div(largest(m), strip.rows), max(1, resident // across))
 
     products = problem.row_products + problem.column_products
     masks = problem.masks
@@ -168,16 +168,16 @@ def prepare(problem: LowRankProblem) -> Recipe:
         sources.extend(thin)
         return index, (rank, strips.padded(rank)), *slots, masks.index(keep) if keep else -1
 
-    def product(each: ProductOperands) -> tuple[Any, ...]:
+    def product(each: Product) -> tuple[Any, ...]:
         return describe(each.result, each.rank, each.keep, each.factor)
 
-    terms = tuple(describe(t.matrix, t.rank, t.keep, t.thin, t.factor) for t in problem.terms)
+    terms = tuple(describe(t.matrix, t.rank, t.keep, t.ranks, t.factor) for t in problem.terms)
     by_row = tuple(map(product, problem.row_products))
     by_column = tuple(map(product, problem.column_products))
     sizes = [(across, m)] * len(by_row) + [(turns, n)] * len(by_column)
     partials = [
-        totals.Partials(f"partials of {total.name}", height, size * rank, total.name, total.dtype)
-        for (height, size), (_, rank, *_, total) in zip(sizes, products)
+        totals.Partials(f"partials {i}", height, times(size, p.rank), p.total.name, p.total.dtype)
+        for i, ((height, size), p) in enumerate(zip(sizes, products))
     ]
     targets = [operand for _, operand in problem.stored]
     targets += [

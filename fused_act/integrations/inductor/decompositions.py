@@ -12,6 +12,7 @@ from fused_act.integrations.inductor.private_ops import INDUCTOR, pointwise, to_
 from fused_act.internals import pytorch
 from fused_act.ops.checks import given
 from fused_act.ops.family import LibraryOp
+from fused_act.ops.mlp.passes import MlpOp
 from fused_act.ops.plans import Arguments, settle
 from fused_act.ops.pointwise.calls import PointwiseCall
 from fused_act.ops.pointwise.registration import PointwiseOp
@@ -19,8 +20,8 @@ from fused_act.ops.pointwise.registration import PointwiseOp
 
 def connect(op: LibraryOp[Any]) -> None:
     is_pointwise = isinstance(op, PointwiseOp)
-    # A GEMM op can have a CPU scalar only among the activation's tensors, and so only in its twin.
-    overloads = op.overloads[-1:] if op.has_matmul else op.overloads
+    if isinstance(op, MlpOp) and not op.takes_learnable:  # as which alone it has a CPU scalar
+        return
 
     def decompose(*arguments: Any, **options: Any) -> Any:
         tensors = op.flatten(arguments)
@@ -36,7 +37,7 @@ def connect(op: LibraryOp[Any]) -> None:
     def add(_module: Any) -> None:
         from fused_act.integrations.inductor import codegen
 
-        for overload in overloads:
+        for overload in op.overloads:
             codegen.add_decomposition(overload, decompose, exact_strides=not is_pointwise)
 
     # Importing Inductor takes seconds, so this waits for whoever does.

@@ -8,10 +8,7 @@ import torch
 from fused_act.integrations.onnx import plain_pointwise, plain_quantize
 from fused_act.internals import pytorch
 from fused_act.internals.optional import Integration
-from fused_act.ops.experts.expert_ops import ExpertsOp
 from fused_act.ops.family import LibraryOp
-from fused_act.ops.gemm.gemm_ops import GemmOp
-from fused_act.ops.lora.lora_ops import LoraOp
 from fused_act.ops.pointwise.registration import PointwiseOp
 
 _ONNX = Integration("torch.onnx.export", "its ops cannot be exported")
@@ -39,9 +36,7 @@ def _plain(op: LibraryOp[Any], arguments: Any, options: Any) -> Any:
     tensors = op.flatten(arguments)
     if isinstance(op, PointwiseOp):
         return op.returned(plain_pointwise.plain(op, tensors, options))
-    if isinstance(op, (ExpertsOp, LoraOp)):
-        return op.returned(op.composite(tensors, options))
-    plain = op.unfused if isinstance(op, GemmOp) else plain_quantize.plain
+    plain = op.composite if op.has_matmul else plain_quantize.plain
     return op.returned(plain(tensors, options))
 
 

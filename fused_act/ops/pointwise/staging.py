@@ -33,7 +33,7 @@ def make_plan(call: PointwiseCall, example: Arguments, backend: str) -> Plan:
 def kernel_for(call: PointwiseCall, outputs: Tensors, backend: str) -> Candidate:
     wide, summed = call.problem.arithmetic_dtype, call.summed(outputs)
     results = [wide if is_summed else t.dtype for t, is_summed in zip(outputs, summed)]
-    return select.choose(backend, call.problem, [*(t.dtype for t in call.inputs), *results])
+    return select.kernel_for(backend, call.problem, [*(t.dtype for t in call.inputs), *results])
 
 
 def staged(call: PointwiseCall, outputs: Tensors, kernel: Candidate) -> list[bool]:

@@ -1,0 +1,136 @@
+// An op that has a program for each bucket of token counts, and a graph if it needs gradients.
+#pragma once
+
+#include <ATen/Context.h>
+#include <ATen/SavedTensorHooks.h>
+
+#include "graph.h"
+#include "table.h"
+
+namespace fused_act {
+
+// Up to each limit, so many token counts share a bucket.
+using BucketWidths = std::vector<std::pair<int64_t, int64_t>>;
+
+class BucketedOp {
+ public:
+  // `least_ranks` has, for each tensor, the rank from which it has a row for each token, or 0.
+  BucketedOp(Served served, py::object make_entry, std::vector<int64_t> least_ranks,
+             BucketWidths widths, size_t capacity)
+      : served(std::move(served)),
+        make_entry_(std::move(make_entry)),
+        least_ranks_(std::move(least_ranks)),
+        widths_(std::move(widths)),
+        table_(capacity) {}
+
+  const Served served;
+
+  void forget() { table_.forget(); }
+
+  // Returns nothing for a call that Python must serve. The backend must be settled.
+  std::optional<Tensors> run(c10::ArrayRef<c10::IValue> arguments, bool records,
+                             bool under_autocast = false) {
+    Tensors operands(least_ranks_.size());
+    const at::Tensor* first = nullptr;  // that has a row for each token
+    c10::IntArrayRef leading;
+    bool learns = false;
+    for (size_t i = 0; i < served.schema.tensors; ++i) {
+      // An activation's own tensors may be on the CPU, or lie along any dimension.
+      if (arguments[i].isList() && !arguments[i].toListRef().empty()) return {};
+      if (!is_given(arguments[i])) continue;
+      const auto& tensor = operands[i] = arguments[i].toTensor();
+      learns |= records && tensor.requires_grad();
+      if (first || !follows_tokens(i, tensor)) continue;
+      first = &arguments[i].toTensor();
+      leading = first->sizes().slice(0, first->dim() - least_ranks_[i]);
+    }
+    const bool hooked = learns && at::SavedTensorDefaultHooks::get_hooks().has_value();
+    Bytes key;
+    key.add(under_autocast), key.add(hooked);
+    key.add(at::globalContext()._SMCarveout_EXPERIMENTAL().value_or(0));
+    if (!first || !add_tensors(key, operands, leading, learns)) return {};
+    for (const auto& option : arguments.slice(served.schema.tensors)) key.add_option(option);
+
+    const auto entry = table_.find_or_make(key, [&]() -> std::optional<Entry> {
+      const py::object found = make_entry_(to_python(arguments), learns, hooked, under_autocast);
+      if (found.is_none()) return std::nullopt;
+      if (!learns) return Entry(read_program(found));
+      auto& graph = graphs_[found.ptr()];  // Python keeps each description for good.
+      return Entry(graph = graph ? graph : read_graph(found));
+    });
+    if (!entry) return {};
+    if (learns) return record(*std::get<const Graph*>(*entry), arguments, hooked);
+    const BelowAutograd below;
+    for (size_t i = 0; i < operands.size(); ++i) {
+      auto& tensor = operands[i];
+      if (follows_tokens(i, tensor) && !(tensor.is_contiguous() && is_aligned(tensor))) {
+        tensor = tensor.clone(at::MemoryFormat::Contiguous);
+      }
+    }
+    return std::get<Program>(*entry).run(operands, first->device(), leading);
+  }
+
+ private:
+  using Entry = std::variant<Program, const Graph*>;
+
+  bool follows_tokens(size_t position, const at::Tensor& tensor) const {
+    return tensor.defined() && least_ranks_[position] && tensor.dim() >= least_ranks_[position];
+  }
+
+  // All that the checks and the program depend on. False if the tensors disagree on the tokens.
+  bool add_tensors(Bytes& key, const Tensors& operands, c10::IntArrayRef leading, bool learns) const {
+    const int64_t tokens = c10::multiply_integers(leading);
+    if (!tokens) return false;
+    const auto limit = std::find_if(widths_.begin(), widths_.end(),
+                                    [&](const auto& each) { return tokens <= each.first; });
+    key.add(limit->first), key.add((tokens - 1) / limit->second), key.add(leading.size());
+    for (size_t i = 0; i < operands.size(); ++i) {
+      const auto& tensor = operands[i];
+      key.add(tensor.defined());
+      if (!tensor.defined()) continue;
+      key.add_kind(tensor), key.add(learns && tensor.requires_grad());
+      const auto sizes = tensor.sizes();
+      if (!follows_tokens(i, tensor)) {
+        key.add('F'), key.add_all(sizes), key.add_all(tensor.strides()), key.add(is_aligned(tensor));
+      } else if (sizes.size() >= leading.size() && sizes.slice(0, leading.size()) == leading) {
+        key.add('T'), key.add_all(sizes.slice(leading.size()));
+      } else if (sizes[0] % tokens == 0) {  // It has several rows for each.
+        key.add('R'), key.add(sizes[0] / tokens), key.add_all(sizes.slice(1));
+      } else {
+        return false;
+      }
+    }
+    return true;
+  }
+
+  const py::object make_entry_;
+  const std::vector<int64_t> least_ranks_;
+  const BucketWidths widths_;
+  Table<Entry> table_;
+  std::unordered_map<PyObject*, const Graph*> graphs_;  // under the interpreter's lock
+};
+
+// By their names. They are never freed, since they hold Python's objects.
+inline std::unordered_map<std::string, BucketedOp*> bucketed_ops;
+
+class BucketedKernel final : public Kernel {
+ public:
+  BucketedKernel(BucketedOp& op, c10::DispatchKey key, bool for_autograd)
+      : Kernel(op.served, key), op_(op), for_autograd_(for_autograd) {}
+
+ private:
+  bool serve(const c10::OperatorHandle&, c10::DispatchKeySet keys,
+             torch::jit::Stack& stack) override {
+    if ((for_autograd_ && !is_plain(keys)) || !ambient_.settle(schema_, stack)) return false;
+    const auto arguments = torch::jit::last(stack, schema_.size);
+    for (const auto& argument : arguments.slice(0, for_autograd_ ? schema_.tensors : 0)) {
+      if (is_given(argument) && has_tangent(argument.toTensor())) return false;
+    }
+    return finish(stack, op_.run(arguments, for_autograd_ && at::GradMode::is_enabled()));
+  }
+
+  BucketedOp& op_;
+  const bool for_autograd_;
+};
+
+}  // namespace fused_act

@@ -1,0 +1,1 @@
+"""The Python side of the C++ registry: it answers the registry's misses with data."""

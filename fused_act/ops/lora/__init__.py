@@ -1,1 +1,0 @@
-"""An MLP whose projections have low-rank terms."""

@@ -1,0 +1,1 @@
+"""The MLP, written once: dense or a stack of experts, with or without low-rank terms."""

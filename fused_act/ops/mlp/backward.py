@@ -1,0 +1,210 @@
+"""The backward, in two halves: from y back to the pre-activations, and from there back to x.
+
+For a term ``scale * r @ b.T`` in a result whose gradient is g, the rank-r activation's gradient is
+``u = scale * g @ b``. Then b's is ``scale * g.T @ r``, a's is ``u.T @ x``, and x's has ``u @ a``.
+"""
+
+from collections.abc import Sequence
+
+from fused_act.backends.low_rank import Product, Term
+from fused_act.backends.operands import Operand
+from fused_act.ops.mlp import low_rank
+from fused_act.ops.mlp.epilogue import (
+    Differentiate,
+    Results,
+    Store,
+    column_sums,
+    differentiate,
+    value_of,
+)
+from fused_act.ops.mlp.forward import Forward
+from fused_act.ops.mlp.gemm import gemm, matmul, segment, wgrad
+from fused_act.ops.mlp.low_rank import NO_TERMS, Terms
+from fused_act.ops.mlp.operands import gradient_name, learnable_name, source_of
+from fused_act.ops.mlp.workspace import Workspace
+
+AFTER_ACTIVATION = frozenset(("w_out", "b_out", "lora_a_out", "lora_b_out"))
+
+
+class Backward(Forward):
+    """It computes again whatever it needs of the forward and is not given."""
+
+    def __init__(self, work: Workspace) -> None:
+        call = work.call
+        self._needed = {source_of(name) for name in call.wanted if name.startswith("grad_")}
+        self._is_deep = bool(self._needed - AFTER_ACTIVATION)  # whether it passes the activation
+        super().__init__(work, keeps_preactivations=not call.saves_value)
+        self._found: dict[str, Operand] = {}
+        if packed := self.tensors.get("grad_pre"):
+            gradients = self._by_projection(
+                packed.view(work.rows, packed.shape[-2] * packed.shape[-1])
+            )
+        else:
+            gradients = self._last_half()
+        self._first_half(gradients)
+
+    def output(self, name: str) -> Operand:
+        if not name.startswith("grad_"):
+            return self._found.get(name) or super().output(name)
+        source, program = source_of(name), self.work.program
+        if not (gradient := self._found.get(source)):  # of a factor of rank 0
+            return program.zeros(self.call.shape_of(name), self.call.dtype_of(name))
+        if source.startswith("lora") and gradient.shape != (shape := self.call.shape_of(name)):
+            return program.copy_of(gradient.narrow(0, 0, shape[0]).narrow(1, 0, shape[1]))
+        return gradient
+
+    def _by_projection(self, packed: Operand) -> list[Operand]:
+        width = self.call.sizes.width
+        return [packed.narrow(1, i * width, width) for i in range(self.call.sizes.firsts)]
+
+    def _wgrad(self, place: str, grad: Operand, x: Operand, gathered: Operand) -> None:
+        transposed = gradient_name(f"w_{place}", True) in self.call.wanted
+        self._found[f"w_{place}"] = wgrad(self.work, grad, x, self.grouping(gathered), transposed)
+
+    def _through_b(self, place: str, grad: Operand, needs_u: bool) -> Operand | None:
+        """Finds b's gradient and returns u, from one read of the result's gradient."""
+        lora, columns = self.call.projection(place).lora, self.call.rank_columns(place)
+        assert lora
+        products, u = [], None
+        if needs_u:
+            b = self.factors.b(place, scaled=False).narrow(1, *columns)
+            u = self.work.new_rows(columns[1], b.dtype)
+            products.append(Product(0, False, b, u, scale=lora.scale))
+        if (name := f"lora_b_{place}") in self._needed:
+            ranks = self.rank_out if place == "out" else self.rank_in.narrow(1, *columns)
+            total = self._found[name] = self.work.program.new(
+                (grad.shape[1], columns[1]), lora.b.dtype
+            )
+            products.append(Product(0, True, ranks, total, scale=lora.scale))
+        low_rank.multiply(self.work, grad, products)
+        return u
+
+    def _products_for_a(self, place: str, u: Operand | None) -> list[Product]:
+        """Of the projection's input."""
+        if u is None or (name := f"lora_a_{place}") not in self._needed:
+            return []
+        a = self.tensors[name]
+        total = self._found[name] = self.work.program.new((u.shape[1], a.shape[1]), a.dtype)
+        return [Product(0, True, u, total.mT, self.tensors.get(f"keep_{place}"))]
+
+    def _last_half(self) -> Sequence[Operand]:
+        """Returns each pre-activation's gradient, if any tensor needs those."""
+        work, needed, grad = self.work, self._needed, self.tensors.get("grad_y")
+        u = self.tensors.get("grad_rank_out") if self.call.rank("out") else None
+        if grad and self.call.rank("out"):
+            u = self._through_b("out", grad, self._is_deep or "lora_a_out" in needed)
+        if grad and "b_out" in needed:
+            rows = self.rows
+            self._found["b_out"] = rows.sums(grad, True) if rows else column_sums(work, grad, None)
+        products, gradients = self._products_for_a("out", u), []
+        if self._is_deep:
+            gradients = self._new_gradients()
+            results = self._through_activation(gradients, u, products)
+            value, products = results.value, list(results.products_left)
+        else:
+            value = self._weighted_value() if products or "w_out" in needed else None
+        if products:
+            low_rank.multiply(work, value or self.value, products)
+        if grad and "w_out" in needed:
+            self._wgrad("out", grad, value or self.value, grad)
+        if grad and self.rows and "scale" in needed:
+            self._found["scale"] = self.rows.scale_gradient(self._found["scale"], grad)
+        return gradients
+
+    def _new_gradients(self) -> list[Operand]:
+        work, places, width = self.work, self.call.first_places, self.call.sizes.width
+        if "pre" in self._needed:
+            packed = self._found["pre"] = work.new_rows(len(places) * width)
+            return self._by_projection(packed)
+        gradients = [work.new_rows(width) for _ in places]
+        self._found |= {f"base_{place}": each for place, each in zip(places, gradients)}
+        return gradients
+
+    def _saved(self) -> tuple[Sequence[Operand], Sequence[Term]]:
+        """That from which the derivative follows, and the terms that it lacks."""
+        if self.call.saves_value:
+            return [self.value], ()
+        if "base_in" in self.tensors:
+            return self.bases, self.first_terms(together=False).each
+        return self.of_firsts("pre") or self.activated.preactivations, ()
+
+    def _weighted_value(self) -> Operand:
+        """The last projection's input, times any row's scale."""
+        if not self.rows:
+            return self.value
+        return value_of(self.work, self._saved()[0], self.rows.routing.scales)
+
+    def _through_activation(
+        self, gradients: Sequence[Operand], u: Operand | None, products: Sequence[Product]
+    ) -> Results:
+        work, needed, rows, places = self.work, self._needed, self.rows, self.call.first_places
+        saved, missing_terms = self._saved()
+        parameters = [learnable_name(i) for i in range(len(self.call.parameter_roles))]
+        has_value = not rows and "activated" in vars(self)  # from the recomputation
+        epilogue = Differentiate(
+            saved,
+            gradients,
+            missing_terms,
+            rows and rows.scales_or_ones(),
+            value=not has_value and ("w_out" in needed or "value" in self.call.wanted),
+            products=() if has_value else products,
+            biases=any(f"b_{place}" in needed for place in places),
+            parameters=[name in needed for name in parameters],
+            scale_gradient="scale" in needed,
+        )
+        terms = NO_TERMS
+        if u:
+            a, keep = self.factors.a("out").mT, self.tensors.get("keep_out")
+            terms = Terms([Term(0, u, a, keep)], None if keep else segment(u, a))
+        if grad := self.tensors.get("grad_y"):
+            dgrad = [segment(grad, self.tensors["w_out"].mT)]
+            results = gemm(work, dgrad, epilogue, self.grouping(grad), terms)
+        else:
+            term = next(iter(terms.each), None)
+            results = differentiate(work, self.tensors["grad_value"], term, epilogue, rows)
+        self._found |= {f"b_{place}": each for place, each in zip(places, results.biases)}
+        self._found |= zip(filter(needed.__contains__, parameters), results.parameters)
+        self._found |= {"scale": results.scales} if results.scales else {}
+        self._found |= {"value": results.value} if results.value else {}
+        if rows and "pre" in needed:
+            rows.clear_tail(self._found["pre"])
+        results.products_left = products if has_value else results.products_left
+        return results
+
+    def _first_half(self, gradients: Sequence[Operand]) -> None:
+        """x's gradient comes before the weights', so that the experts' rows of it are freed."""
+        needed, by_place = self._needed, dict(zip(self.call.first_places, gradients))
+        us = {
+            place: self._through_b(place, grad, "x" in needed or f"lora_a_{place}" in needed)
+            for place, grad in by_place.items()
+            if place in self.adapted_places
+        }
+        if products := [each for pair in us.items() for each in self._products_for_a(*pair)]:
+            low_rank.multiply(self.work, self.tensors["x"], products)
+        if "x" in needed:
+            self._found["x"] = self._input_gradient(gradients, {p: u for p, u in us.items() if u})
+        for place, grad in by_place.items():
+            if f"w_{place}" in needed:
+                self._wgrad(place, grad, self.tensors["x"], self.tensors["x"])
+            if (bias := f"b_{place}") in needed and bias not in self._found:
+                self._found[bias] = column_sums(self.work, grad, self.rows)
+
+    def _input_gradient(self, gradients: Sequence[Operand], us: dict[str, Operand]) -> Operand:
+        work, terms, dtype = self.work, NO_TERMS, self.call.dtype_of("x")
+        dgrads = [segment(grad, weight.mT) for grad, weight in zip(gradients, self.of_firsts("w"))]
+        if us:
+            a, masks = self.factors.a("in").mT, self.of_firsts("keep")
+            each = [
+                Term(0, u, a.narrow(1, *self.call.rank_columns(p)), self.tensors.get(f"keep_{p}"))
+                for p, u in us.items()
+            ]
+            together = None if masks else segment(low_rank.side_by_side(work, [*us.values()]), a)
+            terms = Terms(each, together)
+        if not dgrads and not terms.together:  # the base layers have their own backward
+            total = work.program.zeros(self.call.shape_of("x"), dtype)
+            low_rank.add_terms(work, [total], terms.each)
+            return total
+        total = matmul(work, dgrads, Store(), self.grouping(), terms)
+        return (
+            self.rows.by_token(total, False) if self.rows else work.program.converted(total, dtype)
+        )

@@ -1,0 +1,160 @@
+"""The forward. Each quantity is computed when it is first asked for, unless the pass is given it."""
+
+from collections.abc import Sequence
+from functools import cached_property
+
+from fused_act.backends import select
+from fused_act.backends.grouping import FewTokensProblem, GroupedGemmProblem
+from fused_act.backends.low_rank import Product, Term
+from fused_act.backends.operands import Operand
+from fused_act.backends.problems import GemmProblem
+from fused_act.ops.checks import given
+from fused_act.ops.mlp import low_rank
+from fused_act.ops.mlp.epilogue import Activate, Results, Store, activate, value_of
+from fused_act.ops.mlp.gemm import Grouping, gemm, matmul, new_results, problem_of, segment
+from fused_act.ops.mlp.low_rank import NO_TERMS, Factors, Terms
+from fused_act.ops.mlp.sorted_rows import SortedRows
+from fused_act.ops.mlp.workspace import Workspace
+
+
+class Forward:
+    """``y = activation(x @ w.T + b + rank_in @ lora_b.T) @ w_out.T + b_out + rank_out @ lora_b.T``"""
+
+    def __init__(self, work: Workspace, keeps_preactivations: bool) -> None:
+        self.work, self.call, self.tensors = work, work.call, work.call.tensors
+        self.factors, self._keeps = Factors(work), keeps_preactivations
+        self.rows = SortedRows(work) if work.call.is_routed else None
+
+    def output(self, name: str) -> Operand:
+        part, _, place = name.partition("_")
+        if part in ("pre", "base"):
+            kept = self.bases if part == "base" else self.activated.preactivations
+            matrix = kept[self.call.first_places.index(place)]
+            return self.rows.clear_tail(matrix) if self.rows else matrix
+        found: Operand = getattr(self, name)
+        return found
+
+    def of_firsts(self, part: str) -> list[Operand]:
+        """The gate's and the up's, or the only one, if the pass has that part of them."""
+        return given(*(self.tensors.get(f"{part}_{place}") for place in self.call.first_places))
+
+    def grouping(self, gathered: Operand | None = None) -> Grouping | None:
+        return self.rows and Grouping(self.rows, gathered)
+
+    @cached_property
+    def adapted_places(self) -> list[str]:
+        return [place for place in self.call.first_places if self.call.rank(place)]
+
+    @cached_property
+    def rank_in(self) -> Operand:
+        if "rank_in" in self.tensors:
+            return self.tensors["rank_in"]
+        a, places = self.factors.a("in"), self.adapted_places
+        factors: list[tuple[Operand, Operand | None]] = [(a, None)]
+        if places and self.of_firsts("keep"):
+            own = (a.narrow(0, *self.call.rank_columns(place)) for place in places)
+            factors = list(zip(own, (self.tensors.get(f"keep_{place}") for place in places)))
+        return self._rank_activation(self.tensors["x"], factors)
+
+    def _rank_activation(
+        self, matrix: Operand, factors: Sequence[tuple[Operand, Operand | None]]
+    ) -> Operand:
+        """``(matrix * keep) @ a.T`` for each a, side by side."""
+        totals = [self.work.new_rows(a.shape[0], a.dtype) for a, _ in factors]
+        pairs = zip(factors, totals)
+        products = [Product(0, False, a.mT, total, keep) for (a, keep), total in pairs]
+        low_rank.multiply(self.work, matrix, products)
+        return low_rank.side_by_side(self.work, totals)
+
+    def first_terms(self, together: bool) -> Terms:
+        if not self.adapted_places:
+            return NO_TERMS
+        places, terms = self.call.first_places, []
+        for place in self.adapted_places:
+            columns, b = self.call.rank_columns(place), self.factors.b(place, scaled=True)
+            ranks = self.rank_in.narrow(1, *columns)
+            terms.append(Term(places.index(place), ranks, b.narrow(1, *columns)))
+        if not together:
+            return Terms(terms)
+        return Terms(
+            terms, segment(self.rank_in, *(self.factors.b(p, scaled=True) for p in places))
+        )
+
+    @cached_property
+    def bases(self) -> Sequence[Operand]:
+        """The first projections without their terms."""
+        x, firsts = self.tensors.get("x"), map(self.call.projection, self.call.first_places)
+        return self.of_firsts("base") or [
+            matmul(self.work, [segment(*given(x, each.weight))], Store(each.bias))
+            for each in firsts
+        ]
+
+    @cached_property
+    def activated(self) -> Results:
+        if saved := self.of_firsts("pre"):
+            return Results(value_of(self.work, saved), saved)
+        if "base_in" in self.tensors or "base_in" in self.call.wanted:
+            return activate(self.work, self.bases, self.first_terms(together=False).each)
+        x, epilogue = self.tensors["x"], Activate(self.of_firsts("b"), self._keeps)
+        terms, weights = self.first_terms(together=True), self.of_firsts("w")
+        return gemm(self.work, [segment(x, *weights)], epilogue, self.grouping(x), terms)
+
+    @cached_property
+    def value(self) -> Operand:
+        value = self.tensors.get("value") or self.activated.value
+        assert value
+        return value
+
+    @cached_property
+    def rank_out(self) -> Operand:
+        if "rank_out" in self.tensors:
+            return self.tensors["rank_out"]
+        factor = self.factors.a("out"), self.tensors.get("keep_out")
+        return self._rank_activation(self.value, [factor])
+
+    @cached_property
+    def y(self) -> Operand:
+        product, terms = segment(self.value, self.tensors["w_out"]), NO_TERMS
+        if self.call.rank("out"):
+            b = self.factors.b("out", scaled=True)
+            terms = Terms([Term(0, self.rank_out, b)], segment(self.rank_out, b))
+        rows, presorted = self.rows, self.call.presorted
+        store = Store(
+            self.tensors.get("b_out"), rows.routing.scales if rows and presorted else None
+        )
+        y = matmul(self.work, [product], store, self.grouping(), terms)
+        return rows.by_token(y, weighted=True) if rows else y
+
+
+def few_tokens(work: Workspace) -> Operand | None:
+    """y of experts without a sort, if the rows are so few that reading the weights bounds it."""
+    call, tensors, (experts,) = work.call, work.call.tensors, work.call.sizes.stack
+    if not (call.sizes.features and call.sizes.outputs):
+        return None
+    if not select.routes_in_kernels(work.backend, work.activation(), experts):
+        return None
+    index, scale = work.program.dense(tensors["routing"]), tensors.get("scale")
+    weights, biases = (given(*(tensors.get(f"{k}_{p}") for p in call.first_places)) for k in "wb")
+    first, activation = [segment(tensors["x"], *weights)], Activate(biases)
+    value = new_results(work, first, activation)
+    scales = scale.view(work.rows) if scale and call.presorted else None
+    last, store = (
+        [segment(*given(value.value, tensors["w_out"]))],
+        Store(tensors.get("b_out"), scales),
+    )
+    results = new_results(work, last, store)
+    y = results.value if call.presorted else work.program.new(call.shape_of("y"), call.dtype)
+    assert y
+
+    def grouped(problem: GemmProblem, scales: Operand | None) -> GroupedGemmProblem:
+        return GroupedGemmProblem(**vars(problem), groups=experts, scales=scales)
+
+    problem = FewTokensProblem(
+        grouped(problem_of(work, first, activation, value), None),
+        grouped(problem_of(work, last, store, results), scales),
+        index,
+        None if call.presorted else scale,
+        y,
+        top_k=(*call.sizes.top_k, 1)[0],
+    )
+    return y if work.launch(problem) else None

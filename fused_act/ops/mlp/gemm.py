@@ -1,0 +1,340 @@
+"""The one GEMM: dense, grouped or gathered, as a fused kernel or as ATen's matmuls."""
+
+import dataclasses
+import itertools
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import torch
+
+from fused_act.backends import aten_grouped, select
+from fused_act.backends.architectures import architecture_of
+from fused_act.backends.grouping import GroupedGemmProblem
+from fused_act.backends.launches import largest
+from fused_act.backends.operands import Operand
+from fused_act.backends.problems import GemmProblem, Segment
+from fused_act.ops.checks import given
+from fused_act.ops.mlp import low_rank
+from fused_act.ops.mlp.epilogue import (
+    Activate,
+    Differentiate,
+    Epilogue,
+    Results,
+    Store,
+    activate,
+    differentiate,
+)
+from fused_act.ops.mlp.low_rank import NO_TERMS, Terms
+from fused_act.ops.mlp.sorted_rows import SortedRows
+from fused_act.ops.mlp.workspace import Workspace
+
+aten = torch.ops.aten
+_ROWS_FOR_A_COPY = 32  # of each expert
+
+
+class Grouping(NamedTuple):
+    """Each expert's rows meet its own weights and biases."""
+
+    rows: SortedRows
+    gathered: Operand | None = None  # an operand that has a row for each token instead
+
+
+def segment(a: Operand, *b: Operand) -> Segment:
+    """Adds ``a @ b.T`` to each b's accumulator. A packed b has two."""
+    return Segment(a, b, a.shape[1])
+
+
+def gemm(
+    work: Workspace,
+    segments: Sequence[Segment],
+    epilogue: Epilogue,
+    routing: Grouping | None = None,
+    terms: Terms = NO_TERMS,
+) -> Results:
+    """``epilogue(Σ a @ b.T + Σ terms)``"""
+    together = terms.together
+    if not terms.each or (together and together.a.dtype == work.call.dtype):
+        if results := _fused(work, [*segments, *given(together)], epilogue, routing):
+            return results
+    if isinstance(epilogue, Store):
+        return Results(_in_aten(work, segments, epilogue, routing, terms))
+    ((a, weights, _),), rows = segments, routing and routing.rows
+    if isinstance(epilogue, Activate):
+        if routing:
+            a, routing = routing.rows.gathered(a), Grouping(routing.rows)  # once for both weights
+        pairs = itertools.zip_longest(weights, epilogue.biases)
+        bases = [matmul(work, [segment(a, w)], Store(bias), routing) for w, bias in pairs]
+        return activate(work, bases, terms.each, in_place=True, keeps=epilogue.keeps_preactivations)
+    # In float16, a gradient may overflow that is in range once its row's scale applies.
+    is_wide = epilogue.scales is not None and work.call.dtype == torch.float16
+    grad = matmul(work, segments, Store(dtype=torch.float32 if is_wide else None), routing)
+    return differentiate(work, grad, next(iter(terms.each), None), epilogue, rows)
+
+
+def matmul(
+    work: Workspace,
+    segments: Sequence[Segment],
+    store: Store,
+    routing: Grouping | None = None,
+    terms: Terms = NO_TERMS,
+) -> Operand:
+    product = gemm(work, segments, store, routing, terms).value
+    assert product
+    return product
+
+
+def wgrad(
+    work: Workspace, grad: Operand, x: Operand, routing: Grouping | None, transposed: bool
+) -> Operand:
+    """``grad.T @ x``, for each group. If the weight is ``transposed``, so is this in memory."""
+    if transposed:
+        return wgrad(work, x, grad, routing, False).mT
+    program, shape = work.program, (grad.shape[1], x.shape[1])
+    if routing is None:
+        return program.result_of(grad._replace(shape=shape), aten.mm.default, grad.mT, x)
+    rows, bounds = routing.rows, routing.rows.routing.bounds
+    result = program.new((rows.routing.groups, *shape), grad.dtype)
+    along_k = Segment(grad.mT, (x.mT,), largest(work.rows))
+    problem = GemmProblem(work.identity(shape), (along_k,), (), (), (), (result.moved(0, -1),))
+    grouped = _grouped(work, problem, routing, [grad, x], along_k=True)
+    if not (grouped and work.launch(grouped)):
+        operands = [rows.gathered(t) if t == routing.gathered else t for t in (grad, x)]
+        if _calls_grouped_mm(work, rows, operands, rounds_once=True):
+            program.call(aten_grouped.grouped_wgrad, *operands, bounds, returns=[result])
+            rows.clear_empty_groups(result)
+        else:
+            program.call(aten_grouped.looped_wgrad, *operands, bounds, returns=[result])
+    return result
+
+
+def problem_of(
+    work: Workspace, segments: Sequence[Segment], epilogue: Epilogue, results: Results
+) -> GemmProblem:
+    """Without reductions. A stacked operand has the stride of its experts last."""
+
+    def stacked(operands: Sequence[Operand]) -> tuple[Operand, ...]:
+        moved = [each.moved(0, -1) if work.call.is_routed else each for each in operands]
+        return work.parts(moved, 0) if isinstance(epilogue, Activate) else tuple(moved)
+
+    sums = tuple(each._replace(b=stacked(each.b)) for each in segments)
+    parameters = tuple(
+        t.as_vector(work.call.sizes.n) for t in given(*work.call.activation.learnable)
+    )
+    value = given(results.value)
+    if isinstance(epilogue, Store):
+        pointwise = work.identity(value[0].shape, scaled=epilogue.scales is not None)
+        return GemmProblem(pointwise, sums, stacked(given(epilogue.bias)), (), (), tuple(value))
+    if isinstance(epilogue, Activate):
+        outputs = *work.parts(results.preactivations), *value
+        return GemmProblem(
+            work.activation(), sums, stacked(epilogue.biases), (), parameters, outputs
+        )
+    pointwise, outputs = (
+        epilogue.problem(work, bool(value)),
+        (*work.parts(epilogue.gradients), *value),
+    )
+    return GemmProblem(pointwise, sums, (), work.parts(epilogue.saved), parameters, outputs)
+
+
+def new_results(work: Workspace, segments: Sequence[Segment], epilogue: Epilogue) -> Results:
+    """The matrices that a fused kernel writes."""
+    n, width = work.call.sizes.n, segments[0].b[0].shape[-2]
+    if isinstance(epilogue, Store):
+        return Results(work.new_rows(width))
+    if isinstance(epilogue, Activate):
+        kept = [work.new_rows(width) for _ in segments[0].b if epilogue.keeps_preactivations]
+        return Results(work.new_rows(n), kept)
+    value = work.new_rows(n) if epilogue.computes_value(work) else None
+    return Results(value, products_left=epilogue.products)
+
+
+def _fused(
+    work: Workspace, segments: Sequence[Segment], epilogue: Epilogue, routing: Grouping | None
+) -> Results | None:
+    """None if no kernel of ours takes it."""
+    if isinstance(epilogue, Store):
+        if epilogue.dtype or not (routing or segments[1:]):  # cuBLAS is as good at one dense GEMM
+            return None
+    elif any(role.one_per == "channel" for role in work.call.parameter_roles) or (
+        isinstance(epilogue, Differentiate) and epilogue.missing_terms
+    ):
+        return None
+    weights = [b for each in segments for b in each.b]
+    results = new_results(work, segments, epilogue)
+    problem = problem_of(work, segments, epilogue, results)
+    if routing is None:
+        if isinstance(epilogue, Differentiate):
+            problem = _with_totals(work, problem, epilogue, results)
+        return results if work.launch(problem) else None
+    grouped = _grouped(work, problem, routing, [each.a for each in segments] + weights)
+    if grouped is None or not select.choose(work.backend, grouped):
+        return None
+    laid_out = [each._replace(b=tuple(_laid_out(work, b) for b in each.b)) for each in segments]
+    grouped = dataclasses.replace(
+        grouped,
+        segments=problem_of(work, laid_out, epilogue, results).segments,
+        scales=None if isinstance(epilogue, Activate) else epilogue.scales,
+    )
+    if isinstance(epilogue, Differentiate):
+        _launch_with_partials(work, grouped, epilogue, routing.rows, results)
+    else:
+        work.launch(grouped)
+    return results
+
+
+def _grouped(
+    work: Workspace,
+    problem: GemmProblem,
+    routing: Grouping,
+    matrices: Sequence[Operand],
+    along_k: bool = False,
+) -> GroupedGemmProblem | None:
+    """Its kernel is for the bucket's largest row count, and reads the real one from the routing."""
+    rows, pointwise, device = routing.rows.routing, problem.pointwise, work.call.device
+    if not rows.tiles:
+        return None
+    work.needs_python |= device.type == "cuda" and pointwise.dtype == torch.float32
+    shape = torch.Size(map(int, map(largest, pointwise.shape)))
+    return GroupedGemmProblem(
+        **vars(problem) | {"pointwise": dataclasses.replace(pointwise, shape=shape)},
+        groups=rows.groups,
+        along_k=along_k,
+        gathered=routing.gathered.name if routing.gathered and rows.tokens else None,
+        tf32=work.settings.tf32 and pointwise.dtype == torch.float32,
+        suits_grouped_mm=aten_grouped.grouped_mm_takes(device, rows.groups, matrices),
+        may_wait=not work.settings.capturing,
+    )
+
+
+def _laid_out(work: Workspace, weight: Operand) -> Operand:
+    """Without tensor cores, a K-major B is three times slower. Many rows repay a copy."""
+    has_many_rows = largest(work.rows) >= _ROWS_FOR_A_COPY * weight.shape[0]
+    copies = weight.dtype == torch.float32 and not work.settings.tf32 and has_many_rows
+    return work.program.copy_of(weight.mT).mT if copies and weight.strides[1] != 1 else weight
+
+
+def _partials(name: str, width: int) -> Operand:
+    """The kernel's tile decides how many rows it has."""
+    return Operand.dense(name, (2, width), torch.float32)
+
+
+def _reduced(
+    work: Workspace, epilogue: Differentiate
+) -> tuple[list[tuple[int, Operand]], list[tuple[int, Operand]]]:
+    """The partial sums of the biases' gradients and of the parameters', with the results to sum."""
+    call, arity = work.call, work.call.activation.formula.arity
+    widths = [each.shape[1] for each in epilogue.gradients if epilogue.biases]
+    biases = [_partials(f"bias partials {i}", width) for i, width in enumerate(widths)]
+    count = sum(epilogue.parameters)
+    parameters = [_partials(f"parameter partials {i}", call.sizes.n) for i in range(count)]
+    return list(enumerate(work.parts(biases))), list(enumerate(parameters, arity))
+
+
+def _with_totals(
+    work: Workspace, problem: GemmProblem, epilogue: Differentiate, results: Results
+) -> GemmProblem:
+    """A scalar's gradient is summed along the rows, and any other down the columns."""
+    call, new, (biases, parameters) = work.call, work.program.new, _reduced(work, epilogue)
+    results.biases = [new(t.shape[1:], t.dtype) for t in epilogue.gradients if epilogue.biases]
+    trainable = list(itertools.compress(given(*call.activation.learnable), epilogue.parameters))
+    results.parameters = [new(each.shape, each.dtype) for each in trainable]
+    names = dict.fromkeys(partials.name for _, partials in biases + parameters)
+    totals = zip(names, (*results.biases, *results.parameters))
+    is_scalar = [math.prod(each.shape) == 1 for each in trainable]
+    return dataclasses.replace(
+        problem,
+        column_sums=(*biases, *(each for each, one in zip(parameters, is_scalar) if not one)),
+        row_sums=tuple(itertools.compress(parameters, is_scalar)),
+        totals={name: (total.name, total.dtype) for name, total in totals},
+    )
+
+
+def _launch_with_partials(
+    work: Workspace,
+    problem: GroupedGemmProblem,
+    epilogue: Differentiate,
+    rows: SortedRows,
+    results: Results,
+) -> None:
+    """Each tile writes partial sums, which are then added up by group or by row."""
+    program, call, (biases, parameters) = work.program, work.call, _reduced(work, epilogue)
+    by_row = _partials("row partials", problem.pointwise.shape[0])
+    scale_result = call.activation.formula.arity + len(parameters)
+    row_sums = ((scale_result, by_row),) if epilogue.scale_gradient else ()
+    problem = dataclasses.replace(problem, column_sums=(*biases, *parameters), row_sums=row_sums)
+    kernel = select.choose(work.backend, problem)
+    assert kernel
+    partials = {
+        key: program.new(shape, torch.float32, key) for key, shape in kernel.partials.items()
+    }
+    program.launch(kernel.prepare())
+    if row_sums:
+        shares = partials.pop(by_row.name).narrow(1, 0, work.rows)
+        like = shares._replace(shape=(work.rows,))
+        results.scales = program.result_of(like, aten.sum.dim_IntList, shares, [0])
+    sums = [rows.tile_sums(each) for each in partials.values()]
+    count = len(sums) - len(parameters)
+    results.biases = [program.converted(each, call.dtype) for each in sums[:count]]
+    trainable = itertools.compress(given(*call.activation.learnable), epilogue.parameters)
+    results.parameters = [_total(work, *pair) for pair in zip(sums[count:], trainable)]
+
+
+def _total(work: Workspace, by_group: Operand, parameter: Operand) -> Operand:
+    dims = [0, 1] if math.prod(parameter.shape) == 1 else [0]
+    like = parameter._replace(dtype=by_group.dtype)
+    total = work.program.result_of(like, aten.sum.dim_IntList, by_group, dims)
+    return work.program.converted(total, parameter.dtype)
+
+
+def _in_aten(
+    work: Workspace,
+    segments: Sequence[Segment],
+    store: Store,
+    routing: Grouping | None,
+    terms: Terms,
+) -> Operand:
+    if routing:
+        return _grouped_in_aten(work, segments, store, routing)
+    program, bias = work.program, store.bias
+    # A low-rank term comes first, since a large matmul hides the reading of the total.
+    (a, (b,), _), *others = [*given(terms.together), *segments]
+    like = a._replace(shape=(a.shape[0], b.shape[0]))
+    if bias is None:
+        total = program.result_of(like, aten.mm.default, a, b.mT)
+    else:  # With a strided bias, cuBLAS takes another path, which rounds differently.
+        bias = program.converted(bias if bias.is_contiguous else program.copy_of(bias), a.dtype)
+        total = program.result_of(like, aten.addmm.default, bias, a, b.mT)
+    total = program.converted(total, work.call.dtype) if others else total
+    for a, (b,), _ in others:
+        program.call(aten.addmm_.default, total, a, b.mT)
+    low_rank.add_terms(work, [total], () if terms.together else terms.each)
+    return total
+
+
+def _calls_grouped_mm(
+    work: Workspace, rows: SortedRows, matrices: Sequence[Operand], rounds_once: bool
+) -> bool:
+    """Otherwise a loop runs. As in stock code, F.grouped_mm's result is rounded before a bias."""
+    device = work.call.device
+    takes = aten_grouped.grouped_mm_takes(device, rows.routing.groups, matrices)
+    waits = not (takes and architecture_of(device).has_grouped_mm)
+    work.needs_python |= waits and device.type == "cuda"
+    return takes and (rounds_once or work.backend != "torch")
+
+
+def _grouped_in_aten(
+    work: Workspace, segments: Sequence[Segment], store: Store, routing: Grouping
+) -> Operand:
+    program, rows = work.program, routing.rows
+    a = [rows.gathered(each.a) if each.a == routing.gathered else each.a for each in segments]
+    b = [each.b[0] for each in segments]
+    total = work.new_rows(b[0].shape[1], store.dtype)
+    operands = a, b, store.bias, rows.routing.bounds
+    if _calls_grouped_mm(work, rows, a + b, rounds_once=len(a) == 1 and store.bias is None):
+        program.call(aten_grouped.grouped_mm, *operands, returns=[total])
+    else:
+        program.call(aten_grouped.looped_mm, *operands, total.dtype, returns=[total])
+    if store.scales:
+        program.call(aten.mul_.Tensor, total, store.scales.view(work.rows, 1))
+    return total

@@ -1,0 +1,234 @@
+"""Autograd's graph of an MLP, as data. Python records it in autograd.py, and C++ in graph.h.
+
+    x, gate's and up's tensors ─ first half ─ pre ─ last half ─ y
+                                   down's, the router's and the activation's tensors ─┘
+
+As with F.linear, a weight's gradient and its input's come from one node, so no hook can update the
+weight in between. Each node has one output and computes only what this backward pass asks for,
+since pipelining's split backward needs both.
+"""
+
+import functools
+from collections.abc import Callable, Collection, Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from fused_act.backends import select
+from fused_act.formula.variants import Formula, Math
+from fused_act.ops.encoding import DecodedActivation, op_of
+from fused_act.ops.mlp.backward import AFTER_ACTIVATION
+from fused_act.ops.mlp.call import MlpCall
+from fused_act.ops.mlp.operands import PLACES, gradient_name
+from fused_act.ops.mlp.passes import (
+    EXPERTS_FOR_BACKWARD,
+    FORWARD,
+    LINEAR_ACT_FOR_BACKWARD,
+    MlpOp,
+)
+
+Names = tuple[str, ...]
+_FIRST = PLACES[:2]
+# In older versions, holding a Python Function's node does not keep it alive.
+NODES_OWN_THEMSELVES = torch.__version__ >= "2.14"
+
+
+class Pass(NamedTuple):
+    """Calls an op, below autograd."""
+
+    op: MlpOp
+    inputs: Names
+    outputs: Names
+
+
+class Placeholder(NamedTuple):
+    """A tensor without numbers, with x's dtype."""
+
+    name: str
+    sizes: tuple[int | tuple[str, int, int | None], ...]  # each is a number, or a slice of a shape
+
+
+class Node(NamedTuple):
+    """Gives tensors that exist already a history. Its backward is a call of the backward pass."""
+
+    inputs: Names
+    outputs: Names
+    incoming: Names  # their gradients
+    saved: Names = ()
+    gradients: Names = ()  # of the inputs. Without any, it hands its own gradient on.
+    # What the next node would compute, and this one has at hand. It holds unless a hook intervenes.
+    shortcuts: Names = ()
+
+
+class Graph(NamedTuple):
+    steps: Sequence[Pass | Placeholder | Node]
+    results: Names
+    # Operands are saved as views, which keep their memory when something assigns to their .data.
+    operands: Names
+    check_formula: Callable[[], None]  # raises if the activation has changed since
+
+
+class _Form(NamedTuple):
+    """All that a graph depends on."""
+
+    given: Names
+    learning: Names
+    transposed: Names
+    results: Names
+    presorted: bool
+    saves_value: bool
+    saves_bases: bool
+    recompute: bool
+    hooked: bool  # whether saved-tensor hooks are on, as in a checkpoint
+
+    @property
+    def routing(self) -> Names:
+        return tuple(name for name in self.given if name in ("routing", "scale"))
+
+    @property
+    def learnable(self) -> Names:
+        return tuple(name for name in self.given if name.startswith("learnable"))
+
+    def having(self, *prefixes: str, places: Collection[str] = PLACES) -> Names:
+        """The given tensors of these projections."""
+        own = (name for name in self.given if name.rpartition("_")[2] in places)
+        return tuple(name for name in own if name.startswith(prefixes or ""))
+
+    def node(
+        self, inputs: Sequence[str], outputs: Names, saved: Sequence[str], *shortcuts: str
+    ) -> Node:
+        learning = tuple(name for name in inputs if name in (*self.learning, "pre"))
+        gradients = tuple(gradient_name(name, name in self.transposed) for name in learning)
+        incoming, saved = tuple(map(gradient_name, outputs)), tuple(dict.fromkeys(saved))
+        return Node(learning, outputs, incoming, saved, gradients, shortcuts)
+
+
+_graphs: dict[object, Graph] = {}  # never cleared, since the registry's nodes point into them
+
+
+def graph_of(call: MlpCall[Tensor], options: dict[str, object], hooked: bool) -> Graph:
+    tensors = call.tensors
+    form = _Form(
+        given=tuple(tensors),
+        learning=tuple(name for name, tensor in tensors.items() if tensor.requires_grad),
+        transposed=tuple(n for n, t in tensors.items() if n.startswith("w_") and _is_transposed(t)),
+        results=tuple(call.wanted),
+        presorted=call.presorted,
+        saves_value=call.saves_value,
+        saves_bases=not call.is_plain("in", "up") and select.adds_terms_after_gemms(call.device),
+        recompute=bool(options.get("recompute")),
+        hooked=hooked,
+    )
+    formula = call.activation.formula
+    key = form, formula, options["activation"]
+    if key not in _graphs:
+        learnable = [True] * len(call.parameter_roles)  # stand-ins, so that it holds no tensor
+        check = functools.partial(_check_formula, formula, dict(options), learnable)
+        steps = _over_bases(form) if "base_in" in tensors else _with_weights(form)
+        _graphs[key] = Graph(steps, form.results, form.given, check)
+    return _graphs[key]
+
+
+def _is_transposed(weight: Tensor) -> bool:
+    return bool(weight.stride(-2) == 1) and bool(weight.stride(-1) != 1)
+
+
+def _check_formula(then: Formula, options: dict[str, object], learnable: Sequence[bool]) -> None:
+    """The passes know an activation by its name alone."""
+    if (now := op_of(options)._signature.formula) is then:
+        return
+    given = DecodedActivation.decode(options, learnable).options
+
+    def meaning(formula: Formula) -> object:
+        variant, scalars = formula.select(given)
+        named = [parameter.name for parameter in formula.parameters if parameter.name in given]
+        return formula.saves_output, named, scalars, Math(variant, output_mask=()).steps
+
+    if meaning(now) != meaning(then):
+        raise RuntimeError(f"{now.name} was defined again after this forward. Repeat the forward.")
+
+
+def _rank_activations(form: _Form) -> Names:
+    first, last = form.having("lora", places=_FIRST), form.having("lora", places=["out"])
+    return ("rank_in",) * bool(first) + ("rank_out",) * bool(last)
+
+
+def _over_bases(form: _Form) -> list[Pass | Placeholder | Node]:
+    """The base layers have their own nodes, and the caller multiplies by the last b."""
+    kept = () if form.recompute else _rank_activations(form)
+    outputs = tuple(dict.fromkeys((*form.results, *kept)))
+    inputs = [name for name in form.given if name != "lora_b_out"]
+    return [Pass(FORWARD, form.given, outputs), form.node(inputs, form.results, form.given + kept)]
+
+
+def _with_weights(form: _Form) -> list[Pass | Placeholder | Node]:
+    firsts, lasts, learnable = (
+        form.having(places=_FIRST),
+        form.having(places=["out"]),
+        form.learnable,
+    )
+    ranks = () if form.recompute else _rank_activations(form)
+    first_ranks, last_ranks = (
+        tuple(n for n in ranks if n == own) for own in ("rank_in", "rank_out")
+    )
+    kept, read = _needs_of_last_half(form)
+
+    steps: list[Pass | Placeholder | Node] = []
+    if form.routing:
+        steps.append(Pass(EXPERTS_FOR_BACKWARD, form.given, ("y", *kept)))
+    elif "pre_in" in kept and not (form.having("lora") or learnable):
+        steps.append(Pass(LINEAR_ACT_FOR_BACKWARD, ("x", *firsts), (*kept, "value")))
+    else:
+        inputs = tuple(name for name in form.given if name not in ("w_out", "b_out"))
+        outputs = "value", *kept, *first_ranks, *["rank_out"] * ("lora_a_out" in lasts)
+        steps.append(Pass(FORWARD, inputs, tuple(dict.fromkeys(outputs))))
+
+    shortcuts: Names = ()
+    if has_first_half := not {"x", *firsts}.isdisjoint(form.learning):
+        steps += _first_half(form, first_ranks)
+        shortcuts = tuple(gradient_name(name) for name in form.learning if name in ("b_in", "b_up"))
+        shortcuts += ("rank_in",) * bool(form.recompute and form.having("lora", places=_FIRST))
+    inputs = *["pre"] * has_first_half, *lasts, "scale", *learnable
+    last_half = form.node(inputs, form.results, (*kept, *read, *last_ranks), *shortcuts)
+    if form.routing or not lasts:
+        return [*steps, last_half]
+
+    inputs = "value", *lasts, *["rank_out"] * ("lora_a_out" in lasts)
+    last_matmul = Pass(FORWARD, inputs, ("y",))
+    if not form.hooked:
+        return [*steps, last_matmul, last_half]
+    # A checkpoint stops recomputing once all is saved. So the last matmul comes later, as in eager.
+    steps.append(Placeholder("early y", (("x", 0, -1), ("w_out", -2, -1))))
+    steps += last_half._replace(outputs=("early y",)), last_matmul
+    return [*steps, Node(("early y",), ("y",), ("grad_y",))]
+
+
+def _first_half(form: _Form, ranks: Names) -> tuple[Placeholder, Node]:
+    weights, factors = form.having("w_", places=_FIRST), form.having("lora", "keep", places=_FIRST)
+    slots = ("routing", 0, None) if form.routing and not form.presorted else ("x", 0, -1)
+    saved = [*factors, *ranks, *form.routing]
+    if form.routing or factors or not set(weights).isdisjoint(form.learning):
+        saved.append("x")
+    if form.routing or "x" in form.learning:
+        saved += weights
+    node = form.node(("x", *form.having(places=_FIRST)), ("pre",), saved)
+    return Placeholder("pre", (slots, len(weights), ("w_in", -2, -1))), node
+
+
+def _needs_of_last_half(form: _Form) -> tuple[Names, Names]:
+    """What it keeps of the first half's results, and which operands it reads."""
+    places, factors = _FIRST[: 1 + ("w_up" in form.given)], form.having("lora", places=_FIRST)
+    is_deep = not AFTER_ACTIVATION.issuperset(form.learning)
+    read = *form.having("lora", "keep", places=["out"]), *form.routing, *form.learnable
+    if form.routing:
+        read += form.having(places=["out"])
+    elif is_deep:
+        read += form.having("w_", places=["out"])
+    if form.recompute:
+        return (), ("x", *form.having(places=_FIRST), *read)
+    if not form.routing and (form.saves_value or not is_deep):
+        return ("value",), read
+    if factors and form.saves_bases:
+        return (*(f"base_{place}" for place in places), "rank_in"), (*factors, *read)
+    return tuple(f"pre_{place}" for place in places), read

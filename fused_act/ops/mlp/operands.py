@@ -1,0 +1,149 @@
+"""An MLP's operands, as records and under the names that the ops' schemas give them."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, Generic, NamedTuple, TypeVar
+
+import torch
+from torch import Tensor
+
+# A tensor, or while a program is written, an ``Operand``.
+T = TypeVar("T")
+
+
+class LoRA(NamedTuple):
+    """Adds ``scale * (x @ a.T) @ b.T`` to a projection of ``linear_act`` or ``mlp``.
+
+    Args:
+        a: (rank, in_features), as PEFT's ``lora_A`` has it, in any float dtype.
+        b: (out_features, rank).
+        scale: Usually ``lora_alpha / rank``.
+    """
+
+    a: Tensor
+    b: Tensor
+    scale: float = 1.0
+
+
+@dataclass
+class Adapter(Generic[T]):
+    """Adds ``scale * ((x * keep) @ a.T) @ b.T``."""
+
+    a: T
+    b: T
+    scale: float
+    keep: T | None = None  # dropout's mask
+
+
+@dataclass
+class Projection(Generic[T]):
+    """``x @ weight.T + bias``, and any adapter's term. Experts have a stack of each."""
+
+    weight: T | None  # None if the base layer must be called, as a quantised one must
+    bias: T | None = None
+    lora: Adapter[T] | None = None
+    base: T | None = None  # what that call of a first projection gave
+
+    def flat(self) -> tuple[T | None, ...]:
+        if (lora := self.lora) is None:
+            return self.weight, self.bias, None, None, None, self.base
+        return self.weight, self.bias, lora.a, lora.b, lora.keep, self.base
+
+
+@dataclass
+class ExpertChoice(Generic[T]):
+    index: T  # each token's K ids (..., K), or if the rows are presorted, the offsets (E,)
+    scale: T | None  # the slots' weights (..., K), or any scales (R,) of the presorted rows
+    presorted: bool
+
+
+@dataclass
+class Mlp(Generic[T]):
+    """``down(activation(gate(x), up(x)))``, for each token's experts if there is a routing."""
+
+    x: T
+    gate: Projection[T]  # or the only first projection, in which gate and up may be packed
+    up: Projection[T] | None = None
+    down: Projection[T] | None = None
+    routing: ExpertChoice[T] | None = None
+
+    @property
+    def firsts(self) -> list[Projection[T]]:
+        return [self.gate] if self.up is None else [self.gate, self.up]
+
+    @property
+    def projections(self) -> list[Projection[T]]:
+        return self.firsts if self.down is None else [*self.firsts, self.down]
+
+    @property
+    def has_lora(self) -> bool:
+        up, down = self.up, self.down
+        return bool(self.gate.lora or (up and up.lora) or (down and down.lora))
+
+    @property
+    def lora_scales(self) -> list[float]:
+        adapters = (each and each.lora for each in (self.gate, self.up, self.down))
+        return [1.0 if each is None else float(each.scale) for each in adapters]
+
+    def flat(self) -> tuple[T | None, ...]:
+        """In the order of ``OPERANDS``."""
+        routing, up, down = self.routing, self.up, self.down
+        routed = (None, None) if routing is None else (routing.index, routing.scale)
+        others = (up.flat() if up else _ABSENT) + (down.flat() if down else _ABSENT)
+        return self.x, *routed, *self.gate.flat(), *others[:-1]
+
+
+PLACES = ("in", "up", "out")  # of the gate, up and down projections
+_PARTS = ("w", "b", "lora_a", "lora_b", "keep", "base")
+_ABSENT = (None,) * len(_PARTS)
+OPERANDS = ("x", "routing", "scale", *(f"{part}_{p}" for p in PLACES for part in _PARTS))[:-1]
+# What the forward computes on its way, and a later pass may be given:
+#   rank_in            x @ a.T, the rank-r activations of gate and up side by side
+#   base_in, base_up   the first projections without their low-rank terms
+#   pre_in, pre_up     the pre-activations. For experts, they have a row for each slot, sorted.
+#   value, rank_out    the activation, and its value @ a.T
+INTERMEDIATES = ("rank_in", "pre_in", "pre_up", "value", "rank_out")
+# The gradients from which a backward starts. ``grad_pre`` is (..., first projections, width), and
+# ``pre`` has no numbers: it stands in autograd's graph for all pre-activations at once.
+INCOMING = ("grad_y", "grad_value", "grad_rank_out", "grad_pre", "pre")
+
+
+def projection_in(tensors: Mapping[str, T], place: str, scales: Sequence[float]) -> Projection[T]:
+    """The parts that a pass was not given are None."""
+    weight, bias, a, b, keep, base = (tensors.get(f"{part}_{place}") for part in _PARTS)
+    has_lora = a is not None and b is not None
+    lora = Adapter(a, b, scales[PLACES.index(place)], keep) if has_lora else None
+    return Projection(weight, bias, lora, base)  # type: ignore[arg-type]
+
+
+def mlp_in(tensors: Mapping[str, T], scales: Sequence[float], presorted: bool = False) -> Mlp[T]:
+    """For the operands of a whole MLP."""
+    gate, up, down = (projection_in(tensors, place, scales) for place in PLACES)
+    up_, down_ = (each if any(t is not None for t in each.flat()) else None for each in (up, down))
+    mlp = Mlp(tensors["x"], gate, up_, down_)
+    if "routing" in tensors:
+        mlp.routing = ExpertChoice(tensors["routing"], tensors.get("scale"), presorted)
+    return mlp
+
+
+def with_both_biases(mlp: Mlp[Any]) -> Mlp[Any]:
+    """The ops take a bias for gate and up, or for neither. This gives one zeros, in place."""
+    gate, up = mlp.gate, mlp.up
+    if up is not None and (gate.bias is None) != (up.bias is None):
+        lacking, other = (gate, up) if gate.bias is None else (up, gate)
+        lacking.bias = torch.zeros_like(other.bias)  # type: ignore[arg-type]
+    return mlp
+
+
+def learnable_name(position: int) -> str:
+    """The name of one of the activation's tensor parameters."""
+    return f"learnable{position}"
+
+
+def gradient_name(name: str, transposed: bool = False) -> str:
+    """A transposed weight's gradient is laid out alike, or autograd would copy it."""
+    return f"grad_{name}.T" if transposed else f"grad_{name}"
+
+
+def source_of(gradient: str) -> str:
+    return gradient.removeprefix("grad_").removesuffix(".T")

@@ -1,0 +1,70 @@
+"""What every step of a pass needs: the program that it goes into, and the call that it serves."""
+
+import dataclasses
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import torch
+
+from fused_act.backends import select
+from fused_act.backends.operands import Operand
+from fused_act.backends.problems import Candidate, PointwiseProblem
+from fused_act.backends.program import ProgramWriter
+from fused_act.formula.variants import Math
+from fused_act.ops.definition import find_op
+from fused_act.ops.mlp.call import MlpCall
+
+
+class Settings(NamedTuple):
+    """What a program may depend on, besides its call. The registry knows only the first."""
+
+    reserved_processors: int = 0  # torch's SM carve-out
+    tf32: bool = False
+    capturing: bool = False  # a CUDA graph
+
+
+@dataclass
+class Workspace:
+    program: ProgramWriter
+    call: MlpCall[Operand]  # Its tokens have one dimension.
+    settings: Settings
+    needs_python: bool = False  # whether a step depends on a setting that only Python knows
+
+    @property
+    def backend(self) -> str:
+        return str(self.call.activation.options["backend"])
+
+    @property
+    def rows(self) -> int:
+        return self.call.sizes.rows
+
+    def new_rows(self, width: int, dtype: torch.dtype | None = None) -> Operand:
+        return self.program.new((self.rows, width), dtype or self.call.dtype)
+
+    def activation(
+        self, output_mask: Sequence[bool] | None = None, scaled: bool = False
+    ) -> PointwiseProblem:
+        """The activation over all rows, or with ``output_mask`` its backward."""
+        problem = self.call.problem
+        mask = None if output_mask is None else tuple(output_mask)
+        math = dataclasses.replace(problem.math, output_mask=mask, scaled=scaled)
+        return dataclasses.replace(problem, math=math)
+
+    def identity(self, shape: Sequence[int], scaled: bool = False) -> PointwiseProblem:
+        variant, _ = find_op("fused_act", "_identity")._signature.formula.select({})
+        math, call = Math(variant, scaled=scaled), self.call
+        return PointwiseProblem(
+            math, (), None, "accurate", torch.Size(shape), call.dtype, call.device
+        )
+
+    def parts(self, projections: Sequence[Operand], dim: int = -1) -> tuple[Operand, ...]:
+        """From an operand for each first projection to one for each input of the activation."""
+        layout = self.call.layout
+        return projections[0].halves(dim, layout) if layout and projections else tuple(projections)
+
+    def launch(self, problem: select.AnyProblem) -> Candidate | None:
+        """Launches a kernel of ours, if there is one to choose."""
+        if kernel := select.choose(self.backend, problem):
+            self.program.launch(kernel.prepare())
+        return kernel
