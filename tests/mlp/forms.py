@@ -1,0 +1,365 @@
+"""Every form of MLP, beside the stock module that it replaces. A new form adds a line to FORMS.
+
+Each module is called with x alone. The forms share their sizes and most of their activations,
+since a GPU compiles kernels for each.
+"""
+
+import copy
+import dataclasses
+import functools
+import importlib.util
+from collections.abc import Callable
+from typing import NamedTuple
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+import fused_act as fa
+from tests import learnable
+from tests.environment import HAS_GPU
+
+HIDDEN, WIDTH, EXPERTS = 16, 24, 4
+LEADING, TOKENS = (2, 5), 10
+
+
+class SwiGLU(nn.Module):
+    arity, ours = 2, "swiglu"
+
+    def forward(self, gate, up):
+        return F.silu(gate) * up
+
+
+class GptOss(nn.Module):
+    """It has options. No input comes near its limit, where rounding would decide a gradient."""
+
+    arity = 2
+
+    @property
+    def ours(self):
+        return fa.swiglu_oai.bind(alpha=1.5, limit=7.0)
+
+    def forward(self, gate, up):
+        gate = gate.clamp(max=7.0)
+        return gate * torch.sigmoid(1.5 * gate) * (up.clamp(-7.0, 7.0) + 1)
+
+
+class Learnable(nn.Module):
+    arity = 2
+
+    def __init__(self):
+        super().__init__()
+        self.alpha, self.beta = (nn.Parameter(torch.rand(shape) + 0.5) for shape in [WIDTH, ()])
+
+    @property
+    def ours(self):
+        return learnable.mixed.bind(alpha=self.alpha, beta=self.beta)
+
+    def forward(self, gate, up):
+        return (gate * torch.sigmoid(self.alpha * gate) * (up + self.beta)).to(gate.dtype)
+
+
+class GELU(nn.GELU):
+    arity, ours = 1, "gelu"
+
+
+class Tanh(nn.Tanh):
+    """Its derivative needs only its output."""
+
+    arity, ours = 1, "tanh"
+
+
+class Adapted(nn.Linear):
+    """LoRA without PEFT, under PEFT's names."""
+
+    def __init__(self, inputs, outputs, bias, rank, scale):
+        super().__init__(inputs, outputs, bias)
+        self.lora_A = nn.ModuleDict({"default": nn.Linear(inputs, rank, False)})
+        self.lora_B = nn.ModuleDict({"default": nn.Linear(rank, outputs, False)})
+        self.scaling = {"default": scale}
+
+    def forward(self, x):
+        term = self.lora_B["default"](self.lora_A["default"](x))
+        return super().forward(x) + term * self.scaling["default"]
+
+
+def factors_of(layer):
+    return layer.lora_A["default"].weight, layer.lora_B["default"].weight
+
+
+def _term_of(layer):
+    is_adapted = isinstance(layer, Adapted)
+    return fa.LoRA(*factors_of(layer), layer.scaling["default"]) if is_adapted else None
+
+
+def _one_or_pair(items):
+    return items[0] if len(items) == 1 or items[0] is None else tuple(items)
+
+
+class _Projections(nn.Module):
+    """Its forward is plain PyTorch until it has `options` for one of our functions."""
+
+    def __init__(self, layer, act, layout, last=True):
+        super().__init__()
+        self.act, self.layout, self.options = act(), layout, None
+        widths = [2 * WIDTH] if layout else [WIDTH] * act.arity
+        self.first = nn.ModuleList(layer(HIDDEN, width) for width in widths)
+        self.down = layer(WIDTH, HIDDEN) if last else None
+
+    def activate(self, parts):
+        if self.layout == "interleaved":
+            parts = parts[0][..., 0::2], parts[0][..., 1::2]
+        elif self.layout:
+            parts = parts[0].chunk(2, -1)
+        return self.act(*parts)
+
+    def keywords(self):
+        return {"activation": self.act.ours, "layout": self.layout or "gate_up", **self.options}
+
+
+class Dense(_Projections):
+    def __init__(self, act=SwiGLU, layout=None, bias=True, last=True, lora=False):
+        terms = iter([(4, 0.7), (8, 1.4), (3, -0.6)])
+
+        def layer(*sizes):
+            return Adapted(*sizes, bias, *next(terms)) if lora else nn.Linear(*sizes, bias)
+
+        super().__init__(layer, act, layout, last)
+
+    def forward(self, x):
+        down = self.down
+        if self.options is None:
+            value = self.activate([layer(x) for layer in self.first])
+            return value if down is None else down(value)
+        weight = _one_or_pair([layer.weight for layer in self.first])
+        bias = _one_or_pair([layer.bias for layer in self.first])
+        lora = _one_or_pair([_term_of(layer) for layer in self.first])
+        if down is None:
+            return fa.linear_act(x, weight, bias, lora=lora, **self.keywords())
+        terms = {"lora_in": lora, "lora_out": _term_of(down)}
+        return fa.mlp(x, weight, down.weight, bias, down.bias, **terms, **self.keywords())
+
+
+class Stack(nn.Module):
+    """A projection for each expert. Its forward is transformers' batched_mm."""
+
+    def __init__(self, inputs, outputs, bias, transposed):
+        super().__init__()
+        shape, self.transposed = (inputs, outputs) if transposed else (outputs, inputs), transposed
+        self.weight = nn.Parameter(torch.randn(EXPERTS, *shape) / (2 * inputs) ** 0.5)
+        self.bias = nn.Parameter(torch.randn(EXPERTS, outputs) / 4) if bias else None
+
+    @property
+    def matrices(self):
+        return self.weight.mT if self.transposed else self.weight
+
+    def forward(self, rows, ids):
+        operands = rows[:, None], self.matrices[ids].mT
+        if self.bias is None:
+            return torch.bmm(*operands)[:, 0]
+        return torch.baddbmm(self.bias[ids][:, None], *operands)[:, 0]
+
+
+class Router(nn.Module):
+    """It gives only the weights. Having no matmul, it keeps its precision and counts no FLOPs."""
+
+    def __init__(self, top_k):
+        super().__init__()
+        self.directions = nn.Parameter(torch.randn(top_k, HIDDEN) / 4)
+        self.shift = nn.Parameter(torch.ones(top_k))
+
+    def forward(self, x):
+        return torch.sigmoid((x[..., None, :] * self.directions).sum(-1) + self.shift)
+
+
+class Mixture(_Projections):
+    """A token's position decides its experts, so no rounding does. Expert 1 has no token, and
+    some slots or rows have no expert."""
+
+    def __init__(self, act=SwiGLU, layout=None, bias=True, transposed=False, presorted=False):
+        super().__init__(functools.partial(Stack, bias=bias, transposed=transposed), act, layout)
+        self.router, self.presorted = Router(1 if presorted else 2), presorted
+        tenths, choices = [3, 3, 7, 9], [[0, 2], [3, 0], [2, -1], [0, 3], [EXPERTS, 2]]
+        self.register_buffer("routing", torch.tensor(tenths if presorted else choices).int())
+
+    def forward(self, x):
+        rows, weights = x.flatten(0, -2), self.router(x)
+        position = torch.arange(rows.shape[0], device=x.device)
+        if self.presorted:
+            offsets = self.routing * rows.shape[0] // 10
+            ids = (position[:, None] >= offsets).sum(1, keepdim=True)
+        else:
+            ids = self.routing[position % 5]
+        if self.options is None:
+            return self._by_slot(rows, ids, weights.flatten(0, -2)).view(x.shape)
+        w_in = _one_or_pair([stack.matrices for stack in self.first])
+        b_in = _one_or_pair([stack.bias for stack in self.first])
+        layers = w_in, self.down.matrices, b_in, self.down.bias
+        if not self.presorted:
+            return fa.moe(x, ids.view(weights.shape), weights, *layers, **self.keywords())
+        scale = weights.flatten()
+        value = fa.grouped_mlp(rows, offsets, *layers, row_scale=scale, **self.keywords())
+        return value.view(x.shape)
+
+    def _by_slot(self, x, ids, weights):
+        experts = ids.clamp(0, EXPERTS - 1)
+        weights, experts = weights * (experts == ids), experts.flatten()
+        rows = x.repeat_interleave(ids.shape[1], 0)
+        results = self.down(self.activate([stack(rows, experts) for stack in self.first]), experts)
+        return (results.unflatten(0, ids.shape) * weights[..., None]).sum(1).to(results.dtype)
+
+
+class Llama(nn.Module):
+    def __init__(self, bias=True):
+        super().__init__()
+        self.gate_proj, self.up_proj = (nn.Linear(HIDDEN, WIDTH, bias) for _ in range(2))
+        self.down_proj, self.act = nn.Linear(WIDTH, HIDDEN, bias), nn.SiLU()
+
+    def forward(self, x):
+        return self.down_proj(self.act(self.gate_proj(x)) * self.up_proj(x))
+
+
+class Bert(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.fc1, self.fc2, self.act = nn.Linear(HIDDEN, WIDTH), nn.Linear(WIDTH, HIDDEN), nn.ReLU()
+
+    def forward(self, x):
+        return self.fc2(self.act(self.fc1(x)))
+
+
+def with_peft(way="weights", dropout=0.0):
+    from tests.peft_blocks import adapted, block_of, lora, on  # which takes seconds
+
+    names, patterns = ["gate_proj", "up_proj", "down_proj"], {"up_proj": 1, "down_proj": 5}
+    config = lora(names, lora_dropout=dropout, rank_pattern=patterns, alpha_pattern={"up_proj": 2})
+    return block_of(adapted(on(way, Llama()), config))
+
+
+# Each of these makes ours from a copy of the stock module.
+
+
+def by_function(module, **options):
+    module.options = options
+    return module
+
+
+def by_layer(module, **options):
+    if isinstance(module, Llama):
+        layer = fa.nn.GatedMLP(HIDDEN, WIDTH, bias=True, **options)
+    else:
+        layer = fa.nn.MLP(HIDDEN, WIDTH, "relu", **options)
+    layer.load_state_dict(module.state_dict())
+    return layer
+
+
+def by_patch(module, **options):
+    assert fa.patch(module, **options).patched == [""]
+    return module
+
+
+@dataclasses.dataclass(frozen=True)
+class Form:
+    tags: str  # by which `having` finds it
+    stock: Callable
+    fuse: Callable = by_function
+
+    def has(self, tag):
+        return tag in self.tags.split()
+
+
+FORMS = {
+    "pair": Form("dense typical", Dense),
+    "packed": Form("dense unbiased", lambda: Dense(layout="gate_up", bias=False)),
+    "ungated": Form("dense", lambda: Dense(GELU)),
+    "saves_output": Form("dense", lambda: Dense(Tanh)),
+    "learnable": Form("dense learnable", lambda: Dense(Learnable)),
+    "linear_act": Form("dense first_only", lambda: Dense(last=False)),
+    "linear_act_saves_output": Form("dense first_only", lambda: Dense(Tanh, last=False)),
+    "recompute": Form("dense recompute", lambda: Dense(GptOss, "interleaved")),
+    "gated_layer": Form("dense", Llama, by_layer),
+    "layer": Form("dense", Bert, by_layer),
+    "patched_gated": Form("dense", Llama, by_patch),
+    "patched": Form("dense", Bert, by_patch),
+    "lora": Form("lora typical", lambda: Dense(lora=True)),
+    "lora_linear_act": Form("lora first_only", lambda: Dense(Tanh, last=False, lora=True)),
+    "lora_recompute": Form(
+        "lora learnable recompute", lambda: Dense(Learnable, "interleaved", lora=True)
+    ),
+    "peft": Form("lora peft", with_peft, by_patch),
+    "peft_dropout": Form("lora peft dropout", lambda: with_peft(dropout=0.3), by_patch),
+    "peft_recompute": Form("lora peft dropout recompute", lambda: with_peft(dropout=0.3), by_patch),
+    "peft_opaque": Form(
+        "lora peft dropout opaque typical", lambda: with_peft("bases", 0.3), by_patch
+    ),
+    "peft_opaque_recompute": Form(
+        "lora peft dropout opaque recompute", lambda: with_peft("bases", 0.3), by_patch
+    ),
+    "moe": Form("experts unbiased typical", lambda: Mixture(layout="gate_up", bias=False)),
+    "moe_pair": Form("experts learnable", lambda: Mixture(Learnable)),
+    "moe_transposed": Form("experts", lambda: Mixture(GptOss, "interleaved", transposed=True)),
+    "moe_recompute": Form("experts recompute", lambda: Mixture(layout="gate_up")),
+    "grouped_mlp": Form("experts", lambda: Mixture(layout="gate_up", presorted=True)),
+    "grouped_mlp_recompute": Form(
+        "experts recompute", lambda: Mixture(GptOss, "interleaved", True, True, presorted=True)
+    ),
+}
+if not importlib.util.find_spec("peft"):
+    FORMS = {name: form for name, form in FORMS.items() if not form.has("peft")}
+
+
+def having(*tags, but=()):
+    """The forms with any of those tags, or without tags all, except those with any of `but`."""
+    return [
+        name
+        for name, form in FORMS.items()
+        if (not tags or any(map(form.has, tags))) and not any(map(form.has, but))
+    ]
+
+
+def over(names):
+    return pytest.mark.parametrize("twins", [n for n in names if n in FORMS], indirect=True)
+
+
+def over_in_16_bits(names=FORMS):
+    """A GPU would compile for seconds for each form, so it takes the typical ones."""
+    return over(name for name in names if not HAS_GPU or FORMS[name].has("typical"))
+
+
+class Twins(NamedTuple):
+    form: Form
+    stock: nn.Module
+    ours: nn.Module
+
+    def to(self, *where):
+        return Twins(self.form, self.stock.to(*where), self.ours.to(*where))
+
+    def input(self, *leading):
+        like = next(self.stock.parameters())
+        return torch.randn(*leading or LEADING, HIDDEN, device=like.device).to(like.dtype)
+
+
+@functools.cache
+def _originals(name):
+    form = FORMS[name]
+    with torch.random.fork_rng([]):
+        torch.default_generator.manual_seed(0)
+        stock = form.stock()
+        options = {"recompute": True} if form.has("recompute") else {}
+        return stock, form.fuse(copy.deepcopy(stock), **options)
+
+
+def make_twins(name, device="cpu"):
+    """In float32, and with the same weights under the same names."""
+    return Twins(FORMS[name], *map(copy.deepcopy, _originals(name))).to(device)
+
+
+def weights_of(module):
+    """The projections' weights, biases and factors."""
+    named = module.named_parameters()
+    return {name: p for name, p in named if not name.startswith(("act.", "router."))}
+
+
+def adapted_layers(module):
+    return [layer for layer in module.modules() if hasattr(layer, "lora_A")]
