@@ -1,7 +1,6 @@
-"""Fused LoRA with checkpoints, compilation, export, DDP and FSDP2."""
+"""Patched LoRA blocks with hooks in checkpoints, PEFT's state under compilation, and FSDP2."""
 
 import copy
-import functools
 
 import pytest
 import torch
@@ -9,7 +8,7 @@ import torch._inductor.config
 import torch.distributed as dist
 from torch import nn
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
-from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
+from torch.utils.checkpoint import checkpoint
 
 import fused_act as fa
 from tests.blocks import HIDDEN, Block, Layer, llama
@@ -18,7 +17,6 @@ from tests.peft_blocks import (
     BASES,
     WEIGHTS,
     adapted,
-    assert_as_stock,
     assert_near,
     block_of,
     each_dropout,
@@ -44,30 +42,6 @@ def accumulated(model, x, call):
     x = x.detach().requires_grad_()
     call(x).square().sum().backward()
     return {"x": x.grad} | {n: p.grad for n, p in model.named_parameters() if p.grad is not None}
-
-
-CHECKPOINTS = {
-    "reentrant": {"use_reentrant": True},
-    "plain": {"use_reentrant": False},
-    "selective": {
-        "use_reentrant": False,
-        "context_fn": functools.partial(
-            create_selective_checkpoint_contexts, [torch.ops.aten.mm.default]
-        ),
-    },
-}
-
-
-@each_way
-@pytest.mark.parametrize("recompute", [False, True])
-@pytest.mark.parametrize("kind", CHECKPOINTS)
-def test_a_checkpoint(kind, recompute, way, x):
-    stock, patched, _ = twins(x, on(way, Block(llama)), lora(lora_dropout=0.3), recompute=recompute)
-    with lora_calls() as calls:
-        actual = accumulated(patched, x, lambda x: checkpoint(patched, x, **CHECKPOINTS[kind]))
-    assert_near(actual, accumulated(stock, x, stock), 1e-10)
-    assert len(calls) >= 2
-    assert set(calls) == {(way, "111")}
 
 
 @pytest.mark.parametrize("part", ["up", "up.base_layer", "down.lora_A.default"])
@@ -135,38 +109,6 @@ def test_a_compiled_block_follows_pefts_state(own_layer, x):
     for change in changes:
         change(stock), change(patched)
         assert_near(results(patched, x), results(stock, x), 1e-10)
-
-
-@each_way
-@pytest.mark.parametrize("recompute", [False, True])
-def test_a_second_derivative(recompute, way, x):
-    stock, patched, _ = twins(x, on(way, Block(llama)), lora(lora_dropout=0.3), recompute=recompute)
-
-    def call(model, x):
-        return torch.autograd.grad(model(x).square().sum(), x, create_graph=True)[0]
-
-    assert_as_stock(patched, stock, x, [(way, "111")], 1e-9, call)
-
-
-@each_way
-def test_a_gradient_for_each_sample(way, x):
-    stock, patched, _ = twins(x, on(way, Block(llama)))
-
-    def gradients(model):
-        def loss(adapters, x):
-            return torch.func.functional_call(model, adapters, x).square().sum()
-
-        adapters = {n: 2 * p.detach() for n, p in model.named_parameters() if p.requires_grad}
-        return torch.vmap(torch.func.grad(loss), (None, 0))(adapters, x)
-
-    assert_near(gradients(patched), gradients(stock), 1e-10)
-
-
-@each_way
-def test_an_exported_model(way, x):
-    stock, patched, _ = twins(x, on(way, Block(llama)))
-    program = torch.export.export(block_of(patched).eval(), (x,))
-    torch.testing.assert_close(program.module()(2 * x), stock(2 * x))
 
 
 def sharded(*parts, **options):

@@ -261,7 +261,15 @@ def by_patch(module, **options):
 
 @dataclasses.dataclass(frozen=True)
 class Form:
-    tags: str  # by which `having` finds it
+    """`having` finds it by its tags. Those that do not explain themselves:
+
+    typical      stands for its family where a test is slow
+    first_only   has no last projection
+    opaque       its first base layers must be called
+    checkpoints  it recomputes through a checkpoint, whose limits it shares
+    """
+
+    tags: str
     stock: Callable
     fuse: Callable = by_function
 
@@ -289,12 +297,14 @@ FORMS = {
     ),
     "peft": Form("lora peft", with_peft, by_patch),
     "peft_dropout": Form("lora peft dropout", lambda: with_peft(dropout=0.3), by_patch),
-    "peft_recompute": Form("lora peft dropout recompute", lambda: with_peft(dropout=0.3), by_patch),
+    "peft_recompute": Form(
+        "lora peft dropout recompute checkpoints", lambda: with_peft(dropout=0.3), by_patch
+    ),
     "peft_opaque": Form(
         "lora peft dropout opaque typical", lambda: with_peft("bases", 0.3), by_patch
     ),
     "peft_opaque_recompute": Form(
-        "lora peft dropout opaque recompute", lambda: with_peft("bases", 0.3), by_patch
+        "lora peft dropout opaque recompute checkpoints", lambda: with_peft("bases", 0.3), by_patch
     ),
     "moe": Form("experts unbiased typical", lambda: Mixture(layout="gate_up", bias=False)),
     "moe_pair": Form("experts learnable", lambda: Mixture(Learnable)),

@@ -52,7 +52,7 @@ def step_in_hooks(module, x, around):
         optimizers[parameter].step()
         optimizers[parameter].zero_grad()
 
-    optimizers = {p: torch.optim.SGD([p], lr=0.02) for p in trainable(module).values()}
+    optimizers = {p: torch.optim.SGD([p], lr=0.004) for p in trainable(module).values()}
     for parameter in optimizers:
         parameter.register_post_accumulate_grad_hook(update)
     return [step(module, x.detach().requires_grad_(), around(module)) for _ in range(STEPS)]
@@ -60,7 +60,10 @@ def step_in_hooks(module, x, around):
 
 @each_checkpoint
 def test_an_optimizer_may_step_in_a_gradients_hook(twins, around):
-    assert_alike(twins, lambda module, x: (step_in_hooks(module, x, around), trainable(module)))
+    def observe(module, x):
+        return step_in_hooks(module, x, around), trainable(module)
+
+    assert_alike(twins, observe)
 
 
 @each_checkpoint

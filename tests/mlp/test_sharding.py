@@ -1,0 +1,97 @@
+"""Every form on two gloo ranks, beside its stock twin in one process."""
+
+import pytest
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.distributed.fsdp import fully_shard
+from torch.func import functional_call
+
+from tests.dtensors import S0, S1, R, spread, whole
+from tests.mlp.forms import FORMS, make_twins
+from tests.mlp.observing import (
+    TOLERANCES,
+    assert_near,
+    loss_of,
+    seeded,
+    step,
+    trainable,
+)
+from tests.ranks import mesh, on_ranks, pools  # noqa: F401
+
+pytestmark = pytest.mark.dispatch
+TOLERANCE = TOLERANCES[torch.float64]
+WRAPPERS = {
+    "ddp": nn.parallel.DistributedDataParallel,
+    "fsdp": lambda module: fully_shard(module, mesh=mesh(2), reshard_after_forward=True),
+}
+
+
+@pytest.mark.parametrize("tokens", [(10, 7), (10, 0)], ids=["uneven", "one_is_idle"])
+@pytest.mark.parametrize("wrapper", WRAPPERS)
+@pytest.mark.parametrize("name", FORMS)
+@on_ranks(2)
+def test_data_parallel_training(name, wrapper, tokens):
+    def backward(module, x):
+        loss_of(module(x)).backward()
+        return x.grad
+
+    twins, rank = make_twins(name).to(torch.float64), dist.get_rank()
+    for module in twins.stock, twins.ours:
+        if twins.form.has("learnable"):  # FSDP takes no scalar.
+            module.act.beta = nn.Parameter(module.act.beta.detach()[None])
+    model = WRAPPERS[wrapper](twins.ours)
+    for _ in range(2):  # A parameter without a gradient would fail the second step.
+        inputs = [twins.input(count) for count in tokens]
+        expected = [seeded(backward, twins.stock, x) for x in inputs]
+        assert_near(seeded(backward, model, inputs[rank]), expected[rank], TOLERANCE)
+    averages = {name: p.grad / 2 for name, p in trainable(twins.stock).items()}
+    assert_near({n: whole(p.grad) for n, p in trainable(twins.ours).items()}, averages, TOLERANCE)
+
+
+def by_features(name):
+    """Tensor parallelism: the first projections by their outputs, and the last by its inputs."""
+    if name.startswith("down"):
+        return S1 if name.endswith("weight") and "lora_B" not in name else R
+    return R if name == "x" or "lora_A" in name else S0
+
+
+PLACEMENTS = {
+    "replicated": lambda name: R,
+    "by_tokens": lambda name: S0 if name == "x" else R,
+    "by_features": by_features,
+}
+
+
+@pytest.mark.parametrize("placement", PLACEMENTS)
+@pytest.mark.parametrize("name", ["pair", "ungated", "linear_act", "lora", "lora_linear_act"])
+@on_ranks(2)
+def test_dtensors(name, placement):
+    twins, place = make_twins(name).to(torch.float64), PLACEMENTS[placement]
+    x = twins.input(4)
+    expected = seeded(step, twins.stock, x)
+    named = {"x": x, **dict(twins.ours.named_parameters())}
+    leaves = {name: spread(t.detach(), place(name)).requires_grad_() for name, t in named.items()}
+    x, own = leaves["x"], {name: t for name, t in leaves.items() if name != "x"}
+    value = whole(functional_call(twins.ours, own, x))
+    loss_of(value).backward()
+    results = {"value": value} | {name: whole(t.grad) for name, t in leaves.items()}
+    assert_near(results, expected, TOLERANCE)
+    with torch.inference_mode():
+        assert_near(whole(functional_call(twins.ours, own, x)), expected["value"], TOLERANCE)
+    if name == "lora":
+        check_the_op_itself(twins.ours, own, x, expected["value"])
+
+
+def check_the_op_itself(module, tensors, x, expected):
+    def of(layer, *names):
+        return [tensors[f"{layer}.{name}"] for name in names]
+
+    base, factors = ("weight", "bias"), ("lora_A.default.weight", "lora_B.default.weight")
+    first = of("first.0", *base) + of("first.1", *base)
+    first += of("first.0", *factors) + of("first.1", *factors)
+    scales = [layer.scaling["default"] for layer in (*module.first, module.down)]
+    value = torch.ops.fused_act.lora_mlp(
+        x, *first, *of("down", *base, *factors), [], activation="swiglu", lora_scales=scales
+    )
+    assert_near(whole(value), expected, TOLERANCE)
