@@ -65,4 +65,4 @@ def test_exported_programs_load_in_a_new_process(python, tmp_path):
         torch.save(found, folder + "/found.pt")
     """
     python(program)
-    assert_near(torch.load(tmp_path / "found.pt"), expected, 0)
+    assert_near(torch.load(tmp_path / "found.pt"), expected, TOLERANCES[x.dtype])

@@ -41,8 +41,8 @@ def test_data_parallel_training(name, wrapper, tokens):
         if twins.form.has("learnable"):  # FSDP takes no scalar.
             module.act.beta = nn.Parameter(module.act.beta.detach()[None])
     model = WRAPPERS[wrapper](twins.ours)
-    for _ in range(2):  # A parameter without a gradient would fail the second step.
-        inputs = [twins.input(count) for count in tokens]
+    # A parameter without a gradient would fail the second step.
+    for inputs in [[twins.input(count) for count in tokens] for _ in range(2)]:
         expected = [seeded(backward, twins.stock, x) for x in inputs]
         assert_near(seeded(backward, model, inputs[rank]), expected[rank], TOLERANCE)
     averages = {name: p.grad / 2 for name, p in trainable(twins.stock).items()}
