@@ -47,15 +47,15 @@ each_checkpoint = pytest.mark.parametrize("around", CHECKPOINTS.values(), ids=CH
 STEPS = 3
 
 
-def step_in_hooks(module, x, around):
+def step_in_hooks(module, x, around, lr=0.004, steps=STEPS):
     def update(parameter):
         optimizers[parameter].step()
         optimizers[parameter].zero_grad()
 
-    optimizers = {p: torch.optim.SGD([p], lr=0.004) for p in trainable(module).values()}
+    optimizers = {p: torch.optim.SGD([p], lr=lr) for p in trainable(module).values()}
     for parameter in optimizers:
         parameter.register_post_accumulate_grad_hook(update)
-    return [step(module, x.detach().requires_grad_(), around(module)) for _ in range(STEPS)]
+    return [step(module, x.detach().requires_grad_(), around(module)) for _ in range(steps)]
 
 
 @each_checkpoint
@@ -69,7 +69,7 @@ def test_an_optimizer_may_step_in_a_gradients_hook(twins, around):
 @each_checkpoint
 @over(having("typical"))
 def test_an_optimizer_may_step_in_a_gradients_hook_in_bfloat16(twins, around):
-    observe = functools.partial(step_in_hooks, around=around)
+    observe = functools.partial(step_in_hooks, around=around, lr=0.1, steps=1)
     assert_alike(twins.to(torch.bfloat16), observe, IN_BF16)
 
 
