@@ -165,6 +165,7 @@ def test_a_retained_graph_is_freed_with_its_results(twins):
     assert_alike(twins, observe)
 
 
+@over(having(but=["checkpoints"]))
 def test_offloading_frees_what_was_saved(twins):
     def observe(module, x):
         def pack(tensor):
