@@ -158,8 +158,9 @@ def test_nothing_depends_on_what_grouped_mm_leaves_in_memory(
     flops = sum(careless_grouped_mm)
     wide = {name: t.double() if t.is_floating_point() else t for name, t in tensors.items()}
     for name, exact in step(mixture.eager, wide, grad).items():
-        assert observing.error_of(results[name], exact) < observing.IN_BF16, name
-        if name.startswith(("w", "b")):
+        # A single number's gradient is a sum whose terms cancel.
+        assert observing.error_of(results[name], exact) < (0.03 if exact.ndim else 0.2), name
+        if exact.ndim > 1 and name.startswith(("w", "b")):
             assert not results[name][1::2].any(), name
     if op == "grouped_mlp":
         assert not any(results[name][16:].any() for name in ("value", "x", "scale"))

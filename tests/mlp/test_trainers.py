@@ -325,6 +325,12 @@ def count_alive(references):
     return sum(reference() is not None for reference in references)
 
 
+def count_reachable(references):
+    if count_alive(references):
+        gc.collect()
+    return count_alive(references)
+
+
 def test_a_checkpoint_does_not_keep_lent_weights_alive(twins):
     def observe(module, x):
         def block(x):  # as a hypernetwork does, or a layer that gathers its shards
@@ -334,11 +340,9 @@ def test_a_checkpoint_does_not_keep_lent_weights_alive(twins):
 
         storages = []
         value = checkpointed(block)(x)
-        gc.collect()
-        after_forward = count_alive(storages)
+        after_forward = count_reachable(storages)
         found = gradients(module, x, value)
-        gc.collect()
-        return after_forward, count_alive(storages), found
+        return after_forward, count_reachable(storages), found
 
     assert assert_alike(twins, observe)[:2] == (0, 0)
 
@@ -346,12 +350,12 @@ def test_a_checkpoint_does_not_keep_lent_weights_alive(twins):
 @contextlib.contextmanager
 def without_gc():
     """Yields a list, which afterwards holds the shape of each tensor that only a cycle kept."""
-    gc.collect()
     gc.disable()
+    gc.collect(0)  # Whatever is made from here on stays in that generation.
     try:
         yield (shapes := [])
         gc.set_debug(gc.DEBUG_SAVEALL)
-        gc.collect()
+        gc.collect(0)
         shapes += [each.shape for each in gc.garbage if issubclass(type(each), torch.Tensor)]
     finally:
         gc.set_debug(0)
