@@ -71,9 +71,10 @@ def test_inductor_under_autocast_saves_no_more(twins):
 
     compiled, x = torch.compile(cast(twins.ours), fullgraph=True), twins.input(300)
     assert_alike(twins, observe, IN_BF16, x)
-    # With so many tokens, a tensor that has a row for each outweighs all the rest.
+    # Only what has a row for each token counts. A compiled checkpoint adds the generator's state.
+    x, state = x.requires_grad_(), len(torch.get_rng_state())
     sizes = [
-        [size for size in saved_sizes(twins.ours, x.requires_grad_(), each) if size >= 300 * 3]
+        [size for size in saved_sizes(twins.ours, x, each) if size >= 300 * 3 and size != state]
         for each in (compiled, cast(twins.ours))
     ]
     assert sum(sizes[0]) <= sum(sizes[1])
