@@ -99,7 +99,7 @@ def accumulated(module, x):
 
 def step(module, x, function=None):
     """The value and every gradient. A reentrant checkpoint would refuse `autograd.grad`."""
-    value = (function or module)(x)
+    value = (module if function is None else function)(x)
     loss_of(value).backward()
     return {"value": value.detach(), **accumulated(module, x)}
 
@@ -162,5 +162,5 @@ def saved_sizes(module, x, function=None):
         return tensor
 
     with torch.autograd.graph.saved_tensors_hooks(pack, lambda tensor: tensor):
-        (function or module)(x)
+        (module if function is None else function)(x)
     return sorted(t.untyped_storage().nbytes() // t.element_size() for t in saved.values())
