@@ -464,7 +464,8 @@ def test_pipelinings_split_backward_gives_the_whole_ones_gradients(twins, last_f
         whole = module is twins.stock
         return gradients(module, x, module(x)) if whole else split_backward(module, x)[1]
 
-    assert_alike(twins, observe)
+    for _ in range(8):  # The order of its groups of weights depends on the nodes' addresses.
+        assert_alike(twins, observe)
 
 
 @over(having("dense", but=["recompute", "learnable"]))
