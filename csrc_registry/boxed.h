@@ -27,8 +27,8 @@ torch::jit::Stack read_arguments(const c10::OperatorHandle& op, const py::sequen
     const char* name = argument.name().c_str();
     stack.push_back(argument.default_value().value_or(c10::IValue()));
     if (position >= positional.size() && !keywords.contains(name)) continue;
-    const py::object value =
-        position < positional.size() ? py::object(positional[position]) : py::object(keywords[name]);
+    const py::object value = position < positional.size() ? py::object(positional[position])
+                                                          : py::object(keywords[name]);
     if (!is_later(position, value)) {
       stack.back() = torch::jit::toIValue(value, argument.real_type(), argument.N());
     }

@@ -78,7 +78,8 @@ class BucketedOp {
   }
 
   // All that the checks and the program depend on. False if the tensors disagree on the tokens.
-  bool add_tensors(Bytes& key, const Tensors& operands, c10::IntArrayRef leading, bool learns) const {
+  bool add_tensors(Bytes& key, const Tensors& operands, c10::IntArrayRef leading,
+                   bool learns) const {
     const int64_t tokens = c10::multiply_integers(leading);
     if (!tokens) return false;
     const auto limit = std::find_if(widths_.begin(), widths_.end(),
@@ -91,7 +92,8 @@ class BucketedOp {
       key.add_kind(tensor), key.add(learns && tensor.requires_grad());
       const auto sizes = tensor.sizes();
       if (!follows_tokens(i, tensor)) {
-        key.add('F'), key.add_all(sizes), key.add_all(tensor.strides()), key.add(is_aligned(tensor));
+        key.add('F'), key.add_all(sizes), key.add_all(tensor.strides()),
+            key.add(is_aligned(tensor));
       } else if (sizes.size() >= leading.size() && sizes.slice(0, leading.size()) == leading) {
         key.add('T'), key.add_all(sizes.slice(leading.size()));
       } else if (sizes[0] % tokens == 0) {  // It has several rows for each.

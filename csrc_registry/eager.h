@@ -16,7 +16,8 @@ struct EagerCall {
   torch::jit::Stack known;
   std::vector<bool> is_cast;  // for each tensor, by autocast
 
-  static py::capsule make(const std::string& name, const py::dict& options, std::vector<bool> is_cast) {
+  static py::capsule make(const std::string& name, const py::dict& options,
+                          std::vector<bool> is_cast) {
     auto& op = *bucketed_ops.at(name);
     return {new EagerCall{op, read_arguments(op.served.op, options), std::move(is_cast)},
             [](void* call) { delete static_cast<EagerCall*>(call); }};
@@ -65,7 +66,8 @@ struct EagerCall {
       if (arguments[i].isNone()) continue;
       auto& tensor = arguments[i].toTensor();
       if (under_autocast && is_cast[i]) {
-        tensor = at::autocast::cached_cast(at::autocast::get_autocast_dtype(device), tensor, device);
+        tensor =
+            at::autocast::cached_cast(at::autocast::get_autocast_dtype(device), tensor, device);
       }
       // Only now, since autocast's cache takes no view.
       if (transposed >> i & 1) tensor = tensor.t();

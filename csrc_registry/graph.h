@@ -58,7 +58,9 @@ struct Placeholder {
         continue;
       }
       const auto shape = slots[*source].toTensor().sizes();
-      const auto at = [&](int64_t dim) { return dim < 0 ? shape.end() + dim : shape.begin() + dim; };
+      const auto at = [&](int64_t dim) {
+        return dim < 0 ? shape.end() + dim : shape.begin() + dim;
+      };
       sizes.append(at(start), stop ? at(*stop) : shape.end());
     }
     return slots[0].toTensor().new_empty_strided(sizes, at::DimVector(sizes.size(), 0));
@@ -76,7 +78,7 @@ struct Node {
 // Never freed, since nodes point to it, and it holds Python's objects.
 struct Graph {
   std::vector<std::string> names;  // of the slots
-  size_t operands, arguments;      // how many slots are the op's tensors, and those with its options
+  size_t operands, arguments;  // how many slots are the op's tensors, and those with its options
   std::vector<std::variant<Pass, Placeholder, Node>> steps;
   Indices results;
   Pass backward;
@@ -215,7 +217,8 @@ struct FusedAct : torch::autograd::Function<FusedAct> {
   // From the top of the dispatcher, so that modes, the profiler and a second derivative see it.
   static void compute(const Graph& graph, Slots& slots, c10::ArrayRef<size_t> wanted) {
     std::string names;
-    for (const size_t slot : wanted) names.append(names.empty() ? "" : ",").append(graph.names[slot]);
+    for (const size_t slot : wanted)
+      names.append(names.empty() ? "" : ",").append(graph.names[slot]);
     slots[graph.wanted] = std::move(names);
     const c10::impl::ExcludeDispatchKeyGuard no_autocast(c10::autocast_dispatch_keyset);
     graph.backward.run(slots, wanted);
@@ -247,8 +250,15 @@ inline Tensors record(const Graph& graph, c10::ArrayRef<c10::IValue> arguments, 
       if (hooked && graph.saves_owner && !saved.empty()) {
         saved.push_back(slots[node.outputs[0]].toTensor().new_empty({0}));
       }
-      auto outputs = FusedAct::apply(at::TensorList(inputs), &node, &std::as_const(slots), &saved);
-      for (size_t i = 0; i < outputs.size(); ++i) slots[node.outputs[i]] = std::move(outputs[i]);
+      try {
+        auto made = FusedAct::apply(at::TensorList(inputs), &node, &std::as_const(slots), &saved);
+        for (size_t i = 0; i < made.size(); ++i) slots[node.outputs[i]] = std::move(made[i]);
+      } catch (...) {
+        // A checkpoint stops its recomputation by throwing. The node then still holds an output
+        // that it was about to save, and the two would keep each other alive.
+        for (const size_t slot : node.outputs) slots[slot].toTensor().detach_();
+        throw;
+      }
     }
   }
   Tensors results;
@@ -263,7 +273,9 @@ inline Pass read_pass(py::handle pass) {
 
 // Reads what fused_act/integrations/registry/graphs.py made.
 inline const Graph* read_graph(py::handle described) {
-  const auto get = [](py::handle owner, const char* name) { return owner.attr(name).cast<Indices>(); };
+  const auto get = [](py::handle owner, const char* name) {
+    return owner.attr(name).cast<Indices>();
+  };
   auto* graph = new Graph{described.attr("names").cast<std::vector<std::string>>(),
                           described.attr("operands").cast<size_t>(),
                           described.attr("arguments").cast<size_t>(),
@@ -277,12 +289,14 @@ inline const Graph* read_graph(py::handle described) {
     if (py::hasattr(step, "op")) {
       graph->steps.emplace_back(read_pass(step));
     } else if (py::hasattr(step, "parts")) {
-      graph->steps.emplace_back(Placeholder{step.attr("slot").cast<size_t>(),
-                                            step.attr("parts").cast<std::vector<Placeholder::Part>>()});
+      graph->steps.emplace_back(
+          Placeholder{step.attr("slot").cast<size_t>(),
+                      step.attr("parts").cast<std::vector<Placeholder::Part>>()});
     } else {
       graph->steps.emplace_back(Node{graph, get(step, "inputs"), get(step, "outputs"),
-                                     get(step, "incoming"), get(step, "saved"), get(step, "gradients"),
-                                     get(step, "shortcuts"), step.attr("edge").cast<std::optional<size_t>>()});
+                                     get(step, "incoming"), get(step, "saved"),
+                                     get(step, "gradients"), get(step, "shortcuts"),
+                                     step.attr("edge").cast<std::optional<size_t>>()});
     }
   }
   return graph;

@@ -40,7 +40,18 @@ class PatchedModule {
   using Operands = c10::SmallVector<py::object, 32>;
 
   // The fields of `_Description` in fused_act/patching/whole_mlp.py, and those of its `_Child`.
-  enum { kCall, kLabel, kBindings, kValues, kChildren, kTransposed, kOthersHold, kSame, kAbsent, kTables };
+  enum {
+    kCall,
+    kLabel,
+    kBindings,
+    kValues,
+    kChildren,
+    kTransposed,
+    kOthersHold,
+    kSame,
+    kAbsent,
+    kTables
+  };
   enum { kName, kKind, kChildValues, kWeightPosition };
   // Those of `ModuleTables` in fused_act/internals/nn_modules.py.
   enum { kChildTable, kParameterTable, kHookTables, kGlobalHooks };

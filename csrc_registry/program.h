@@ -38,7 +38,8 @@ struct View {
   std::pair<at::DimVector, at::DimVector> layout(const Frame& frame) const {
     at::DimVector sizes(frame.leading.slice(0, by_token ? frame.leading.size() : 0));
     at::DimVector steps(sizes.size());
-    for (int64_t dim = sizes.size(), step = by_token ? strides[0] : 0; dim-- > 0; step *= sizes[dim]) {
+    for (int64_t dim = sizes.size(), step = by_token ? strides[0] : 0; dim-- > 0;
+         step *= sizes[dim]) {
       steps[dim] = step;
     }
     for (size_t dim = by_token; dim < shape.size(); ++dim) {
@@ -64,7 +65,8 @@ struct Allocate {
 
   bool run(Frame& frame) const {
     const auto [sizes, steps] = view.layout(frame);
-    frame.slots[view.slot] = at::empty_strided(sizes, steps, dtype, at::kStrided, frame.device, false);
+    frame.slots[view.slot] =
+        at::empty_strided(sizes, steps, dtype, at::kStrided, frame.device, false);
     return true;
   }
 };

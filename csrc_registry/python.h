@@ -118,14 +118,17 @@ class ProgramReader {
     const auto is_later = [&](size_t position, py::handle value) {
       const bool is_list = py::isinstance<py::list>(value);
       Invoke::Later later{position, {}, is_list};
-      for (const auto item : is_list ? py::tuple(py::reinterpret_borrow<py::list>(value)) : py::make_tuple(value)) {
+      for (const auto item :
+           is_list ? py::tuple(py::reinterpret_borrow<py::list>(value)) : py::make_tuple(value)) {
         if (py::hasattr(item, "by_token")) later.views.push_back(view(item));
       }
       if (later.views.empty()) return false;
       call.later.push_back(std::move(later));
       return true;
     };
-    const auto opaque = [](py::handle value) { return torch::jit::toIValue(value, c10::PyObjectType::get()); };
+    const auto opaque = [](py::handle value) {
+      return torch::jit::toIValue(value, c10::PyObjectType::get());
+    };
     const py::object function = each.attr("function");
     const py::sequence arguments = each.attr("arguments");
     if (py::isinstance<py::str>(function)) {

@@ -116,7 +116,8 @@ class PointwiseKernel final : public Kernel {
     });
     // Python repeats a refused launch: it gives a new thread its CUDA context, and words any error.
     const auto& first = call.tensors[0];
-    return program && finish(stack, program->run(call.tensors, first.device(), first.sizes().slice(0, rows.dims)));
+    return program && finish(stack, program->run(call.tensors, first.device(),
+                                                 first.sizes().slice(0, rows.dims)));
   }
 
   Table<Program>& table_;

@@ -5,14 +5,14 @@ import re
 
 import pytest
 import torch
+from fused_act.ops.gemm.gemm_ops import MLP_BACKWARD
+from fused_act.ops.gemm.linear_ops import LINEAR_ACT
+from fused_act.ops.gemm.operands import MlpOperands
 
 import fused_act as fa
 from fused_act.backends import devices, select
 from fused_act.backends.cute import dsl, ffi
 from fused_act.backends.cute.gemm import tiles
-from fused_act.ops.gemm.gemm_ops import MLP_BACKWARD
-from fused_act.ops.gemm.linear_ops import LINEAR_ACT
-from fused_act.ops.gemm.operands import MlpOperands
 from tests import learnable, mlps, vocabulary
 from tests.assembly import LOAD, STORE, VECTORS_ONLY, accesses, by_operand
 from tests.environment import spread

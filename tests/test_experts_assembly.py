@@ -4,10 +4,10 @@ import re
 
 import pytest
 import torch
+from fused_act.ops.experts import passes
 
 import fused_act as fa
 from fused_act.backends import select
-from fused_act.ops.experts import passes
 from tests import gemms
 from tests.plans import own_plans
 

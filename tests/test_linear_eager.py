@@ -2,12 +2,12 @@
 
 import pytest
 import torch
+from fused_act.ops.gemm import dispatch
 from torch.autograd import forward_ad
 
 import fused_act as fa
 from fused_act.backends import registry
 from fused_act.ops.family import AnyActivationOp
-from fused_act.ops.gemm import dispatch
 from tests.mlps import GELU, Calls, Network, shifted, step
 from tests.oracle import Case
 from tests.plans import own_plans

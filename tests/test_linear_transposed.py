@@ -6,11 +6,11 @@ import itertools
 import pytest
 import torch
 import torch.nn.functional as F
-
-import fused_act as fa
 from fused_act.ops.gemm import backward
 from fused_act.ops.gemm.linear_ops import LINEAR_ACT
 from fused_act.ops.gemm.operands import MlpOperands
+
+import fused_act as fa
 
 pytestmark = pytest.mark.dispatch
 SHAPES = (24, 16), (24, 16), (16, 24)

@@ -6,11 +6,11 @@ import pickle
 import numpy as np
 import pytest
 import torch
+from fused_act.ops.lora.lora_call import DIFFERENTIABLE, LoraOperands
+from fused_act.ops.lora.lora_ops import BACKWARD, FORWARD, LAST_HALF
 from torch._subclasses import FakeTensorMode
 
 import fused_act as fa
-from fused_act.ops.lora.lora_call import DIFFERENTIABLE, LoraOperands
-from fused_act.ops.lora.lora_ops import BACKWARD, FORWARD, LAST_HALF
 from tests.mlps import Calls
 
 

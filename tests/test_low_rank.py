@@ -2,11 +2,11 @@
 
 import pytest
 import torch
+from fused_act.ops.lora.steps import FactorCopy, Product, Steps, Term
 
 from fused_act.backends.problems import PointwiseProblem
 from fused_act.formula.variants import Math
 from fused_act.ops.encoding import DecodedActivation
-from fused_act.ops.lora.steps import FactorCopy, Product, Steps, Term
 from tests.environment import HAS_GPU
 
 pytestmark = pytest.mark.usefixtures("triton_runs")

@@ -4,12 +4,12 @@ import re
 
 import pytest
 import torch
-
-import fused_act as fa
-from fused_act.backends import select
 from fused_act.ops.gemm.operands import MlpOperands
 from fused_act.ops.lora.entry import run_over_bases, run_with_weights
 from fused_act.ops.lora.lora_call import Adapter
+
+import fused_act as fa
+from fused_act.backends import select
 from fused_act.ops.names import resolve
 from tests import gemms
 from tests.plans import own_plans

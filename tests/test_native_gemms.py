@@ -7,12 +7,12 @@ import sys
 
 import pytest
 import torch
+from fused_act.ops.gemm import dispatch, gemm_ops
+from fused_act.ops.gemm.gemm_ops import GemmOp
 from torch.utils.checkpoint import checkpoint
 
 import fused_act as fa
 from fused_act.backends import registry, select
-from fused_act.ops.gemm import dispatch, gemm_ops
-from fused_act.ops.gemm.gemm_ops import GemmOp
 from tests.environment import backend_fixture
 from tests.mlps import GELU, Calls, Network, step
 from tests.oracle import Case

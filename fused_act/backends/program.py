@@ -169,7 +169,7 @@ class _Binder(NamedTuple):
 
 
 class ProgramWriter:
-    """A buffer is allocated at its first use, unless a call returns it, and freed after its last."""
+    """A buffer is allocated at its first use, or a call returns it. Its last use frees it."""
 
     def __init__(self, device: torch.device, tokens: int, inputs: Sequence[Hashable]) -> None:
         self.device, self._tokens, self._inputs = device, tokens, len(inputs)
@@ -187,8 +187,8 @@ class ProgramWriter:
 
     def launch(self, recipe: Recipe, operands: Mapping[Hashable, Operand] | None = None) -> None:
         """``operands`` are for a recipe that has names of its own for them."""
-        scratch = {name: self.new([n], torch.float32) for name, n in recipe.scratch.items()}
-        own = {**scratch, **(operands or {})}
+        own = dict(operands or {})
+        own |= {name: self.new([n], torch.float32) for name, n in recipe.scratch.items()}
 
         def locate(name: Hashable, offset: int) -> tuple[int, int]:
             name, start = own[name].place if name in own else (name, 0)

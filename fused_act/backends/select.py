@@ -225,7 +225,7 @@ def _gains(name: str, offer: Candidate, problem: AnyProblem) -> bool:
 
 
 def _beats_grouped_mm(problem: GroupedGemmProblem, architecture: Architecture) -> bool:
-    """Triton's grouped GEMM is slower than ATen's, but faster than a loop that waits for the host."""
+    """Triton's grouped GEMM is slower than ATen's, but beats a loop that waits for the host."""
     if architecture.has_grouped_mm and problem.suits_grouped_mm:
         # On Hopper it makes up for that where ATen would need another pass.
         return architecture.tuning is not None and bool(problem.biases or problem.segments[1:])

@@ -130,8 +130,8 @@ class CallWriter:
                 if not dn.is_variable(factor):
                     scale *= constant(factor) ** power
                 else:
-                    a = a * self._proxy(factor) if power > 0 else a / self._proxy(factor)
-            adapter = Adapter(a, b, scale, term.dropout and self._masks[term.dropout])  # type: ignore[arg-type]
+                    b = b * self._proxy(factor) if power > 0 else b / self._proxy(factor)
+            adapter = Adapter[Any](a, b, scale, term.dropout and self._masks[term.dropout])
         if part.columns == WHOLE:
             return Projection(weight, bias, adapter)
         half = self._size(projection.weight.node, -1 if projection.weight.transposed else -2) // 2

@@ -72,7 +72,10 @@ def _linear_call(node: Node) -> ActivationGraph | None:
     mlp, steps, inputs = mlp_in(operands, scales), frozenset([node]), []
     for each in mlp.firsts:
         lora = each.lora
-        term = lora and LowRankTerm(mlp.x, Weight(lora.a), Weight(lora.b), ((lora.scale, 1),))
+        assert each.weight is not None
+        term = None
+        if lora is not None:
+            term = LowRankTerm(mlp.x, Weight(lora.a), Weight(lora.b), ((lora.scale, 1),))
         inputs.append(Part(Projected(node, mlp.x, Weight(each.weight), steps, each.bias, term)))
     op, own = DecodedActivation.decode(options, learnable)
     return _described(node, op, own, inputs, frozenset([node]))

@@ -22,7 +22,9 @@ def _flops(op: MlpOp, *arguments: Any, **options: Any) -> int:
     wanted = op.wanted(shapes, options)
     needed = {source_of(name) for name in wanted if name.startswith("grad_")}
     matrices = _going_forward(shapes, {*wanted}, needed) + _going_back(shapes, needed)
-    by_token = next(name for name in ("grad_pre", "grad_y", "grad_value", "x", "value") if name in shapes)
+    by_token = next(
+        name for name in ("grad_pre", "grad_y", "grad_value", "x", "value") if name in shapes
+    )
     rows = shapes[by_token][: -2 if by_token == "grad_pre" else -1]
     if "routing" in shapes and not op.presorted(options):
         rows = shapes["routing"]
@@ -69,11 +71,13 @@ def _going_back(shapes: _Shapes, needed: set[str]) -> list[str]:
 
 
 def connect(op: LibraryOp[Any]) -> None:
+    if not isinstance(op, MlpOp):
+        return
+
     def add_formula(counter: ModuleType) -> None:
         packet = op.overloads[0].overloadpacket
         counter.register_flop_formula(packet)(functools.partial(_flops, op))
         _COUNTER.on_failure(lambda: counter.flop_registry.pop(packet))
 
-    if isinstance(op, MlpOp):
-        # The counter's module imports Triton, so this waits for whoever needs it.
-        _COUNTER.when_imported("torch.utils.flop_counter", add_formula)
+    # The counter's module imports Triton, so this waits for whoever needs it.
+    _COUNTER.when_imported("torch.utils.flop_counter", add_formula)

@@ -93,7 +93,8 @@ def level_of_call(layers: Sequence[Any], x: Any, *callers: object) -> Choice:
 def _operands(x: Any, tensors: list[Any], paired: bool) -> Mlp[Tensor]:
     """``tensors`` has a weight and a bias for each layer that is fused."""
     gate, *others = [Projection(*tensors[i : i + 2]) for i in range(0, len(tensors), 2)]
-    return with_both_biases(Mlp(x, gate, *others)) if paired else Mlp(x, gate, None, *others)
+    up = others.pop(0) if paired else None
+    return with_both_biases(Mlp(x, gate, up, others[0] if others else None))
 
 
 def has_regular_weights(mlp: Mlp[Any]) -> bool:

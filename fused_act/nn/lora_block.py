@@ -12,7 +12,7 @@ from fused_act.nn.lora_layers import Terms
 from fused_act.ops.checkpoints import recomputed
 from fused_act.ops.definition import Bound
 from fused_act.ops.mlp import entry
-from fused_act.ops.mlp.operands import Adapter, Mlp, Projection
+from fused_act.ops.mlp.operands import OPERANDS, Adapter, Mlp, Projection, mlp_in
 from fused_act.ops.mlp.reference import STOCK
 
 _Adapters = list[Adapter[Tensor] | None]
@@ -32,9 +32,19 @@ class LoraBlock(NamedTuple):
         has_dropout = any(term is not None and term.p > 0 for term in self.terms)
         if not recompute or (level == BOTH and not has_dropout):
             return self._at(level, x, operands, recompute)
-        # The masks are drawn again too. Only the checkpoint may hold x, or hooks cannot move it.
-        weights = operands and Mlp(None, operands.gate, operands.up, operands.down)
-        return recomputed(lambda x: self._at(level, x, weights), x)
+        # The masks are drawn again too. The function that repeats it must hold no tensor.
+        absent: Any = None
+        terms = [term and term._replace(a=absent, b=absent) for term in self.terms]
+        block, count = self._replace(terms=terms), 2 * len(terms)
+
+        def of_tensors(x: Tensor, *flat: Any) -> Tensor:
+            factors = zip(terms, flat[:count:2], flat[1:count:2])
+            whole = block._replace(terms=[t and t._replace(a=a, b=b) for t, a, b in factors])
+            named = {name: t for name, t in zip(OPERANDS, (x, *flat[count:])) if t is not None}
+            return whole._at(level, x, mlp_in(named, ()))
+
+        factors = (t for term in self.terms for t in (term[:2] if term else (None, None)))
+        return recomputed(of_tensors, x, *factors, *(operands.flat()[1:] if operands else ()))
 
     def _at(self, level: int, x: Tensor, operands: Any, recompute: bool = False) -> Tensor:
         if level == ALONE:

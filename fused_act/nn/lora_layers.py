@@ -4,31 +4,20 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from fused_act.internals import nn_modules, peft
 from fused_act.ops.checks import FLOAT_DTYPES, any_dtensor, is_wrapper
 
 
 class LoraTerm(NamedTuple):
-    """``scale * (dropout(x, p) @ a.T) @ b.T``
+    """``scale * (dropout(x, p) @ a.T) @ b.T``"""
 
-    It holds the factors' layers, since a checkpoint keeps it, and their tensors may only be lent.
-    """
-
-    a_layer: nn.Module
-    b_layer: nn.Module
+    a: Tensor
+    b: Tensor
     scale: float
     p: float
     dtype: torch.dtype | None  # to which PEFT casts x before its dropout, if it does
-
-    @property
-    def a(self) -> Tensor:
-        return nn_modules.stored_weight(self.a_layer)  # type: ignore[no-any-return]
-
-    @property
-    def b(self) -> Tensor:
-        return nn_modules.stored_weight(self.b_layer)  # type: ignore[no-any-return]
 
 
 Terms = Sequence[LoraTerm | None]
@@ -74,7 +63,7 @@ def parts_of(layer: Any, x: Tensor | None, is_last: bool) -> tuple[Any, LoraTerm
     casts = adapter.always_casts or not torch.is_autocast_enabled()
     if x is not None and not (a.device == b.device == x.device and (casts or _keeps_dtype(x))):
         return "its adapter is on another device, or autocast widens its result"
-    return base, LoraTerm(adapter.a, adapter.b, adapter.scaling, p, a.dtype if casts else None)
+    return base, LoraTerm(a, b, adapter.scaling, p, a.dtype if casts else None)
 
 
 def is_opaque(weight: Tensor | None, x: Tensor | None) -> bool:

@@ -14,6 +14,7 @@ from torch.compiler import is_dynamo_compiling
 from torch.utils.checkpoint import checkpoint
 
 from fused_act.internals import pytorch
+from fused_act.ops.checks import is_wrapper
 
 _Choice = TypeVar("_Choice")
 _Key = tuple[int, ...]
@@ -37,12 +38,23 @@ def as_in_forward(choice: _Choice, *choosers: object) -> _Choice:
     return earlier
 
 
-def recomputed(function: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
-    """What ``recompute=True`` means where the GEMM ops cannot be used."""
+def recomputed(function: Callable[..., Tensor], x: Tensor, *weights: Tensor | None) -> Tensor:
+    """What ``recompute=True`` means where the GEMM ops cannot be used.
+
+    Only the checkpoint may hold the tensors, or saved-tensor hooks could not move or release them.
+    """
     # torch.func's transforms refuse a checkpoint's hooks.
     exempt = not is_dynamo_compiling() and (
         torch.is_inference_mode_enabled() or pytorch.transforms_active()
     )
-    saves = torch.is_grad_enabled() and not exempt
-    result: Tensor = checkpoint(function, x, use_reentrant=False) if saves else function(x)
+    if exempt or not torch.is_grad_enabled():
+        return function(x, *weights)
+    # As in F.linear, a view keeps the memory if something assigns to .data. A wrapper has no views.
+    wrappers = [each if is_wrapper(each) else None for each in weights]
+    views = [None if each is None or is_wrapper(each) else each[...] for each in weights]
+
+    def with_wrappers(x: Tensor, *views: Tensor | None) -> Tensor:
+        return function(x, *(own if view is None else view for view, own in zip(views, wrappers)))
+
+    result: Tensor = checkpoint(with_wrappers, x, *views, use_reentrant=False)
     return result

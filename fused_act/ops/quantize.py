@@ -65,7 +65,8 @@ class ActQuant(LibraryOp[QuantizeCall]):
     """
 
     def __init__(self) -> None:
-        tensors = "Tensor x, Tensor? up=None, Tensor? bias=None, Tensor? row_scale=None, Tensor? scale=None"
+        optional = ("up", "bias", "row_scale", "scale")
+        tensors = "Tensor x" + "".join(f", Tensor? {name}=None" for name in optional)
         twin = with_learnable(tensors)
         self.register(
             "fused_act",

@@ -78,6 +78,7 @@ class Fusion:
 
     def accepts(self, operands: Mlp[Any]) -> bool:
         x, weight = operands.x, operands.gate.weight
+        assert weight is not None
         return (
             is_dense_float(x)
             and has_regular_weights(operands)
@@ -175,6 +176,7 @@ class Fusion:
 
     def _gemm_takes(self, operands: Mlp[Any], others: Tensors, level: int) -> bool:
         x, (tensors, likes) = operands.x, self._split(others)
+        assert operands.gate.weight is not None
         if not is_dense_float(x) or not self.fits(x, operands.gate.weight.shape[0], tensors):
             return False
         for like in likes:

@@ -65,7 +65,7 @@ class NativeGraph:
             return self._pass(step.op, step.inputs, pass_options(step), step.outputs)
         if isinstance(step, Node):
             edge = self._slots(["pre"])[0] if step.inputs[0] == "pre" else None
-            return _NativeNode(*map(self._slots, step), edge)  # type: ignore[call-arg]
+            return _NativeNode(*map(self._slots, step), edge)  # type: ignore[call-arg, arg-type]
         parts = [
             (None, part, None) if isinstance(part, int) else (self._slots(part[:1])[0], *part[1:])
             for part in step.sizes

@@ -26,7 +26,7 @@ def native_program(program: Program) -> NativeProgram | None:
                 return None
             each = each._replace(step=native)  # type: ignore[arg-type]
         elif isinstance(each, Call) and isinstance(each.function, pytorch.OpOverload):
-            each = each._replace(function=each.function.name())  # type: ignore[arg-type]
+            each = each._replace(function=each.function.name())
         instructions.append(each)
     height = launches.MAX_GRID_HEIGHT
     return NativeProgram(

@@ -110,7 +110,7 @@ def _shortcuts_with(gradient: Tensor) -> dict[str, Tensor]:
 
 
 def _notice_hooks(kind: Any) -> None:
-    """A hook may change a gradient through ``.data``, and Python cannot ask a node for its hooks."""
+    """A hook may change a gradient through ``.data``, and Python cannot list a node's hooks."""
 
     def noticing(register: Any) -> Any:
         def register_and_notice(node: Any, hook: Any) -> Any:

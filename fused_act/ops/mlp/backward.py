@@ -36,7 +36,7 @@ class Backward(Forward):
         super().__init__(work, keeps_preactivations=not call.saves_value)
         self._found: dict[str, Operand] = {}
         if packed := self.tensors.get("grad_pre"):
-            gradients = self._by_projection(
+            gradients: Sequence[Operand] = self._by_projection(
                 packed.view(work.rows, packed.shape[-2] * packed.shape[-1])
             )
         else:
@@ -145,7 +145,7 @@ class Backward(Forward):
             saved,
             gradients,
             missing_terms,
-            rows and rows.scales_or_ones(),
+            rows.scales_or_ones() if rows else None,
             value=not has_value and ("w_out" in needed or "value" in self.call.wanted),
             products=() if has_value else products,
             biases=any(f"b_{place}" in needed for place in places),

@@ -195,26 +195,26 @@ class _Checker:
         if a is None and b is None and keep is None:
             return
         name, label = self.name, _ADAPTERS[place]
-        if a is None or b is None:
+        # A pass that lacks the projection's input or result does not use that factor.
+        has_input = place == "out" or self.first_of("x", "w_in") is not None
+        has_result = place != "out" or self.first_of("w_out", "grad_y") is not None
+        if a is None or (b is None and has_result):
             raise ValueError(f"{name}: {label} needs both a and b.")
         if call.is_routed:
             raise ValueError(f"{name}: experts take no LoRA.")
         if place == "up" and call.sizes.firsts < 2:
             raise ValueError(f"{name}: a pair of LoRAs needs a (gate, up) pair of weights.")
-        # A pass that lacks the projection's input or result does not use that factor.
         outputs, inputs = call.shape_of(f"w_{place}")
-        has_input = place == "out" or self.first_of("x", "w_in") is not None
-        has_result = place != "out" or self.first_of("w_out", "grad_y") is not None
         if not (
-            a.ndim == b.ndim == 2
-            and a.shape[0] == b.shape[1]
+            a.ndim == 2
             and (not has_input or a.shape[1] == inputs)
-            and (not has_result or b.shape[0] == outputs)
+            and (b is None or b.shape[1:] == a.shape[:1])
+            and (b is None or not has_result or b.shape[0] == outputs)
         ):
             raise ValueError(
                 f"{name}: {label}'s a must be (rank, {inputs}) and its b "
                 f"({outputs if has_result else 'outputs'}, rank), but they are {tuple(a.shape)} "
-                f"and {tuple(b.shape)}."
+                f"and {b if b is None else tuple(b.shape)}."
             )
 
     def _check_routing(self, sizes: Sizes) -> None:

@@ -31,7 +31,7 @@ def outputs(call: MlpCall[Tensor]) -> list[Tensor]:
 
 
 def plain_matmuls(call: MlpCall[Tensor]) -> list[str]:
-    """The outputs that are one call of ATen, which a compiler or a checkpoint's policy should see."""
+    """The outputs that are one call of ATen, which compilers and checkpoints should see."""
     tensors, own = call.tensors, set[str]()
     if "grad_pre" in tensors and call.is_plain("in", "up"):
         own = {"w_in", "w_up", "b_in", "b_up", *["x"] * (call.sizes.firsts == 1)}

@@ -5,7 +5,6 @@ two of a model's MLPs, the host's caches lose our code, so a call costs by the a
 it touches. The dispatcher's way into Python alone costs what fusion saves.
 """
 
-import dataclasses
 import functools
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -57,13 +56,23 @@ def run(
     if not has_lora:
         return run_unfused(mlp, bound, layout, recompute)
 
-    def over_bases(x: Tensor) -> Tensor:
+    def over_bases(mlp: Mlp[Tensor]) -> Tensor:
+        x, down = mlp.x, mlp.down
         firsts = [Projection(None, None, each.lora, STOCK.base(each, x)) for each in mlp.firsts]
-        last = down and functools.partial(STOCK.base, down)
-        return run_over_bases(x, firsts, last, down and down.lora, bound, layout)
+        last, lora = (functools.partial(STOCK.base, down), down.lora) if down else (None, None)
+        return run_over_bases(x, firsts, last, lora, bound, layout)
 
-    down = mlp.down
-    return recomputed(over_bases, mlp.x) if recompute else over_bases(mlp.x)
+    return _recomputed(over_bases, mlp) if recompute else over_bases(mlp)
+
+
+def _recomputed(function: Callable[[Mlp[Tensor]], Tensor], mlp: Mlp[Tensor]) -> Tensor:
+    scales, presorted = mlp.lora_scales, mlp.routing is not None and mlp.routing.presorted
+
+    def of_tensors(*flat: Tensor | None) -> Tensor:
+        named = {name: each for name, each in zip(OPERANDS, flat) if each is not None}
+        return function(mlp_in(named, scales, presorted))
+
+    return recomputed(of_tensors, mlp.x, *mlp.flat()[1:])
 
 
 def _has_wrapper(mlp: Mlp[Tensor]) -> bool:
@@ -151,9 +160,13 @@ def run_over_bases(
     layout: str,
 ) -> Tensor:
     """For base layers that are called as they are. ``firsts`` have the first ones' results."""
-    down = None if last is None or last_lora is None else Projection(None, None, last_lora)
-    mlp = Mlp(x, firsts[0], firsts[1] if len(firsts) == 2 else None, down)
-    adapters = [each.lora for each in mlp.projections if each.lora is not None]
+    mlp = Mlp(x, firsts[0], firsts[1] if len(firsts) == 2 else None)
+    adapters = [each.lora for each in firsts if each.lora is not None]
+    if last is not None and last_lora is not None:
+        adapters.append(last_lora)
+        # The op must not save the last b, which a hook may update before the op's backward runs.
+        no_b: Any = None
+        mlp.down = Projection(None, None, Adapter(last_lora.a, no_b, 1.0, last_lora.keep))
     if any(is_wrapper(each.a) or is_wrapper(each.b) for each in adapters):
         value = activation_of(bound, layout)([STOCK.project(each, x) for each in firsts])
         if last is None:
@@ -183,12 +196,12 @@ def run_unfused(
     """Calls F.linear itself, for a tensor subclass, an override or a mode that must see it."""
     if mlp.routing is not None:
         mlp = _checked_experts(mlp, keywords(bound, layout))
-    function, others = activate or activation_of(bound, layout), dataclasses.replace(mlp, x=None)
+    function = activate or activation_of(bound, layout)
 
-    def unfused(x: Tensor) -> Tensor:
-        return reference.forward(dataclasses.replace(others, x=x), function)
+    def unfused(mlp: Mlp[Tensor]) -> Tensor:
+        return reference.forward(mlp, function)
 
-    return recomputed(unfused, mlp.x) if recompute else unfused(mlp.x)
+    return _recomputed(unfused, mlp) if recompute else unfused(mlp)
 
 
 def _checked_experts(mlp: Mlp[Tensor], options: dict[str, Any]) -> Mlp[Tensor]:

@@ -108,7 +108,7 @@ def activate(
     in_place: bool = False,
     keeps: bool = False,
 ) -> Results:
-    """Adds the terms and applies the activation. If it ``keeps`` the sums, they replace the bases."""
+    """Adds the terms and activates. If it ``keeps`` the sums, they replace the bases."""
     if terms and not work.call.parameter_roles:
         parts, own = work.parts(bases), _by_part(work, terms)
         stored = {term.matrix: parts[term.matrix] for term in own if keeps}

@@ -1,4 +1,4 @@
-"""The forward. Each quantity is computed when it is first asked for, unless the pass is given it."""
+"""The forward. A quantity is computed when first asked for, unless the pass is given it."""
 
 from collections.abc import Sequence
 from functools import cached_property
@@ -18,7 +18,7 @@ from fused_act.ops.mlp.workspace import Workspace
 
 
 class Forward:
-    """``y = activation(x @ w.T + b + rank_in @ lora_b.T) @ w_out.T + b_out + rank_out @ lora_b.T``"""
+    """``y = down(activation(gate(x), up(x)))``, each projection with any low-rank term."""
 
     def __init__(self, work: Workspace, keeps_preactivations: bool) -> None:
         self.work, self.call, self.tensors = work, work.call, work.call.tensors
@@ -39,7 +39,7 @@ class Forward:
         return given(*(self.tensors.get(f"{part}_{place}") for place in self.call.first_places))
 
     def grouping(self, gathered: Operand | None = None) -> Grouping | None:
-        return self.rows and Grouping(self.rows, gathered)
+        return Grouping(self.rows, gathered) if self.rows else None
 
     @cached_property
     def adapted_places(self) -> list[str]:

@@ -54,9 +54,9 @@ def gemm(
 ) -> Results:
     """``epilogue(Σ a @ b.T + Σ terms)``"""
     together = terms.together
-    if not terms.each or (together and together.a.dtype == work.call.dtype):
-        if results := _fused(work, [*segments, *given(together)], epilogue, routing):
-            return results
+    fits = not terms.each or (together and together.a.dtype == work.call.dtype)
+    if fits and (results := _fused(work, [*segments, *given(together)], epilogue, routing)):
+        return results
     if isinstance(epilogue, Store):
         return Results(_in_aten(work, segments, epilogue, routing, terms))
     ((a, weights, _),), rows = segments, routing and routing.rows
@@ -196,8 +196,9 @@ def _grouped(
         return None
     work.needs_python |= device.type == "cuda" and pointwise.dtype == torch.float32
     shape = torch.Size(map(int, map(largest, pointwise.shape)))
+    problem = dataclasses.replace(problem, pointwise=dataclasses.replace(pointwise, shape=shape))
     return GroupedGemmProblem(
-        **vars(problem) | {"pointwise": dataclasses.replace(pointwise, shape=shape)},
+        **vars(problem),
         groups=rows.groups,
         along_k=along_k,
         gathered=routing.gathered.name if routing.gathered and rows.tokens else None,
@@ -298,7 +299,8 @@ def _in_aten(
         return _grouped_in_aten(work, segments, store, routing)
     program, bias = work.program, store.bias
     # A low-rank term comes first, since a large matmul hides the reading of the total.
-    (a, (b,), _), *others = [*given(terms.together), *segments]
+    first, *others = given(terms.together, *segments)
+    a, (b,) = first[:2]
     like = a._replace(shape=(a.shape[0], b.shape[0]))
     if bias is None:
         total = program.result_of(like, aten.mm.default, a, b.mT)

@@ -158,8 +158,8 @@ def _over_bases(form: _Form) -> list[Pass | Placeholder | Node]:
     """The base layers have their own nodes, and the caller multiplies by the last b."""
     kept = () if form.recompute else _rank_activations(form)
     outputs = tuple(dict.fromkeys((*form.results, *kept)))
-    inputs = [name for name in form.given if name != "lora_b_out"]
-    return [Pass(FORWARD, form.given, outputs), form.node(inputs, form.results, form.given + kept)]
+    node = form.node(form.given, form.results, form.given + kept)
+    return [Pass(FORWARD, form.given, outputs), node]
 
 
 def _with_weights(form: _Form) -> list[Pass | Placeholder | Node]:

@@ -56,7 +56,7 @@ class Factors:
         return self._made[key]
 
     def b(self, place: str, scaled: bool) -> Operand:
-        """(outputs, ranks). In a forward it takes the scale, with which ``x @ a.T`` could overflow."""
+        """(outputs, ranks). In a forward it takes the scale, lest ``x @ a.T`` overflow."""
         call, lora = self._call, self._call.projection(place).lora
         scale = lora.scale if lora and scaled else 1.0
         if (key := (f"b_{place}", scale)) not in self._made:

@@ -82,7 +82,7 @@ class Mlp(Generic[T]):
 
     @property
     def lora_scales(self) -> list[float]:
-        adapters = (each and each.lora for each in (self.gate, self.up, self.down))
+        adapters = (each.lora if each else None for each in (self.gate, self.up, self.down))
         return [1.0 if each is None else float(each.scale) for each in adapters]
 
     def flat(self) -> tuple[T | None, ...]:
@@ -111,8 +111,7 @@ INCOMING = ("grad_y", "grad_value", "grad_rank_out", "grad_pre", "pre")
 def projection_in(tensors: Mapping[str, T], place: str, scales: Sequence[float]) -> Projection[T]:
     """The parts that a pass was not given are None."""
     weight, bias, a, b, keep, base = (tensors.get(f"{part}_{place}") for part in _PARTS)
-    has_lora = a is not None and b is not None
-    lora = Adapter(a, b, scales[PLACES.index(place)], keep) if has_lora else None
+    lora = None if a is None else Adapter(a, b, scales[PLACES.index(place)], keep)
     return Projection(weight, bias, lora, base)  # type: ignore[arg-type]
 
 

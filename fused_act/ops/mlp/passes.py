@@ -229,5 +229,6 @@ FORWARD = MlpOp(
     f"_mlp_forward_pass({optional_tensors(_TENSORS)}, {ANY_FORM}, str wanted) -> Tensor[]"
 )
 BACKWARD = MlpOp(
-    f"_mlp_backward_pass({optional_tensors((*INCOMING, *_TENSORS))}, {ANY_FORM}, str wanted) -> Tensor[]"
+    f"_mlp_backward_pass({optional_tensors((*INCOMING, *_TENSORS))}, {ANY_FORM}, str wanted) "
+    "-> Tensor[]"
 )

@@ -64,7 +64,7 @@ def in_one_dimension(call: MlpCall[Tensor]) -> MlpCall[Operand]:
             operands[name] = Operand.like(name, tensor)
     learnable = [each for name, each in operands.items() if name.startswith("learnable")]
     activation = call.activation.with_learnable(learnable)
-    return dataclasses.replace(flat, tensors=operands, activation=activation)  # type: ignore[return-value]
+    return dataclasses.replace(flat, tensors=operands, activation=activation)  # type: ignore[return-value, arg-type]
 
 
 def write(

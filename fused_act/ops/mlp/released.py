@@ -67,7 +67,7 @@ def _split(grad_pre: Tensor) -> list[Tensor]:
 
 
 def _first_half(tensors: Named, options: Options) -> list[Tensor]:
-    return _pass(tensors, options, ["pre_in", "pre_up"][: 1 + ("w_up" in tensors)] + ["value"])
+    return _pass(tensors, options, [*["pre_in", "pre_up"][: 1 + ("w_up" in tensors)], "value"])
 
 
 def _mlp_backward(tensors: Named, options: Options) -> list[Tensor]:
