@@ -42,7 +42,7 @@ def generated(function, inputs, **options):
 def test_it_fuses_both_directions_and_logs_it(device, caplog):
     with caplog.at_level(logging.INFO, "fused_act.compiler"):
         ops, matmuls = generated(block, block_inputs(device))
-    assert (ops, matmuls) == ([["_linear_act_for_backward"], ["_mlp_backward"]], [1, 3])
+    assert (ops, matmuls) == ([["_linear_act_for_backward"], ["_mlp_backward_pass"]], [1, 3])
     (line,) = [r.getMessage() for r in caplog.records if r.name == "fused_act.compiler"]
     assert re.fullmatch(r"fused .*test_compiler_backend.py:\d+: gelu, with both projections", line)
 
@@ -133,7 +133,7 @@ def test_checkpoints(saved, device):
         return checkpoint.checkpoint(block, *inputs, use_reentrant=False, **options)
 
     (_, backward), (_, matmuls) = generated(checkpointed, block_inputs(device))
-    assert backward == ["_linear_act_for_backward"] * (not saved) + ["_mlp_backward"]
+    assert backward == ["_linear_act_for_backward"] * (not saved) + ["_mlp_backward_pass"]
     assert matmuls == 3
 
 

@@ -317,7 +317,7 @@ def test_low_rank_terms(name, dynamic, device):
         return project(F.silu(project(x, gate, *factors[:2])) * u, down, *factors[4:])
 
     outcome = compare(mlp, tensors(*LORA_SHAPES, device=device), dynamic=dynamic)
-    assert outcome.ops == ["_lora_forward" if name == "dropout" else "lora_mlp"]
+    assert outcome.ops == ["_any_mlp" if name == "dropout" else "lora_mlp"]
     assert outcome.matmuls == 0
     assert "with both projections and LoRA" in outcome.log
 
