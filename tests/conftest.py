@@ -12,8 +12,7 @@ import torch
 
 import fused_act as fa
 from fused_act.backends import registry
-from fused_act.compiler import gains
-from fused_act.patching import forward
+from fused_act.matching import host_time
 from tests import forks
 from tests.environment import HAS_GPU, KERNEL_BACKENDS, ON_HOPPER, ROOT, backend_fixture
 from tests.plans import own_plans
@@ -56,9 +55,8 @@ def pytest_runtest_setup(item):
 def _same_start(monkeypatch):
     torch.manual_seed(0)
     monkeypatch.delenv("FUSED_ACT_BACKEND", raising=False)
-    # On a GPU, a patched block would leave the tests' small calls to its own forward.
-    monkeypatch.setattr(forward, "_HOST_BOUND_WORK", 0)
-    monkeypatch.setattr(gains, "_SMALL_WORK", 0)  # and the compiler's pass to Inductor
+    # On a GPU, the tests' small calls would be left to a block's own forward, or to Inductor.
+    monkeypatch.setattr(host_time, "LIMITS", host_time.Limits())
     torch.set_autocast_cache_enabled(True)  # which an ONNX export that raises leaves off
     # Workers share the cores, and the interpreter is single-threaded anyway.
     torch.set_num_threads(1)

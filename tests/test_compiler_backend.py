@@ -13,10 +13,9 @@ from torch._inductor.utils import run_and_get_code
 from torch.utils import checkpoint
 
 import fused_act as fa
-from fused_act.backends import registry
-from fused_act.compiler import gains
 from tests.compiler_cases import Pass, assert_same, compare, results, tensors
 from tests.environment import ON_HOPPER
+from tests.small_calls import IN_PYTHON, SHIPPED, use_limits
 
 pytestmark = pytest.mark.usefixtures("no_compiled_graphs")
 H, N = 16, 32
@@ -155,17 +154,39 @@ def test_inference_is_fused_only_where_there_is_a_kernel(device):
         assert compare(block, block_inputs(device, torch.bfloat16)).ops == ["mlp"] * ON_HOPPER
 
 
-@pytest.mark.gpu
+@pytest.mark.dispatch
 def test_a_small_call_on_a_gpu_is_fused_only_where_the_host_does_not_lose(device, monkeypatch):
     def gated(x, w_in, w_out):
         return F.linear(F.silu(F.linear(x, w_in)) * (x @ w_out), w_out)
 
-    monkeypatch.setattr(gains, "_SMALL_WORK", 64 * H * N)
+    use_limits(monkeypatch, SHIPPED._replace(compiled_training=64 * H * N))
     small, large = block_inputs(device), block_inputs(device, rows=(256,))
     assert "it is small" in compare(block, small).log
     assert compare(block, large).ops == compare(block, large, dynamic=True).ops == ["mlp"]
-    assert compare(gated, small).ops == ["mlp"] * (registry.load().module is not None)
+    assert compare(gated, small).ops == ["mlp"] * (not IN_PYTHON)
     assert generated(block, small, mode="reduce-overhead")[0][0] == ["_linear_act_for_backward"]
+
+
+@pytest.mark.dispatch
+@pytest.mark.parametrize("op", ["lora_mlp", "grouped_mlp"])
+def test_small_lora_and_experts_are_judged_as_dense_calls_are(op, device, monkeypatch):
+    def lora(x, gate, up, down, a, b):
+        return F.linear(F.silu(F.linear(x, gate) + x @ a.T @ b.T) * F.linear(x, up), down)
+
+    def experts(x, *stacks):
+        gate, up, down = (functools.partial(F.grouped_mm, mat_b=w.mT, offs=ends) for w in stacks)
+        return down(F.silu(gate(x)) * up(x))
+
+    use_limits(monkeypatch, SHIPPED)
+    ends = torch.tensor([8, 16], dtype=torch.int32, device=device)
+    function, shapes = lora, [(N, H), (N, H), (H, N), (2, H), (N, 2)]
+    if op == "grouped_mlp":
+        function, shapes = experts, [(2, *shape) for shape in shapes[:3]]
+    backend = Pass()
+    inputs = tensors((16, H), *shapes, dtype=torch.bfloat16, device=device)
+    torch.compile(function, backend=backend, fullgraph=True)(*inputs)
+    assert backend.outcome.ops == [op] * (not IN_PYTHON)
+    assert ("it is small" in backend.outcome.log) == IN_PYTHON
 
 
 def test_the_ambient_back_end_is_guarded(triton_runs, device):

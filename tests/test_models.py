@@ -165,7 +165,8 @@ def test_saving_pickling_and_exporting_load_in_a_new_process(python, tmp_path):
         f"""
         import io, sys, torch
         model, program, tokens, logits = torch.load({str(tmp_path / "saved")!r}, weights_only=False)
-        sys.modules["fused_act.patching.forward"]._HOST_BOUND_WORK = 0  # as in this process
+        host_time = sys.modules["fused_act.matching.host_time"]
+        host_time.LIMITS = host_time.Limits()  # as in this process
         exported = torch.export.load(io.BytesIO(program)).module()
         print([torch.equal(each(tokens)[0], logits) for each in (model, exported)])
         """

@@ -167,7 +167,8 @@ def test_copies_pickles_and_exports_load_in_a_new_process(python, tmp_path):
         torch.testing.assert_close(torch.export.load(io.BytesIO(program)).module()(x), y)
         model = torch.load({str(tmp_path / "model")!r}, weights_only=False)
         from tests.blocks import fused_calls
-        fused_act.patching.forward._HOST_BOUND_WORK = 0  # as in this process
+        host_time = fused_act.matching.host_time
+        host_time.LIMITS = host_time.Limits()  # as in this process
         print(torch.equal(model(x), y), len(fused_calls(model, x)))
         """
     )

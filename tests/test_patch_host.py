@@ -9,20 +9,18 @@ from torch.profiler import ProfilerActivity, profile
 from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
 
 import fused_act as fa
-from fused_act.backends import registry
-from fused_act.patching import forward
 from tests.blocks import BLOCKS, HIDDEN, Block, assert_same, large_input, llama, pair
 from tests.mlps import Calls
 from tests.plans import own_plans
+from tests.small_calls import IN_PYTHON, SHIPPED, use_limits
 
-pytestmark = pytest.mark.gpu
-IN_PYTHON = registry.load().module is None
+pytestmark = pytest.mark.dispatch
 LIMIT = 1000 * HIDDEN**2  # a thousand tokens
 
 
 @pytest.fixture
 def x(device, monkeypatch):
-    monkeypatch.setattr(forward, "_HOST_BOUND_WORK", LIMIT)
+    use_limits(monkeypatch, SHIPPED._replace(eager=LIMIT, selective=8 * LIMIT))
     return large_input(device)
 
 
@@ -67,9 +65,10 @@ def test_an_activation_alone_saves_too_few_launches_in_inference(x):
     assert (is_fused(block, x, False), is_fused(block, x, True)) == (False, not IN_PYTHON)
 
 
+@pytest.mark.gpu
 @pytest.mark.parametrize("tokens", [8, 4096])
 def test_a_cuda_graph_is_fused_though_its_warm_up_was_not(tokens, monkeypatch, device):
-    monkeypatch.setattr(forward, "_HOST_BOUND_WORK", 2**60)
+    use_limits(monkeypatch, SHIPPED)
     block = nn.Sequential(nn.Linear(256, 2048), nn.Hardswish(), nn.Linear(2048, 256))
     block.to(device, torch.bfloat16)
     x = torch.randn(tokens, 256, device=device, dtype=torch.bfloat16, requires_grad=True)

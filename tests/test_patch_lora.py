@@ -28,6 +28,7 @@ from tests.peft_blocks import (
     some_input,
     twins,
 )
+from tests.small_calls import IN_PYTHON, SHIPPED, use_limits
 
 
 @pytest.fixture
@@ -295,20 +296,20 @@ def test_a_model_on_the_meta_device():
 
 
 def test_a_small_call_is_fused_too(x, monkeypatch):
-    monkeypatch.setattr("fused_act.patching.forward._HOST_BOUND_WORK", 2**60)
+    use_limits(monkeypatch, SHIPPED)
     stock, patched, report = twins(x, Block(blocks.ungated))
     assert "registry" not in report
     assert_as_stock(patched, stock, x, [("weights", "101")])
 
 
-@pytest.mark.gpu
-@pytest.mark.parametrize(("tokens", "calls"), [(9, []), (10, [WEIGHTS])])
-def test_decoding_is_left_to_peft(tokens, calls, x, monkeypatch):
+@pytest.mark.dispatch
+@pytest.mark.parametrize("tokens", [9, 10])
+def test_decoding_is_left_to_peft_without_the_registry(tokens, x, monkeypatch):
     _, patched, _ = twins(x, Block(llama))
-    monkeypatch.setattr("fused_act.patching.forward._HOST_BOUND_WORK", 160 * HIDDEN**2)
+    use_limits(monkeypatch, SHIPPED._replace(lora_decoding=10 * HIDDEN**2))
     with torch.no_grad(), lora_calls() as found:
         patched(x.new_ones(tokens, HIDDEN))
-    assert found == calls
+    assert found == ([] if IN_PYTHON and tokens < 10 else [WEIGHTS])
 
 
 def test_patching_before_peft(x):

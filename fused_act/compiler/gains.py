@@ -3,19 +3,17 @@
 from torch.fx import Node
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
-from fused_act.backends import registry, select
+from fused_act.backends import select
 from fused_act.backends.problems import VECTOR
 from fused_act.compiler import dynamo_nodes as dn
 from fused_act.compiler.dynamo_nodes import call_name, example, readers
 from fused_act.compiler.matmuls import MATMULS
 from fused_act.compiler.regions import Region
 from fused_act.internals import pytorch
-from fused_act.matching import LeftAlone
+from fused_act.matching import LeftAlone, host_time
 
 _NORMS = ("layer_norm", "rms_norm")
 _SEARCH_DEPTH = 12
-# Tokens × features × the activation's width. An H200 trains a GELU MLP no faster below this.
-_SMALL_WORK = 2**32
 
 
 def check_gain(region: Region, cuda_graphs: bool) -> None:
@@ -31,18 +29,14 @@ def check_gain(region: Region, cuda_graphs: bool) -> None:
         )
     if not select.has_kernels(result.device):
         raise LeftAlone(f"fused_act has no kernels for {result.device}")
-    if result.is_cuda and not cuda_graphs and select.ambient_backend() == "auto":
+    if host_time.is_launched(result) and not cuda_graphs and select.ambient_backend() == "auto":
         _check_host_time(region)
 
 
 def _check_host_time(region: Region) -> None:
-    """A small call waits for the host, where only a gated MLP saves enough launches to pay."""
-    activation, trains = region.activation, example(region.result).requires_grad
-    in_python = activation.tensors or any(each.term or each.offsets for each in region.projections)
-    limit = _SMALL_WORK if trains else _SMALL_WORK // 4
-    if in_python or registry.load().module is None:
-        limit *= 4
-    elif len(activation.projections) == 2:
+    activation, grad = region.activation, example(region.result).requires_grad
+    has_two_firsts = len(activation.projections) == 2
+    if not (limit := host_time.compiled_limit(grad, bool(activation.tensors), has_two_firsts)):
         return
     work = example(region.x).numel() * example(activation.end).shape[-1]
     if (known := pytorch.size_in_this_call(work)) is not None and known < limit:

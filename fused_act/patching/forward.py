@@ -12,7 +12,7 @@ from fused_act.backends import aten, registry
 from fused_act.internals.nn_modules import descendant, modules_are_watched
 from fused_act.internals.peft import is_lora
 from fused_act.internals.pytorch import is_exporting, selective_checkpoint
-from fused_act.matching import nodes
+from fused_act.matching import host_time, nodes
 from fused_act.nn.fusion import ALONE, is_dense_float, regular_level
 from fused_act.ops.checks import ORDINARY
 from fused_act.patching import capture
@@ -22,14 +22,6 @@ from fused_act.patching.rejections import Rejections
 from fused_act.patching.rewrite import fuse
 from fused_act.patching.verify import check, input_widths
 from fused_act.patching.whole_mlp import projection_classes, whole_mlp
-
-# Below this many tokens × features², a layer's kernels may take less time than their launches do.
-# BERT-base reaches it with 29,000 tokens, and a hidden size of 2048 with 4096.
-_HOST_BOUND_WORK = 2**34
-# A selective checkpoint takes every op through Python, so its layers wait for the host for longer.
-_SELECTIVE_FACTOR = 8
-# PEFT's layers give the GPU much more work than ours do, and the host only a little less.
-_LORA_DIVISOR = 16
 
 
 class Program(NamedTuple):
@@ -80,24 +72,19 @@ class PatchedForward:
         self._classes = self._classes_in(module)
         self._projections = {p for f in fusions if f.firsts for p in (*f.firsts, f.last) if p}
         self._exportable = all(fusion.built_in for fusion in fusions)
-        # Without and with gradients, whether ``program`` can cost the host more than it saves.
-        self._may_lose = [
-            not (grad and recompute) and all(_costs_more(fusion, grad) for fusion in fusions)
-            for grad in (False, True)
-        ]
+        self._savings = {host_time.Saving(fusion.steps, fusion.is_learnable) for fusion in fusions}
 
     def loses(self, module: nn.Module, x: Any) -> bool:
         """Whether this eager call is so small that the host's time decides, and ours is longer."""
-        if type(x) not in ORDINARY or not x.is_cuda:
+        if type(x) not in ORDINARY or not host_time.is_launched(x) or not x.ndim:
             return False
-        selective = selective_checkpoint() is not None and not self.recompute
-        limit = _HOST_BOUND_WORK * (_SELECTIVE_FACTOR if selective else 1)
+        call = torch.is_grad_enabled(), self.recompute, selective_checkpoint() is not None
+        work, limit = x.numel() * x.shape[-1], host_time.eager_limit
+        # Looking for LoRA takes longest, so it comes last.
         return (
-            (selective or self._may_lose[torch.is_grad_enabled()])
-            and x.ndim > 0
-            and x.numel() * x.shape[-1] < limit
-            and not torch.cuda.is_current_stream_capturing()
-            and (_is_decoding(x) or not self._has_lora(module))
+            work < limit(self._savings, *call, has_lora=False)
+            and not (x.is_cuda and torch.cuda.is_current_stream_capturing())
+            and (not self._has_lora(module) or work < limit(self._savings, *call, has_lora=True))
         )
 
     def _has_lora(self, module: nn.Module) -> bool:
@@ -105,12 +92,14 @@ class PatchedForward:
         return any(is_lora(descendant(module, path)) for path in self._projections)
 
     def needs_registry(self, module: nn.Module) -> bool:
-        """Whether some calls run the module's own forward only because the registry is missing."""
+        """Whether small training calls run the module's own forward for lack of the registry."""
         fusions = self.programs[True].fusions
         has_gemms = any(regular_level(fusion.layers(module)) != ALONE for fusion in fusions)
-        on_gpu = any(parameter.is_cuda for parameter in module.parameters())
-        declines = _HOST_BOUND_WORK > 0 and has_gemms and self._may_lose[True]
-        return on_gpu and declines and registry.load().module is None and not self._has_lora(module)
+        on_gpu = any(map(host_time.is_launched, module.parameters()))
+        limit = host_time.eager_limit(
+            self._savings, True, self.recompute, selective=False, has_lora=self._has_lora(module)
+        )
+        return on_gpu and has_gemms and limit > 0 and registry.load().module is None
 
     def serves(self, module: nn.Module, traces: list[capture.Trace]) -> bool:
         is_alike = all(
@@ -155,18 +144,6 @@ def patched_forward(module: nn.Module, original: Any, recompute: bool) -> Patche
     for program in patched.programs:
         program.guards.modules.add(module)
     return patched
-
-
-def _is_decoding(x: torch.Tensor) -> bool:
-    """Any other call of a block with LoRA saves the GPU's time, or memory."""
-    is_tiny = x.numel() * x.shape[-1] < _HOST_BOUND_WORK // _LORA_DIVISOR
-    return is_tiny and not torch.is_grad_enabled()
-
-
-def _costs_more(fusion: Fusion, grad: bool) -> bool:
-    """Each step of the subgraph is a launch that we save, and a backward has more of them."""
-    in_python = registry.load().module is None or fusion.is_learnable
-    return fusion.steps <= ((4 if in_python else 1) if grad else 2)
 
 
 def _is_one_call(graph: Graph) -> bool:
