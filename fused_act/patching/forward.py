@@ -24,7 +24,7 @@ from fused_act.patching.verify import check, input_widths
 from fused_act.patching.whole_mlp import projection_classes, whole_mlp
 
 
-class Program(NamedTuple):
+class FusedForward(NamedTuple):
     """For training, or for evaluation."""
 
     run: Callable[..., Any]  # for dense floating-point inputs
@@ -50,10 +50,10 @@ class PatchedForward:
         self.original, self.recompute = original, recompute
         self.arguments = capture.required_arguments(original)
         self.spellings = [trace.spelling() for trace in traces]
-        self.programs: list[Program] = []
+        self.by_mode: list[FusedForward] = []
         for training, (graph, guards, rejected) in enumerate(traces):
             if training and self.spellings[0] == self.spellings[1]:
-                self.programs.append(self.programs[0]._replace(guards=guards))
+                self.by_mode.append(self.by_mode[0]._replace(guards=guards))
                 continue
             upcasts = any(map(nodes.is_upcast, graph.nodes))
             fusions = fuse(module, graph, False, recompute)
@@ -61,13 +61,13 @@ class PatchedForward:
             widths = input_widths(module, len(self.arguments))
             check(original, run, module, widths, bool(training), capture.is_activation, upcasts)
             rejections = Rejections(rejected) if rejected else None
-            self.programs.append(Program(run, _is_one_call(graph), fusions, guards, rejections))
-        fusions = [fusion for program in self.programs for fusion in program.fusions]
+            self.by_mode.append(FusedForward(run, _is_one_call(graph), fusions, guards, rejections))
+        fusions = [fusion for fused in self.by_mode for fusion in fused.fusions]
         self.whole_mlps = [
             whole_mlp(module, each.fusions[0], each.guards, each.rejections)
             if each.is_one_call
             else None
-            for each in self.programs
+            for each in self.by_mode
         ]
         self._classes = self._classes_in(module)
         self._projections = {p for f in fusions if f.firsts for p in (*f.firsts, f.last) if p}
@@ -93,7 +93,7 @@ class PatchedForward:
 
     def needs_registry(self, module: nn.Module) -> bool:
         """Whether small training calls run the module's own forward for lack of the registry."""
-        fusions = self.programs[True].fusions
+        fusions = self.by_mode[True].fusions
         has_gemms = any(regular_level(fusion.layers(module)) != ALONE for fusion in fusions)
         on_gpu = any(map(host_time.is_launched, module.parameters()))
         limit = host_time.eager_limit(
@@ -104,23 +104,23 @@ class PatchedForward:
     def serves(self, module: nn.Module, traces: list[capture.Trace]) -> bool:
         is_alike = all(
             trace.spelling() == spelling
-            and same(trace.guards.on_module, program.guards.on_module)
-            and program.guards.bindings_hold()
-            for trace, spelling, program in zip(traces, self.spellings, self.programs)
+            and same(trace.guards.on_module, fused.guards.on_module)
+            and fused.guards.bindings_hold()
+            for trace, spelling, fused in zip(traces, self.spellings, self.by_mode)
         )
         return is_alike and self._classes_in(module) == self._classes
 
     def _classes_in(self, module: nn.Module) -> list[list[type]]:
         """Those that the registry expects of the projections."""
-        return [projection_classes(module, each.fusions[0]) for each in self.programs]
+        return [projection_classes(module, each.fusions[0]) for each in self.by_mode]
 
-    def program(self, module: nn.Module) -> Program | None:
+    def for_call(self, module: nn.Module) -> FusedForward | None:
         """None if this call needs the module's own forward."""
         # Another process would lack an op that was made here.
         if (not self._exportable and is_exporting()) or modules_are_watched():
             return None
-        program = self.programs[1 if module.training else 0]
-        return program if program.guards.hold(module) else None
+        fused = self.by_mode[1 if module.training else 0]
+        return fused if fused.guards.hold(module) else None
 
     def __reduce__(self) -> tuple[Any, ...]:
         """A copy or a pickle keeps only the request, and its module is recognised anew."""
@@ -141,8 +141,8 @@ def patched_forward(module: nn.Module, original: Any, recompute: bool) -> Patche
     patched = next((each for each in alike if each.serves(module, traces)), None)
     patched = patched or PatchedForward(module, original, recompute, traces)
     _shared.add(patched)
-    for program in patched.programs:
-        program.guards.modules.add(module)
+    for fused in patched.by_mode:
+        fused.guards.modules.add(module)
     return patched
 
 

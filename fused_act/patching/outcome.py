@@ -91,11 +91,11 @@ def _outcome_of_experts(module: nn.Module, patched: PatchedExperts) -> Outcome:
 
 
 def _outcome_of_mlp(module: nn.Module, patched: PatchedForward) -> Outcome:
-    _check_holds(module, patched.programs[module.training].guards)
-    text = _for_both_modes(module, lambda mode: _describe(module, patched.programs[mode].fusions))
+    _check_holds(module, patched.by_mode[module.training].guards)
+    text = _for_both_modes(module, lambda mode: _describe(module, patched.by_mode[mode].fusions))
     recomputes = patched.recompute and any(
         _can_recompute(_as_it_runs(module, fusion).layers(module))
-        for fusion in patched.programs[True].fusions
+        for fusion in patched.by_mode[True].fusions
     )
     if patched.recompute and not recomputes:
         text += " (recompute=True has no effect, as it needs both projections)"
@@ -105,9 +105,9 @@ def _outcome_of_mlp(module: nn.Module, patched: PatchedForward) -> Outcome:
 
 
 def _open_width(module: nn.Module, patched: PatchedForward) -> int | None:
-    program = patched.programs[False]
-    fusion = program.fusions[0]
-    if not program.is_one_call or fusion.last or regular_level(fusion.layers(module)) != FIRST:
+    fused = patched.by_mode[False]
+    fusion = fused.fusions[0]
+    if not fused.is_one_call or fusion.last or regular_level(fusion.layers(module)) != FIRST:
         return None
     weight = fusion_level(fusion.layers(module))[1].gate.weight
     return None if is_wrapper(weight) else len(weight) // (2 if fusion.layout else 1)

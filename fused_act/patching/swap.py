@@ -42,9 +42,9 @@ def _mlp_forward(base: Any) -> Callable[..., Any]:
                 if patched.loses(self, inputs[0]):
                     return inherited(self, *args, **kwargs)
             # A checkpoint's recomputation may run under another back end.
-            program = as_in_forward(None if declined else patched.program(self), self)
-            if program is not None and program.takes(inputs):
-                return program.run(self, *inputs)
+            fused = as_in_forward(None if declined else patched.for_call(self), self)
+            if fused is not None and fused.takes(inputs):
+                return fused.run(self, *inputs)
         return inherited(self, *args, **kwargs)
 
     return dispatch
@@ -88,7 +88,7 @@ def _subclass(base: Any) -> type[nn.Module]:
 
 
 def new_module(base: Any, method: str = "forward") -> nn.Module:
-    """Pickles up to 0.6.0 name the method that was replaced. Now the class decides."""
+    """Pickles of 0.5.0 name the method that was replaced. Now the class decides."""
     return object.__new__(_subclass(base))
 
 
