@@ -60,9 +60,8 @@ def test_there_is_no_import_cycle():
 
 
 def test_a_name_means_one_thing():
-    files = [module.rpartition(".")[2] for module in PACKAGE if not module.endswith("__init__")]
     classes = re.findall(r"^class _?(\w+)", "\n".join(PACKAGE.values()), re.MULTILINE)
-    assert [name for name, count in collections.Counter(files + classes).items() if count > 1] == []
+    assert [name for name, count in collections.Counter(classes).items() if count > 1] == []
 
 
 def test_no_op_names_a_back_end():

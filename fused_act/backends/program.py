@@ -42,7 +42,7 @@ class ByToken(NamedTuple):
 Argument = Operand | ByToken
 
 
-class View(NamedTuple):
+class SlotView(NamedTuple):
     slot: int
     offset: int  # in elements
     shape: tuple[int, ...]
@@ -51,7 +51,7 @@ class View(NamedTuple):
 
 
 class Allocate(NamedTuple):
-    view: View
+    view: SlotView
     dtype: torch.dtype
 
 
@@ -60,7 +60,7 @@ class Launch(NamedTuple):
     places: Sequence[tuple[int, int]]  # for each address, a slot and an offset in bytes
 
 
-class Call(NamedTuple):
+class HostCall(NamedTuple):
     function: Callable[..., Any]  # an op, or any function of tensors
     arguments: Sequence[Any]  # views, lists of views and constants
     keywords: Mapping[str, Any]
@@ -71,7 +71,7 @@ class Free(NamedTuple):
     slot: int
 
 
-Instruction = Allocate | Launch | Call | Free
+Instruction = Allocate | Launch | HostCall | Free
 
 
 class Program(NamedTuple):
@@ -81,7 +81,7 @@ class Program(NamedTuple):
     tokens: int
     slots: int
     instructions: Sequence[Instruction]
-    outputs: Sequence[View]
+    outputs: Sequence[SlotView]
 
     def bind(self, leading: Sequence[int] = ()) -> Run:
         """Returns a function of the inputs, whose tokens have these dimensions."""
@@ -111,7 +111,7 @@ class _Binder(NamedTuple):
     leading: Sequence[int]
     resize: Resize | None
 
-    def layout(self, view: View) -> tuple[tuple[int, ...], tuple[int, ...]]:
+    def layout(self, view: SlotView) -> tuple[tuple[int, ...], tuple[int, ...]]:
         if not view.by_token:
             return tuple(map(self.resize or int, view.shape)), view.strides
         leading = self.leading
@@ -122,7 +122,7 @@ class _Binder(NamedTuple):
         if isinstance(value, list):
             items = [self.getter(item) for item in value]
             return lambda slots: [get(slots) for get in items]
-        if not isinstance(value, View):
+        if not isinstance(value, SlotView):
             return lambda slots: value
         slot, offset, (shape, strides) = value.slot, value.offset, self.layout(value)
 
@@ -140,7 +140,7 @@ class _Binder(NamedTuple):
             return lambda slots: slots.__setitem__(instruction.slot, None)
         if isinstance(instruction, Launch):
             return self._launch(*instruction)
-        if isinstance(instruction, Call):
+        if isinstance(instruction, HostCall):
             return self._call(instruction)
         (view, dtype), device = instruction, self.device
         new = functools.partial(torch.empty_strided, *self.layout(view), dtype=dtype, device=device)
@@ -156,7 +156,7 @@ class _Binder(NamedTuple):
 
         return launch
 
-    def _call(self, call: Call) -> Callable[[_Slots], None]:
+    def _call(self, call: HostCall) -> Callable[[_Slots], None]:
         arguments = self.getter(list(call.arguments))
         keywords = [(name, self.getter(value)) for name, value in call.keywords.items()]
 
@@ -175,7 +175,7 @@ class ProgramWriter:
         self.device, self._tokens, self._inputs = device, tokens, len(inputs)
         self._slots = {name: slot for slot, name in enumerate(inputs)}
         self._buffers: dict[int, Allocate] = {}
-        self._steps: list[Launch | Call] = []
+        self._steps: list[Launch | HostCall] = []
 
     def new(self, shape: Sequence[int], dtype: torch.dtype, name: str | None = None) -> Operand:
         """A dense buffer. It needs a ``name`` only if kernels look for it under one."""
@@ -209,7 +209,7 @@ class ProgramWriter:
         """The tensors that the function returns become the new buffers in ``returns``."""
         named = {name: self._argument(value) for name, value in keywords.items()}
         results = [self._slots[each.name] for each in returns]
-        self._steps.append(Call(function, self._argument(list(arguments)), named, results))
+        self._steps.append(HostCall(function, self._argument(list(arguments)), named, results))
 
     def result_of(
         self, like: Operand, function: Callable[..., Any], /, *arguments: Any, **keywords: Any
@@ -253,7 +253,7 @@ class ProgramWriter:
         temporaries = self._buffers.keys() - {view.slot for view in views}
         instructions: list[Instruction] = []
         for i, (step, slots) in enumerate(zip(self._steps, uses)):
-            for slot in step.results if isinstance(step, Call) else ():
+            for slot in step.results if isinstance(step, HostCall) else ():
                 del pending[slot]
             instructions += [pending.pop(slot) for slot in slots if slot in pending]
             instructions.append(step)
@@ -262,10 +262,10 @@ class ProgramWriter:
         slots_needed = self._inputs + len(self._buffers)
         return Program(self.device, self._tokens, slots_needed, instructions, views)
 
-    def _view(self, argument: Argument) -> View:
+    def _view(self, argument: Argument) -> SlotView:
         operand = argument.operand if isinstance(argument, ByToken) else argument
         slot, offset = self._slots[operand.name], operand.offset // operand.dtype.itemsize
-        return View(slot, offset, operand.shape, operand.strides, isinstance(argument, ByToken))
+        return SlotView(slot, offset, operand.shape, operand.strides, isinstance(argument, ByToken))
 
     def _argument(self, value: Any) -> Any:
         if isinstance(value, list):
@@ -276,10 +276,10 @@ class ProgramWriter:
 def _slots_of(value: Any) -> Iterator[int]:
     if isinstance(value, Launch):
         yield from (slot for slot, _ in value.places)
-    elif isinstance(value, Call):
+    elif isinstance(value, HostCall):
         yield from _slots_of([*value.arguments, *value.keywords.values()])
         yield from value.results
-    elif isinstance(value, View):
+    elif isinstance(value, SlotView):
         yield value.slot
     elif isinstance(value, list):
         for item in value:

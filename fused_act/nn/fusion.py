@@ -13,7 +13,7 @@ from torch.compiler import is_dynamo_compiling
 from fused_act.backends.problems import Tensors
 from fused_act.internals.nn_modules import modules_are_watched, plain_linear_tensors
 from fused_act.internals.peft import is_lora
-from fused_act.nn.lora_layers import Terms, is_opaque, take_apart
+from fused_act.nn.lora_layers import Terms, factors_of, is_opaque, take_apart, with_factors
 from fused_act.ops.autocast import cast_for_matmul
 from fused_act.ops.checkpoints import as_in_forward
 from fused_act.ops.checks import FLOAT_DTYPES, ORDINARY, any_dtensor, is_wrapper
@@ -79,7 +79,10 @@ def _has_lora_to_fuse(layers: Sequence[Any], unfused: int, x: Any) -> bool:
 def level_of_call(layers: Sequence[Any], x: Any, *callers: object) -> Choice:
     """As ``fusion_level``, except that a checkpoint's recomputation keeps its forward's choice."""
     level, operands, layers, terms = fusion_level(layers, x)
-    earlier, layers, terms = as_in_forward((level, layers, terms), *callers)
+    bare = terms and with_factors(terms)
+    earlier, layers, then = as_in_forward((level, layers, bare), *callers)
+    if then is not bare:
+        terms = then and with_factors(then, factors_of(then))
     if earlier not in (level, ALONE):
         fused = layers if earlier == BOTH else layers[:-1]
         tensors: list[Any] = []

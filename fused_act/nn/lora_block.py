@@ -8,7 +8,7 @@ from torch import Tensor
 from fused_act.internals.nn_modules import may_draw
 from fused_act.nn.fusion import ALONE, BOTH, is_plain_float
 from fused_act.nn.lora_dropout import first_adapter, last_adapter
-from fused_act.nn.lora_layers import Terms
+from fused_act.nn.lora_layers import Terms, factors_of, with_factors
 from fused_act.ops.checkpoints import recomputed
 from fused_act.ops.definition import Bound
 from fused_act.ops.mlp import entry
@@ -33,18 +33,15 @@ class LoraBlock(NamedTuple):
         if not recompute or (level == BOTH and not has_dropout):
             return self._at(level, x, operands, recompute)
         # The masks are drawn again too. The function that repeats it must hold no tensor.
-        absent: Any = None
-        terms = [term and term._replace(a=absent, b=absent) for term in self.terms]
-        block, count = self._replace(terms=terms), 2 * len(terms)
+        block, count = self._replace(terms=with_factors(self.terms)), 2 * len(self.terms)
 
         def of_tensors(x: Tensor, *flat: Any) -> Tensor:
-            factors = zip(terms, flat[:count:2], flat[1:count:2])
-            whole = block._replace(terms=[t and t._replace(a=a, b=b) for t, a, b in factors])
+            whole = block._replace(terms=with_factors(block.terms, flat[:count]))
             named = {name: t for name, t in zip(OPERANDS, (x, *flat[count:])) if t is not None}
             return whole._at(level, x, mlp_in(named, ()))
 
-        factors = (t for term in self.terms for t in (term[:2] if term else (None, None)))
-        return recomputed(of_tensors, x, *factors, *(operands.flat()[1:] if operands else ()))
+        weights = operands.flat()[1:] if operands else ()
+        return recomputed(of_tensors, x, *factors_of(self.terms), *weights)
 
     def _at(self, level: int, x: Tensor, operands: Any, recompute: bool = False) -> Tensor:
         if level == ALONE:

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from fused_act.internals import nn_modules, peft
 from fused_act.ops.checks import FLOAT_DTYPES, any_dtensor, is_wrapper
@@ -18,9 +18,22 @@ class LoraTerm(NamedTuple):
     scale: float
     p: float
     dtype: torch.dtype | None  # to which PEFT casts x before its dropout, if it does
+    owners: tuple[nn.Module, nn.Module]  # of a and b
 
 
 Terms = Sequence[LoraTerm | None]
+
+
+def with_factors(terms: Terms, factors: Sequence[Any] = (None,) * 6) -> Terms:
+    """Gives each another a and b. Without any, a checkpoint may keep them: its tensors are lent."""
+    pairs = zip(terms, factors[::2], factors[1::2])
+    return [None if term is None else LoraTerm(a, b, *term[2:]) for term, a, b in pairs]
+
+
+def factors_of(terms: Terms) -> list[Tensor | None]:
+    """Those that their owners have now."""
+    owners = [each for term in terms for each in (term.owners if term else (None, None))]
+    return [None if each is None else nn_modules.stored_weight(each) for each in owners]
 
 
 def take_apart(layers: Sequence[Any], x: Tensor | None) -> tuple[list[Any], Terms | None]:
@@ -63,7 +76,8 @@ def parts_of(layer: Any, x: Tensor | None, is_last: bool) -> tuple[Any, LoraTerm
     casts = adapter.always_casts or not torch.is_autocast_enabled()
     if x is not None and not (a.device == b.device == x.device and (casts or _keeps_dtype(x))):
         return "its adapter is on another device, or autocast widens its result"
-    return base, LoraTerm(a, b, adapter.scaling, p, a.dtype if casts else None)
+    dtype = a.dtype if casts else None
+    return base, LoraTerm(a, b, adapter.scaling, p, dtype, (adapter.a, adapter.b))
 
 
 def is_opaque(weight: Tensor | None, x: Tensor | None) -> bool:

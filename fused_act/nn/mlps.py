@@ -88,10 +88,10 @@ class _MLPLayer(nn.Module):
             block = LoraBlock(bases, terms, bound, "gate_up", lambda _: True, bound)
             return block.run(x, level, operands, recompute)
         if level == BOTH or (level == FIRST and not recompute):
-            value: Tensor | None
             value = entry.run(operands, resolve(activation), "gate_up", recompute, _accepts)
             if value is not None:
-                return value if level == BOTH else layers[-1](value)
+                y: Tensor = value if level == BOTH else layers[-1](value)
+                return y
         if isinstance(activation, nn.Module) and (
             must_call
             or isinstance(activation, Layer)

@@ -6,7 +6,7 @@ Whether a call is fused depends on hooks and modes, which may come or go between
 import collections
 import weakref
 from collections.abc import Callable, Iterator
-from typing import Any, TypeVar
+from typing import Any, TypeGuard, TypeVar
 
 import torch
 from torch import Tensor
@@ -38,7 +38,7 @@ def as_in_forward(choice: _Choice, *choosers: object) -> _Choice:
     return earlier
 
 
-def recomputed(function: Callable[..., Tensor], x: Tensor, *weights: Tensor | None) -> Tensor:
+def recomputed(function: Callable[..., Tensor], *tensors: Tensor | None) -> Tensor:
     """What ``recompute=True`` means where the GEMM ops cannot be used.
 
     Only the checkpoint may hold the tensors, or saved-tensor hooks could not move or release them.
@@ -48,13 +48,20 @@ def recomputed(function: Callable[..., Tensor], x: Tensor, *weights: Tensor | No
         torch.is_inference_mode_enabled() or pytorch.transforms_active()
     )
     if exempt or not torch.is_grad_enabled():
-        return function(x, *weights)
-    # As in F.linear, a view keeps the memory if something assigns to .data. A wrapper has no views.
-    wrappers = [each if is_wrapper(each) else None for each in weights]
-    views = [None if each is None or is_wrapper(each) else each[...] for each in weights]
+        return function(*tensors)
+    # As in F.linear, a view keeps the memory if something assigns to .data.
+    x, *weights = (each[...] if _has_views(each) else each for each in tensors)
+    held = [None if _has_views(each) else each for each in weights]  # no hook could move these
 
-    def with_wrappers(x: Tensor, *views: Tensor | None) -> Tensor:
-        return function(x, *(own if view is None else view for view, own in zip(views, wrappers)))
+    def with_held(x: Tensor, *views: Tensor | None) -> Tensor:
+        return function(x, *(own if view is None else view for view, own in zip(views, held)))
 
-    result: Tensor = checkpoint(with_wrappers, x, *views, use_reentrant=False)
+    views = [each if own is None else None for each, own in zip(weights, held)]
+    result: Tensor = checkpoint(with_held, x, *views, use_reentrant=False)
     return result
+
+
+def _has_views(tensor: object) -> TypeGuard[Tensor]:
+    if not isinstance(tensor, Tensor) or is_wrapper(tensor):
+        return False
+    return tensor.layout == torch.strided and not tensor.is_nested

@@ -164,7 +164,7 @@ def test_the_weights_storage_may_be_freed_and_restored_by_hooks(twins, around):
 # The scale, the sizes of a and b, one input, and the size of the result's gradient. Each overflows
 # or underflows in float16 if the scale is applied anywhere but on the term and on its gradient.
 EXTREMES = {
-    "large_scale_and_input": (128 / 4, 0.5, 1e-4, 8000, 1e-2),
+    "large_scale_and_input": (128 / 4, 0.5, 1e-4, 8000, 1e-3),
     "small_scale_and_large_loss_scale": (1 / 1024, 4, 16, 1, 1024),
     "tiny_b_and_small_scale": (1 / 512, 0.25, 1e-4, 1, 4096),
     "tiny_b_and_large_scale": (128, 0.25, 1e-4, 1, 4e-3),

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from fused_act.backends import launches, registry, select
-from fused_act.backends.program import Call, Launch, Program, View
+from fused_act.backends.program import HostCall, Launch, Program, SlotView
 from fused_act.internals import pytorch
 
 
@@ -12,7 +12,7 @@ class NativeProgram(NamedTuple):
     tokens: int
     slots: int
     instructions: Sequence[object]
-    outputs: Sequence[View]
+    outputs: Sequence[SlotView]
     growing: type = launches.Growing
     max_grid_height: int = launches.MAX_GRID_HEIGHT
 
@@ -25,7 +25,7 @@ def native_program(program: Program) -> NativeProgram | None:
             if (native := each.step.native()) is None:
                 return None
             each = each._replace(step=native)  # type: ignore[arg-type]
-        elif isinstance(each, Call) and isinstance(each.function, pytorch.OpOverload):
+        elif isinstance(each, HostCall) and isinstance(each.function, pytorch.OpOverload):
             each = each._replace(function=each.function.name())
         instructions.append(each)
     height = launches.MAX_GRID_HEIGHT

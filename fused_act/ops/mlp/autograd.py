@@ -41,7 +41,7 @@ def record(graph: Graph, operands: Mapping[str, Tensor], options: Options) -> li
         else:
             outputs, saved = [tensors[n] for n in step.outputs], [*map(to_save, step.saved)]
             known = graph, step, options, outputs, saved
-            results = _Node.apply(known, *(tensors[name] for name in step.inputs))
+            results = _Recorded.apply(known, *(tensors[name] for name in step.inputs))
         tensors.update(zip(step.outputs, results))
     return [tensors[name] for name in graph.results]
 
@@ -54,7 +54,7 @@ def _sizes(part: int | tuple[str, int, int | None], tensors: Mapping[str, Tensor
     return [part] if isinstance(part, int) else tensors[part[0]].shape[part[1] : part[2]]
 
 
-class _Node(pytorch.SingleLevelFunction):
+class _Recorded(pytorch.SingleLevelFunction):
     """Its first argument is a tuple, whose tensors are not inputs to autograd. One that is saved
     keeps its own history, through which a second derivative finds its way.
     """

@@ -16,7 +16,7 @@ from fused_act.ops.mlp import reference
 from fused_act.ops.mlp.backward import AFTER_ACTIVATION
 from fused_act.ops.mlp.call import MlpCall
 from fused_act.ops.mlp.operands import ExpertChoice, learnable_name, mlp_in, source_of
-from fused_act.ops.mlp.reference import Arithmetic, Groups, as_matrix
+from fused_act.ops.mlp.reference import Groups, Matmuls, as_matrix
 
 Named = dict[str, Tensor]
 
@@ -47,7 +47,7 @@ class _Values:
 
     def __init__(self, call: MlpCall[Tensor]) -> None:
         self._call, self._tensors = call, call.tensors
-        self._first, self._last = (Arithmetic(True, call.rank_dtype(p)) for p in ("in", "out"))
+        self._first, self._last = (Matmuls(True, call.rank_dtype(p)) for p in ("in", "out"))
         self._firsts = [call.projection(place) for place in call.first_places]
 
     def __getitem__(self, name: str) -> Tensor:

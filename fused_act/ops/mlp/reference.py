@@ -28,7 +28,7 @@ def as_matrix(tensor: Tensor) -> Tensor:
     return tensor.reshape(math.prod(tensor.shape[:-1]), tensor.shape[-1])
 
 
-class Arithmetic(NamedTuple):
+class Matmuls(NamedTuple):
     """By default it is a stock layer's: F.linear itself, and an adapter's own dtype."""
 
     is_op: bool = False
@@ -61,7 +61,7 @@ class Arithmetic(NamedTuple):
         return base if lora is None else self.plus_term(base, self.rank_activation(x, lora), lora)
 
 
-STOCK = Arithmetic()
+STOCK = Matmuls()
 
 
 def check_adapter_fits(base: Tensor, lora: Adapter[Tensor]) -> None:
@@ -72,7 +72,7 @@ def check_adapter_fits(base: Tensor, lora: Adapter[Tensor]) -> None:
 
 
 def forward(
-    mlp: Mlp[Tensor], activate: Activate, first: Arithmetic = STOCK, last: Arithmetic = STOCK
+    mlp: Mlp[Tensor], activate: Activate, first: Matmuls = STOCK, last: Matmuls = STOCK
 ) -> Tensor:
     if mlp.routing is not None:
         return _experts(mlp, mlp.routing, activate)
