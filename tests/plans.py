@@ -2,7 +2,10 @@
 
 import contextlib
 
+import pytest
+
 import fused_act as fa
+from fused_act.integrations.registry import mlp
 
 
 @contextlib.contextmanager
@@ -20,3 +23,13 @@ def own_plans(op=fa.swiglu):
         yield
     finally:
         forget()
+
+
+@contextlib.contextmanager
+def python_alone():
+    """The registry leaves every MLP's graph and program to Python."""
+    with pytest.MonkeyPatch.context() as patch, own_plans():
+        patch.setattr(mlp, "native_program", lambda program: None)
+        patch.setattr(mlp, "NativeGraph", lambda op, graph: None)
+        patch.setattr(mlp, "_graphs", {})
+        yield

@@ -5,14 +5,13 @@ import re
 
 import pytest
 import torch
-from fused_act.ops.gemm.gemm_ops import MLP_BACKWARD
-from fused_act.ops.gemm.linear_ops import LINEAR_ACT
-from fused_act.ops.gemm.operands import MlpOperands
 
 import fused_act as fa
 from fused_act.backends import devices, select
 from fused_act.backends.cute import dsl, ffi
 from fused_act.backends.cute.gemm import tiles
+from fused_act.ops.mlp.passes import BACKWARD
+from fused_act.ops.mlp.whole import LINEAR_ACT
 from tests import learnable, mlps, vocabulary
 from tests.assembly import LOAD, STORE, VECTORS_ONLY, accesses, by_operand
 from tests.environment import spread
@@ -130,6 +129,18 @@ def test_the_gemm_takes_tensor_parameters(assemble):
         assert accesses(assembly) == {("load", 2), ("load", 4)}
 
 
+def first_gemm(monkeypatch, op, tensors, options):
+    """The first problem for which a call would ask for a kernel."""
+
+    def stop(backend, problem):
+        raise LookupError(problem)
+
+    with monkeypatch.context() as patch, pytest.raises(LookupError) as stopped:
+        patch.setattr(select, "choose", stop)
+        op.make_plan([*map(tensors.get, op.fields)], {"backend": "auto", **options})
+    return stopped.value.args[0]
+
+
 @pytest.mark.parametrize("backend", ["auto", "cute"])
 def test_a_function_that_cute_lacks_keeps_out_of_the_gemm(backend, monkeypatch):
     monkeypatch.setattr(select, "why_unavailable", lambda name, device: None)
@@ -138,14 +149,13 @@ def test_a_function_that_cute_lacks_keeps_out_of_the_gemm(backend, monkeypatch):
     monkeypatch.setattr(tiles, "microseconds", lambda problem: 0)
     x, weight = torch.empty(2, 128, 128, dtype=torch.bfloat16)
     options = {"activation": f"fused_act_user.{vocabulary.op_of('hypot').__name__}"}
-    call = LINEAR_ACT.describe(MlpOperands(x, weight, w_up=weight), options)
-    problem = call.gemm_problem(call.allocate())
+    problem = first_gemm(monkeypatch, LINEAR_ACT, {"x": x, "w_in": weight, "w_up": weight}, options)
     if backend == "cute":
         with pytest.raises(RuntimeError, match="the CuTe DSL has no hypot"):
-            select.choose_gemm(backend, problem)
+            select.choose(backend, problem)
     else:
-        assert select.choose_gemm(backend, problem) is None
-        kernel = select.choose(backend, problem.pointwise)
+        assert select.choose(backend, problem) is None
+        kernel = select.kernel_for(backend, problem.pointwise)
         assert kernel.prepare.func.__module__ == "fused_act.backends.triton.pointwise"
 
 
@@ -286,11 +296,11 @@ def test_what_auto_chooses(sizes, capability, kernels, monkeypatch):
         torch.empty(shape, dtype=torch.bfloat16)
         for shape in ((tokens, hidden), (width, hidden), (hidden, width), (tokens, width))
     )
+    forward, options = {"x": x, "w_in": weight, "w_up": weight}, {"activation": "swiglu"}
+    backward = {"grad_y": x, "w_out": w_out, "pre_in": saved, "pre_up": saved}
     both = (
-        LINEAR_ACT.describe(MlpOperands(x, weight, w_up=weight), {"activation": "swiglu"}),
-        MLP_BACKWARD.describe(
-            [x, w_out, saved, saved], {"activation": "swiglu", "return_value": True}
-        ),
+        first_gemm(monkeypatch, LINEAR_ACT, forward, options),
+        first_gemm(monkeypatch, BACKWARD, backward, options | {"wanted": "grad_pre,value"}),
     )
-    chosen = [select.choose_gemm("auto", c.gemm_problem(c.allocate())) for c in both]
+    chosen = [select.choose("auto", problem) for problem in both]
     assert [each and each.prepare() for each in chosen] == kernels

@@ -4,10 +4,10 @@ import re
 
 import pytest
 import torch
-from fused_act.ops.experts import passes
 
 import fused_act as fa
 from fused_act.backends import select
+from fused_act.ops.mlp import sorted_rows
 from tests import gemms
 from tests.plans import own_plans
 
@@ -37,7 +37,7 @@ def run(backend, tokens, sizes=(256, 128), trains=False, transposed=False, dtype
 def compiled(monkeypatch):
     def start(target):
         # It would index with a routing that no kernel has written.
-        monkeypatch.setattr(passes, "_scale_gradient", lambda call, *_: call.operands.scale)
+        monkeypatch.setattr(sorted_rows, "_by_slot", lambda *each: each[3].to(each[-1]))
         return interpreter.compile_only(monkeypatch, target)
 
     return start

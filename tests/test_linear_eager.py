@@ -2,12 +2,11 @@
 
 import pytest
 import torch
-from fused_act.ops.gemm import dispatch
 from torch.autograd import forward_ad
 
 import fused_act as fa
 from fused_act.backends import registry
-from fused_act.ops.family import AnyActivationOp
+from fused_act.ops.mlp import entry
 from tests.mlps import GELU, Calls, Network, shifted, step
 from tests.oracle import Case
 from tests.plans import own_plans
@@ -18,13 +17,8 @@ pytestmark = pytest.mark.dispatch
 @pytest.fixture
 def dispatched(monkeypatch):
     """The ops that the functions call. A dispatch mode would itself make them do so."""
-    names, call = [], AnyActivationOp.__call__
-
-    def counted(op, *arguments, **options):
-        names.extend({op.name} & {"linear_act", "mlp"})
-        return call(op, *arguments, **options)
-
-    monkeypatch.setattr(AnyActivationOp, "__call__", counted)
+    names, call = [], entry.call_op
+    monkeypatch.setattr(entry, "call_op", lambda *each: names.append("op") or call(*each))
     return names
 
 
@@ -58,12 +52,12 @@ def test_a_strided_input_takes_the_same_way_once(kind, dispatched, monkeypatch, 
     def function(x):
         return fa.mlp(x, first.weight, last.weight, first.bias, last.bias, activation="gelu")
 
-    tries, make = [], dispatch._eager_function
+    tries, make = [], entry._eager_function
 
     def counted(*arguments):
         return lambda operands: tries.append(operands) or make(*arguments)(operands)
 
-    monkeypatch.setattr(dispatch, "_eager_function", counted)
+    monkeypatch.setattr(entry, "_eager_function", counted)
     with own_plans():
         value = {"function": function, "layer": layer, "patched": stock}[kind](x)
     torch.testing.assert_close(value, expected)

@@ -6,11 +6,9 @@ import itertools
 import pytest
 import torch
 import torch.nn.functional as F
-from fused_act.ops.gemm import backward
-from fused_act.ops.gemm.linear_ops import LINEAR_ACT
-from fused_act.ops.gemm.operands import MlpOperands
 
 import fused_act as fa
+from tests.plans import python_alone
 
 pytestmark = pytest.mark.dispatch
 SHAPES = (24, 16), (24, 16), (16, 24)
@@ -73,10 +71,9 @@ def test_casts_and_saved_tensor_hooks_leave_the_layout(context, device):
 
 @pytest.mark.native
 def test_the_registry_gives_pythons_bits(device):
-    x, gate, up, down = tensors = operands(device, [True] * 3, torch.bfloat16, rows=40)
-    given = MlpOperands(x, gate, None, up, None, down)
-    options = {"activation": "swiglu", "layout": "gate_up", "backend": "auto"}
-    (in_python,) = backward.recorder(LINEAR_ACT, given, options)(given)
+    tensors = operands(device, [True] * 3, torch.bfloat16, rows=40)
+    with python_alone():
+        in_python = ours(*tensors)
     native = ours(*tensors)
     assert native.grad_fn.name() != in_python.grad_fn.name()
     found, expected = gradients(native, tensors), gradients(in_python, tensors)

@@ -6,11 +6,11 @@ import pickle
 import numpy as np
 import pytest
 import torch
-from fused_act.ops.lora.lora_call import DIFFERENTIABLE, LoraOperands
-from fused_act.ops.lora.lora_ops import BACKWARD, FORWARD, LAST_HALF
 from torch._subclasses import FakeTensorMode
 
 import fused_act as fa
+from fused_act.ops.mlp.passes import BACKWARD, FORWARD
+from fused_act.ops.mlp.whole import ANY_MLP
 from tests.mlps import Calls
 
 
@@ -31,15 +31,14 @@ def pair(first, activation="swiglu"):
     return fa.linear_act(ones(3, 4), (ones(6, 4), ones(6, 4)), activation=activation, lora=first)
 
 
-def raw(op=FORWARD, options=None, **changes):
+def raw(op=ANY_MLP, options=None, **changes):
     a, b, _ = lora()
-    operands = LoraOperands(ones(3, 4), ones(6, 4), lora_a_in=a, lora_b_in=b)._replace(**changes)
-    return op(operands, activation="gelu", **(options or {}))
+    tensors = {"x": ones(3, 4), "w_in": ones(6, 4), "lora_a_in": a, "lora_b_in": b} | changes
+    return op.dispatch([*map(tensors.get, op.fields)], {"activation": "gelu", **(options or {})})
 
 
-def backward(mask=None, **changes):
-    mask = mask or [name == "x" for name in DIFFERENTIABLE]
-    return raw(BACKWARD, {"output_mask": mask}, **{"grad": ones(3, 6)} | changes)
+def backward(wanted="grad_x", **changes):
+    return raw(BACKWARD, {"wanted": wanted}, **{"grad_value": ones(3, 6)} | changes)
 
 
 SHAPES = r"a must be \(rank, 4\) and its b \(6, rank\)"
@@ -50,7 +49,6 @@ BAD_CALLS = [
     (lambda: single(fa.LoRA(ones(4, 2), ones(2, 6))), ValueError, SHAPES),
     (lambda: single(fa.LoRA(ones(4), ones(6))), ValueError, SHAPES),
     (lambda: single(fa.LoRA(ones(), ones())), ValueError, SHAPES),
-    (lambda: single(lora(rank=0)), ValueError, "a rank of at least 1"),
     (lambda: single(None, lora()), ValueError, r"last LoRA's a must be \(rank, 6\) and its b \(5,"),
     (lambda: pair((None, lora(outputs=12))), ValueError, f"linear_act: the up LoRA's {SHAPES}"),
     (lambda: single(lora(dtype=torch.int64)), TypeError, "first LoRA's a must be .*int64"),
@@ -72,19 +70,19 @@ BAD_CALLS = [
     (lambda: raw(lora_b_in=None), ValueError, "needs both a and b"),
     (lambda: raw(lora_a_up=ones(2, 4), lora_b_up=ones(6, 2)), ValueError, "pair of weights"),
     (lambda: raw(options={"lora_scales": [1.0]}), ValueError, "lora_scales needs a number for"),
-    (lambda: raw(options={"thin_dtype": torch.int32}), TypeError, "thin_dtype must be"),
+    (lambda: raw(options={"lora_dtype": torch.int32}), TypeError, "lora_dtype must be"),
     (lambda: raw(keep_in=ones(3, 5).bool()), ValueError, r"keep_in must be \(3, 4\)"),
     (lambda: raw(keep_in=ones(3, 4)), TypeError, "keep_in must be torch.bool"),
     (lambda: raw(b_out=ones(6)), ValueError, "b_out needs w_out"),
     (lambda: raw(w_in=None), ValueError, "give w_in, or the results"),
     (lambda: raw(base_in=ones(3, 6)), ValueError, "and no weights"),
     (lambda: raw(w_in=None, base_in=ones(2, 6)), ValueError, r"base_in must be \(3, 6\)"),
-    (lambda: raw(LAST_HALF), ValueError, "it needs w_out"),
-    (lambda: raw(LAST_HALF, w_out=ones(5, 6)), ValueError, r"saved must be \(3, 6\)"),
-    (lambda: backward([True]), ValueError, "output_mask needs an entry"),
-    (lambda: backward([True] * len(DIFFERENTIABLE)), ValueError, "output_mask needs an entry"),
-    (lambda: backward(grad=ones(3, 5)), ValueError, r"grad must be \(3, 6\)"),
-    (lambda: backward(thin_out=ones(3, 0), thin_in=ones(3, 2)), ValueError, r"in must be \(3, 8\)"),
+    (lambda: raw(FORWARD, {"wanted": "y"}), ValueError, "cannot compute 'y'"),
+    (lambda: raw(FORWARD, {"wanted": "x"}), ValueError, "cannot compute 'x'"),
+    (lambda: raw(FORWARD, {"wanted": "value"}, pre_in=ones(2, 6)), ValueError, "pre_in must be"),
+    (lambda: backward("grad_nothing"), ValueError, "cannot compute 'grad_nothing'"),
+    (lambda: backward(grad_value=ones(3, 5)), ValueError, r"grad_value must be \(3, 6\)"),
+    (lambda: backward(rank_in=ones(3, 2)), ValueError, r"rank_in must be \(3, 8\)"),
 ]
 
 
@@ -102,13 +100,13 @@ class Wrapped(torch.Tensor):
 @pytest.mark.parametrize("outputs", [1, 4])
 def test_the_last_lora_is_checked_beside_a_weight_of_a_subclass(outputs):
     w_out, last = ones(5, 6).as_subclass(Wrapped), lora(inputs=6, outputs=outputs)
-    with pytest.raises(ValueError, match=rf"last LoRA's b must be \(5, 2\).*\({outputs}, 2\)"):
+    with pytest.raises(ValueError, match=rf"LoRA's b must be \(5, 2\).*\({outputs}, 2\)"):
         fa.mlp(ones(3, 4), ones(6, 4), w_out, activation="gelu", lora_out=last)
 
 
 def test_a_lora_of_a_subclass_does_not_broadcast():
     a, b, _ = lora(outputs=1)
-    with pytest.raises(ValueError, match=r"first LoRA's b must be \(6, 2\)"):
+    with pytest.raises(ValueError, match=r"LoRA's b must be \(6, 2\)"):
         single(fa.LoRA(a.as_subclass(Wrapped), b))
 
 

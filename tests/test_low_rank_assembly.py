@@ -4,12 +4,11 @@ import re
 
 import pytest
 import torch
-from fused_act.ops.gemm.operands import MlpOperands
-from fused_act.ops.lora.entry import run_over_bases, run_with_weights
-from fused_act.ops.lora.lora_call import Adapter
 
 import fused_act as fa
 from fused_act.backends import select
+from fused_act.ops.mlp import entry
+from fused_act.ops.mlp.operands import Adapter, Mlp, Projection
 from fused_act.ops.names import resolve
 from tests import gemms
 from tests.plans import own_plans
@@ -34,11 +33,13 @@ def train(backend, rank, dropout=False, wide_bases=False):
     with own_plans(), fa.backend(backend):
         with torch.autocast("cpu"):
             if wide_bases:
-                bases = [(x @ weight.T).float() for weight in (gate, up)]
-                y = run_over_bases(x, bases, adapters, lambda h: h @ down.T, swiglu, "gate_up")
+                pairs = zip(adapters, (gate, up))
+                firsts = [Projection(None, None, a, (x @ w.T).float()) for a, w in pairs]
+                last = lambda h: h @ down.T, adapters[2]
+                y = entry.run_over_bases(x, firsts, *last, swiglu, "gate_up")
             else:
-                operands = MlpOperands(x, gate, None, up, None, down)
-                y = run_with_weights(operands, adapters, swiglu, "gate_up", False)
+                layers = (Projection(w, None, a) for w, a in zip((gate, up, down), adapters))
+                y = entry.run(Mlp(x, *layers), swiglu, "gate_up")
         y.backward(torch.empty_like(y))
 
 

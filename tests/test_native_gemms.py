@@ -7,16 +7,16 @@ import sys
 
 import pytest
 import torch
-from fused_act.ops.gemm import dispatch, gemm_ops
-from fused_act.ops.gemm.gemm_ops import GemmOp
 from torch.utils.checkpoint import checkpoint
 
 import fused_act as fa
-from fused_act.backends import registry, select
+from fused_act.backends.launches import largest
+from fused_act.ops.mlp import autograd, programs
+from fused_act.ops.mlp.passes import BACKWARD, MlpOp
 from tests.environment import backend_fixture
 from tests.mlps import GELU, Calls, Network, step
 from tests.oracle import Case
-from tests.plans import own_plans
+from tests.plans import own_plans, python_alone
 
 interpreter = pytest.importorskip("tests.interpreter", reason="needs Triton")
 pytestmark = pytest.mark.native
@@ -44,14 +44,14 @@ def _each_kernel(request):
 
 @pytest.fixture
 def trips(monkeypatch):
-    """Counts the times that Python chooses a GEMM's kernel, and that it runs or records a call."""
+    """Counts the times that Python writes a program, and that it runs or records a call."""
     counts = collections.Counter()
 
     def count(owner, name):
         real = getattr(owner, name)
         monkeypatch.setattr(owner, name, lambda *each: counts.update([name]) or real(*each))
 
-    count(gemm_ops, "fused_recipe"), count(GemmOp, "run"), count(type(dispatch.MLP), "record")
+    count(programs, "write"), count(MlpOp, "run"), count(autograd, "record")
     return counts
 
 
@@ -61,15 +61,8 @@ def with_gradient(network, device, rows, last=True):
 
 
 def in_python(network, tensors, grad):
-    """Python's graph and Python's launches, as in a process without the registry."""
-    with pytest.MonkeyPatch.context() as patch, own_plans():
-        patch.setattr(registry, "load", lambda: registry.Status(None))
-        patch.setattr(GemmOp, "__call__", run_in_python)
+    with python_alone():
         return step(network.ours, tensors, grad)
-
-
-def run_in_python(op, operands, learnable=(), **options):
-    return op.returned(op.run((*operands, *learnable), dispatch.settle(options)))
 
 
 @pytest.mark.awkward
@@ -82,7 +75,7 @@ def test_token_counts_share_entries_and_have_pythons_bits(network, last, trips, 
         trips.clear()
         inputs = with_gradient(network, device, rows, last)
         results.append((inputs, step(network.ours, *inputs)))
-        assert set(trips) == (set() if i else {"fused_recipe"})
+        assert set(trips) == (set() if i else {"write"})
     for inputs, native in results:
         torch.testing.assert_close(native, in_python(network, *inputs), rtol=0, atol=0)
 
@@ -90,7 +83,13 @@ def test_token_counts_share_entries_and_have_pythons_bits(network, last, trips, 
 @pytest.mark.parametrize("rows", [1, 16, 17, 32, 33, 1024, 1025, 1152, 1153])
 def test_the_registry_and_python_have_the_same_buckets(rows, monkeypatch, device):
     buckets = []
-    monkeypatch.setattr(select, "choose_gemm", lambda _, problem: buckets.append(problem.m_bucket))
+    write = programs.write
+
+    def noting(call, *others):
+        buckets.append(largest(call.sizes.rows))
+        return write(call, *others)
+
+    monkeypatch.setattr(programs, "write", noting)
 
     def call(m):
         fa.linear_act(*(torch.ones(size, 8, device=device) for size in (m, 8)), activation="relu")
@@ -119,7 +118,7 @@ def test_no_line_of_ours_runs_below_the_function(network, tokens, autocast, devi
         sys.setprofile(None)
     ours = {file.rpartition("fused_act/")[2] for file in files if file.startswith(fa.__path__[0])}
     assert "functional.py" in ours
-    assert not [f for f in ours if "family" in f or "backward" in f or "cute" in f or "triton" in f]
+    assert not [f for f in ours if "family" in f or "passes" in f or "cute" in f or "triton" in f]
 
 
 @pytest.mark.usefixtures("_each_kernel", "no_compiled_graphs")
@@ -161,10 +160,15 @@ def test_a_checkpoints_halves_may_take_different_ways(network, last, watched, de
 
 def test_bad_input_is_refused_after_good_input_of_its_size(device):
     x, w = torch.ones(6, 8, device=device), torch.ones(8, 8, device=device)
-    backward = torch.ops.fused_act._mlp_backward
-    backward(x.view(2, 3, 8), w, x.view(2, 3, 8), activation="silu")
-    with pytest.raises(ValueError, match="to match grad"):
-        backward(x.view(2, 3, 8), w, x.view(3, 2, 8), activation="silu")
+
+    def backward(saved):
+        tensors = {"grad_y": x.view(2, 3, 8), "w_out": w, "pre_in": saved}
+        options = {"activation": "silu", "wanted": "grad_pre"}
+        BACKWARD.dispatch([*map(tensors.get, BACKWARD.fields)], options)
+
+    backward(x.view(2, 3, 8))
+    with pytest.raises(ValueError, match="pre_in must be"):
+        backward(x.view(3, 2, 8))
     fa.mlp(x, w, w, activation="silu")
     with pytest.raises(ValueError, match="b_out must be"):
         fa.mlp(x, w, w, None, x[:, 0], activation="silu")

@@ -1,0 +1,86 @@
+"""One program serves a bucket of token counts, in Python and in the registry alike."""
+
+import json
+import math
+
+import pytest
+import torch
+
+import fused_act as fa
+from fused_act.backends import registry
+from fused_act.ops.mlp import programs
+from fused_act.ops.mlp.passes import MlpOp
+from tests.mlp.forms import having, over, over_in_16_bits
+from tests.mlp.observing import assert_alike, assert_near, seeded, step
+from tests.plans import own_plans, python_alone
+
+pytestmark = pytest.mark.dispatch
+ONE_BUCKET = [(40,), (3, 11), (64,), (2, 1, 25)]
+
+
+def infer(module, x):
+    with torch.no_grad():
+        return module(x)
+
+
+def count_calls(monkeypatch, owner, name):
+    calls, real = [], getattr(owner, name)
+    monkeypatch.setattr(owner, name, lambda *each: calls.append(name) or real(*each))
+    return calls
+
+
+def check_one_bucket(twins, observe, monkeypatch):
+    inputs = [twins.input(*leading) for leading in ONE_BUCKET]
+    with own_plans():
+        results = [seeded(observe, twins.ours, inputs[0])]
+        written = count_calls(monkeypatch, programs, "write")
+        run_by_python = count_calls(monkeypatch, MlpOp, "run")
+        results += [seeded(observe, twins.ours, x) for x in inputs[1:]]
+    assert not written
+    assert not (run_by_python and registry.load().module and inputs[0].itemsize == 2)
+    # Whichever count comes first, and whoever runs the program.
+    with python_alone():
+        assert_near([seeded(observe, twins.ours, x) for x in inputs[::-1]], results[::-1], 0)
+    for x in inputs:
+        assert_alike(twins, observe, x=x)
+
+
+each_mode = pytest.mark.parametrize("observe", [infer, step], ids=["inference", "training"])
+
+
+@each_mode
+@over_in_16_bits()
+def test_a_new_token_count_writes_no_program(twins, observe, monkeypatch):
+    check_one_bucket(twins.to(torch.bfloat16), observe, monkeypatch)
+
+
+@each_mode
+@over([*having("typical"), "grouped_mlp"])
+@pytest.mark.parametrize("kernels", ["on_triton", "on_hoppers_gemm"])
+def test_our_kernels_follow_the_token_count(twins, observe, kernels, request, monkeypatch):
+    request.getfixturevalue(kernels)
+    check_one_bucket(twins.to(torch.bfloat16), observe, monkeypatch)
+
+
+@pytest.mark.gpu
+def test_the_persistent_gemm_leaves_the_carved_out_processors_free(on_hoppers_gemm, tmp_path):
+    x, weight = torch.randn(2, 4096, 512, device="cuda", dtype=torch.bfloat16)
+    processors = torch.cuda.get_device_properties().multi_processor_count
+
+    def run():
+        with torch.profiler.profile() as profile:
+            value = fa.linear_act(x, weight, activation="gelu")
+            torch.cuda.synchronize()
+        profile.export_chrome_trace(str(trace := tmp_path / "trace.json"))
+        events = json.loads(trace.read_text())["traceEvents"]
+        (grid,) = (each["args"]["grid"] for each in events if each.get("cat") == "kernel")
+        return value, math.prod(grid)
+
+    expected, programs_before = run()
+    torch._C._set_sm_carveout_experimental(20)
+    try:
+        value, programs_after = run()
+    finally:
+        torch._C._set_sm_carveout_experimental(None)
+    assert programs_after <= processors - 20 < programs_before == run()[1]
+    torch.testing.assert_close(value, expected)
