@@ -163,11 +163,43 @@ def models():
     return dense | {"experts": Routed(), "lora": LowRank()}
 
 
+class Router(nn.Module):
+    def __init__(self, experts):
+        super().__init__()
+        self.experts = experts
+
+    def forward(self, x):
+        weights, ids = x.softmax(-1).topk(2)
+        return self.experts(x, ids, weights)
+
+
+def patched_blocks():
+    """Those of transformers and PEFT. They are stored apart, since loading them needs both."""
+    import peft
+    from transformers import LlamaConfig, MixtralConfig
+    from transformers.models.llama.modeling_llama import LlamaMLP
+    from transformers.models.mixtral.modeling_mixtral import MixtralExperts
+
+    sizes = {"hidden_size": 4, "intermediate_size": 8, "num_attention_heads": 1}
+    lora = peft.LoraConfig(r=2, target_modules=["gate_proj", "down_proj"], init_lora_weights=False)
+    config = MixtralConfig(**sizes, num_local_experts=4, experts_implementation="grouped_mm")
+    blocks = {
+        "llama": LlamaMLP(LlamaConfig(**sizes)),
+        "peft": peft.inject_adapter_in_model(lora, LlamaMLP(LlamaConfig(**sizes))),
+        "mixtral": Router(MixtralExperts(config)),
+    }
+    for block in blocks.values():
+        for parameter in block.parameters():
+            nn.init.normal_(parameter, std=0.5)
+        fa.patch(block)
+    return blocks
+
+
 def results(module, x):
     """Its outputs, and the gradients of the input and of its parameters in the order of names."""
     x = x.detach().requires_grad_()
     value = module(x)
-    leaves = [x, *(parameter for _, parameter in sorted(module.named_parameters()))]
+    leaves = [x, *(p for _, p in sorted(module.named_parameters()) if p.requires_grad)]
     return [value.detach(), *torch.autograd.grad(value.square().sum(), leaves)]
 
 
@@ -203,6 +235,8 @@ def store(folder):
         for node in program.graph.nodes:
             node.meta.pop("stack_trace", None)  # which holds paths
         torch.export.save(program, folder / f"{name}.pt2")
+    blocks = {name: (block, results(block, x)) for name, block in patched_blocks().items()}
+    torch.save(blocks, folder / "patched_blocks.pt")
     entries = (
         f'"{kind}": {{\n' + ",\n".join(f'"{k}": {json.dumps(v)}' for k, v in sorted(table.items()))
         for kind, table in interface().items()

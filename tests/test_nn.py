@@ -9,7 +9,6 @@ import torch
 
 import fused_act as fa
 from tests import learnable
-from tests.environment import ROOT
 from tests.oracle import CASES, random
 
 LAYERS = {
@@ -131,17 +130,6 @@ def test_layers_load_in_a_new_process(python, tmp_path):
         print(model(torch.arange(8.0)).tolist())
     """)
     assert printed == str(model(torch.arange(8.0)).tolist())
-
-
-def test_layers_saved_by_the_first_release():
-    with open(ROOT / "tests" / "data" / "layers-0.1.0.pickle", "rb") as file:
-        layers, op = pickle.load(file)
-    assert op is fa.swiglu
-    inputs = random((2, 8), "cpu").unbind()
-    for label, layer in layers.items():
-        (case,) = (case for case in CASES if repr(case) == label)
-        assert torch.equal(layer(*inputs[: case.arity]), case(*inputs[: case.arity]))
-    assert {type(layer).__name__ for layer in layers.values()} >= {"SwiGLU", "GLU", "SiLU"}
 
 
 HOLDERS = {

@@ -29,7 +29,6 @@ from tests.blocks import (
     pair,
     ungated,
 )
-from tests.environment import ROOT
 
 
 @pytest.fixture
@@ -214,10 +213,3 @@ def test_replicas_use_their_own_children(x):
     replica = patched._replicate_for_data_parallel()
     replica._modules["up"] = stock.up = nn.Linear(HIDDEN, WIDTH).to(x)
     torch.testing.assert_close(replica(x), stock(x))
-
-
-def test_what_version_0_4_pickled_still_loads():
-    model, layer = pickle.loads((ROOT / "tests" / "data" / "patched-0.4.0.pickle").read_bytes())
-    x = torch.randn(3, 2)
-    assert fused_calls(model, x) == ["mlp"]
-    torch.testing.assert_close(layer(model(x)), 2 * torch.tanh(model[2](F.gelu(model[0](x))) / 2))

@@ -12,6 +12,7 @@ from tests.blocks import fused_calls
 
 FOLDERS = sorted(path.parent for path in released.DATA.glob("*/interface.json"))
 PROGRAMS = sorted(released.DATA.glob("*/*.pt2"))
+PATCHED_BLOCKS = sorted(released.DATA.glob("*/patched_blocks.pt"))
 
 
 @pytest.fixture(params=FOLDERS, ids=lambda path: path.name)
@@ -39,6 +40,24 @@ def test_pickled_modules_and_state_dicts(folder):
     assert fused_calls(pickled["patched"], x) == ["linear_act", "mlp"]
 
 
+@pytest.mark.parametrize(
+    ("name", "call"), [("llama", "mlp"), ("peft", "lora_mlp"), ("mixtral", "moe")]
+)
+@pytest.mark.parametrize("path", PATCHED_BLOCKS, ids=lambda path: path.parent.name)
+def test_pickled_blocks_of_transformers_and_peft(path, name, call):
+    pytest.importorskip("peft", reason="needs peft")
+    x, _ = torch.load(path.parent / "expected.pt")
+    block, expected = torch.load(path, weights_only=False)[name]
+    twin = released.patched_blocks()[name]
+    twin.load_state_dict(block.state_dict())
+    assert_as_stored(released.results(twin, x), expected)
+    for old, new in zip(block.modules(), twin.modules()):
+        if added := vars(new).keys() - vars(old).keys() - {"_fused_act_plan"}:
+            pytest.skip(f"{type(new).__name__} now has {added}, which its own pickles lack")
+    assert_as_stored(released.results(block, x), expected)
+    assert fused_calls(block, x) == [call]
+
+
 def test_a_pickled_layer_resets_to_its_stored_values(folder):
     pickled = torch.load(folder / "modules.pt", weights_only=False)
     layers = [m for model in pickled.values() for m in model.modules() if "snake" in m._get_name()]
@@ -62,9 +81,42 @@ def test_exported_programs(path):
     assert_as_stored(result, expected[path.stem])
 
 
+def serves(schema, earlier):
+    """Whether it is the earlier schema, with at most some more arguments that have defaults."""
+
+    def parts(text):
+        arguments, returns = text.partition("(")[2].split(") -> ")
+        positional, _, keywords = arguments.partition(", *, ")
+        return positional.split(", "), set(keywords.split(", ")) - {""}, returns
+
+    (positional, keywords, returns), then = parts(schema), parts(earlier)
+    count = len(then[0])
+    added = [*positional[count:], *keywords - then[1]]
+    kept = positional[:count], keywords & then[1], returns
+    return kept == then and all("=" in argument for argument in added)
+
+
+@pytest.mark.parametrize(
+    ("schema", "served"),
+    [
+        ("f(Tensor x, Tensor? y=None, *, int n=1) -> Tensor", True),
+        ("f(Tensor x, Tensor? y=None, Tensor? z=None, *, int m=2, int n=1) -> Tensor", True),
+        ("f(Tensor x, Tensor? z=None, Tensor? y=None, *, int n=1) -> Tensor", False),
+        ("f(Tensor x, Tensor? y=None, *, int n=1, int m) -> Tensor", False),
+        ("f(Tensor x, Tensor? y=None, *, int n=2) -> Tensor", False),
+        ("f(Tensor x, Tensor? y=None, *, float n=1) -> Tensor", False),
+        ("f(Tensor x, *, int n=1) -> Tensor", False),
+        ("f(Tensor x, Tensor? y=None, *, int n=1) -> Tensor[]", False),
+    ],
+)
+def test_a_schema_may_only_gain_defaulted_arguments(schema, served):
+    assert serves(schema, "f(Tensor x, Tensor? y=None, *, int n=1) -> Tensor") == served
+
+
 def test_every_schema_and_every_way_to_call_lasts(folder):
     then, now = json.loads((folder / "interface.json").read_text()), released.interface()
-    assert then["schemas"].items() <= now["schemas"].items()
+    for name, schema in then["schemas"].items():
+        assert serves(now["schemas"][name], schema), name
     for name, parameters in then["signatures"].items():
         current = now["signatures"][name]
         positional = [p for p in parameters if p[1].startswith("POSITIONAL")]

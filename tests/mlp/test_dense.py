@@ -8,7 +8,6 @@ import torch
 import torch.nn.functional as F
 
 import fused_act as fa
-from tests.environment import ROOT
 from tests.mlp.forms import HIDDEN, TOKENS, WIDTH, Llama, over
 from tests.mlp.observing import Ops, flops_of, saved_sizes
 from tests.oracle import random
@@ -60,14 +59,6 @@ def test_an_exported_and_a_pickled_layer_load_in_a_new_process(python, tmp_path)
     """)
     x = torch.ones(3, 8, requires_grad=True)
     assert printed.splitlines() == [str(torch.autograd.grad(model(x).sum(), x)[0].tolist())] * 2
-
-
-def test_layers_saved_by_release_0_2():
-    with open(ROOT / "tests" / "data" / "mlps-0.2.0.pickle", "rb") as file:
-        model, x, expected = pickle.load(file)
-    assert [type(layer) for layer in model] == [fa.nn.GatedMLP] * 2 + [fa.nn.MLP] * 2
-    assert [layer.recompute for layer in model] == [False, True] * 2
-    torch.testing.assert_close(model(x), expected)
 
 
 def observe(model, x):

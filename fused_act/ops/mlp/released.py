@@ -1,4 +1,4 @@
-"""The helper ops that only exported programs of earlier releases call, written with today's."""
+"""The helper ops that only exported programs of 0.5.0 and 0.9.0 call, written with today's."""
 
 import functools
 from collections.abc import Callable, Mapping, Sequence
