@@ -79,16 +79,16 @@ def test_recompute_saves_no_row_of_an_expert(device):
     inputs = routed(stock, tokens=64)
 
     def saved_bytes(module):
-        sizes, weights = [], {p.untyped_storage().data_ptr() for p in module.parameters()}
+        saved, weights = {}, {p.untyped_storage().data_ptr() for p in module.parameters()}
 
         def pack(tensor):
             if tensor.untyped_storage().data_ptr() not in weights:
-                sizes.append(tensor.nbytes)
+                saved[tensor.data_ptr(), tensor.shape] = tensor  # both halves save x
             return tensor
 
         with torch.autograd.graph.saved_tensors_hooks(pack, lambda tensor: tensor):
             module(*inputs)
-        return sum(sizes)
+        return sum(tensor.nbytes for tensor in saved.values())
 
     recomputing = fused_twin(stock, recompute=True)
     assert_fused(recomputing, stock)
