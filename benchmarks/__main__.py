@@ -7,7 +7,7 @@ import subprocess
 import sys
 from pathlib import Path
 
-from benchmarks.page import DOCS, PARTS, write_section
+from benchmarks.common.page import DOCS, PARTS, write_section
 
 
 def parse(arguments: list[str]) -> argparse.Namespace:
@@ -40,7 +40,7 @@ def _processor(on_gpu: bool) -> str:
     """It imports fused_act, so it must not come before the registry's build."""
     import torch
 
-    from benchmarks import cpu_host
+    from benchmarks.cpu import host as cpu_host
 
     return torch.cuda.get_device_name() if on_gpu else cpu_host.description()
 
@@ -58,7 +58,7 @@ def run(name: str, options: argparse.Namespace) -> None:
     options.output.mkdir(parents=True, exist_ok=True)
     if PARTS[name].needs_registry:
         subprocess.run([sys.executable, "-m", "fused_act", "build"], check=True)
-    blocks = importlib.import_module(f"benchmarks.bench_{name}").section(options)
+    blocks = importlib.import_module(f"benchmarks.{PARTS[name].module}").section(options)
     print(*blocks, sep="\n\n")
     machine = ", ".join([_processor(on_gpu), *versions])
     print(f"Wrote {write_section(options.output, name, machine, blocks)}")

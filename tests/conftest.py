@@ -13,12 +13,15 @@ import torch
 import fused_act as fa
 from fused_act.backends import registry
 from fused_act.matching import host_time
-from tests import forks
-from tests.environment import HAS_GPU, KERNEL_BACKENDS, ON_HOPPER, ROOT, backend_fixture
-from tests.plans import own_plans
+from tests.support import forks
+from tests.support.environment import HAS_GPU, KERNEL_BACKENDS, ON_HOPPER, ROOT, backend_fixture
+from tests.support.plans import own_plans
 
 # pytest rewrites the asserts of a helper module only if it is registered before its first import.
-_modules = {f"tests.{path.stem}" for path in ROOT.glob("tests/[!_]*.py")}
+_modules = {
+    ".".join(path.relative_to(ROOT).with_suffix("").parts)
+    for path in ROOT.glob("tests/**/[!_]*.py")
+}
 pytest.register_assert_rewrite(*_modules - sys.modules.keys())
 
 # Or Inductor spends 10 s of every new process on trying out the compiler's vector instructions.
@@ -75,7 +78,7 @@ def no_compiled_graphs():
 @pytest.fixture
 def triton_runs(monkeypatch):
     pytest.importorskip("triton")
-    from tests import interpreter
+    from tests.kernels import interpreter
 
     if not HAS_GPU:
         interpreter.install(monkeypatch)
@@ -98,7 +101,7 @@ def cute_runs():
 @pytest.fixture
 def on_hoppers_gemm(triton_runs, cute_runs, monkeypatch):
     """Selects the GEMM's kernel. Without a GPU, ATen emulates it behind the same launch."""
-    from tests import emulated_gemm
+    from tests.kernels import emulated_gemm
 
     if not HAS_GPU:
         emulated_gemm.install(monkeypatch)

@@ -17,8 +17,8 @@ import torch.nn.functional as F
 from torch import nn
 
 import fused_act as fa
-from tests import learnable
-from tests.environment import HAS_GPU
+from tests.support import learnable
+from tests.support.environment import HAS_GPU
 
 HIDDEN, WIDTH, EXPERTS = 16, 24, 4
 LEADING, TOKENS = (2, 5), 10
@@ -230,7 +230,7 @@ class Bert(nn.Module):
 
 
 def with_peft(way="weights", dropout=0.0):
-    from tests.peft_blocks import adapted, block_of, lora, on  # which takes seconds
+    from tests.patching.peft_blocks import adapted, block_of, lora, on  # which takes seconds
 
     names, patterns = ["gate_proj", "up_proj", "down_proj"], {"up_proj": 1, "down_proj": 5}
     config = lora(names, lora_dropout=dropout, rank_pattern=patterns, alpha_pattern={"up_proj": 2})

@@ -9,10 +9,10 @@ from fused_act.backends.grouping import FewTokensProblem, GroupedGemmProblem
 from fused_act.backends.low_rank import LowRankProblem
 from fused_act.backends.problems import GemmProblem
 from fused_act.ops.mlp.passes import FORWARD
-from tests.environment import HAS_GPU, ON_HOPPER
 from tests.mlp.forms import having, over
 from tests.mlp.observing import assert_alike, step
-from tests.plans import own_plans
+from tests.support.environment import HAS_GPU, ON_HOPPER
+from tests.support.plans import own_plans
 
 driver = pytest.importorskip("fused_act.backends.triton.driver", reason="needs Triton")
 MATMULS = GemmProblem, FewTokensProblem, LowRankProblem

@@ -7,7 +7,6 @@ from torch.autograd import forward_ad
 from torch.utils._pytree import tree_map_only
 
 import fused_act as fa
-from tests.compilation import Recorder
 from tests.mlp.forms import having, over
 from tests.mlp.observing import (
     IN_BF16,
@@ -21,6 +20,7 @@ from tests.mlp.observing import (
     seeded,
     step,
 )
+from tests.support.compilation import Recorder
 
 pytestmark = pytest.mark.usefixtures("no_compiled_graphs")
 

@@ -12,7 +12,7 @@ from fused_act.ops.mlp import programs
 from fused_act.ops.mlp.passes import MlpOp
 from tests.mlp.forms import having, over, over_in_16_bits
 from tests.mlp.observing import assert_alike, assert_near, seeded, step
-from tests.plans import own_plans, python_alone
+from tests.support.plans import own_plans, python_alone
 
 pytestmark = pytest.mark.dispatch
 ONE_BUCKET = [(40,), (3, 11), (64,), (2, 1, 25)]

@@ -7,7 +7,6 @@ from torch import nn
 from torch.distributed.fsdp import fully_shard
 from torch.func import functional_call
 
-from tests.dtensors import S0, S1, R, spread, whole
 from tests.mlp.forms import FORMS, make_twins
 from tests.mlp.observing import (
     TOLERANCES,
@@ -17,7 +16,8 @@ from tests.mlp.observing import (
     step,
     trainable,
 )
-from tests.ranks import mesh, on_ranks, pools  # noqa: F401
+from tests.support.dtensors import S0, S1, R, spread, whole
+from tests.support.ranks import mesh, on_ranks, pools  # noqa: F401
 
 pytestmark = pytest.mark.dispatch
 TOLERANCE = TOLERANCES[torch.float64]

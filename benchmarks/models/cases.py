@@ -1,0 +1,86 @@
+"""The rows of the part `models`."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+
+from torch import float32
+
+from benchmarks.models import steps
+from benchmarks.models.steps import Scale, Setup
+
+
+@dataclass(frozen=True)
+class Case:
+    name: str
+    build: Callable[[Scale], Setup]
+    turns: int  # more where a step is short, or bound by the host, whose speed varies more
+    calls: int = 1  # in a turn. One short step alone would mostly time the host's waking up.
+    compiled: bool = False
+    new_token_counts: bool = False  # which run out, and so limit the turns
+    extra_contenders: tuple[str, ...] = ()
+
+    def __str__(self) -> str:
+        return self.name
+
+
+_autocast_llama = partial(steps.llama_training, dtype=float32)
+WORKLOADS = (
+    Case("Llama, bf16", steps.llama_training, 7),
+    Case("Llama, float32 under autocast", _autocast_llama, 7),
+    Case(
+        "Llama, float32 under autocast, checkpointing",
+        partial(_autocast_llama, checkpointing=True),
+        7,
+    ),
+    Case("Llama, selective checkpointing", steps.llama_selective_checkpointing, 7),
+    Case("Llama, LoRA under autocast", steps.llama_lora, 21),
+    Case("generation, bf16", steps.llama_generation, 11),
+    Case("generation, float32 under autocast", partial(steps.llama_generation, dtype=float32), 11),
+    Case("one MLP called 16 times, float32 under autocast", steps.repeated_mlp_training, 11),
+    Case("16 MLPs with new token counts", steps.expert_loop_training, 13, new_token_counts=True),
+    Case("BERT-base, training", steps.bert_training, 21),
+    Case("BERT-base, inference", steps.bert_inference, 101),
+    Case("ViT-B, float32 under autocast", steps.vit_training, 11),
+    Case("Whisper-small", steps.whisper_training, 9),
+    Case("DiT-XL", steps.dit_training, 11),
+    Case("GPT-2", steps.gpt2_training, 7),
+    Case(
+        "two compiled relu² blocks under autocast", steps.squared_relu_training, 21, compiled=True
+    ),
+)
+
+_deep = partial(Case, extra_contenders=("with recompute", "Liger"))
+DEEP_LLAMA = (
+    _deep("16 layers, training", partial(steps.llama_training, layers=16), 5),
+    _deep("16 layers, one-token forward", partial(steps.llama_one_token, layers=16), 25),
+)
+
+
+def _host_bound(tokens: int, around: range, hidden: int, intermediate: int) -> list[Case]:
+    # A long run soon meets each of our buckets of 32 counts. Here, untimed steps do.
+    warm = [count for count in around if not count % 32]
+    others = tuple(count for count in around if count % 32)
+    cases = []
+    for kind, make in (("SwiGLU", steps.gated_mlp), ("biased GELU", steps.gelu_mlp)):
+        name = f"{kind} MLP, {hidden} → {intermediate}"
+        build = partial(steps.single_mlp_training, make=make, sizes=(hidden, intermediate))
+        cases += [
+            Case(f"{name}, {tokens} tokens", partial(build, tokens=(tokens,)), 31, calls=20),
+            Case(
+                f"{name}, a new count from {others[0]} to {others[-1]}",
+                partial(build, tokens=others, warm_tokens=warm),
+                turns=11,
+                calls=3,
+                new_token_counts=True,
+            ),
+        ]
+    return cases
+
+
+HOST_BOUND = (
+    *_host_bound(64, range(17, 257), 256, 512),
+    *_host_bound(512, range(384, 641), 2048, 768),
+    *_host_bound(1024, range(896, 1153), 768, 3072),  # large enough for the fused GEMM
+)
+CASES = (*WORKLOADS, *DEEP_LLAMA, *HOST_BOUND)

@@ -1,0 +1,62 @@
+"""A case's step for each contender: copies of one model that share its weights."""
+
+import copy
+import functools
+import types
+import warnings
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import nn
+
+import fused_act as fa
+from benchmarks.models.cases import Case
+from benchmarks.models.steps import Scale
+
+
+class Contenders(NamedTuple):
+    steps: dict[str, Callable[[], Any]]
+    fused: int  # MLPs in "patched"
+
+
+def _patch(model: nn.Module) -> int:
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "fa.patch found nothing")  # the count says so
+        return len(fa.patch(model).patched)
+
+
+def _use_liger(llama: Any) -> None:
+    from liger_kernel.transformers.swiglu import LigerSwiGLUMLP
+
+    for layer in llama.model.layers:
+        layer.mlp.forward = types.MethodType(LigerSwiGLUMLP.forward, layer.mlp)
+
+
+_CHANGES: dict[str, Callable[[nn.Module], Any]] = {
+    "stock": lambda model: None,
+    "stock again": lambda model: None,
+    "patched": _patch,
+    "with recompute": functools.partial(fa.patch, recompute=True),
+    "Liger": _use_liger,
+}
+
+
+def copies(original: nn.Module, names: Sequence[str]) -> tuple[dict[str, Any], int]:
+    """Each contender's model, and the number of MLPs in "patched"."""
+    weights = {id(p): p for p in original.parameters()}
+    models = {name: copy.deepcopy(original, dict(weights)) for name in names}
+    outcomes = {name: _CHANGES[name](model) for name, model in models.items()}
+    return models, outcomes.get("patched", 0)
+
+
+def contenders(case: Case, names: Sequence[str], scale: Scale, device: str) -> Contenders:
+    with torch.device(device):  # initialising on the CPU would take longer than measuring
+        original, step, warm_up = case.build(scale)
+    models, fused = copies(original, names)
+    if case.compiled:
+        models = {n: torch.compile(m, fullgraph=True, dynamic=False) for n, m in models.items()}
+    for model in models.values():
+        warm_up(model)
+    steps = {name: functools.partial(step, model) for name, model in models.items()}
+    return Contenders(steps, fused)

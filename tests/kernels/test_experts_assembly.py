@@ -1,0 +1,97 @@
+"""Compiles the experts' kernels, which needs no GPU, and reads what the compilers made of them."""
+
+import re
+
+import pytest
+import torch
+
+import fused_act as fa
+from fused_act.backends import select
+from fused_act.ops.mlp import sorted_rows
+from tests.kernels import gemms
+from tests.support.plans import own_plans
+
+interpreter = pytest.importorskip("tests.kernels.interpreter", reason="needs Triton")
+GPUTarget = interpreter.GPUTarget
+
+
+def run(backend, tokens, sizes=(256, 128), trains=False, transposed=False, dtype=torch.bfloat16):
+    """A call of gpt-oss's form if it is ``transposed``, and else of Qwen's. Nothing is computed."""
+    (hidden, width), experts = sizes, 16
+
+    def leaf(*shape):
+        return torch.empty(shape, dtype=dtype, requires_grad=trains)
+
+    shapes = (experts, 2 * width, hidden), (experts, hidden, width)
+    weights = [leaf(e, k, n).mT if transposed else leaf(e, n, k) for e, n, k in shapes]
+    weights += [leaf(*shape[:2]) for shape in shapes if transposed]
+    routing = torch.zeros(tokens, 2, dtype=torch.int64), leaf(tokens, 2)
+    form = {"activation": "swiglu_oai", "layout": "interleaved"} if transposed else {}
+    with own_plans(), fa.backend(backend):
+        y = fa.moe(leaf(tokens, hidden), *routing, *weights, **{"activation": "swiglu", **form})
+        if trains:
+            y.backward(torch.empty_like(y))
+
+
+@pytest.fixture
+def compiled(monkeypatch):
+    def start(target):
+        # It would index with a routing that no kernel has written.
+        monkeypatch.setattr(sorted_rows, "_by_slot", lambda *each: each[3].to(each[-1]))
+        return interpreter.compile_only(monkeypatch, target)
+
+    return start
+
+
+@pytest.mark.parametrize(
+    ("target", "shared_kibibytes", "transposed"),
+    [
+        (GPUTarget("cuda", 89, 32), 99, False),
+        (GPUTarget("cuda", 100, 32), 227, True),
+        (GPUTarget("hip", "gfx942", 64), 64, False),
+    ],
+    ids=["sm_89", "sm_100", "gfx942"],
+)
+def test_tritons_kernels_fit_and_use_tensor_cores(target, shared_kibibytes, transposed, compiled):
+    kernels = compiled(target)
+    run("triton", 4, transposed=transposed)
+    run("triton", 300, trains=True, transposed=transposed)
+    assert max(kernel.metadata.shared for kernel in kernels) <= 1024 * shared_kibibytes
+    products = [k for k in kernels if re.search("few_tokens|grouped|weight_gradient", k.name)]
+    assert len(products) == 8
+    for kernel in products:
+        assert re.search("mma|mfma", kernel.asm.get("ptx") or kernel.asm["amdgcn"])
+        assert target.backend == "hip" or "cp.async.cg" in kernel.asm["ptx"]
+
+
+def test_a_pair_of_integers_is_not_computed_in_64_bits(compiled):
+    """Triton 3.6 does so for the backward's masks at an odd width, and spoils its sums."""
+    kernels = compiled(GPUTarget("cuda", 90, 32))
+    tensors = [torch.empty(s, dtype=torch.bfloat16) for s in ((10, 9), (10, 2), (2, 130, 9))]
+    x, weights, w_in, bias = (t.requires_grad_() for t in (*tensors, tensors[2][..., 0].clone()))
+    w_out, ids = torch.empty(2, 17, 65, dtype=x.dtype, requires_grad=True), weights.long()
+    with own_plans(), fa.backend("triton"):
+        fa.moe(x, ids, weights, w_in, w_out, bias, activation="swiglu").sum().backward()
+    (backward,) = (k for k in kernels if k.name == "fused_act_swiglu_backward_grouped")
+    assert not re.search(r"mul\.wide\.u32.*2147483648", backward.asm["ptx"])
+
+
+@pytest.mark.parametrize(
+    ("transposed", "dtype"), [(False, gemms.BF16), (True, gemms.BF16), (False, gemms.FP16)], ids=str
+)
+def test_hoppers_kernels_gather_and_keep_their_registers(
+    transposed, dtype, compiled, monkeypatch, tmp_path
+):
+    compiled(None)
+    monkeypatch.setattr(select, "why_unavailable", lambda name, device: None)
+    gemms.pretend_hopper(monkeypatch)
+    found = gemms.disassemble_launches(monkeypatch, tmp_path)
+    run("cute", 300, trains=True, transposed=transposed, dtype=dtype)
+    # The first GEMM, the last, the activation's backward, and w_out's, x's and w_in's gradients.
+    assert ["LDGSTS" in sass for sass in found] == [True, False, True, True, False, True]
+    for i, sass in enumerate(found):
+        assert "UTMALDG" in sass
+        assert "UTMASTG" in sass
+        assert sass.count("WARPGROUP.DEPBAR") == 2  # more would mean serialised wgmma
+        # Only the activation's backward may spill, and most where it also sums gpt-oss's biases.
+        assert sass.count("STL") <= ((40 if transposed else 12) if i == 2 else 0)

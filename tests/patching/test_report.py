@@ -1,0 +1,221 @@
+"""fa.patch's report says what will run, and names each MLP that it leaves alone."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+import fused_act as fa
+from tests.patching.blocks import HIDDEN, Block, frozen_calls, fused_calls, llama, with_between
+
+
+class Packed(torch.Tensor):
+    """As torchao's weights are, a subclass that knows F.linear."""
+
+    @classmethod
+    def __torch_function__(cls, function, types, args=(), kwargs=None):
+        with torch._C.DisableTorchFunctionSubclass():
+            return function(*args, **(kwargs or {}))
+
+
+@pytest.fixture
+def families():
+    pytest.importorskip("transformers", reason="needs transformers")
+    return pytest.importorskip("tests.patching.families")
+
+
+def row(report):
+    return str(report).splitlines()[1].split(" 1  ")[1]
+
+
+@pytest.mark.parametrize("name", ["gate", "down"])
+def test_a_quantised_weight(name):
+    block = Block(llama)
+    layer = getattr(block, name)
+    layer._parameters["weight"] = layer.weight.detach().as_subclass(Packed)
+    assert row(fa.patch(block)) == f"swiglu, alone ({name}'s weight is a Packed)"
+    assert fused_calls(block, torch.ones(3, HIDDEN)) == ["swiglu"]
+
+
+def test_a_hook_is_named():
+    block = Block(llama)
+    block.down.register_forward_hook(lambda *_: None)
+    assert row(fa.patch(block)) == "swiglu, with the first projection (down has a hook)"
+    with block.act.register_forward_hook(lambda *_: None), pytest.warns(match="nothing to fuse"):
+        assert "its activation has a hook" in fa.patch(block).skipped[""]
+    assert fused_calls(block, torch.ones(3, HIDDEN)) == ["linear_act"]
+
+
+def test_an_optional_argument_is_named():
+    class Masked(Block):
+        def forward(self, x, mask=None):
+            return llama(self, x if mask is None else x * mask)
+
+    assert row(fa.patch(Masked(llama))).endswith("(only in calls that pass nothing but x)")
+
+
+def test_recompute_without_effect():
+    block = Block(with_between, between=nn.Dropout(0.5))
+    with pytest.warns(UserWarning, match="recompute=True has no effect on this model"):
+        fa.patch(block, recompute=True)
+    lines = str(fa.patch(nn.ModuleList([block, Block(llama)]), recompute=True)).splitlines()
+    assert ["recompute=True has no effect" in line for line in lines[1:]] == [True, False]
+
+
+def test_training_is_described_too():
+    def body(m, x):
+        h = m.act(m.gate(x))
+        return m.down(F.dropout(h) if m.training else h)
+
+    with pytest.warns(UserWarning, match="recompute=True has no effect"):
+        report = fa.patch(Block(body).eval(), recompute=True)
+    assert "both projections; in training, silu, with the first projection" in row(report)
+
+
+@pytest.mark.parametrize(
+    ("module", "reason"),
+    [
+        (Block(lambda m, x: m.down(F.glu(m.packed(x)))), "glu is not fused"),
+        (Block(lambda m, x: m.down(m.gate(x).relu_())), "relu_ is not fused"),
+        (Block(lambda m, x: m.down(F.silu(m.gate(x).float()).half())), "in float32"),
+        (Block(lambda m, x: m.down(fa.swiglu(m.packed(x)))), "fa.mlp would fuse"),
+        (Block(llama, act=fa.nn.SiLU()), "act is an op of fused_act"),
+        (nn.Sequential(nn.Conv2d(4, 8, 1), nn.GELU(), nn.Conv2d(8, 4, 1)), "convolutions"),
+    ],
+)
+def test_a_reason_names_its_cause(module, reason):
+    with pytest.warns(UserWarning, match="nothing to fuse"):
+        assert reason in fa.patch(module).skipped[""]
+
+
+def test_patching_again_drops_what_no_longer_holds():
+    block = Block(llama)
+    fa.patch(block)
+    block.act = nn.Softmax(-1)
+    with pytest.warns(UserWarning, match="nothing to fuse"):
+        fa.patch(block)
+    block.act = nn.SiLU()
+    assert fused_calls(block, torch.ones(3, HIDDEN)) == []
+
+
+@pytest.mark.filterwarnings("ignore:fa.patch found nothing")
+@pytest.mark.parametrize("implementation", ["eager", "grouped_mm", "batched_mm"])
+@pytest.mark.parametrize("family", ["mixtral", "gpt_oss", "nemotron_h"])
+def test_experts_are_listed_as_patched_only_if_our_op_runs(family, implementation, families):
+    model = families.tiny_model(family)
+    model.set_experts_implementation(implementation)
+    report = fa.patch(model)
+    name, experts = next(pair for pair in model.named_modules() if pair[0].endswith(".experts"))
+    with frozen_calls(experts) as calls:
+        weight = next(experts.parameters())
+        width = weight.shape[1 if family == "gpt_oss" else 2]
+        experts(torch.randn(4, width), torch.tensor([[0, 1]] * 4), torch.ones(4, 2))
+    assert (name in report.patched, name in report.skipped) == (bool(calls.ours), not calls.ours)
+
+
+@pytest.mark.filterwarnings("ignore:fa.patch found nothing")
+@pytest.mark.parametrize(
+    ("family", "weight", "advice"),
+    [
+        ("whisper", ".fc1.weight", "give its MLP a module of its own"),
+        ("opt", ".fc1.weight", "give its MLP a module of its own"),
+        ("bloom", ".dense_h_to_4h.weight", "gelu_impl is not a known activation"),
+        ("jetmoe", ".input_linear.weight", "call fa.mlp"),
+        ("llama4_text", ".gate_up_proj", "call fa.mlp"),
+    ],
+)
+def test_every_mlp_that_is_left_alone_is_named(family, weight, advice, families):
+    model = families.tiny_model(family)
+    owners = [n.removesuffix(weight) for n, _ in model.named_parameters() if n.endswith(weight)]
+    report = fa.patch(model)
+    assert owners
+    assert all(advice in report.skipped[name] for name in owners)
+
+
+def test_pytorchs_own_transformer_layer_is_named():
+    with pytest.warns(UserWarning, match="nothing to fuse"):
+        report = fa.patch(nn.TransformerEncoderLayer(8, 2, 16))
+    assert "give its MLP a module of its own" in report.skipped[""]
+
+
+COMPILER = 'torch.compile(model, backend="fused_act")'
+
+
+def advised(model):
+    """The names in the rows that recommend the compiler."""
+    return [line.split()[0] for line in str(fa.patch(model)).splitlines() if COMPILER in line]
+
+
+@pytest.mark.filterwarnings("ignore:fa.patch found nothing")
+@pytest.mark.parametrize(
+    ("family", "rows"),
+    [
+        *((family, ["model.decoder.layers.*"]) for family in ("whisper", "bart", "opt")),
+        ("bert", ["bert.encoder.layer.*.intermediate"]),
+        *((family, []) for family in ("gpt2", "llama", "bloom", "jetmoe", "llama4_text")),
+    ],
+)
+def test_the_compiler_is_recommended_for_a_family(family, rows, families):
+    assert advised(families.tiny_model(family)) == rows
+
+
+@pytest.mark.parametrize("activation", ["gelu-approximate", "swiglu"])
+def test_the_compiler_is_recommended_for_diffusers(activation):
+    attention = pytest.importorskip("diffusers.models.attention", reason="needs diffusers")
+    assert advised(attention.FeedForward(8, activation_fn=activation)) == ["net.0"]
+
+
+class Bare(nn.Module):
+    def __init__(self, activation):
+        super().__init__()
+        self.first, self.last = nn.Parameter(torch.ones(8, 16)), nn.Parameter(torch.ones(16, 8))
+        self.activation = activation
+
+    def forward(self, x):
+        return self.activation(x @ self.first) @ self.last
+
+
+class Opaque(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        return F.silu(x)
+
+
+def branching(m, x):
+    return llama(m, x) if x.sum() > 0 else x
+
+
+def quantised(module):
+    for layer in module.modules():
+        for name, weight in layer.named_parameters(recurse=False):
+            layer._parameters[name] = weight.detach().as_subclass(Packed)
+    return module
+
+
+@pytest.mark.filterwarnings("ignore:fa.patch found nothing")
+@pytest.mark.parametrize(
+    ("make", "helps"),
+    [
+        (lambda: nn.TransformerEncoderLayer(8, 2, 16), True),
+        (lambda: Bare(F.gelu), True),
+        (lambda: Block(branching), True),
+        (lambda: Bare(nn.Identity()), False),
+        (lambda: Bare(lambda h: Opaque.apply(F.relu(h))), False),
+        (lambda: quantised(Bare(F.gelu)), False),
+        (lambda: quantised(Block(branching)), False),
+        (lambda: Block(branching, act=nn.Softmax(-1)), False),
+        (lambda: Block(lambda m, x: m.down(Opaque.apply(m.act(m.gate(x))))), False),
+        (lambda: nn.Sequential(nn.Conv2d(4, 8, 1), nn.GELU(), nn.Conv2d(8, 4, 1)), False),
+        (lambda: nn.Sequential(nn.Sequential(nn.Linear(4, 8), nn.GELU()), nn.Linear(8, 4)), True),
+        (lambda: nn.Sequential(nn.Sequential(nn.Linear(4, 8), nn.GELU()), nn.LayerNorm(8)), False),
+    ],
+)
+def test_the_compiler_is_recommended_only_where_it_helps(make, helps):
+    assert bool(advised(make())) == helps
+
+
+def test_recompute_has_no_effect_where_a_bias_broadcasts():
+    model = nn.Sequential(nn.Linear(4, 8), nn.GELU(), nn.Linear(8, 4))
+    model[0].bias = nn.Parameter(torch.ones(1))
+    with pytest.warns(UserWarning, match="recompute=True has no effect"):
+        assert "alone" in repr(fa.patch(model, recompute=True))
