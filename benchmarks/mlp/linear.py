@@ -22,6 +22,7 @@ from benchmarks.mlp.training import (
     quack_options,
     random_weight,
 )
+from fused_act.ops.mlp.passes import BACKWARD
 
 _DECODE_TOKENS = (1, 16, 64)
 # As (hidden, intermediate). The choice of kernel was not fitted to the last four.
@@ -94,18 +95,18 @@ def _auto_over_unfused(shape: Shape) -> dict[str, float]:
     x = randn(shape.tokens, shape.hidden)
     saved = [randn(shape.tokens, shape.intermediate) for _ in range(2)]
     ops = torch.ops.fused_act
+    wanted = {"activation": "swiglu", "backend": "auto", "wanted": "grad_pre,value"}
 
     def steps(packed: Tensor) -> dict[Any, Step]:
         gate, up = packed.chunk(2)
         w_out = gate.view(shape.hidden, shape.intermediate)
+        given = {"grad_y": x, "w_out": w_out, "pre_in": saved[0], "pre_up": saved[1]}
         return {
             ("gate and up", True): _ours(x, (gate, up)),
             ("gate and up", False): lambda: fa.swiglu(x @ gate.T, x @ up.T),
             ("packed weight", True): _ours(x, packed),
             ("packed weight", False): lambda: fa.swiglu(x @ packed.T),
-            ("backward", True): lambda: ops._mlp_backward(
-                x, w_out, *saved, activation="swiglu", return_value=True
-            ),
+            ("backward", True): lambda: BACKWARD.invoke(given, wanted),
             ("backward", False): lambda: ops._swiglu_backward(x @ w_out, *saved, return_value=True),
         }
 

@@ -6,13 +6,10 @@ from collections.abc import Callable, Sequence
 from typing import Literal, NamedTuple
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, bfloat16, nn
 
 import fused_act as fa
-from benchmarks.models.steps import gated_mlp
-
-_PROJECTIONS = ["gate_proj", "up_proj", "down_proj"]
+from benchmarks.models.steps import PROJECTIONS, add_lora, gated_mlp
 
 
 class Row(NamedTuple):
@@ -46,13 +43,6 @@ ROWS = (
 )
 
 
-class OpaqueLinear(nn.Linear):
-    """Like a quantised layer it must be called as it is, but it costs only its GEMM."""
-
-    def forward(self, x: Tensor) -> Tensor:
-        return F.linear(x, self.weight)
-
-
 class Workload:
     """The base weights and the inputs that all rows of a shape share."""
 
@@ -66,21 +56,9 @@ class Workload:
             self.grad = torch.randn_like(self.x)
 
     def model(self, row: Row) -> nn.Module:
-        import peft  # takes seconds
-
         mlp = copy.deepcopy(self.base, {id(p): p for p in self.base.parameters()})
-        for name in _PROJECTIONS * row.opaque_bases:
-            mlp.get_submodule(name).__class__ = OpaqueLinear
-        # By default B starts at zero, and a GEMM of zeros draws less power.
-        config = peft.LoraConfig(
-            r=row.rank,
-            lora_alpha=2 * row.rank,
-            lora_dropout=row.dropout,
-            target_modules=_PROJECTIONS,
-            init_lora_weights=False,
-        )
         torch.manual_seed(0)  # so that rows of one rank have the same adapters
-        peft.get_peft_model(mlp, config)  # in place, with float32 adapters
+        add_lora(mlp, row.rank, row.dropout, row.opaque_bases)
         if row.patched:
             fa.patch(mlp, recompute=row.recompute)
         return torch.compile(mlp, fullgraph=True, dynamic=False) if row.compiled else mlp
@@ -107,7 +85,7 @@ class Workload:
 
     def bare(self) -> Callable[[], list[Tensor]]:
         """The four frozen GEMMs, with gate and up in one weight and nothing between them."""
-        gate, up, w_out = (self.base.get_parameter(f"{name}.weight") for name in _PROJECTIONS)
+        gate, up, w_out = (self.base.get_parameter(f"{name}.weight") for name in PROJECTIONS)
         x, w_in = self.x.detach(), torch.cat([gate, up])
         value, gradient = (x.new_empty(len(x), len(w)).normal_() for w in (gate, w_in))
         pairs = [(x, w_in.T), (value, w_out.T), (self.grad, w_out), (gradient, w_in)]

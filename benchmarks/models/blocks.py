@@ -106,3 +106,10 @@ class Dit(nn.ModuleList):
         for block in self:
             x = block(x, condition)
         return x
+
+
+class OpaqueLinear(nn.Linear):
+    """Like a quantised layer it must be called as it is, but it costs only its GEMM."""
+
+    def forward(self, x: Tensor) -> Tensor:
+        return F.linear(x, self.weight)

@@ -1,8 +1,9 @@
 """The rows of the part `models`."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import partial
+from typing import Any
 
 from torch import float32
 
@@ -57,14 +58,31 @@ DEEP_LLAMA = (
 )
 
 
-def _host_bound(tokens: int, around: range, hidden: int, intermediate: int) -> list[Case]:
+_PLAIN = {"SwiGLU MLP": {"make": steps.gated_mlp}, "biased GELU MLP": {"make": steps.gelu_mlp}}
+_LORA = {
+    "SwiGLU MLP with LoRA": {"make": steps.gated_mlp, "adapt": steps.add_lora},
+    "SwiGLU MLP with LoRA over opaque bases": {
+        "make": steps.gated_mlp,
+        "adapt": partial(steps.add_lora, opaque_bases=True),
+    },
+}
+_EXPERTS = {"Qwen3-30B's expert block": {"make": steps.qwen3_expert_block}}
+
+
+def _host_bound(
+    kinds: Mapping[str, Mapping[str, Any]],
+    tokens: int,
+    around: range,
+    hidden: int,
+    intermediate: int,
+) -> list[Case]:
     # A long run soon meets each of our buckets of 32 counts. Here, untimed steps do.
     warm = [count for count in around if not count % 32]
     others = tuple(count for count in around if count % 32)
     cases = []
-    for kind, make in (("SwiGLU", steps.gated_mlp), ("biased GELU", steps.gelu_mlp)):
-        name = f"{kind} MLP, {hidden} → {intermediate}"
-        build = partial(steps.single_mlp_training, make=make, sizes=(hidden, intermediate))
+    for kind, options in kinds.items():
+        name = f"{kind}, {hidden} → {intermediate}"
+        build = partial(steps.single_mlp_training, sizes=(hidden, intermediate), **options)
         cases += [
             Case(f"{name}, {tokens} tokens", partial(build, tokens=(tokens,)), 31, calls=20),
             Case(
@@ -79,8 +97,11 @@ def _host_bound(tokens: int, around: range, hidden: int, intermediate: int) -> l
 
 
 HOST_BOUND = (
-    *_host_bound(64, range(17, 257), 256, 512),
-    *_host_bound(512, range(384, 641), 2048, 768),
-    *_host_bound(1024, range(896, 1153), 768, 3072),  # large enough for the fused GEMM
+    *_host_bound(_PLAIN, 64, range(17, 257), 256, 512),
+    *_host_bound(_PLAIN, 512, range(384, 641), 2048, 768),
+    *_host_bound(_PLAIN, 1024, range(896, 1153), 768, 3072),  # large enough for the fused GEMM
+    *_host_bound(_LORA, 256, range(64, 385), 576, 1536),
+    *_host_bound(_EXPERTS, 256, range(160, 353), 2048, 768),
+    *_host_bound(_EXPERTS, 1024, range(896, 1153), 2048, 768),
 )
 CASES = (*WORKLOADS, *DEEP_LLAMA, *HOST_BOUND)

@@ -1,5 +1,6 @@
 """Stock models with random weights, each with its inputs and its step, on the default device."""
 
+import contextlib
 import enum
 import functools
 import random
@@ -18,11 +19,13 @@ from benchmarks.models.blocks import (
     GroupedExperts,
     Mlp,
     NormedGatedMlp,
+    OpaqueLinear,
     SquaredReluBlock,
 )
 
 T = TypeVar("T")
 _VOCABULARY = 32000
+PROJECTIONS = ["gate_proj", "up_proj", "down_proj"]
 
 
 class Scale(enum.Enum):
@@ -300,6 +303,39 @@ def gelu_mlp(hidden: int, intermediate: int) -> nn.Module:
     return Mlp(hidden, intermediate, nn.GELU())
 
 
+def qwen3_expert_block(hidden: int, intermediate: int) -> nn.Module:
+    """With its router. It takes tokens in one dimension."""
+    from transformers.models.qwen3_moe.modeling_qwen3_moe import Qwen3MoeSparseMoeBlock
+
+    config = transformers.Qwen3MoeConfig(
+        hidden_size=hidden,
+        moe_intermediate_size=intermediate,
+        norm_topk_prob=True,
+        experts_implementation="grouped_mm",
+    )
+    block = Qwen3MoeSparseMoeBlock(config)
+    for parameter in block.parameters():
+        nn.init.normal_(parameter, std=config.initializer_range)
+    return nn.Sequential(nn.Unflatten(0, (1, -1)), block, nn.Flatten(0, 1))
+
+
+def add_lora(mlp: Any, rank: int = 16, dropout: float = 0.0, opaque_bases: bool = False) -> None:
+    """Freezes a Llama's MLP, and gives it PEFT's float32 adapters."""
+    import peft  # takes seconds
+
+    for name in PROJECTIONS * opaque_bases:
+        mlp.get_submodule(name).__class__ = OpaqueLinear
+    # By default B starts at zero, and a GEMM of zeros draws less power.
+    config = peft.LoraConfig(
+        r=rank,
+        lora_alpha=2 * rank,
+        lora_dropout=dropout,
+        target_modules=PROJECTIONS,
+        init_lora_weights=False,
+    )
+    peft.get_peft_model(mlp, config)
+
+
 def repeated_mlp_training(scale: Scale) -> Setup:
     tokens, hidden, intermediate = scale.pick((512, 2048, 8192), (4, 32, 64))
     chunks = torch.randn(16, tokens, hidden).unbind()
@@ -342,17 +378,23 @@ def single_mlp_training(
     sizes: tuple[int, int],
     tokens: Sequence[int],
     warm_tokens: Sequence[int] = (),
+    adapt: Callable[[nn.Module], None] | None = None,
 ) -> Setup:
-    """It has no loss, whose cost on the host would dilute the MLP's."""
+    """It has no loss, whose cost on the host would dilute the MLP's. Adapters bring autocast."""
     hidden, intermediate = scale.pick(sizes, (32, 16))
     model, draw = make(hidden, intermediate).bfloat16(), token_counts(tokens)
     inputs, grad = torch.randn(2, max((*tokens, *warm_tokens)), hidden, dtype=bfloat16)
-    parameters = list(model.parameters())
+    region: Callable[[], Any] = contextlib.nullcontext
+    if adapt:
+        adapt(model)
+        region = functools.partial(torch.autocast, inputs.device.type, bfloat16)
+    parameters = [p for p in model.parameters() if p.requires_grad]
 
     def step(mlp: nn.Module, count: int = 0) -> list[Tensor]:
         count = count or draw()
         x = _leaf(inputs[:count])
-        y = mlp(x)
+        with region():
+            y = mlp(x)
         return [y, *torch.autograd.grad(y, [x, *parameters], grad[:count])]
 
     return Setup(model, step, lambda mlp: [step(mlp, count) for count in warm_tokens])

@@ -28,9 +28,10 @@ def bucket_of(tokens: int) -> int:
     """The first count of the bucket, which is ``Growing`` if there are others. It is then odd, so
     no kernel takes the count for a multiple of anything.
     """
+    below = max((limit for limit, _ in BUCKET_WIDTHS if limit < tokens), default=0)
     width = next(width for limit, width in BUCKET_WIDTHS if tokens <= limit)
     last = tokens + -tokens % width
-    return tokens if width == 1 else Growing.of(last - width + 1, last)
+    return tokens if width == 1 else Growing.of(max(below, last - width) + 1, last)
 
 
 class ByToken(NamedTuple):

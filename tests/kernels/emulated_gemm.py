@@ -12,7 +12,7 @@ import tvm_ffi
 from fused_act.backends import aten, cute, devices, select
 from fused_act.backends.cute import ffi
 from fused_act.backends.cute.gemm import declaration, tiles
-from fused_act.backends.launches import Growing, NativeLaunch, Recipe, Step
+from fused_act.backends.launches import NativeLaunch, Recipe, Step
 from fused_act.backends.problems import GemmProblem
 
 _functions = []  # The registry holds their handles.
@@ -61,8 +61,12 @@ def _prepare(problem):
 
     scalars = problem.pointwise.scalars
     _functions.append(function := tvm_ffi.convert(run))
-    native = NativeLaunch(ffi.kernel_of(function.__chandle__(), scalars), [Growing(m)])
-    return Recipe([Step(lambda at, _: run(at, [m], scalars, None), places, (), lambda: native)])
+    native = NativeLaunch(ffi.kernel_of(function.__chandle__(), scalars), [m])
+
+    def resized(resize):
+        return lambda at, _: run(at, [resize(m)], scalars, None)
+
+    return Recipe([Step(resized(int), places, (), lambda: native, resized)])
 
 
 def install(monkeypatch):

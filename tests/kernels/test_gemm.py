@@ -7,7 +7,7 @@ import torch
 
 import fused_act as fa
 from fused_act.backends.cute.gemm import tiles
-from tests.mlp.dense.mlps import FORMS, GELU, SWIGLU, Network, check_every_element, step
+from tests.mlp.dense.mlps import FORMS, GELU, SWIGLU, Network, check_every_element, last_half, step
 from tests.support.environment import skip_without_memory
 from tests.support.oracle import Case
 from tests.support.plans import own_plans
@@ -83,8 +83,8 @@ def test_outputs_of_more_than_two_billion_elements(cute_runs, device):
     def run(x):
         options = {"activation": "swiglu", "backend": "cute"}
         saved, value = torch.ops.fused_act._linear_act_for_backward(x, w, **options)
-        backward = torch.ops.fused_act._mlp_backward
-        return saved, value, *backward(x, w_out[:64], saved, return_value=True, **options)
+        given = {"grad_y": x, "w_out": w_out[:64], "pre_in": saved}
+        return saved, value, *last_half(given, **options)
 
     torch.testing.assert_close([t[ends] for t in run(x)], run(x[ends]), rtol=0, atol=0)
     torch.cuda.empty_cache()

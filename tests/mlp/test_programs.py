@@ -8,6 +8,8 @@ import torch
 
 import fused_act as fa
 from fused_act.backends import registry
+from fused_act.backends.launches import largest
+from fused_act.backends.program import bucket_of
 from fused_act.ops.mlp import programs
 from fused_act.ops.mlp.passes import MlpOp
 from tests.mlp.forms import having, over, over_in_16_bits
@@ -37,12 +39,20 @@ def check_one_bucket(twins, observe, monkeypatch):
         run_by_python = count_calls(monkeypatch, MlpOp, "run")
         results += [seeded(observe, twins.ours, x) for x in inputs[1:]]
     assert not written
-    assert not (run_by_python and registry.load().module and inputs[0].itemsize == 2)
+    if registry.load().module and not twins.form.has("learnable"):
+        assert not run_by_python
     # Whichever count comes first, and whoever runs the program.
     with python_alone():
         assert_near([seeded(observe, twins.ours, x) for x in inputs[::-1]], results[::-1], 0)
     for x in inputs:
         assert_alike(twins, observe, x=x)
+
+
+def test_a_bucket_starts_and_ends_with_counts_of_its_own():
+    for tokens in range(3000):
+        first = bucket_of(tokens)
+        assert first <= tokens <= largest(first)
+        assert bucket_of(int(first)) == bucket_of(largest(first)) == first
 
 
 each_mode = pytest.mark.parametrize("observe", [infer, step], ids=["inference", "training"])

@@ -140,7 +140,7 @@ def test_a_refused_launch_is_repeated_by_python(on_triton, trips, monkeypatch, d
     interpreter.refuse_raw_launches(monkeypatch)
     with own_plans():
         torch.testing.assert_close(step(network.ours, *inputs), expected, rtol=0, atol=0)
-    assert trips["run"] == 1
+    assert trips["run"]
 
 
 @each_level

@@ -85,7 +85,9 @@ class _Recorded(pytorch.SingleLevelFunction):
         if torch.is_grad_enabled() and ctx.pre is not None:
             tensors["pre"] = ctx.pre
         # A second derivative needs a history, and Dynamo cannot trace the attribute.
-        may_cut = not (torch.is_grad_enabled() or is_dynamo_compiling() or ctx.has_hooks)
+        may_cut = not (torch.is_grad_enabled() or is_dynamo_compiling())
+        # AOTAutograd hooks every node, only to label what it traces.
+        may_cut = may_cut and (not ctx.has_hooks or pytorch.is_proxy_tracing())
         found = _shortcuts_with(incoming) if may_cut else {}
         shortcuts = node.shortcuts if may_cut and needed[0] else ()
         wanted = [name for name, need in zip(node.gradients, needed) if need and name not in found]

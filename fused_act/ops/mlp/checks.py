@@ -141,7 +141,7 @@ class _Checker:
             raise ValueError(f"{self.name}: a tensor is missing, or has too few dimensions.")
         leading = tokens.shape[:-1] if tokens is not None else tensors["grad_pre"].shape[:-2]
         firsts = 1 + (first_of("w_up", "base_up", "pre_up") is not None)
-        firsts = firsts if packed is None else packed.shape[-2]
+        firsts = firsts if packed is None else int(packed.shape[-2])
         if "w_in" in tensors:
             width = tensors["w_in"].shape[-2]
         else:

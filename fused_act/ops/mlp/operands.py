@@ -103,9 +103,13 @@ OPERANDS = ("x", "routing", "scale", *(f"{part}_{p}" for p in PLACES for part in
 #   pre_in, pre_up     the pre-activations. For experts, they have a row for each slot, sorted.
 #   value, rank_out    the activation, and its value @ a.T
 INTERMEDIATES = ("rank_in", "pre_in", "pre_up", "value", "rank_out")
-# The gradients from which a backward starts. ``grad_pre`` is (..., first projections, width), and
-# ``pre`` has no numbers: it stands in autograd's graph for all pre-activations at once.
-INCOMING = ("grad_y", "grad_value", "grad_rank_out", "grad_pre", "pre")
+# A backward starts from the results' gradients, or from ``grad_pre``: (..., first projections,
+# width). ``pre`` has no numbers, and stands in autograd's graph for all pre-activations. Those two
+# come last, since the registry reads the tokens' dimensions from the first tensor that has any.
+BACKWARD_INPUTS = (
+    *("grad_y", "grad_value", "grad_rank_out", *OPERANDS, *INTERMEDIATES),
+    *("grad_pre", "pre"),
+)
 
 
 def projection_in(tensors: Mapping[str, T], place: str, scales: Sequence[float]) -> Projection[T]:

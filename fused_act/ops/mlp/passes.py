@@ -16,7 +16,7 @@ from fused_act.ops.mlp import composite, programs
 from fused_act.ops.mlp.call import MlpCall
 from fused_act.ops.mlp.checks import checked_call
 from fused_act.ops.mlp.operands import (
-    INCOMING,
+    BACKWARD_INPUTS,
     INTERMEDIATES,
     OPERANDS,
     learnable_name,
@@ -108,9 +108,9 @@ class MlpOp(LibraryOp[MlpCall[Tensor]]):
             call = checked_call(
                 named, wanted, options, self.presorted(options), self.name if is_pass else None
             )
+        known = *named, *BACKWARD_INPUTS, *["y"] * ("w_out" in named)
         for name in wanted if is_pass else ():
-            is_known = source_of(name) in (*named, *OPERANDS, *INTERMEDIATES, "pre", "y")
-            if not is_known or name in named:
+            if name in named or source_of(name) not in known:
                 raise ValueError(f"{self.name}: it cannot compute {name!r} from these tensors.")
         return call
 
@@ -229,6 +229,5 @@ FORWARD = MlpOp(
     f"_mlp_forward_pass({optional_tensors(_TENSORS)}, {ANY_FORM}, str wanted) -> Tensor[]"
 )
 BACKWARD = MlpOp(
-    f"_mlp_backward_pass({optional_tensors((*INCOMING, *_TENSORS))}, {ANY_FORM}, str wanted) "
-    "-> Tensor[]"
+    f"_mlp_backward_pass({optional_tensors(BACKWARD_INPUTS)}, {ANY_FORM}, str wanted) -> Tensor[]"
 )

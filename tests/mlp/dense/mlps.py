@@ -9,6 +9,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 import fused_act as fa
 from fused_act.backends.problems import split
 from fused_act.ops.encoding import encode
+from fused_act.ops.mlp.passes import BACKWARD
+from fused_act.ops.plans import settle
 from tests.support.oracle import Case, assert_accurate, packed, random
 
 FORMS = ["pair", "gate_up", "up_gate", "interleaved"]
@@ -116,6 +118,13 @@ def step(function, tensors, grad, frozen=()):
     return {"value": value.detach(), **dict(zip(leaves, gradients))}
 
 
+def last_half(tensors, others=("value",), **options):
+    """The backward's first pass: each pre-activation's gradient, and then the other outputs."""
+    wanted = ",".join(["grad_pre", *others])
+    gradients, *rest = BACKWARD.invoke(tensors, settle(options | {"wanted": wanted}))
+    return [*gradients.unbind(-2), *rest]
+
+
 def check_every_element(case, form, sizes, device, dtype=torch.bfloat16, arrange=None, bias=True):
     """Each fused GEMM, on small multiples of 1/8 that accumulate exactly in any order.
 
@@ -153,13 +162,9 @@ def check_every_element(case, form, sizes, device, dtype=torch.bfloat16, arrange
     assert_accurate(torch.ops.fused_act.linear_act(*layer, **options), exact_value)
 
     saves_output = case.name in ("relu", "sigmoid", "tanh")
-    gradients = torch.ops.fused_act._mlp_backward(
-        x,
-        arrange(w_out),
-        *([value] if saves_output else saved),
-        return_value=not saves_output,
-        **options,
-    )
+    kept = {"value": value} if saves_output else dict(zip(("pre_in", "pre_up"), saved))
+    given = {"grad_y": x, "w_out": arrange(w_out), **kept}
+    gradients = last_half(given, ["value"] * (not saves_output), **options)
     if not saves_output:
         assert_accurate(gradients.pop(), exact_value)
     gradients = split(gradients[0], form) if len(gradients) < case.arity else gradients

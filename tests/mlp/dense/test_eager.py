@@ -9,7 +9,6 @@ from fused_act.backends import registry
 from fused_act.ops.mlp import entry
 from tests.mlp.dense.mlps import GELU, Calls, Network, shifted, step
 from tests.support.oracle import Case
-from tests.support.plans import own_plans
 
 pytestmark = pytest.mark.dispatch
 
@@ -58,8 +57,8 @@ def test_a_strided_input_takes_the_same_way_once(kind, dispatched, monkeypatch, 
         return lambda operands: tries.append(operands) or make(*arguments)(operands)
 
     monkeypatch.setattr(entry, "_eager_function", counted)
-    with own_plans():
-        value = {"function": function, "layer": layer, "patched": stock}[kind](x)
+    monkeypatch.setattr(entry, "_functions", type(entry._functions)())
+    value = {"function": function, "layer": layer, "patched": stock}[kind](x)
     torch.testing.assert_close(value, expected)
     in_registry = kind == "patched" and registry.load().module  # which runs its whole forward
     assert (len(tries), dispatched) == (0 if in_registry else 1, [])

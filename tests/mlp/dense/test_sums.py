@@ -1,32 +1,37 @@
 """An MLP's backward sums the gradients of biases and parameters in its GEMM's epilogue."""
 
 import concurrent.futures
+import itertools
 
 import pytest
 import torch
 
 import fused_act as fa
-from tests.mlp.dense.mlps import FORMS, GELU, SWIGLU, Calls, Network, step
+from fused_act.ops.mlp import backward, epilogue
+from fused_act.ops.mlp.passes import BACKWARD
+from tests.mlp.dense.mlps import FORMS, GELU, SWIGLU, Calls, Network, last_half, step
 from tests.support import learnable
 from tests.support.oracle import Case, random
 
 pytestmark = pytest.mark.dispatch
-ops = torch.ops.fused_act
 KINDS = [*(Network(SWIGLU, form) for form in FORMS), Network(GELU), Network(Case("relu"))]
 
 
 @pytest.mark.awkward
 @pytest.mark.usefixtures("on_hoppers_gemm")
 @pytest.mark.parametrize("network", KINDS, ids=repr)
-def test_a_bias_needs_no_pass_of_its_own(network, device):
+def test_a_bias_needs_no_pass_of_its_own(network, device, monkeypatch):
+    calls_in_programs = []
+    for module in (epilogue, backward):
+        monkeypatch.setattr(module, "column_sums", lambda *each: calls_in_programs.append(each))
     for tokens in (150, 131):
         tensors = network.tensors(device, sizes=(tokens, 32, 200))
         del tensors["b_out"]
         grad = torch.randn_like(network.check(tensors)["value"])
         with Calls() as calls:
             step(network.ours, tensors, grad)
-        assert "_mlp_backward_sums" in calls.ours
         assert "sum" not in calls.names
+        assert not calls_in_programs
 
 
 @pytest.mark.awkward
@@ -40,16 +45,13 @@ def test_each_sum_is_its_own_tensors(layout, mask, shapes, device):
     )
     parameters = [random(shape, device, torch.float32, 1.0) for shape in shapes]
     options = {"activation": "fused_act_user.mixed(alpha, beta)", "layout": layout}
-    options |= {"return_value": True, "output_mask": list(map(bool, mask))}
-    op = ops._mlp_backward_sums_learnable
-    results = op(grad, w_out, saved, None, parameters, **options)
-    exact = op(
-        *(t.double() for t in (grad, w_out, saved)),
-        None,
-        [p.double() for p in parameters],
-        **options,
-    )
-    unfused = op(grad, w_out, saved, None, parameters, **options, backend="torch")
+    sums = itertools.compress(["grad_b_in", "grad_learnable0", "grad_learnable1"], mask)
+    others = ["value", *sums]
+    given = {"grad_y": grad, "w_out": w_out, "pre_in": saved}
+    given |= {f"learnable{i}": each for i, each in enumerate(parameters)}
+    results = last_half(given, others, **options)
+    exact = last_half({name: t.double() for name, t in given.items()}, others, **options)
+    unfused = last_half(given, others, **options, backend="torch")
     assert len(results) == 2 + sum(mask)
     for result, expected, plain in zip(results, exact, unfused, strict=True):
         assert (result.shape, result.dtype) == (plain.shape, plain.dtype)
@@ -65,7 +67,7 @@ def test_a_parameters_gradient_needs_no_matmul_of_its_own(device):
     value = fa.mlp(x, w_in, w_out, activation=learnable.swish.bind(alpha=alpha))
     with Calls() as calls:
         value.sum().backward()
-    assert calls.ours == ["_mlp_backward_sums_learnable"]
+    assert calls.ours == ["_mlp_backward_pass"]
     assert "mm" not in calls.names
 
 
@@ -94,22 +96,20 @@ def test_another_backward_in_between_changes_no_bit_of_a_sum(device):
         step(network.ours, tensors, 2 * grad)
 
     def interrupted(tensors):
-        value = network.ours(tensors)
-        value.grad_fn.register_hook(another_step)
-        return value
+        tensors["w_out"].register_hook(another_step)  # which runs between the two halves
+        return network.ours(tensors)
 
     torch.testing.assert_close(step(interrupted, tensors, grad), expected, rtol=0, atol=0)
 
 
-def test_the_new_ops_pass_opcheck_and_refuse_bad_input(device):
+def test_the_passes_with_sums_pass_opcheck(device):
     x, w = random((2, 3, 16), device), random((16, 24), device)
-    saved, sums = random((2, 3, 24), device), {"activation": "silu", "output_mask": [True]}
-    torch.library.opcheck(ops._mlp_backward_sums, (x, w, saved), sums)
-    torch.library.opcheck(ops._paired_matmul, (x, w, 2 * x, -w), {"activation": "linear"})
-    with pytest.raises(ValueError, match="an entry for the bias and for each parameter"):
-        ops._mlp_backward_sums(x, w, saved, activation="silu", output_mask=[True, True])
-    with pytest.raises(ValueError, match="w_up must be"):
-        ops._paired_matmul(x, w, x, w.T, activation="linear")
+    last = {"grad_y": x, "w_out": w, "pre_in": random((2, 3, 24), device)}
+    first = {"grad_pre": random((2, 3, 2, 16), device), "w_in": w, "w_up": -w}
+    for tensors, wanted in (last, "grad_pre,grad_b_in"), (first, "grad_x"):
+        arguments = *map(tensors.get, BACKWARD.fields), []
+        options = {"activation": "silu", "wanted": wanted}
+        torch.library.opcheck(BACKWARD.overloads[0], arguments, options)
 
 
 def test_a_penalty_that_is_differentiated_in_inference_mode(device):

@@ -13,7 +13,6 @@ from tests.mlp.dense.mlps import (
     FORMS,
     GELU,
     SWIGLU,
-    Calls,
     Network,
     check_every_element,
     saved_for_backward,
@@ -221,26 +220,26 @@ def test_the_identity_recomputes_too(device):
 
 
 @pytest.mark.parametrize(
-    ("frozen", "matmuls", "fused"),
+    ("frozen", "matmuls"),
     [
-        ((), 6, ["_linear_act_for_backward", "_mlp_backward"]),
-        (("x",), 4, ["_linear_act_for_backward", "_mlp_backward"]),
-        (("w", "w_up", "w_out"), 3, ["_linear_act_for_backward", "_mlp_backward"]),
-        (("x", "w_up", "w_out"), 2, ["_linear_act_for_backward", "_mlp_backward"]),
-        (("x", "w", "w_up"), 2, ["linear_act"]),
-        (("x", "w", "w_up", "w_out"), 0, ["mlp"]),
+        ((), 9),
+        (("x",), 7),
+        (("w", "w_up", "w_out"), 6),
+        (("x", "w_up", "w_out"), 5),
+        (("x", "w", "w_up"), 4),
+        (("x", "w", "w_up", "w_out"), 3),
     ],
     ids=str,
 )
-def test_frozen_tensors_cost_no_matmul(frozen, matmuls, fused, device):
+def test_frozen_tensors_cost_no_matmul(frozen, matmuls, device):
     network = Network()
     tensors = network.tensors(device, bias=False)
     network.check(tensors, frozen=frozen)
-    with Calls() as calls:
-        step(network.ours, tensors, torch.ones(M, K + 8, device=device), frozen)
-    paired = calls.names.count("_paired_matmul")
-    assert sum("mm" in name for name in calls.names) + 2 * paired == matmuls
-    assert [name for name in calls.names if "linear_act" in name or "mlp" in name] == fused
+    grad = torch.ones(M, K + 8, device=device)
+    with fa.backend("torch"), torch.profiler.profile() as profile:
+        step(network.ours, tensors, grad, frozen)
+    names = [event.name for event in profile.events()]
+    assert sum(map(names.count, ("aten::mm", "aten::addmm", "aten::addmm_"))) == matmuls
 
 
 @each_fusion_level

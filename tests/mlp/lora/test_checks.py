@@ -73,7 +73,7 @@ BAD_CALLS = [
     (lambda: raw(options={"lora_dtype": torch.int32}), TypeError, "lora_dtype must be"),
     (lambda: raw(keep_in=ones(3, 5).bool()), ValueError, r"keep_in must be \(3, 4\)"),
     (lambda: raw(keep_in=ones(3, 4)), TypeError, "keep_in must be torch.bool"),
-    (lambda: raw(b_out=ones(6)), ValueError, "b_out needs w_out"),
+    (lambda: raw(b_out=ones(6)), ValueError, "b_out and a routing need w_out"),
     (lambda: raw(w_in=None), ValueError, "give w_in, or the results"),
     (lambda: raw(base_in=ones(3, 6)), ValueError, "and no weights"),
     (lambda: raw(w_in=None, base_in=ones(2, 6)), ValueError, r"base_in must be \(3, 6\)"),
