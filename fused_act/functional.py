@@ -15,7 +15,7 @@ from fused_act.ops.mlp import entry
 from fused_act.ops.mlp.operands import Adapter, ExpertChoice, LoRA, Mlp, Projection
 from fused_act.ops.names import DEFAULT_LAYOUT, Activation, keywords, resolve_with_layout
 from fused_act.ops.pointwise.signature import Layout
-from fused_act.ops.quantize import ACT_QUANT, QuantizeOperands
+from fused_act.ops.quantize import ACT_QUANT
 
 _Weight = Tensor | Sequence[Tensor]
 _Bias = Tensor | Sequence[Tensor | None] | None
@@ -165,8 +165,8 @@ def act_quant(
     options = keywords(bound, layout)
     options.update(dtype=dtype, group_size=group_size)
     options.update(power_of_two=power_of_two, column_major_scales=column_major_scales)
-    operands = QuantizeOperands(x, up, bias, row_scale, scale)
-    result: tuple[Tensor, Tensor] = ACT_QUANT(operands, **options)
+    op = ACT_QUANT.overloads[1 if "learnable" in options else 0]
+    result: tuple[Tensor, Tensor] = op(x, up, bias, row_scale, scale, **options)
     return result
 
 

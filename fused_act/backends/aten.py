@@ -37,13 +37,18 @@ def evaluate_operands(problem: PointwiseProblem, operands: Tensors) -> list[torc
     return [result.expand(problem.shape) for result in _function(problem.math)(*operands, *scalars)]
 
 
-def evaluate(problem: PointwiseProblem, inputs: Tensors) -> list[torch.Tensor]:
-    """The problem's outputs at full size, before rounding."""
-    results, layout = iter(evaluate_operands(problem, problem.operands(inputs))), problem.layout
+def packed(problem: PointwiseProblem, results: Tensors) -> list[torch.Tensor]:
+    """Joins the gradients of a gate and an up that are one tensor."""
+    parts, layout = iter(results), problem.layout
     return [
-        pack(next(results), next(results), layout) if layout and role.packed else next(results)
+        pack(next(parts), next(parts), layout) if layout and role.packed else next(parts)
         for role in problem.output_roles
     ]
+
+
+def evaluate(problem: PointwiseProblem, inputs: Tensors) -> list[torch.Tensor]:
+    """The problem's outputs at full size, before rounding."""
+    return packed(problem, evaluate_operands(problem, problem.operands(inputs)))
 
 
 def candidates(problem: Problem) -> Iterator[Candidate]:
@@ -59,21 +64,33 @@ def _run_pointwise(problem: PointwiseProblem, inputs: Tensors, outputs: Tensors)
 
 
 def _run_quantize(problem: QuantizeProblem, inputs: Tensors, outputs: Tensors) -> None:
-    (value,), (q, scale) = evaluate(problem.pointwise, inputs), outputs
-    groups = value.float().unflatten(-1, (problem.groups, problem.group_size or value.shape[-1]))
+    (value,), (_, scale) = evaluate(problem.pointwise, inputs), outputs
     if problem.padded_rows > problem.rows:
         scale.as_strided((problem.groups * problem.padded_rows,), (1,)).zero_()
-    scale.copy_(inputs[-1] if problem.static else _scales(groups, problem))
-    inverse = (scale.reshape(()) if problem.static else scale.unsqueeze(-1)).reciprocal()
+    for output, result in zip(outputs, quantize(problem, value, inputs, _next_power_of_two)):
+        output.copy_(result)
+
+
+def quantize(
+    problem: QuantizeProblem,
+    value: torch.Tensor,
+    inputs: Tensors,
+    next_power_of_two: Callable[[torch.Tensor], torch.Tensor],
+) -> tuple[torch.Tensor, torch.Tensor]:
+    """The scaled value, which is yet to be rounded, and the scales."""
+    groups = value.float().unflatten(-1, (problem.groups, problem.group_size or value.shape[-1]))
+    if problem.static:
+        scales = inputs[-1].float()
+    else:
+        amax = F.pad(groups.abs(), (0, 1), value=MIN_AMAX).amax(groups.ndim - 1)
+        # The divisor is a tensor, because CUDA would multiply by a number's reciprocal.
+        scales = amax / torch.full_like(amax, problem.largest)
+        scales = next_power_of_two(scales) if problem.power_of_two else scales
+    inverse = (scales.reshape(()) if problem.static else scales.unsqueeze(-1)).reciprocal()
     # Only some versions of torch saturate in the cast.
-    q.copy_((groups * inverse).clamp(-problem.largest, problem.largest).flatten(-2))
+    return (groups * inverse).clamp(-problem.largest, problem.largest).flatten(-2), scales
 
 
-def _scales(groups: torch.Tensor, problem: QuantizeProblem) -> torch.Tensor:
-    amax = F.pad(groups.abs(), (0, 1), value=MIN_AMAX).amax(-1)
-    # The divisor is a tensor, because CUDA would multiply by a number's reciprocal.
-    scales = amax / torch.full_like(amax, problem.largest)
-    if not problem.power_of_two:
-        return scales
+def _next_power_of_two(scales: torch.Tensor) -> torch.Tensor:
     rounded = ((scales.view(torch.int32) + 0x007FFFFF) & 0x7F800000).view(torch.float32)
     return torch.where(scales.isnan(), scales, rounded)

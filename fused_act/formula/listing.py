@@ -2,13 +2,15 @@
 
 import itertools
 import math
-from collections.abc import Container, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable, Container, Sequence
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 from torch.fx import Graph, Node
 
-from fused_act.formula.primitives import PRIMITIVES
+from fused_act.formula.primitives import PRIMITIVES, primitive_name
+
+_Value = TypeVar("_Value")
 
 
 class Listing(NamedTuple):
@@ -57,3 +59,21 @@ def to_graph(listing: Listing, output_mask: Sequence[bool] | None = None) -> Gra
     graph.output(tuple(values[i] for i in results))
     graph.eliminate_dead_code()
     return graph
+
+
+def interpret(
+    graph: Graph,
+    arguments: Sequence[_Value],
+    number: Callable[[Any], _Value],
+    apply: Callable[[str, list[_Value]], _Value],
+) -> list[_Value]:
+    """Runs a graph on a back end's own values. ``apply`` takes a primitive's name and operands."""
+    values: dict[object, _Value] = dict(zip(graph.find_nodes(op="placeholder"), arguments))
+    *steps, output = (node for node in graph.nodes if node.op != "placeholder")
+    for node in steps:
+        if node.target is constant:
+            values[node] = number(node.args[0])
+        else:
+            operands = [values[x] if isinstance(x, Node) else number(x) for x in node.args]
+            values[node] = apply(primitive_name(node), operands)
+    return [values[result] for result in output.args[0]]

@@ -1,17 +1,10 @@
-"""A dry run of a formula, which reports what is not elementwise by the call its author wrote.
+"""Finds what is not elementwise while a formula runs, and names the call that its author wrote."""
 
-It takes microseconds for each operation, where tracing takes milliseconds.
-"""
-
-from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NoReturn
 
 import torch
 
-from fused_act.formula.recording import LocalMode
-from fused_act.formula.substitutes import Substitutes
-
-MAX_NODES = 2000
+from fused_act.internals.pytorch import OpOverload
 
 OUTSIDE = "Do that outside the op, and pass the result as an input or a torch.Tensor parameter."
 _REDUCTION = f"which reduces over elements. {OUTSIDE}"
@@ -47,13 +40,13 @@ class _NoShape(tuple[int, ...]):
     __getitem__ = __iter__ = __len__ = numel = _refuse
 
 
-class _Calls(torch.overrides.TorchFunctionMode):
-    """Sees the functions that the author calls."""
+class Examiner(torch.overrides.TorchFunctionMode):
+    """Sees the functions that the author calls, and is shown the ops that they come down to."""
 
-    current = ""
+    _current = "an in-place function"  # which is decomposed only after the formula has run
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        name = self.current = (func.__self__ if func.__name__ == "__get__" else func).__name__
+        name = self._current = (func.__self__ if func.__name__ == "__get__" else func).__name__
         # The graph cannot record that autograd was off, so its second derivative would be wrong.
         if not torch.is_grad_enabled():
             raise Mistake(
@@ -80,53 +73,14 @@ class _Calls(torch.overrides.TorchFunctionMode):
             raise Mistake(f"it calls {name}, on or for a tensor with dimensions. {OUTSIDE}")
         return result
 
-
-class _Operations(LocalMode):
-    """Sees the operations that those calls decompose into."""
-
-    def __init__(self, calls: _Calls, decompositions: Mapping[Any, Any], limit: int) -> None:
-        super().__init__()
-        self._calls, self._decompositions, self._remaining = calls, decompositions, limit
-
-    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if func.namespace not in ("aten", "prims"):
-            raise Mistake(f"it calls the custom op {func}. Write that with torch's functions.")
-        with self:  # inside a decomposition, ops such as `to` arrive whole
-            result = func.decompose(*args, **(kwargs or {}))
-        if result is not NotImplemented:
-            return result
-        name = func.__name__.partition(".")[0]
+    def examine(self, op: OpOverload) -> None:
+        if op.namespace not in ("aten", "prims"):
+            raise Mistake(f"it calls the custom op {op}. Write that with torch's functions.")
         for refused, reason in (
-            (torch.Tag.nondeterministic_seeded in func.tags, _RANDOMNESS),
-            (torch.Tag.reduction in func.tags, _REDUCTION),
-            (torch.Tag.data_dependent_output in func.tags, _NUMBER),
-            (func.is_view and name not in _SAME_ELEMENTS, _INDEXING),
+            (torch.Tag.nondeterministic_seeded in op.tags, _RANDOMNESS),
+            (torch.Tag.reduction in op.tags, _REDUCTION),
+            (torch.Tag.data_dependent_output in op.tags, _NUMBER),
+            (op.is_view and op.overloadpacket.__name__ not in _SAME_ELEMENTS, _INDEXING),
         ):
             if refused:
-                raise Mistake(f"it calls {self._calls.current} ({func}), {reason}")
-        if func in self._decompositions:
-            with self:
-                result = self._decompositions[func](*args, **(kwargs or {}))
-            if result is not NotImplemented:
-                return result
-        self._remaining -= name != "detach"  # autograd adds those
-        if self._remaining < 0:
-            raise Mistake(
-                f"its graph has more than {MAX_NODES} nodes, too many for one kernel. Shorten its "
-                "loops, or split it into several ops."
-            )
-        return func(*args, **(kwargs or {}))
-
-
-def rehearse(
-    function: Callable[..., Sequence[Any]],
-    examples: Sequence[torch.Tensor],
-    decompositions: Mapping[Any, Any],
-) -> None:
-    # A derivative is several times as large as its function, whose own size has been checked.
-    limit = MAX_NODES * (50 if examples[0].requires_grad else 1)
-    with Substitutes(), _Calls() as calls, _Operations(calls, decompositions, limit):
-        results = function(*examples)
-    for result in results:
-        if not isinstance(result, torch.Tensor):
-            raise Mistake(f"it must return a tensor, not {type(result).__name__}.")
+                raise Mistake(f"it calls {self._current} ({op}), {reason}")

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import torch
-from torch.fx import Node, Proxy
+from torch.fx import Node
 
 from fused_act.formula import expansions, substitutes
 
@@ -13,7 +13,7 @@ from fused_act.formula import expansions, substitutes
 class Fast(NamedTuple):
     """What precision="fast" uses instead, on NVIDIA GPUs."""
 
-    expansion: Callable[..., Proxy]
+    expansion: Callable[..., torch.Tensor]
     capability: int = 70  # the lowest that supports it
     only_16_bit: bool = False  # its error would show in a float32 result
 
@@ -31,10 +31,10 @@ class Primitive:
     # The function of `cute.arch` that computes two results at once, on GPUs that can.
     paired: str | None = None
     # The same function in terms of other primitives, shared by every back end.
-    expansion: Callable[..., Proxy] | None = None
+    expansion: Callable[..., torch.Tensor] | None = None
     # The same for the CPU alone, whose C library would take one element at a time. Every row
     # without an expansion has a function of its name in backends/cpp/functions.h.
-    cpu_expansion: Callable[..., Proxy] | None = None
+    cpu_expansion: Callable[..., torch.Tensor] | None = None
     # Forms for precision="fast". The first that suits the GPU and the dtype is used.
     fast: tuple[Fast, ...] = ()
     # What runs it through ATen, if not the function of that name in torch.
@@ -86,7 +86,7 @@ def _extremum(triton: str, cute: str) -> Primitive:
     return Primitive(spelling, _math(cute, propagate_nan=True), takes="ff")
 
 
-def _periodic(triton: str, cute: str, hardware: Callable[..., Proxy]) -> Primitive:
+def _periodic(triton: str, cute: str, hardware: Callable[..., torch.Tensor]) -> Primitive:
     fast = Fast(hardware, only_16_bit=True), Fast(expansions.within_one_turn(hardware))
     return Primitive(f"{triton}({{0}})", _math(cute), fast=fast)
 

@@ -4,8 +4,9 @@
 that makes every thread's compiled functions raise.
 """
 
+import functools
 import operator
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -13,24 +14,23 @@ from torch import Tensor
 from torch.fx import Graph, GraphModule, Node
 from torch.fx.node import map_aggregate
 
-from fused_act.internals.pytorch import TorchDispatchMode
+from fused_act.formula.mistakes import Examiner, Mistake
+from fused_act.internals import pytorch
 
-Decompositions = Mapping[Any, Callable[..., Any]]
+MAX_NODES = 2000
 
 
-class LocalMode(TorchDispatchMode):
+class _GraphRecorder(pytorch.TorchDispatchMode):
+    def __init__(self, examiner: Examiner, limit: int) -> None:
+        super().__init__()
+        self.graph, self.constants = Graph(), dict[str, Tensor]()
+        self._examiner, self._limit = examiner, limit
+        self._nodes: dict[int, Node] = {}  # by the id of a tensor, which its node keeps alive
+
     @classmethod
     def ignore_compile_internals(cls) -> bool:
         """Otherwise Dynamo compiles nothing, in any thread, while the mode is on."""
         return True
-
-
-class _GraphRecorder(LocalMode):
-    def __init__(self, decompositions: Decompositions) -> None:
-        super().__init__()
-        self.graph, self.constants = Graph(), dict[str, Tensor]()
-        self._decompositions = decompositions
-        self._nodes: dict[int, Node] = {}  # by the id of a tensor, which its node keeps alive
 
     def note(self, node: Node, value: object) -> Node:
         node.meta["val"] = value
@@ -52,10 +52,18 @@ class _GraphRecorder(LocalMode):
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        with self:
-            for decompose in filter(None, (self._decompositions.get(func), func.decompose)):
-                if (result := decompose(*args, **kwargs)) is not NotImplemented:
-                    return result
+        with self:  # inside a decomposition, ops such as `to` arrive whole
+            if (result := func.decompose(*args, **kwargs)) is not NotImplemented:
+                return result
+            self._examiner.examine(func)
+            decompose = _decompositions().get(func)
+            if decompose and (result := decompose(*args, **kwargs)) is not NotImplemented:
+                return result
+        if len(self.graph.nodes) > self._limit:
+            raise Mistake(
+                f"its graph has more than {MAX_NODES} nodes, too many for one kernel. Shorten its "
+                "loops, or split it into several ops."
+            )
         if func is torch.ops.aten.lift_fresh.default:  # or a later op could write to the constant
             func = torch.ops.aten.lift_fresh_copy.default
         node = self.graph.call_function(func, *map_aggregate((args, kwargs), self.argument))
@@ -64,15 +72,31 @@ class _GraphRecorder(LocalMode):
 
 
 def record(
-    function: Callable[..., Sequence[Tensor]],
-    examples: Sequence[Tensor],
-    decompositions: Decompositions,
+    function: Callable[..., Sequence[Tensor]], examples: Sequence[Tensor], examiner: Examiner
 ) -> GraphModule:
     """Each node has its value as ``meta["val"]``. Any other tensor is a ``get_attr``."""
-    recorder = _GraphRecorder(decompositions)
+    # A derivative is several times as large as its function, whose own size has been checked.
+    recorder = _GraphRecorder(examiner, MAX_NODES * (50 if examples[0].requires_grad else 1))
     for index, example in enumerate(examples):
         recorder.note(recorder.graph.placeholder(f"argument_{index}"), example)
     with recorder:
         results = function(*examples)
+    for result in results:
+        if not isinstance(result, Tensor):
+            raise Mistake(f"it must return a tensor, not {type(result).__name__}.")
     recorder.graph.output(tuple(map(recorder.argument, results)))
     return GraphModule(recorder.constants, recorder.graph)
+
+
+@functools.cache  # torch takes 0.1 s to build the table
+def _decompositions() -> dict[Any, Callable[..., Any]]:
+    aten = torch.ops.aten
+    extra = [aten.clamp, aten.elu, aten.gelu, aten.hardtanh, aten.leaky_relu, aten.relu]
+    table = pytorch.decompositions(extra)
+    for shrink in (aten.softshrink_backward, aten.hardshrink_backward):
+        table[shrink.default] = lambda grad, x, lambd: torch.where(x.abs() <= lambd, 0.0, grad)
+    # `translate` has its own rule for each of these.
+    for name in ("detach", "sigmoid_backward", "ones_like", "zeros_like", "_prelu_kernel"):
+        table.pop(getattr(aten, name).default, None)
+    # An op that writes in place waits until it has been rewritten as one that does not.
+    return {op: each for op, each in table.items() if "_." not in op.__name__}

@@ -13,6 +13,7 @@ from fused_act.formula.isolation import in_clean_state
 from fused_act.internals import pytorch
 
 _Function = Callable[..., Tensor]
+_Float = Tensor | float  # a float parameter is traced as a tensor
 
 
 def _with_slope(function: _Function, slope: Callable[[Tensor], Tensor]) -> _Function:
@@ -83,45 +84,49 @@ def _ldexp(input: Tensor, other: Tensor) -> Tensor:
     return input * torch.exp2(first) * torch.exp2(other - first)
 
 
-def _rrelu(input: Tensor, lower: Any = 1 / 8, upper: Any = 1 / 3, training: bool = False) -> Tensor:
+def _rrelu(
+    input: Tensor, lower: _Float = 1 / 8, upper: _Float = 1 / 3, training: bool = False
+) -> Tensor:
     if training:
         return F.rrelu(input, training=True)  # to be refused as random
     return _leaky_relu(input, (lower + upper) / 2)
 
 
-def _leaky_relu(input: Tensor, negative_slope: Any) -> Tensor:
+def _leaky_relu(input: Tensor, negative_slope: _Float) -> Tensor:
     return torch.where(input > 0, input, input * negative_slope)
 
 
-def _elu(input: Tensor, alpha: Any, rate: Any = 1.0) -> Tensor:
+def _elu(input: Tensor, alpha: _Float, rate: _Float = 1.0) -> Tensor:
     # Masked twice, or the unused branch's infinite slope would make the gradient NaN.
     return torch.where(
         input > 0, input, alpha * (torch.where(input > 0, 0.0, input) * rate).expm1()
     )
 
 
-def _softplus(input: Tensor, beta: Any = 1.0, threshold: Any = 20.0) -> Tensor:
+def _softplus(input: Tensor, beta: _Float = 1.0, threshold: _Float = 20.0) -> Tensor:
     linear = input * beta > threshold
     return torch.where(linear, input, torch.where(linear, 0.0, input * beta).exp().log1p() / beta)
 
 
-def _hardtanh(input: Tensor, min_val: Any = -1.0, max_val: Any = 1.0) -> Tensor:
+def _hardtanh(input: Tensor, min_val: _Float = -1.0, max_val: _Float = 1.0) -> Tensor:
     return torch.where(input <= min_val, min_val, torch.where(input >= max_val, max_val, input))
 
 
-def _softshrink(input: Tensor, lambd: Any) -> Tensor:
+def _softshrink(input: Tensor, lambd: _Float) -> Tensor:
     return torch.where(input.abs() <= lambd, 0.0, input - input.sign() * lambd)
 
 
-def _threshold(input: Tensor, threshold: Any, value: Any) -> Tensor:
+def _threshold(input: Tensor, threshold: _Float, value: _Float) -> Tensor:
     return torch.where(input <= threshold, value, input)
 
 
-def _clamp(input: Tensor, min: Any = None, max: Any = None) -> Tensor:
+def _clamp(input: Tensor, min: _Float | None = None, max: _Float | None = None) -> Tensor:
     return torch.clamp(input, *(b if b is None else torch.as_tensor(b) for b in (min, max)))
 
 
-def _clamp_by_numbers(input: Tensor, min: Any = None, max: Any = None) -> Tensor:
+def _clamp_by_numbers(
+    input: Tensor, min: _Float | None = None, max: _Float | None = None
+) -> Tensor:
     """At a bound that is a tensor, torch may give the input another gradient."""
     passes = clamp_passes_at_bound()
     if min is not None:

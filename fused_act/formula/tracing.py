@@ -1,6 +1,5 @@
 """Traces a function of tensors, which may call autograd, down to the primitives."""
 
-import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -8,11 +7,10 @@ import torch
 
 from fused_act.formula.isolation import in_clean_state
 from fused_act.formula.listing import Listing
-from fused_act.formula.mistakes import Mistake, rehearse
+from fused_act.formula.mistakes import Examiner, Mistake
 from fused_act.formula.recording import record
 from fused_act.formula.substitutes import Substitutes
 from fused_act.formula.translation import translate
-from fused_act.internals import pytorch
 
 _Tensors = Sequence[torch.Tensor]
 
@@ -57,24 +55,23 @@ def trace(
     The first ``leaves`` of them require grad, and the last ``floats`` stand for Python's.
     """
 
-    def examples(leaves: int) -> _Tensors:
-        return [
+    def run() -> Listing:
+        examples = [
             torch.ones((), dtype=torch.float32, requires_grad=i < leaves) for i in range(arguments)
         ]
-
-    def substituted(*tensors: torch.Tensor) -> _Tensors:
-        with Substitutes(tensors[arguments - floats :]):
-            return function(*tensors)
-
-    def run() -> Listing:
         # Anomaly mode is not thread-local, and its checks read values.
         with torch.autograd.set_detect_anomaly(False):
-            rehearse(function, examples(leaves), _decompositions())
-            recorded = record(substituted, examples(leaves), {})
-        # Autograd's formulas update tensors in place. A second pass rewrites that, and decomposes.
-        functional = torch.func.functionalize(recorded.forward)
-        return translate(record(functional, examples(0), _decompositions()))
+            recorded = record(as_written, examples, examiner)
+        # Autograd's formulas update tensors in place. A second pass rewrites that.
+        with torch.no_grad():
+            functional = torch.func.functionalize(recorded.forward)
+            return translate(record(functional, examples, Examiner()))
 
+    def as_written(*tensors: torch.Tensor) -> _Tensors:
+        with Substitutes(tensors[arguments - floats :]), examiner:
+            return function(*tensors)
+
+    examiner = Examiner()
     try:
         return in_clean_state(run)
     except Mistake as error:
@@ -84,16 +81,3 @@ def trace(
             f"{name} cannot be traced as an elementwise formula, whose inputs and float parameters "
             f"are 0-d tensors. The cause: {error}"
         ) from error
-
-
-@functools.cache  # torch takes 0.1 s to build the table
-def _decompositions() -> dict[Any, Callable[..., Any]]:
-    aten = torch.ops.aten
-    extra = [aten.clamp, aten.elu, aten.gelu, aten.hardtanh, aten.leaky_relu, aten.relu]
-    table = pytorch.decompositions(extra)
-    for shrink in (aten.softshrink_backward, aten.hardshrink_backward):
-        table[shrink.default] = lambda grad, x, lambd: torch.where(x.abs() <= lambd, 0.0, grad)
-    # `translate` has its own rule for each of these.
-    for name in ("detach", "sigmoid_backward", "ones_like", "zeros_like", "_prelu_kernel"):
-        table.pop(getattr(aten, name).default, None)
-    return table

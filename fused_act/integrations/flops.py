@@ -3,16 +3,15 @@
 import functools
 import math
 from collections.abc import Mapping, Sequence
-from types import ModuleType
 from typing import Any
 
-from fused_act.internals.optional import Integration
+from torch.utils.flop_counter import register_flop_formula
+
 from fused_act.ops.family import LibraryOp
 from fused_act.ops.mlp.backward import AFTER_ACTIVATION
 from fused_act.ops.mlp.operands import source_of
 from fused_act.ops.mlp.passes import MlpOp
 
-_COUNTER = Integration("FlopCounterMode", "it leaves out its ops' matmuls")
 _Shapes = Mapping[str, Sequence[int]]
 
 
@@ -71,13 +70,5 @@ def _going_back(shapes: _Shapes, needed: set[str]) -> list[str]:
 
 
 def connect(op: LibraryOp[Any]) -> None:
-    if not isinstance(op, MlpOp):
-        return
-
-    def add_formula(counter: ModuleType) -> None:
-        packet = op.overloads[0].overloadpacket
-        counter.register_flop_formula(packet)(functools.partial(_flops, op))
-        _COUNTER.on_failure(lambda: counter.flop_registry.pop(packet))
-
-    # The counter's module imports Triton, so this waits for whoever needs it.
-    _COUNTER.when_imported("torch.utils.flop_counter", add_formula)
+    if isinstance(op, MlpOp):
+        register_flop_formula(op.overloads[0].overloadpacket)(functools.partial(_flops, op))

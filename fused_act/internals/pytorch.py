@@ -195,6 +195,7 @@ _PLAIN_KEYS = (DispatchKey.CPU, DispatchKey.CUDA)
 _plain_keysets: dict[int, bool] = {}
 _schemas: dict[str, torch.FunctionSchema] = {}
 _keepers: dict[str, torch.library.Library] = {}
+_undefined: list[OpOverload] = []
 _unknown_versions = itertools.count(1)
 _compiled_forward_mode = False  # see ``notice_compiled_forward_mode``
 
@@ -411,6 +412,7 @@ def replicates_implicitly() -> bool:
 
 def undefine(owner: Any, ops: Sequence[OpOverload]) -> None:
     """Takes the owner's ``library`` and frees its ops' names, as torch.library.custom_op does."""
+    _undefined.extend(ops)  # The dispatcher goes on giving them to modes, and does not own them.
     for op in (op for op in ops if op.name() not in _keepers):
         # Whoever still holds the op would reach freed memory, unless some kernel outlives it.
         keeper = _keepers[op.name()] = torch.library.Library(op.namespace, "IMPL")

@@ -16,7 +16,7 @@ from fused_act.formula.variants import read_formula
 from fused_act.ops.layer import OpLayer
 from fused_act.ops.pointwise.registration import PointwiseForward
 from fused_act.ops.pointwise.signature import SHARED_TENSORS, Layout, Signature
-from fused_act.ops.snapshot import Snapshot
+from fused_act.ops.snapshot import Snapshot, differ, snapshot_of
 
 _Function = Callable[..., torch.Tensor]
 _defined: dict[tuple[str, str], "Op"] = {}
@@ -170,14 +170,14 @@ def define(
     if layout not in LAYOUTS:
         raise ValueError(f"{formula.name}: layout must be one of {LAYOUTS}, not {layout!r}.")
     signature = Signature(formula, layout if formula.arity == 2 and gated is not False else None)
-    signature.schemas()  # raises on a bad default before an earlier definition is replaced
+    schemas = signature.schemas()  # raises on a bad default before an earlier definition is lost
 
     key = signature.namespace, formula.name
     if key not in _defined and hasattr(getattr(torch.ops, key[0]), formula.name):
         raise ValueError(f"torch.ops.{'.'.join(key)} is taken. Give this op another name.")
     if not formula.built_in:
-        snapshot = Snapshot(signature)
-        if key in _snapshots and snapshot.differs_from(_snapshots[key]):
+        snapshot = snapshot_of(schemas, saves, fn, backward)
+        if differ(_snapshots.get(key, {}), snapshot):
             warnings.warn(
                 f"{formula.name} is already defined with another formula. This one replaces it, "
                 "also in the layers and models that use it. To keep both, pass another name=.",

@@ -19,7 +19,7 @@ from fused_act.backends.problems import PointwiseProblem, QuantizeProblem
 from fused_act.internals import pytorch
 from fused_act.internals.pytorch import KeySet, OpOverload, hidden_from_dynamo
 from fused_act.ops import autocast, plans
-from fused_act.ops.checks import any_dtensor, check_strided, needs_gradient
+from fused_act.ops.checks import any_dtensor, check_strided, given, needs_gradient
 from fused_act.ops.plans import Arguments, Options, Plan, settle, settle_and_guard
 
 # Runs the call below autograd, through any modes, transforms and tensor subclasses.
@@ -74,8 +74,12 @@ class LibraryOp(abc.ABC, Generic[_CallT]):
 
     def vmap(self, batched: Arguments, options: Options) -> list[Tensor]:
         """Every tensor has the batch as its first dimension. This default loops over it."""
+        size = len(given(*batched)[0])
+        # An empty batch needs a sample too, which gives the outputs their shapes.
+        batched = [t if t is None or size else t.new_zeros(1, *t.shape[1:]) for t in batched]
         samples = zip(*(itertools.repeat(None) if t is None else t.unbind() for t in batched))
-        return list(map(torch.stack, zip(*(self.dispatch(each, options) for each in samples))))
+        outputs = zip(*(self.dispatch(each, options) for each in samples))
+        return [torch.stack(each)[:size] for each in outputs]
 
     def follows_autocast(self, key: str) -> bool:
         return False
@@ -122,7 +126,7 @@ class LibraryOp(abc.ABC, Generic[_CallT]):
                 if self.follows_autocast(key):
                     library.impl(op, partial(self._autocast_kernel, device_type), key)
         _registered[namespace, self.name] = self
-        for connect in _integrations:
+        for connect in tuple(_integrations):  # one may import what adds another
             connect(self)
 
     @hidden_from_dynamo
@@ -191,11 +195,11 @@ def as_list(result: Any) -> list[Tensor]:
 
 
 _registered: dict[tuple[str, str], LibraryOp[Any]] = {}
-_integrations: list[Callable[[LibraryOp[Any]], None]] = []
+_integrations: list[Callable[[LibraryOp[Any]], object]] = []
 
 
-def for_every_op(connect: Callable[[LibraryOp[Any]], None]) -> None:
+def for_every_op(connect: Callable[[LibraryOp[Any]], object]) -> None:
     """Calls ``connect`` with each op that is registered, now or later."""
     _integrations.append(connect)
-    for op in _registered.values():
+    for op in tuple(_registered.values()):
         connect(op)

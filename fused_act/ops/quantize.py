@@ -16,16 +16,8 @@ from fused_act.ops.family import LibraryOp, Redispatch, with_learnable
 from fused_act.ops.plans import Arguments, Options, Plan
 from fused_act.ops.pointwise.calls import forward_call
 
-
-class QuantizeOperands(NamedTuple):
-    x: Tensor
-    up: Tensor | None = None
-    bias: Tensor | None = None
-    row_scale: Tensor | None = None
-    scale: Tensor | None = None  # a static one
-
-
-_OPERANDS = len(QuantizeOperands._fields)
+# The scale is a static one. The activation's own tensors follow these.
+_OPERANDS = ("x", "up", "bias", "row_scale", "scale")
 _OPTIONS = (
     '*, str? activation, float[]? scalars=None, str layout="gate_up", str precision="accurate", '
     "str? backend=None, ScalarType? dtype=None, int? group_size=None, bool power_of_two=False, "
@@ -35,6 +27,7 @@ _OPTIONS = (
 
 class QuantizeCall(NamedTuple):
     problem: QuantizeProblem
+    inputs: Tensors  # the activation's, and then any static scale
     scale_shape: tuple[int, ...]
 
     @property
@@ -53,45 +46,28 @@ class QuantizeCall(NamedTuple):
         return [q, storage.as_strided_(shape, self.scale_strides)]
 
 
-def decode_activation(options: Options, learnable: Any) -> DecodedActivation:
-    name = "linear" if options["activation"] is None else options["activation"]
-    return DecodedActivation.decode({**options, "activation": name}, learnable)
-
-
 class ActQuant(LibraryOp[QuantizeCall]):
-    """Its flat tensors are ``QuantizeOperands``, and then the activation's own.
-
-    Those need a twin op, since an overload would make the op ambiguous to ``opcheck``.
-    """
+    """The activation's tensors need a twin op. An overload would be ambiguous to ``opcheck``."""
 
     def __init__(self) -> None:
-        optional = ("up", "bias", "row_scale", "scale")
-        tensors = "Tensor x" + "".join(f", Tensor? {name}=None" for name in optional)
-        twin = with_learnable(tensors)
-        self.register(
-            "fused_act",
-            f"act_quant({tensors}, {_OPTIONS}",
-            f"_act_quant_learnable({twin}, {_OPTIONS}",
-        )
-
-    def split(self, tensors: Arguments) -> tuple[Any, Any]:
-        return QuantizeOperands(*tensors[:_OPERANDS]), tensors[_OPERANDS:]  # type: ignore[arg-type]
+        tensors = "Tensor x" + "".join(f", Tensor? {name}=None" for name in _OPERANDS[1:])
+        twin = f"_act_quant_learnable({with_learnable(tensors)}, {_OPTIONS}"
+        self.register("fused_act", f"act_quant({tensors}, {_OPTIONS}", twin)
 
     def flatten(self, arguments: Sequence[Any]) -> Arguments:
-        learnable = arguments[_OPERANDS] if len(arguments) > _OPERANDS else ()
-        return (*QuantizeOperands(*arguments[:_OPERANDS]), *learnable)
+        if len(arguments) > len(_OPERANDS):
+            return (*arguments[:-1], *arguments[-1])
+        return (*arguments, *[None] * (len(_OPERANDS) - len(arguments)))
 
     def dispatch(self, tensors: Arguments, options: Options) -> list[Tensor]:
-        return list(self(*self.split(tensors), **options))
-
-    def __call__(self, operands: QuantizeOperands, learnable: Tensors = (), **options: Any) -> Any:
-        if learnable:
-            return self.overloads[1](*operands, list(learnable), **options)
-        return self.overloads[0](*operands, **options)
+        if learnable := list(tensors[len(_OPERANDS) :]):
+            return list(self.overloads[1](*tensors[: len(_OPERANDS)], learnable, **options))
+        return list(self.overloads[0](*tensors, **options))
 
     def describe(self, tensors: Arguments, options: Options) -> QuantizeCall:
-        (x, up, bias, row_scale, scale), learnable = self.split(tensors)
-        activation = decode_activation(options, learnable)
+        x, up, bias, row_scale, scale, *learnable = tensors
+        name = "linear" if options["activation"] is None else options["activation"]
+        activation = DecodedActivation.decode({**options, "activation": name}, learnable)
         signature = activation.op._signature
         if up is not None and signature.formula.arity == 1:
             raise ValueError(
@@ -99,8 +75,9 @@ class ActQuant(LibraryOp[QuantizeCall]):
                 f"{signature.formula.name.lstrip('_')} takes one input."
             )
         inputs = *(x, up)[: signature.formula.arity], *activation.learnable, bias, row_scale
+        value = forward_call(signature, inputs, activation.options)
         problem = QuantizeProblem(
-            forward_call(signature, inputs, activation.options).problem,
+            value.problem,
             options.get("dtype") or FP8_DTYPES[0],
             options.get("group_size"),
             static=scale is not None,
@@ -109,12 +86,12 @@ class ActQuant(LibraryOp[QuantizeCall]):
         )
         _check_format(problem)
         if scale is None:
-            return QuantizeCall(problem, (*problem.pointwise.shape[:-1], problem.groups))
+            return QuantizeCall(problem, value.inputs, (*value.problem.shape[:-1], problem.groups))
         _check_static_scale(problem, scale)
-        return QuantizeCall(problem, tuple(scale.shape))
+        return QuantizeCall(problem, [*value.inputs, scale], tuple(scale.shape))
 
     def make_plan(self, tensors: Arguments, options: Options) -> Plan:
-        call = self.describe(tensors, options)
+        call = self.describe(tensors, options)._replace(inputs=())  # a plan must hold no tensor
         run = select.kernel_for(options["backend"], call.problem).prepare()
         device = call.problem.pointwise.device
         elsewhere = any(tensor.device != device for tensor in given(*tensors))
@@ -138,21 +115,6 @@ class ActQuant(LibraryOp[QuantizeCall]):
     ) -> list[Tensor]:
         differentiated = needs_gradient(tensors) or pytorch.has_tangent(tensors)
         return self.composite(tensors, options) if differentiated else redispatch()
-
-    def vmap(self, batched: Arguments, options: Options) -> list[Tensor]:
-        """The batch becomes more rows of one call, if the samples differ in nothing else."""
-        (x, up, bias, row_scale, scale), learnable = self.split(batched)
-        shared = given(bias, scale)  # whose stride is 0 if they are not batched
-        ranks = {tensor.ndim for tensor in given(x, up)}
-        if learnable or len(ranks) > 1 or x.ndim < 2 or any(t.stride(0) for t in shared):
-            return super().vmap(batched, options)
-        bias, scale = (t if t is None else _one_sample(t) for t in (bias, scale))
-        q, scales = self.dispatch((x, up, bias, row_scale, scale), options)
-        return [q, scales if scale is None else scales.expand(len(q), *scales.shape)]
-
-
-def _one_sample(shared: Tensor) -> Tensor:
-    return shared[0] if len(shared) else shared.new_zeros(shared.shape[1:])
 
 
 def _check_format(problem: QuantizeProblem) -> None:

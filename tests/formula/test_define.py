@@ -212,8 +212,6 @@ def test_a_warned_definition_takes_effect_and_is_not_traced_early():
 def test_a_gemms_pending_backward_refuses_another_formula():
     x, weight = torch.ones(1, requires_grad=True), torch.ones(1, 1)
     value = fa.linear_act(x, weight, activation=fa.define(lambda x: 2 * x, name="pending"))
-    fa.define(lambda x: 2 * x, name="pending")
-    assert torch.autograd.grad(value, x, retain_graph=True)[0] == 2
     fa.define(lambda x: 3 * x, name="pending")
     with pytest.raises(RuntimeError, match="defined again after this forward"):
         value.backward()

@@ -10,6 +10,7 @@ import fused_act as fa
 from fused_act.backends import devices, select
 from fused_act.backends.cute import dsl, ffi
 from fused_act.backends.cute.gemm import tiles
+from fused_act.backends.launches import Step
 from fused_act.ops.mlp.passes import BACKWARD
 from fused_act.ops.mlp.whole import LINEAR_ACT
 from tests.formula import vocabulary
@@ -54,7 +55,8 @@ def assemble(monkeypatch, tmp_path):
         monkeypatch.setattr(select, "why_unavailable", lambda name, device: None)
         monkeypatch.setattr(devices, "capability_of", lambda device: capability)
         monkeypatch.setattr(dsl, "launcher", launcher)
-        monkeypatch.setattr(dsl, "native_launch", lambda *_: None)  # or the registry would launch
+        # Without a native launch, or the registry would run it.
+        monkeypatch.setattr(dsl, "Step", lambda *step: Step(*step[:3], resized=step[4]))
         with own_plans(op), fa.backend("cute"):
             function()
         for assembly in found:
@@ -201,7 +203,7 @@ PREPARES_KERNELS = """
     devices.capability_of, devices.processors_of = lambda _: 90, lambda _: 132
     devices.launch_queries = lambda: (lambda: None, lambda _: 0)
     select.why_unavailable = lambda name, device: None
-    dsl.native_launch = lambda *_: None
+    dsl.Step = lambda *step, make=dsl.Step: make(*step[:3], resized=step[4])
     ffi.caller = lambda *_: lambda *_: None
     x = torch.empty(128, 64, dtype=torch.bfloat16)
     dsl.check(x.device)

@@ -133,6 +133,7 @@ def test_long_sums(own, device):
 
 @pytest.mark.parametrize("shape", [(40000, 1), (17000, 3), (9000, 20)], ids=str)
 def test_tall_partial_sums_are_added_in_segments(shape, on_triton, device):
+    from fused_act.backends.program import runner_of
     from fused_act.backends.triton import totals
     from fused_act.ops.pointwise.calls import forward_call
 
@@ -141,7 +142,7 @@ def test_tall_partial_sums_are_added_in_segments(shape, on_triton, device):
     result = torch.empty(shape[1], device=device)
     recipe = totals.recipe(problem, [totals.Partials("partial", *shape, "result", result.dtype)])
     later = {name: size for name, size in recipe.scratch.items() if name != "partial"}
-    recipe._replace(scratch=later).bind(["partial", "result"], device)([partial, result])
+    runner_of(recipe._replace(scratch=later), ["partial", "result"], device)([partial, result])
     assert torch.equal(result, partial.sum(0))
 
 

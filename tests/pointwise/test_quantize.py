@@ -265,6 +265,11 @@ def test_vmap_equals_a_loop(batched, shared, dim, device):
         assert torch.equal(result.float(), torch.stack([part.float() for part in parts]))
 
 
+def test_vmap_over_no_samples(device):
+    q, scale = torch.vmap(lambda x: fa.act_quant(x, activation="glu"))(random((0, 3, 64), device))
+    assert (q.shape, scale.shape) == ((0, 3, 32), (0, 3, 1))
+
+
 def test_the_meta_device(device):
     x = random((2, 3, 64), device)
     q, scale = fa.act_quant(x.to("meta"), activation="glu", group_size=32)

@@ -185,7 +185,7 @@ def test_a_backward_notices_that_its_own_activation_has_changed(last, device):
         return fa.mlp(x, w, w, activation=op) if last else fa.linear_act(x, w, activation=op)
 
     first, other = forward(fa.define(lambda x: 2 * x, name="changing")), forward(fa.relu_sq)
-    fa.define(lambda x: 2 * x, name="changing")
+    fa.define(lambda x: 2 * x, name="unrelated")
     assert torch.autograd.grad(first.sum(), x, retain_graph=True)[0].eq(2).all()
     second = forward(fa.define(lambda x: 3 * x, name="changing"))
     with pytest.raises(RuntimeError, match="changing was defined again"):

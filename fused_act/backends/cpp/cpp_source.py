@@ -3,14 +3,11 @@
 import ctypes
 import math as python_math
 from collections.abc import Sequence
-from typing import Any
 
 import torch
-from torch.fx import Node
 
-from fused_act.formula.listing import constant
+from fused_act.formula.listing import interpret
 from fused_act.formula.lowering import Target
-from fused_act.formula.primitives import primitive_name
 from fused_act.formula.variants import Math
 
 # In the order of `Dtype` in traversal.cpp.
@@ -42,26 +39,22 @@ def kernel_source(
     math: Math, operands: Sequence[torch.dtype], results: Sequence[torch.dtype]
 ) -> str:
     """The source of a ``Kernel`` of vectors.h, whose name is the math's."""
-    *nodes, output = math.lowered(TARGET).nodes
-    numbers = {node: number for number, node in enumerate(nodes)}
+    lines: list[str] = []
+    negated: dict[str, str] = {}
 
-    def spell(value: Any) -> str:
-        return f"v{numbers[value]}" if isinstance(value, Node) else _number(value)
+    def assign(name: str, arguments: list[str]) -> str:
+        variable, x = f"v{len(lines)}", arguments[0]
+        if name == "neg":
+            negated[variable] = x
+        elif name == "abs":  # so that σ(x) and σ(−x) share their exponential
+            arguments = [negated.get(x, x)]
+        lines.append(f"  const auto {variable} = {name}({', '.join(arguments)});")
+        return variable
 
-    def expression(node: Node) -> str:
-        if node.op == "placeholder":
-            index = numbers[node] - len(operands)
-            return f"scalars[{index}]" if index >= 0 else f"operands[{numbers[node]}]"
-        if node.target is constant:
-            return spell(node.args[0])
-        name, arguments = primitive_name(node), list[Any](node.args)
-        # So that σ(x) and σ(−x) share their exponential.
-        if name == "abs" and primitive_name(arguments[0]) == "neg":
-            arguments = list(arguments[0].args)
-        return f"{name}({', '.join(map(spell, arguments))})"
-
-    lines = [f"  const auto {spell(node)} = {expression(node)};" for node in nodes]
-    lines += [f"  results[{i}] = {spell(node)};" for i, node in enumerate(output.args[0])]
+    given = [f"operands[{i}]" for i in range(len(operands))]
+    given += [f"scalars[{i}]" for i in range(len(math.variant.scalar_names))]
+    found = interpret(math.lowered(TARGET), given, _number, assign)
+    lines += [f"  results[{i}] = {each};" for i, each in enumerate(found)]
     return _TEMPLATE.format(
         name=math.name,
         body="\n".join(lines),

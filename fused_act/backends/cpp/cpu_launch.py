@@ -12,12 +12,13 @@ import torch
 from fused_act.backends import tiling
 from fused_act.backends.cpp import toolchain
 from fused_act.backends.cpp.cpp_source import DTYPES, TARGET, as_float32, kernel_source
-from fused_act.backends.launches import Growing, Launcher, NativeLaunch, Recipe, Resize, Step
+from fused_act.backends.launches import Growing, Launcher, NativeLaunch, Place, Recipe, Resize, Step
 from fused_act.backends.problems import PointwiseProblem, Role, Tensors
 from fused_act.formula.primitives import primitive_name
 from fused_act.formula.variants import Math
 
 _NO_SUM, _OVER_ROWS, _ALONG_ROWS = range(3)
+_Dtypes = tuple[torch.dtype, ...]
 _Traverse = ctypes.CFUNCTYPE(ctypes.c_int, ctypes.c_char_p, ctypes.c_char_p)
 
 
@@ -65,9 +66,7 @@ def why_not(problem: PointwiseProblem, dtypes: Sequence[torch.dtype]) -> str | N
 
 
 @functools.cache
-def _why_not_compiled(
-    math: Math, operands: tuple[torch.dtype, ...], results: tuple[torch.dtype, ...]
-) -> str | None:
+def _why_not_compiled(math: Math, operands: _Dtypes, results: _Dtypes) -> str | None:
     try:
         _kernel(math, operands, results)
     except OSError as error:
@@ -76,9 +75,7 @@ def _why_not_compiled(
 
 
 @functools.cache
-def _kernel(
-    math: Math, operands: tuple[torch.dtype, ...], results: tuple[torch.dtype, ...]
-) -> tuple[int, bool]:
+def _kernel(math: Math, operands: _Dtypes, results: _Dtypes) -> tuple[int, bool]:
     """Its address, and whether it may flush subnormal results.
 
     An exponential's tail would be slow with them. The built-ins' bounds do not count such errors,
@@ -98,9 +95,7 @@ def _sum_of(role: Role, shape: Sequence[int]) -> tuple[int, int, int]:
     return _ALONG_ROWS, 1, int(role.one_per == "tensor")
 
 
-def _step(
-    words: Sequence[int], sources: Sequence[tuple[int, int]], targets: Sequence[tuple[int, int]]
-) -> Step:
+def _step(words: Sequence[int], sources: Sequence[Place], targets: Sequence[Place]) -> Step:
     address = toolchain.traversal()
     traverse, packed_words = _Traverse(address), struct.pack(f"{len(words)}q", *words)
     pack = struct.Struct(f"{len(sources) + len(targets)}q").pack

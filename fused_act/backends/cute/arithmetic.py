@@ -1,17 +1,17 @@
 """Runs a formula on the DSL's scalars while a kernel is traced, which emits its instructions."""
 
+import functools
 import types
 from collections.abc import Sequence
 from typing import Any
 
 import cutlass
 from cutlass import Float32, cute
-from torch.fx import Node
 
 from fused_act.backends.architectures import architecture_with
 from fused_act.backends.cute.dsl import Arithmetic
-from fused_act.formula.listing import constant
-from fused_act.formula.primitives import PRIMITIVES, primitive_name
+from fused_act.formula.listing import interpret
+from fused_act.formula.primitives import PRIMITIVES
 
 # One thread's elements of one tensor. Their number is even.
 Lanes = list[Any]
@@ -24,21 +24,10 @@ _LIBRARY = types.SimpleNamespace(
 def evaluate(
     arithmetic: Arithmetic, operands: Sequence[Lanes], scalars: Sequence[Any]
 ) -> list[Lanes]:
-    graph, count = arithmetic.graph, len(operands[0])
-    in_pairs = architecture_with(arithmetic.target.capability).has_f32x2
+    count, in_pairs = len(operands[0]), architecture_with(arithmetic.target.capability).has_f32x2
     arguments = [*operands, *([scalar] * count for scalar in scalars)]
-    values = dict(zip(graph.find_nodes(op="placeholder"), arguments))
-
-    def lanes(operand: Any) -> Lanes:
-        return values[operand] if isinstance(operand, Node) else [Float32(operand)] * count
-
-    *steps, output = (node for node in graph.nodes if node.op != "placeholder")
-    for node in steps:
-        if node.target is constant:
-            values[node] = lanes(node.args[0])
-        else:
-            values[node] = _apply(primitive_name(node), [*map(lanes, node.args)], in_pairs)
-    return [values[result] for result in output.args[0]]
+    apply = functools.partial(_apply, in_pairs=in_pairs)
+    return interpret(arithmetic.graph, arguments, lambda number: [Float32(number)] * count, apply)
 
 
 def _apply(name: str, operands: list[Lanes], in_pairs: bool) -> Lanes:

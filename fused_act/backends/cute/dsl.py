@@ -113,26 +113,22 @@ def _load(kernel: Declaration, counts: Counts, capability: int) -> int:
 
 
 def _function(
-    kernel: Declaration,
-    addresses: int,
-    integers: int,
-    scalars: Sequence[float],
-    device: torch.device,
-) -> tuple[int, tuple[float, ...]]:
-    """Also returns the scalars to give it, since the DSL takes no empty tuple."""
-    counts = Counts(addresses, integers, len(scalars) + 1)
-    return _loaded_kernel(kernel, counts, devices.capability_of(device)), (*scalars, 0.0)
+    kernel: Declaration, addresses: int, integers: int, scalars: int, device: torch.device
+) -> int:
+    """It takes one more scalar, since the DSL takes no empty tuple."""
+    counts = Counts(addresses, integers, scalars + 1)
+    return _loaded_kernel(kernel, counts, devices.capability_of(device))
 
 
 def launcher(
     kernel: Declaration,
-    address_count: int,
+    addresses: int,
     integers: Sequence[int],
     scalars: Sequence[float],
     device: torch.device,
 ) -> Launcher:
-    function, scalars = _function(kernel, address_count, len(integers), scalars, device)
-    run, index = ffi.caller(function, integers, scalars), devices.indexed(device).index
+    function = _function(kernel, addresses, len(integers), len(scalars), device)
+    run, index = ffi.caller(function, integers, (*scalars, 0.0)), devices.indexed(device).index
     current_device, current_stream = devices.launch_queries()
 
     def launch(sources: tuple[int, ...], targets: tuple[int, ...]) -> None:
@@ -145,17 +141,6 @@ def launcher(
     return launch
 
 
-def native_launch(
-    kernel: Declaration,
-    address_count: int,
-    integers: Sequence[int],
-    scalars: Sequence[float],
-    device: torch.device,
-) -> NativeLaunch:
-    loaded = _function(kernel, address_count, len(integers), scalars, device)
-    return NativeLaunch(ffi.kernel_of(*loaded), integers)
-
-
 def step(
     kernel: Declaration,
     places: Sequence[Place],
@@ -166,7 +151,10 @@ def step(
     def resized(resize: Resize) -> Launcher:
         return launcher(kernel, len(places), [*map(resize, integers)], scalars, device)
 
-    native = functools.partial(native_launch, kernel, len(places), integers, scalars, device)
+    def native() -> NativeLaunch | None:
+        function = _function(kernel, len(places), len(integers), len(scalars), device)
+        return NativeLaunch(ffi.kernel_of(function, (*scalars, 0.0)), integers)
+
     return Step(resized(int), places, (), native, resized)
 
 

@@ -10,9 +10,8 @@ import torch
 from fused_act.backends import tiling
 from fused_act.backends.cute import dsl
 from fused_act.backends.launches import Recipe, Step, in_order
+from fused_act.backends.operands import VECTOR_BYTES
 from fused_act.backends.problems import PointwiseProblem, Runner, Tensors, all_aligned, runner_for
-
-VECTOR_BYTES = 16
 
 
 class Access(NamedTuple):

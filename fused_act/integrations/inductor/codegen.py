@@ -6,12 +6,11 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
-from torch.fx import Node
 
 from fused_act.backends import devices
-from fused_act.formula.listing import constant, in_range
+from fused_act.formula.listing import in_range, interpret
 from fused_act.formula.lowering import Target, lower
-from fused_act.formula.primitives import PRIMITIVES, primitive_name
+from fused_act.formula.primitives import PRIMITIVES
 from fused_act.integrations.inductor.private_ops import INDUCTOR, graph_of, pointwise
 from fused_act.internals.pytorch import OpOverload
 
@@ -66,37 +65,30 @@ def _pointwise(
         lower(graph, Target.of(capability, "fast" if fast else "accurate", dtype))
 
     def body(*loaded: Any) -> Any:
-        arguments = graph.find_nodes(op="placeholder")
-        values = {node: ops.to_dtype(x, torch.float32) for node, x in zip(arguments, loaded)}
-        *steps, output = graph.nodes
-        for node in steps[len(arguments) :]:
-            values[node] = _spell(node, values, capability)
-        return ops.to_dtype(values[output.all_input_nodes[0]], dtype)
+        arguments = [ops.to_dtype(x, torch.float32) for x in loaded]
+        (value,) = interpret(graph, arguments, _number, functools.partial(_spell, capability))
+        return ops.to_dtype(value, dtype)
 
     result = make_pointwise(body, override_return_dtype=dtype)(*operands)
     result.get_read_names()  # runs the body once, while a failure can still be mended
     return result
 
 
-def _spell(node: Node, values: dict[Node, Any], capability: int) -> Any:
-    def operand(value: Any) -> Any:
-        if isinstance(value, Node):
-            return values[value]
-        # Cast, because Triton makes a float64 of a literal outside float32's normal range.
-        number = ops.constant(in_range(float(value), torch.float32), torch.float32)
-        return ops.to_dtype(number, torch.float32)
+def _number(value: float) -> Any:
+    # Cast, because Triton makes a float64 of a literal outside float32's normal range.
+    number = ops.constant(in_range(float(value), torch.float32), torch.float32)
+    return ops.to_dtype(number, torch.float32)
 
-    if node.target is constant:
-        return operand(node.args[0])
-    name, operands = primitive_name(node), [operand(argument) for argument in node.args]
+
+def _spell(capability: int, name: str, operands: list[Any]) -> Any:
     row = PRIMITIVES[name]
     if row.ptx and capability:
         assembly, constraints = row.assembly
         return ops.inline_asm_elementwise(*operands, asm=assembly, constraints=constraints)
     if name in _LOGARITHMS and capability:
         # Inductor builds libdevice to take a subnormal input for zero, whose logarithm is −∞.
-        (x,), excess = operands, operand(_LOGARITHMS[name](_LIFT))
-        small = ops.lt(x, operand(torch.finfo(torch.float32).tiny))
-        logarithm = getattr(ops, name)(ops.where(small, ops.mul(x, operand(_LIFT)), x))
+        (x,), excess = operands, _number(_LOGARITHMS[name](_LIFT))
+        small = ops.lt(x, _number(torch.finfo(torch.float32).tiny))
+        logarithm = getattr(ops, name)(ops.where(small, ops.mul(x, _number(_LIFT)), x))
         return ops.where(small, ops.sub(logarithm, excess), logarithm)
     return getattr(ops, row.inductor or name)(*operands)

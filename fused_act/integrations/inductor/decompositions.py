@@ -8,8 +8,8 @@ from typing import Any
 import torch
 
 from fused_act.formula.listing import Listing
-from fused_act.integrations.inductor.private_ops import INDUCTOR, pointwise, to_gpu
-from fused_act.internals import pytorch
+from fused_act.integrations.inductor import codegen
+from fused_act.integrations.inductor.private_ops import pointwise, to_gpu
 from fused_act.ops.checks import given
 from fused_act.ops.family import LibraryOp
 from fused_act.ops.mlp.passes import MlpOp
@@ -34,14 +34,8 @@ def connect(op: LibraryOp[Any]) -> None:
             return op.returned(_results(call))
         return NotImplemented
 
-    def add(_module: Any) -> None:
-        from fused_act.integrations.inductor import codegen
-
-        for overload in op.overloads:
-            codegen.add_decomposition(overload, decompose, exact_strides=not is_pointwise)
-
-    # Importing Inductor takes seconds, so this waits for whoever does.
-    INDUCTOR.when_imported(pytorch.INDUCTOR_LOWERING, add)
+    for overload in op.overloads:
+        codegen.add_decomposition(overload, decompose, exact_strides=not is_pointwise)
 
 
 def _on_one_device(tensors: Arguments) -> Arguments | None:
@@ -66,11 +60,8 @@ def _ties(call: PointwiseCall) -> bool:
 
 
 def _results(call: PointwiseCall) -> list[torch.Tensor]:
-    problem = call.problem
-    listing, operands = (
-        problem.math.steps,
-        [t.expand(problem.shape) for t in problem.operands(call.inputs)],
-    )
+    problem, listing = call.problem, call.problem.math.steps
+    operands = [t.expand(problem.shape) for t in problem.operands(call.inputs)]
     # The scalars follow the operands, so as the first steps they keep their numbers.
     steps = [*(("constant", scalar) for scalar in problem.scalars), *listing.steps]
     output_mask = itertools.compress(enumerate(listing.results), problem.math.output_mask or [True])

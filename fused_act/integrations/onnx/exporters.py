@@ -5,11 +5,10 @@ from typing import Any
 
 import torch
 
-from fused_act.integrations.onnx import plain_pointwise, plain_quantize
+from fused_act.integrations.onnx import plain
 from fused_act.internals import pytorch
 from fused_act.internals.optional import Integration
 from fused_act.ops.family import LibraryOp
-from fused_act.ops.pointwise.registration import PointwiseOp
 
 _ONNX = Integration("torch.onnx.export", "its ops cannot be exported")
 _ANY_MODE = "PythonTLSSnapshot"
@@ -32,12 +31,7 @@ def connect(op: LibraryOp[Any]) -> None:
 
 
 def _plain(op: LibraryOp[Any], arguments: Any, options: Any) -> Any:
-    """The arguments have been checked. The plain code may call our other ops."""
-    tensors = op.flatten(arguments)
-    if isinstance(op, PointwiseOp):
-        return op.returned(plain_pointwise.plain(op, tensors, options))
-    plain = op.composite if op.has_matmul else plain_quantize.plain
-    return op.returned(plain(tensors, options))
+    return op.returned(plain.outputs(op, op.flatten(arguments), options))
 
 
 def _register_for_tracer(op: LibraryOp[Any], overload: pytorch.OpOverload) -> None:
@@ -52,9 +46,7 @@ def _register_for_tracer(op: LibraryOp[Any], overload: pytorch.OpOverload) -> No
             expected = overload(*arguments, **options)
         result = _plain(op, arguments, options)
         # The tracer comes before autocast, which may widen the op's result.
-        if isinstance(result, torch.Tensor) and result.dtype != expected.dtype:
-            return result.to(expected.dtype)
-        return result
+        return plain.cast(result, expected.dtype) if torch.is_tensor(result) else result
 
     op.library.impl(overload, trace, "Tracer", with_keyset=True)
 

@@ -16,8 +16,8 @@ import torch
 from torch import Tensor
 
 from fused_act.backends import select
-from fused_act.formula.variants import Formula, Math
-from fused_act.ops.encoding import DecodedActivation, op_of
+from fused_act.formula.variants import Formula
+from fused_act.ops.definition import Op
 from fused_act.ops.mlp.backward import AFTER_ACTIVATION
 from fused_act.ops.mlp.call import MlpCall
 from fused_act.ops.mlp.operands import PLACES, gradient_name
@@ -123,8 +123,7 @@ def graph_of(call: MlpCall[Tensor], options: dict[str, object], hooked: bool) ->
     formula = call.activation.formula
     key = form, formula, options["activation"]
     if key not in _graphs:
-        learnable = [True] * len(call.parameter_roles)  # stand-ins, so that it holds no tensor
-        check = functools.partial(_check_formula, formula, dict(options), learnable)
+        check = functools.partial(_check_formula, call.activation.op, formula)
         steps = _over_bases(form) if "base_in" in tensors else _with_weights(form)
         _graphs[key] = Graph(steps, form.results, form.given, check)
     return _graphs[key]
@@ -134,19 +133,10 @@ def _is_transposed(weight: Tensor) -> bool:
     return bool(weight.stride(-2) == 1) and bool(weight.stride(-1) != 1)
 
 
-def _check_formula(then: Formula, options: dict[str, object], learnable: Sequence[bool]) -> None:
+def _check_formula(op: Op, then: Formula) -> None:
     """The passes know an activation by its name alone."""
-    if (now := op_of(options)._signature.formula) is then:
-        return
-    given = DecodedActivation.decode(options, learnable).options
-
-    def meaning(formula: Formula) -> object:
-        variant, scalars = formula.select(given)
-        named = [parameter.name for parameter in formula.parameters if parameter.name in given]
-        return formula.saves_output, named, scalars, Math(variant, output_mask=()).steps
-
-    if meaning(now) != meaning(then):
-        raise RuntimeError(f"{now.name} was defined again after this forward. Repeat the forward.")
+    if op._signature.formula is not then:
+        raise RuntimeError(f"{then.name} was defined again after this forward. Repeat the forward.")
 
 
 def _rank_activations(form: _Form) -> Names:

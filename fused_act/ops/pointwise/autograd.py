@@ -13,7 +13,7 @@ from fused_act.backends import aten
 from fused_act.internals import pytorch
 from fused_act.ops.family import LibraryOp, Redispatch
 from fused_act.ops.plans import Arguments
-from fused_act.ops.pointwise.calls import PointwiseCall, backward_call, forward_call, sum_like
+from fused_act.ops.pointwise.calls import PointwiseCall, backward_call, forward_call
 from fused_act.ops.pointwise.signature import Signature
 
 
@@ -71,13 +71,7 @@ def through_aten(call: PointwiseCall) -> list[torch.Tensor]:
         # As in ATen, a flat slope's derivative is zeros, which an optimizer tells from None.
         always = torch.ones((), dtype=torch.bool, device=problem.device)
         results[0] = torch.where(always, results[0], inputs[0])
-    # Copied, because a result can be an input itself, and an op's outputs must be new tensors.
-    return [
-        result.to(problem.dtype, copy=True)
-        if source is None
-        else sum_like(result, source, role).to(source.device, source.dtype, copy=True)
-        for result, source, role in zip(results, gradient_of, problem.output_roles)
-    ]
+    return call.rounded(results)
 
 
 def _tangent(call: PointwiseCall, tangents: Arguments) -> torch.Tensor:

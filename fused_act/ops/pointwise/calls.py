@@ -37,6 +37,15 @@ class PointwiseCall(NamedTuple):
     def on_one_device(self) -> bool:
         return all(tensor.device == self.problem.device for tensor in self.inputs)
 
+    def rounded(self, results: Tensors) -> list[torch.Tensor]:
+        """The outputs, from results at full size. They are copies, since one can be an input."""
+        return [
+            result.to(self.problem.dtype, copy=True)
+            if source is None
+            else sum_like(result, source, role).to(source.device, source.dtype, copy=True)
+            for result, source, role in zip(results, self.gradient_of, self.problem.output_roles)
+        ]
+
     def allocate(self) -> list[torch.Tensor]:
         """Outputs are dense, with their dimensions in an input's order, as PyTorch's are."""
         return list(map(self._allocate, self.gradient_of, self.problem.output_roles))
