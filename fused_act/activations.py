@@ -28,12 +28,12 @@ def _define_slope_first(**options: Any) -> Callable[[Callable[..., Tensor]], Op]
     return lambda function: define(function, backward=slope_first(function), **options)
 
 
-def _at_most(x: Any, bound: Any) -> Tensor:
+def _at_most(x: Any, bound: float) -> Tensor:
     """Unlike clamp, passes the gradient at the bound itself in every version of PyTorch."""
     return torch.where(x > bound, bound, x)
 
 
-def _is_clamped(x: Any, upper: Any) -> Any:
+def _is_clamped(x: Tensor | float, upper: Tensor | float) -> Any:
     """Where torch's clamp has no gradient. To select by it is shorter than clamp, and keeps NaN."""
     return x > upper if clamp_passes_at_bound() else x >= upper
 
@@ -86,9 +86,9 @@ def silu(x: Tensor) -> Tensor:
     return x * torch.sigmoid(x)
 
 
-def _gelu_backward(grad: Tensor, x: Tensor, *, approximate: _Approximate) -> Any:
+def _gelu_backward(grad: Tensor, x: Tensor, *, approximate: _Approximate) -> Tensor:
     if approximate != "none":
-        return slope_first(_gelu)(grad, x, approximate=approximate)
+        return slope_first(_gelu)(grad, x, approximate=approximate)[0]
     # Four instructions shorter than autograd's, and erfc has already computed this exponential.
     z = x * -math.sqrt(0.5)
     return grad * (0.5 * torch.erfc(z) + x * torch.exp(-(z * z)) * math.sqrt(0.5 / math.pi))
@@ -283,7 +283,7 @@ def _functional(
 @define(backward=lambda grad, x: grad * torch.tanh(x) ** 2)
 def _tanhshrink(x: Tensor) -> Tensor:
     """Near zero x − tanh x cancels, so there it is the series of x·cosh x − sinh x over cosh x."""
-    series: Any = 0.0
+    series: Tensor | float = 0.0
     for n in range(8, 0, -1):
         series = (series + 2 * n / math.factorial(2 * n + 1)) * (x * x)
     return torch.where(x.abs() < 1, x * series / torch.cosh(x), x - torch.tanh(x))
@@ -309,7 +309,7 @@ _ALIASES = {
     **{f"{op.__name__}-tanh": op.bind(precision="fast") for op in (silu, swiglu, swiglu_oai)},
 }
 # Each op takes its parameters by torch's names for them, and has torch's defaults.
-_TORCH_ACTIVATIONS: dict[tuple[Any, ...], Op | Bound | None] = {
+_TORCH_ACTIVATIONS: dict[tuple[object, ...], Op | Bound | None] = {
     (nn.Identity,): None,
     (nn.Sigmoid, F.sigmoid, torch.sigmoid): sigmoid,
     (nn.Tanh, F.tanh, torch.tanh): tanh,

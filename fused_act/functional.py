@@ -177,7 +177,7 @@ def _run(
     last: tuple[Tensor, Tensor | None, LoRA | None] | None,
     routing: ExpertChoice[Tensor] | None,
     activation: Activation,
-    layout: str,
+    layout: Layout,
     recompute: bool,
 ) -> Tensor:
     w_in, b_in, lora_in = first

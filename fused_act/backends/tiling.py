@@ -97,30 +97,19 @@ def in_rows(
 
 
 def tile(problem: PointwiseProblem, inputs: Tensors, outputs: Tensors) -> Tiling:
-    sizes, views, transposed = in_memory_order(problem, inputs, outputs)
-    elements, threads = _bucket(math.prod(sizes), _bytes_read(problem, inputs))
+    sizes, _, transposed = merged = in_memory_order(problem, inputs, outputs)
+    size = _bucket(math.prod(sizes), _bytes_read(problem, inputs))
     if len(sizes) == 1:
-        columns = elements
-    elif transposed:
-        columns = min(32, next_power_of_two(sizes[-1]))
-    else:
-        columns = tile_columns(sizes[-1], elements)
-    return _tiling(views, sizes, Bucket(elements, threads), columns, transposed)
-
-
-def tile_rows(
-    problem: PointwiseProblem,
-    inputs: Tensors,
-    outputs: Tensors,
-    roles: Sequence[Role],
-    size: Bucket,
-    columns: int,
-    in_order: bool = True,
-) -> Tiling:
-    sizes, views, transposed = in_rows(problem, inputs, outputs, roles, in_order)
+        return _tiling(merged, size, size.elements)
     if transposed:
+        return _tiling(merged, size, min(32, next_power_of_two(sizes[-1])))
+    return _tiling(merged, size, tile_columns(sizes[-1], size.elements))
+
+
+def tile_rows(rows: Merged, size: Bucket, columns: int) -> Tiling:
+    if rows.transposed:
         size = Bucket(_SECTOR * columns, min(256, max(size.threads, columns)))
-    return _tiling(views, sizes, size, columns, transposed)
+    return _tiling(rows, size, columns)
 
 
 def _memory_order(view: View, dims: int) -> list[int]:
@@ -131,9 +120,8 @@ def _is_transposed(view: View) -> bool:
     return view.strides[-1] > 2 and 1 in view.strides[:-1]
 
 
-def _tiling(
-    views: list[View], sizes: list[int], size: Bucket, columns: int, transposed: bool
-) -> Tiling:
+def _tiling(merged: Merged, size: Bucket, columns: int) -> Tiling:
+    sizes, views, transposed = merged
     pairs = [view for view in views if len(view.starts) == 2]
     offsets = [n for view in views if view.strides[-1] for n in (*view.starts, *view.strides)]
     return Tiling(

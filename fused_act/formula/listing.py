@@ -3,10 +3,11 @@
 import itertools
 import math
 from collections.abc import Callable, Container, Sequence
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple, TypeVar, cast
 
 import torch
-from torch.fx import Graph, Node
+from torch.fx import Graph, Node, Proxy
+from torch.fx.proxy import GraphAppendingTracer
 
 from fused_act.formula.primitives import PRIMITIVES, primitive_name
 
@@ -42,6 +43,14 @@ def ancestors(*roots: Any, within: Container[Node] | None = None) -> set[Node]:
             found.add(node)
             pending += node.all_input_nodes
     return found
+
+
+def rewrite(node: Node, function: Callable[..., torch.Tensor], *operands: object) -> None:
+    """Replaces the node with what the function computes. It gets a proxy for each other node."""
+    tracer = GraphAppendingTracer(node.graph)
+    with node.graph.inserting_before(node.next):
+        result = function(*(Proxy(x, tracer) if isinstance(x, Node) else x for x in operands))
+    node.replace_all_uses_with(cast(Proxy, result).node)
 
 
 def to_graph(listing: Listing, output_mask: Sequence[bool] | None = None) -> Graph:

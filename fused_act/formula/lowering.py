@@ -5,15 +5,14 @@ from collections.abc import Callable, Collection
 from typing import Any, NamedTuple
 
 import torch
-from torch.fx import Graph, Node, Proxy
-from torch.fx.proxy import GraphAppendingTracer
+from torch.fx import Graph, Node
 
 from fused_act.formula import expansions, shortcuts
 from fused_act.formula.expansions import div_rn
-from fused_act.formula.listing import ancestors, constant
+from fused_act.formula.listing import ancestors, constant, rewrite
 from fused_act.formula.primitives import PRIMITIVES, Primitive, primitive_name
 
-_Expansion = Callable[..., Any]
+_Expansion = Callable[..., torch.Tensor]
 _EXACT: dict[str, _Expansion] = {"div": div_rn, "reciprocal": functools.partial(div_rn, 1.0)}
 
 
@@ -44,7 +43,7 @@ def steps_of(graph: Graph) -> dict[Node, Primitive]:
 
 def lower(graph: Graph, target: Target, parameters: Collection[Node] = ()) -> None:
     """Inlines every expansion, in place. ``parameters`` are the arguments that elements share."""
-    divisions, tracer = _divisions(graph, parameters), GraphAppendingTracer(graph)
+    divisions = _divisions(graph, parameters)
     if target.shortcuts_for:
         shortcuts.take(graph, target.shortcuts_for, sigmoids=not target.fast)
     # New nodes go after the one that they replace, so this loop expands them in their turn.
@@ -52,11 +51,7 @@ def lower(graph: Graph, target: Target, parameters: Collection[Node] = ()) -> No
         if node.op != "call_function" or node.target is constant:
             continue
         if expansion := divisions.get(node) or target.expansion(PRIMITIVES[primitive_name(node)]):
-            with graph.inserting_before(node.next):
-                result = expansion(
-                    *(Proxy(x, tracer) if isinstance(x, Node) else x for x in node.args)
-                )
-            node.replace_all_uses_with(result.node)
+            rewrite(node, expansion, *node.args)
     graph.eliminate_dead_code()
 
 
@@ -89,8 +84,8 @@ def _may_be_subnormal(node: Any) -> bool:
     return not any(term.target is constant and abs(term.args[0]) > 1e-30 for term in terms)
 
 
-def _by_parameter(x: Any, divisor: Any) -> Any:
+def _by_parameter(x: torch.Tensor, divisor: Any) -> torch.Tensor:
     """Multiplies by an inverse that many elements share, as PyTorch does for a number."""
     if divisor.node.target is constant and divisor.node.args[0]:
-        return x * (1 / divisor.node.args[0])
+        return x * (1 / float(divisor.node.args[0]))
     return x * expansions.div(1.0, divisor)

@@ -61,7 +61,7 @@ class Parameter:
             kind = Literal[self.domain.choices]
         return kind | None if self.optional else kind
 
-    def check(self, owner: str, value: Any) -> None:
+    def check(self, owner: str, value: object) -> None:
         if value is None and self.optional:
             return
         if self.learnable:

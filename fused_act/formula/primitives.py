@@ -32,8 +32,8 @@ class Primitive:
     paired: str | None = None
     # The same function in terms of other primitives, shared by every back end.
     expansion: Callable[..., torch.Tensor] | None = None
-    # The same for the CPU alone, whose C library would take one element at a time. Every row
-    # without an expansion has a function of its name in backends/cpp/functions.h.
+    # The same for the CPU alone, whose C library would take one element at a time. A row
+    # without an expansion needs a function of its name in backends/cpp/functions.h.
     cpu_expansion: Callable[..., torch.Tensor] | None = None
     # Forms for precision="fast". The first that suits the GPU and the dtype is used.
     fast: tuple[Fast, ...] = ()

@@ -8,11 +8,11 @@ import math
 from typing import Any
 
 import torch
-from torch.fx import Graph, Node, Proxy
-from torch.fx.proxy import GraphAppendingTracer
+from torch import Tensor
+from torch.fx import Graph, Node
 
 from fused_act.formula.expansions import LOG2_E, polynomial
-from fused_act.formula.listing import constant
+from fused_act.formula.listing import constant, rewrite
 from fused_act.formula.primitives import primitive_name
 
 # Φ(−a)·exp(a² / 2) in powers of 1 / (a + 3.5) or of 1 / (a + 2.875), with that shift first. The
@@ -28,34 +28,28 @@ _TAILS = {
 
 def take(graph: Graph, dtype: torch.dtype, *, sigmoids: bool) -> None:
     """Rewrites the graph in place, from its end, so that a pattern is seen before its parts."""
-    tracer = GraphAppendingTracer(graph)
     for node in reversed(list(graph.nodes)):
-        with graph.inserting_before(node.next):
-            if x := _argument_of_cdf(node):
-                result = _cdf(Proxy(x, tracer), dtype)
-            elif x := _argument_of_gaussian(node):
-                result = _gaussian(Proxy(x, tracer))
-            elif sigmoids and (value := _sigmoid_of_slope(node)):
-                sigmoid: Any = Proxy(value, tracer)
-                result = sigmoid - sigmoid * sigmoid
-            elif sigmoids and (x := _operand(node, "sigmoid")):
-                result = _sigmoid(Proxy(x, tracer))
-            else:
-                continue
-        node.replace_all_uses_with(result.node)
+        if x := _argument_of_cdf(node):
+            rewrite(node, _cdf, x, dtype)
+        elif x := _argument_of_gaussian(node):
+            rewrite(node, _gaussian, x)
+        elif sigmoids and (value := _sigmoid_of_slope(node)):
+            rewrite(node, lambda sigmoid: sigmoid - sigmoid * sigmoid, value)
+        elif sigmoids and (x := _operand(node, "sigmoid")):
+            rewrite(node, _sigmoid, x)
     graph.eliminate_dead_code()
 
 
-def _sigmoid(x: Any) -> Any:
+def _sigmoid(x: Tensor) -> Tensor:
     return torch.reciprocal(1 + torch.exp2(x * -LOG2_E))
 
 
-def _gaussian(x: Any) -> Any:
+def _gaussian(x: Tensor) -> Tensor:
     scaled = x * math.sqrt(LOG2_E / 2)
     return torch.exp2(-(scaled * scaled))
 
 
-def _cdf(x: Any, dtype: torch.dtype) -> Any:
+def _cdf(x: Tensor, dtype: torch.dtype) -> Tensor:
     shift, *coefficients = _TAILS[dtype]
     tail = polynomial(coefficients, torch.reciprocal(torch.abs(x) + shift)) * _gaussian(x)
     return torch.where(x < 0, tail, 1 - tail)

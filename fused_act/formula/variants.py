@@ -95,6 +95,11 @@ class Math:
     def steps(self) -> listing.Listing:
         return _steps(self.variant, self.output_mask is not None, self.biased, self.scaled)
 
+    @property
+    def primitives(self) -> set[str]:
+        """The names of those that it may use, before they are lowered."""
+        return {step[0] for step in self.steps.steps}
+
     def graph(self) -> torch.fx.Graph:
         return listing.to_graph(self.steps, self.output_mask)
 

@@ -19,8 +19,8 @@ from fused_act.ops.checks import is_wrapper
 _Choice = TypeVar("_Choice")
 _Key = tuple[int, ...]
 # For each checkpoint, the choices of its forward, and for each recomputation, those still to come.
-_made = weakref.WeakKeyDictionary[Any, dict[_Key, list[Any]]]()
-_to_come = weakref.WeakKeyDictionary[Any, dict[_Key, Iterator[Any]]]()
+_made = weakref.WeakKeyDictionary[object, dict[_Key, list[Any]]]()
+_to_come = weakref.WeakKeyDictionary[object, dict[_Key, Iterator[Any]]]()
 
 
 def as_in_forward(choice: _Choice, *choosers: object) -> _Choice:

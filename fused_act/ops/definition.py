@@ -3,7 +3,7 @@
 import functools
 import inspect
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, Literal, overload
 
 import torch
@@ -19,6 +19,7 @@ from fused_act.ops.pointwise.signature import SHARED_TENSORS, Layout, Signature
 from fused_act.ops.snapshot import Snapshot, differ, snapshot_of
 
 _Function = Callable[..., torch.Tensor]
+_Backward = Callable[..., torch.Tensor | Sequence[torch.Tensor | None]]
 _defined: dict[tuple[str, str], "Op"] = {}
 _snapshots: dict[tuple[str, str], Snapshot] = {}
 
@@ -77,7 +78,7 @@ class Op:
     def __repr__(self) -> str:
         return f"<op {self._signature.namespace}.{self.__name__}>"
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __reduce__(self) -> tuple[object, ...]:
         return find_op, (self._signature.namespace, self.__name__)
 
 
@@ -103,7 +104,7 @@ class Bound:
         options = ", ".join(f"{name}={value!r}" for name, value in self._options.items())
         return f"{self._op.__name__}.bind({options})"
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __reduce__(self) -> tuple[object, ...]:
         return Bound, (self._op, self._options)
 
 
@@ -119,7 +120,7 @@ def define(
     fn: _Function,
     *,
     name: str | None = ...,
-    backward: Callable[..., Any] | None = ...,
+    backward: _Backward | None = ...,
     saves: Literal["input", "output"] = ...,
     gated: bool | None = ...,
     layout: Layout = ...,
@@ -130,7 +131,7 @@ def define(
 def define(
     *,
     name: str | None = ...,
-    backward: Callable[..., Any] | None = ...,
+    backward: _Backward | None = ...,
     saves: Literal["input", "output"] = ...,
     gated: bool | None = ...,
     layout: Layout = ...,
@@ -141,7 +142,7 @@ def define(
     fn: _Function | None = None,
     *,
     name: str | None = None,
-    backward: Callable[..., Any] | None = None,
+    backward: _Backward | None = None,
     saves: Literal["input", "output"] = "input",
     gated: bool | None = None,
     layout: Layout = "gate_up",

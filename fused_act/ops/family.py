@@ -24,6 +24,7 @@ from fused_act.ops.plans import Arguments, Options, Plan, settle, settle_and_gua
 
 # Runs the call below autograd, through any modes, transforms and tensor subclasses.
 Redispatch = Callable[[], list[Tensor]]
+Returned = Tensor | list[Tensor] | tuple[Tensor, ...]  # as a schema has it
 
 
 class Call(Protocol):
@@ -108,7 +109,7 @@ class LibraryOp(abc.ABC, Generic[_CallT]):
         self.overloads = [pytorch.define(library, schema) for schema in schemas]
         self.name = schemas[0].partition("(")[0]
         # Turns a list of outputs into what the schema returns.
-        forms: dict[str, Callable[[list[Any]], Any]] = {"]": list, ")": tuple}
+        forms: dict[str, Callable[[list[Any]], Returned]] = {"]": list, ")": tuple}
         self.returned = forms.get(schemas[0][-1], operator.itemgetter(0))
 
         for op in self.overloads:
@@ -132,7 +133,7 @@ class LibraryOp(abc.ABC, Generic[_CallT]):
     @hidden_from_dynamo
     def _autograd_kernel(
         self, op: OpOverload, keyset: KeySet, /, *arguments: Any, **options: Any
-    ) -> Any:
+    ) -> Returned:
         tensors = self.flatten(arguments)
         # With no mode, subclass or transform below, this skips a second trip into Python.
         if pytorch.is_plain(keyset) and not pytorch.has_tangent(tensors):
@@ -156,22 +157,22 @@ class LibraryOp(abc.ABC, Generic[_CallT]):
         return self.returned(outputs)
 
     @hidden_from_dynamo
-    def _device_kernel(self, /, *arguments: Any, **options: Any) -> Any:
+    def _device_kernel(self, /, *arguments: Any, **options: Any) -> Returned:
         tensors = self.flatten(arguments)
         check_strided(self.name, *tensors)
         return self.returned(self.run(tensors, settle(options)))
 
-    def _fake_kernel(self, /, *arguments: Any, **options: Any) -> Any:
+    def _fake_kernel(self, /, *arguments: Any, **options: Any) -> Returned:
         call = self.describe(self.flatten(arguments), settle_and_guard(options))
         select.check_request(options["backend"], call.problem)
         plans.note_traced(call.problem.pointwise.math.variant)
         return self.returned(call.allocate())
 
     @hidden_from_dynamo
-    def composite_kernel(self, /, *arguments: Any, **options: Any) -> Any:
+    def composite_kernel(self, /, *arguments: Any, **options: Any) -> Returned:
         return self.returned(self.composite(self.flatten(arguments), settle_and_guard(options)))
 
-    def _vmap_kernel(self, info: Any, dims: Any, /, *arguments: Any, **options: Any) -> Any:
+    def _vmap_kernel(self, info: Any, dims: Any, /, *arguments: Any, **options: Any) -> object:
         size = info.batch_size
         batched = [
             t if t is None else t.expand(size, *t.shape) if dim is None else t.movedim(dim, 0)
@@ -181,7 +182,7 @@ class LibraryOp(abc.ABC, Generic[_CallT]):
         return self.returned(outputs), self.returned([0] * len(outputs))
 
     @hidden_from_dynamo
-    def _autocast_kernel(self, device_type: str, /, *arguments: Any, **options: Any) -> Any:
+    def _autocast_kernel(self, device_type: str, /, *arguments: Any, **options: Any) -> Returned:
         return self.returned(self.autocast(self.flatten(arguments), options, device_type))
 
 
@@ -190,7 +191,7 @@ def with_learnable(tensors: str) -> str:
     return f"{tensors.replace('=None', '')}, Tensor[] learnable"
 
 
-def as_list(result: Any) -> list[Tensor]:
+def as_list(result: Returned) -> list[Tensor]:
     return list(result) if isinstance(result, (list, tuple)) else [result]
 
 

@@ -20,7 +20,7 @@ Activation = Op | Bound | nn.Module | Callable[..., Tensor] | str | None
 
 _PUBLIC_OPS: dict[str, Op] = {}
 # Maps torch's functions, and its modules' forward methods, to an op and the attributes to read.
-_BY_TORCH_FUNCTION: dict[Any, tuple[Op | Bound | None, list[str]]] = {}
+_BY_TORCH_FUNCTION: dict[object, tuple[Op | Bound | None, list[str]]] = {}
 
 
 class _NotGiven(str):
@@ -33,7 +33,7 @@ DEFAULT_LAYOUT = cast(Layout, _NotGiven("gate_up"))
 def register(
     ops: Mapping[str, Op],
     aliases: Mapping[str, Bound | None],
-    torch_activations: Mapping[tuple[Any, ...], Op | Bound | None],
+    torch_activations: Mapping[tuple[object, ...], Op | Bound | None],
 ) -> None:
     """Takes the tables of activations.py, which this module lies below and cannot import."""
     _PUBLIC_OPS.update(ops)
@@ -83,7 +83,7 @@ def _resolve_layer(layer: Any) -> Bound:
     return Bound(layer._op, options)
 
 
-def _resolve_torch(activation: Any) -> Bound | None:
+def _resolve_torch(activation: object) -> Bound | None:
     function, options = activation, {}
     if isinstance(activation, nn.Module) and "forward" not in activation.__dict__:
         function = type(activation).forward
@@ -117,7 +117,7 @@ def call_module(activation: nn.Module, *inputs: Tensor) -> Any:
 
 
 def resolve_with_layout(
-    name: str, activation: Activation, layout: Any, packed: bool, stacklevel: int
+    name: str, activation: Activation, layout: Layout, packed: bool, stacklevel: int
 ) -> tuple[Bound | None, Layout]:
     """Also checks the call's ``layout``, which matters only if one of its tensors is ``packed``.
 

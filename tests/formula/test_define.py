@@ -125,6 +125,19 @@ def test_defining_again_with_other_arguments(backend, device):
     assert held[0](x, gain=gain).tolist() == [9, 9]
 
 
+def test_a_mode_sees_an_op_that_was_defined_again_with_other_arguments(python):
+    program = """
+        import gc, torch, fused_act as fa
+
+        for function, inputs in (lambda x: 2 * x, 1), (lambda gate, up: gate * up, 2):
+            op = fa.define(function, name="watched")
+            gc.collect()
+            with torch._subclasses.FakeTensorMode():
+                print(*op(*[torch.ones(3)] * inputs).shape)
+    """
+    assert python(program).split() == ["3", "3"]
+
+
 CELL = """
 import functools, types, torch, fused_act as fa
 SHIFT, config, inner = 1.0, types.SimpleNamespace(slope=0.25, step=0), torch.nn.ELU(0.5)

@@ -42,13 +42,13 @@ def test_row_tiles_spill_into_the_third_grid_dimension(
 @pytest.fixture
 def kernels(on_triton, monkeypatch):
     """Those that calls ask for, through Python or the registry."""
-    asked, specialize = set(), pointwise.specialize
+    asked, step = set(), interpreter.driver.step
 
-    def record(*call):
-        asked.add(kernel := specialize(*call))
-        return kernel
+    def record(arguments, build, *rest):
+        asked.add((arguments, build))
+        return step(arguments, build, *rest)
 
-    monkeypatch.setattr(pointwise, "specialize", record)
+    monkeypatch.setattr(interpreter.driver, "step", record)
     return asked
 
 

@@ -6,9 +6,12 @@ from functools import partial
 from fused_act.backends.cpp import cpu_launch
 from fused_act.backends.problems import Candidate, PointwiseProblem, runner_for
 
+# The C library lacks these, so a formula with one of them is left to ATen.
+_LACKING = frozenset({"erfcx", "erfinv", "i0", "i1", "digamma"})
+
 
 def candidates(problem: object) -> Iterator[Candidate]:
-    if isinstance(problem, PointwiseProblem):
+    if isinstance(problem, PointwiseProblem) and _LACKING.isdisjoint(problem.math.primitives):
         recipe = partial(cpu_launch.recipe, problem)
         prepare = partial(runner_for, recipe, problem.device)
         sums, why_not = cpu_launch.has_sums(problem), partial(cpu_launch.why_not, problem)

@@ -1,4 +1,5 @@
-// A function for each primitive of fused_act/formula/primitives.py that has no expansion.
+// A function for each primitive of fused_act/formula/primitives.py that has no expansion,
+// but for those that the C library lacks.
 // No lane's result depends on another lane, or the bits would depend on the strides.
 #pragma once
 
@@ -7,7 +8,6 @@
 namespace fused_act {
 
 constexpr float kInfinity = __builtin_inff(), kNaN = __builtin_nanf("");
-constexpr double kPi = 3.14159265358979323846;
 // A sum with it is rounded to a whole number, which ends up in the lowest bits.
 constexpr float kRounder = 0x1.8p23f;
 
@@ -152,62 +152,12 @@ LIBRARY(atanh, __builtin_atanhf)
 LIBRARY(lgamma, __builtin_lgammaf)
 LIBRARY(fmod, __builtin_fmodf)
 LIBRARY(nextafter, __builtin_nextafterf)
+extern "C" double j0(double), j1(double), y0(double), y1(double);
+LIBRARY(bessel_j0, j0)
+LIBRARY(bessel_j1, j1)
+LIBRARY(bessel_y0, y0)
+LIBRARY(bessel_y1, y1)
 
 INLINE Floats rsqrt(Floats x) { return 1.0f / sqrt(x); }
-
-// The rest are rare, and so are plain series in double precision.
-namespace scalar {
-
-extern "C" double j0(double), j1(double), y0(double), y1(double);
-
-inline double erfcx(double x) {
-  if (x < 25) return __builtin_exp(x * x) * __builtin_erfc(x);
-  return (1 - (0.5 - 0.75 / (x * x)) / (x * x)) / (x * __builtin_sqrt(kPi));
-}
-
-// Newton's method, from Winitzki's approximation.
-inline double erfinv(double y) {
-  if (y * y == 1) return y * kInfinity;
-  const double logarithm = __builtin_log1p(-y * y), shifted = 4.3307 + logarithm / 2;
-  const double square = __builtin_sqrt(shifted * shifted - logarithm / 0.147) - shifted;
-  double x = __builtin_copysign(__builtin_sqrt(square), y);
-  for (int step = 0; step < 3; ++step) {
-    x -= (__builtin_erf(x) - y) * __builtin_exp(x * x) * (__builtin_sqrt(kPi) / 2);
-  }
-  return x;
-}
-
-template <int kOrder>
-inline double bessel_i(double x) {
-  double term = kOrder ? x / 2 : 1, sum = term;
-  for (int k = 1; __builtin_fabs(term) > 1e-10 * __builtin_fabs(sum); ++k) {
-    sum += term *= x * x / (4.0 * k * (k + kOrder));
-  }
-  return sum;
-}
-
-inline double digamma(double x) {
-  if (x == 0) return -1 / x;
-  if (x < 0) {
-    const double fraction = x - __builtin_trunc(x);
-    return fraction ? digamma(1 - x) - kPi / __builtin_tan(kPi * fraction) : kNaN;
-  }
-  double sum = 0;
-  for (; x < 10; ++x) sum -= 1 / x;
-  const double z = 1 / (x * x);
-  return sum + __builtin_log(x) - 0.5 / x - z * (1.0 / 12 - z * (1.0 / 120 - z / 252));
-}
-
-}  // namespace scalar
-
-LIBRARY(bessel_j0, scalar::j0)
-LIBRARY(bessel_j1, scalar::j1)
-LIBRARY(bessel_y0, scalar::y0)
-LIBRARY(bessel_y1, scalar::y1)
-LIBRARY(erfcx, scalar::erfcx)
-LIBRARY(erfinv, scalar::erfinv)
-LIBRARY(i0, scalar::bessel_i<0>)
-LIBRARY(i1, scalar::bessel_i<1>)
-LIBRARY(digamma, scalar::digamma)
 
 }  // namespace fused_act

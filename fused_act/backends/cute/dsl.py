@@ -27,7 +27,7 @@ from fused_act.formula.variants import Math
 
 _SYMBOL = "fused_act_launch"
 _kernels: dict[tuple[Any, ...], int] = {}
-_functions: list[Any] = []  # that the DSL has loaded. They own their handles.
+_functions: list[object] = []  # that the DSL has loaded. They own their handles.
 
 
 class Declaration(Hashable, Protocol):

@@ -142,7 +142,7 @@ def prepare(problem: GemmProblem) -> Recipe:
     def size(value: int, kind: str = "i64") -> Dynamic:
         return launch.extent(value, kind)
 
-    arguments = (
+    arguments: driver.Arguments = (
         (
             *[Dynamic(pointer, 16)] * (1 + problem.accumulators),
             *(Dynamic(POINTER_TYPES[vector.dtype], 1) for vector in vectors),

@@ -16,7 +16,7 @@ from typing import Any, NamedTuple, TypeVar
 import torch
 import triton
 from triton.backends.compiler import GPUTarget
-from triton.compiler import ASTSource
+from triton.compiler import ASTSource, CompiledKernel
 
 from fused_act.backends import devices
 from fused_act.backends.launches import Grid, Growing, Launcher, NativeLaunch, Place, Resize, Step
@@ -41,7 +41,7 @@ _HIDDEN_WORDS = (0, 0)
 _PAIR_WITHOUT_WRAP = re.compile(r"(shl|mul) (?:n[us]w )+(?=<2 x i32>)")
 
 _Result = TypeVar("_Result")
-_kernels: dict[tuple[Any, ...], Any] = {}
+_kernels: dict[tuple["Arguments", "Build", torch.device], CompiledKernel] = {}
 
 
 class Build(NamedTuple):
@@ -65,6 +65,9 @@ class Dynamic:
     type: str
     divisor: int
     value: Any = field(default=None, compare=False)
+
+
+Arguments = tuple["Constant | Dynamic | Arguments", ...]
 
 
 class RawKernel(NamedTuple):
@@ -145,8 +148,8 @@ def _store_tritons_key() -> None:
         triton.runtime.cache.triton_key = lambda: key
 
 
-def compile_kernel(arguments: tuple[Any, ...], build: Build, target: GPUTarget) -> Any:
-    """``arguments`` are nested tuples of Constant and Dynamic. This needs no GPU."""
+def compile_kernel(arguments: Arguments, build: Build, target: GPUTarget) -> CompiledKernel:
+    """This needs no GPU."""
     _store_tritons_key()
     types = _map(lambda leaf: leaf.type if isinstance(leaf, Dynamic) else "constexpr", arguments)
     constants, hints = {}, {}
@@ -171,10 +174,10 @@ def compile_kernel(arguments: tuple[Any, ...], build: Build, target: GPUTarget) 
         return triton.compile(source, target=target, options=options | {"ir_override": file.name})
 
 
-def _loaded_kernel(arguments: tuple[Any, ...], build: Build, device: torch.device) -> Any:
+def _loaded_kernel(arguments: Arguments, build: Build, device: torch.device) -> CompiledKernel:
     """Cached for good, since Triton unloads a kernel that is freed. Threads that race get one."""
 
-    def load() -> Any:
+    def load() -> CompiledKernel:
         kernel = compile_kernel(arguments, build, target_of(device))
         with torch.cuda.device(device):
             kernel._init_handles()
@@ -184,7 +187,7 @@ def _loaded_kernel(arguments: tuple[Any, ...], build: Build, device: torch.devic
     return _kernels.get(key) or _kernels.setdefault(key, _despite_the_cache(load))
 
 
-def _words(arguments: tuple[Any, ...]) -> list[int]:
+def _words(arguments: Arguments) -> list[int]:
     """The run-time arguments after the pointers. A float32 lies in the low half of its word."""
     declared = [
         int.from_bytes(ctypes.c_float(leaf.value), "little") if leaf.type == "fp32" else leaf.value
@@ -194,7 +197,7 @@ def _words(arguments: tuple[Any, ...]) -> list[int]:
     return [*declared, *_HIDDEN_WORDS]
 
 
-def raw_kernel(arguments: tuple[Any, ...], build: Build, device: torch.device) -> RawKernel | None:
+def raw_kernel(arguments: Arguments, build: Build, device: torch.device) -> RawKernel | None:
     """None if only Triton can launch it: on AMD, and where a profiler has instrumented it."""
     kernel = _loaded_kernel(arguments, build, device)
     metadata = kernel.metadata
@@ -206,7 +209,7 @@ def raw_kernel(arguments: tuple[Any, ...], build: Build, device: torch.device) -
 
 
 def launcher(
-    arguments: tuple[Any, ...], build: Build, grid: tuple[int, int, int], device: torch.device
+    arguments: Arguments, build: Build, grid: tuple[int, int, int], device: torch.device
 ) -> Launcher:
     kernel = _loaded_kernel(arguments, build, device)
     run, index = kernel.run, devices.indexed(device).index
@@ -226,7 +229,7 @@ def launcher(
 
 
 def step(
-    arguments: tuple[Any, ...],
+    arguments: Arguments,
     build: Build,
     grid: Grid,
     device: torch.device,

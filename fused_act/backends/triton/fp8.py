@@ -5,15 +5,7 @@ import triton.language as tl
 
 from fused_act.backends import tiling
 from fused_act.backends.launches import Recipe, ceil_div, in_order
-from fused_act.backends.problems import (
-    MIN_AMAX,
-    QuantizeProblem,
-    Role,
-    Runner,
-    Tensors,
-    all_aligned,
-    runner_for,
-)
+from fused_act.backends.problems import MIN_AMAX, QuantizeProblem, Role, Runner, Tensors, runner_for
 from fused_act.backends.triton import driver, launch
 from fused_act.backends.triton.access import load, locate, row_program, store, within_width
 from fused_act.backends.triton.driver import Constant, Dynamic
@@ -168,9 +160,9 @@ def prepare(fp8: QuantizeProblem) -> Runner:
 
     def recipe(inputs: Tensors, outputs: Tensors) -> Recipe:
         operands, (q, scales) = inputs[: len(problem.input_roles)], outputs
-        tiles = tiling.tile_rows(problem, operands, [q], [Role()], size, columns)
+        tiles = tiling.tile_rows(tiling.in_rows(problem, operands, [q], [Role()]), size, columns)
         arguments = (
-            *launch.shared_arguments(problem, tiles, inputs, outputs, all_aligned(inputs, outputs)),
+            *launch.shared_arguments(problem, tiles, inputs, outputs),
             () if fp8.static else tuple(map(launch.offset, scales.view(fp8.rows, -1).stride())),
             tuple(Dynamic("i64", 1, row) for row in padding),
             Dynamic("fp32", 1, 1.0),

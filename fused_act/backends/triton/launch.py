@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from fused_act.backends.launches import Grid, Step
-from fused_act.backends.problems import VECTOR, Operand, PointwiseProblem, Tensors
+from fused_act.backends.problems import VECTOR, Operand, PointwiseProblem, Tensors, all_aligned
 from fused_act.backends.tiling import COMPILED_IN, Tiling, View
 from fused_act.backends.triton import driver
 from fused_act.backends.triton.driver import POINTER_TYPES, Constant, Dynamic
@@ -20,12 +20,13 @@ def named_after_math(suffix: str = "") -> Callable[[Any], str]:
 
 
 def shared_arguments(
-    problem: PointwiseProblem, tiling: Tiling, inputs: Tensors, outputs: Tensors, aligned: bool
-) -> tuple[Any, ...]:
+    problem: PointwiseProblem, tiling: Tiling, inputs: Tensors, outputs: Tensors
+) -> driver.Arguments:
     """The first arguments of every kernel that works on tiles. The last tensors need no view.
 
     Sizes and strides stay run-time values with a known divisor, so new shapes reuse kernels.
     """
+    aligned = all_aligned(inputs, outputs)
     rows_divisor = math.gcd(tiling.divisor, *tiling.row_sizes) if tiling.transposed else 1
     width_divisor = math.gcd(tiling.divisor, tiling.width)
     if aligned and not tiling.row_sizes and width_divisor < tiling.divisor:
@@ -33,8 +34,8 @@ def shared_arguments(
     views = tuple(view_argument(view, tiling.divisor) for view in tiling.views)
     count = len(problem.input_roles)
     return (
-        pointers(inputs, aligned),
-        pointers(outputs, aligned),
+        tuple(_pointer(tensor.dtype, aligned) for tensor in inputs),
+        tuple(_pointer(tensor.dtype, aligned) for tensor in outputs),
         views[:count],
         views[count:],
         tuple(Dynamic("fp32", 1, scalar) for scalar in problem.scalars),
@@ -48,11 +49,11 @@ def function_of(problem: PointwiseProblem) -> Any:
     return math_function(problem.math, problem.target(driver.capability_of(problem.device)))
 
 
-def pointers(tensors: Tensors, aligned: bool) -> tuple[Dynamic, ...]:
-    return tuple(Dynamic(POINTER_TYPES[tensor.dtype], 16 if aligned else 1) for tensor in tensors)
+def _pointer(dtype: torch.dtype, aligned: bool) -> Dynamic:
+    return Dynamic(POINTER_TYPES[dtype], 16 if aligned else 1)
 
 
-def view_argument(view: View, divisor: int) -> tuple[Any, ...]:
+def view_argument(view: View, divisor: int) -> driver.Arguments:
     if view.strides[-1] == 0:  # one value a row
         view, divisor = View(view.starts, view.strides[:-1]), 1
     return tuple(tuple(offset(value, divisor) for value in part) for part in view)
@@ -81,9 +82,6 @@ def step_over(
     *others: Any,
 ) -> Step:
     sides = sources, targets
-    addresses = (
-        tuple(Dynamic(POINTER_TYPES[each.dtype], 16 if each.aligned else 1) for each in side)
-        for side in sides
-    )
+    addresses = (tuple(_pointer(each.dtype, each.aligned) for each in side) for side in sides)
     places = ([each.place for each in side] for side in sides)
     return driver.step((*addresses, *others), build, grid, device, *places)

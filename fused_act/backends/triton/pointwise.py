@@ -1,7 +1,6 @@
 """The pointwise kernel: every op, forward and backward, in every layout."""
 
 from functools import partial
-from typing import Any
 
 import triton
 import triton.language as tl
@@ -60,17 +59,7 @@ def prepare(problem: PointwiseProblem) -> Runner:
 
 def recipe(problem: PointwiseProblem, inputs: Tensors, outputs: Tensors) -> Recipe:
     tiles = tiling.tile(problem, inputs, outputs)
-    kernel = specialize(problem, tiles, inputs, outputs, all_aligned(inputs, outputs))
+    ragged = all_aligned(inputs, outputs) and not tiles.row_sizes and tiles.width % tiles.divisor
+    shared = launch.shared_arguments(problem, tiles, inputs, outputs)
+    kernel = (*shared, driver.Constant(bool(ragged))), driver.Build(pointwise, tiles.threads)
     return Recipe([driver.step(*kernel, tiles.grid, problem.device, *in_order(inputs, outputs))])
-
-
-def specialize(
-    problem: PointwiseProblem,
-    tiles: tiling.Tiling,
-    inputs: Tensors,
-    outputs: Tensors,
-    aligned: bool,
-) -> tuple[tuple[Any, ...], driver.Build]:
-    ragged = aligned and not tiles.row_sizes and tiles.width % tiles.divisor != 0
-    shared = launch.shared_arguments(problem, tiles, inputs, outputs, aligned)
-    return (*shared, driver.Constant(ragged)), driver.Build(pointwise, tiles.threads)

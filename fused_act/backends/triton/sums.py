@@ -8,7 +8,7 @@ import dataclasses
 import math
 from collections.abc import Sequence
 from functools import partial
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import torch
 import triton
@@ -16,14 +16,7 @@ import triton.language as tl
 
 from fused_act.backends import devices, tiling
 from fused_act.backends.launches import Grid, Growing, Recipe, ceil_div, in_order, whole
-from fused_act.backends.problems import (
-    PointwiseProblem,
-    Role,
-    Runner,
-    Tensors,
-    all_aligned,
-    runner_for,
-)
+from fused_act.backends.problems import PointwiseProblem, Role, Runner, Tensors, runner_for
 from fused_act.backends.triton import driver, launch, totals
 from fused_act.backends.triton.access import (
     load,
@@ -198,13 +191,13 @@ def recipe_if_direct(problem: PointwiseProblem, inputs: Tensors, outputs: Tensor
 def prepare(problem: PointwiseProblem) -> Runner:
     roles, joined = problem.input_roles, _joined_dimensions(problem)
     if joined < 2:
-        return _prepare(problem)
+        return runner_for(partial(_recipe, problem), problem.device)
     shifted = [
         role._replace(channel=role.channel + joined - 1) if role.channel else role
         for role in problem.parameter_roles
     ]
     shape = torch.Size((*problem.shape[:-joined], math.prod(problem.shape[-joined:])))
-    run_joined = _prepare(dataclasses.replace(problem, shape=shape, parameter_roles=tuple(shifted)))
+    run_joined = prepare(dataclasses.replace(problem, shape=shape, parameter_roles=tuple(shifted)))
 
     def join(tensors: Tensors, roles: Sequence[Role]) -> list[torch.Tensor]:
         """Views, or copies where the strides allow none."""
@@ -219,10 +212,6 @@ def prepare(problem: PointwiseProblem) -> Runner:
                 output.copy_(target.view(problem.shape))
 
     return run
-
-
-def _prepare(problem: PointwiseProblem) -> Runner:
-    return runner_for(partial(_recipe, problem), problem.device)
 
 
 def _partials(problem: PointwiseProblem, outputs: Tensors, first: int) -> list[totals.Partials]:
@@ -258,7 +247,7 @@ def _by_row(problem: PointwiseProblem, buffer: torch.Tensor, role: Role) -> torc
 
 def _column_sum_view(
     problem: PointwiseProblem, buffer: torch.Tensor, role: Role
-) -> tuple[Any, ...]:
+) -> driver.Arguments:
     parts = problem.parts(buffer, role)
     view = tiling.View(tuple(int(part.storage_offset()) for part in parts), parts[0].stride())
     return launch.view_argument(view, math.gcd(tiling.VECTOR, problem.shape[-1]))
@@ -266,7 +255,7 @@ def _column_sum_view(
 
 def _recipe(problem: PointwiseProblem, inputs: Tensors, outputs: Tensors) -> Recipe:
     (size, columns), matrices = _tile(problem), _partials(problem, outputs, len(inputs))
-    (sources, targets), aligned = in_order(inputs, outputs), all_aligned(inputs, outputs)
+    sources, targets = in_order(inputs, outputs)
     targets = _grouped(targets, problem.output_roles)[0] + whole([m.name for m in matrices])
     full, along, down = _grouped(problem.output_roles, problem.output_roles)
     stored = _grouped(outputs, problem.output_roles)[0]
@@ -275,10 +264,11 @@ def _recipe(problem: PointwiseProblem, inputs: Tensors, outputs: Tensors) -> Rec
     by_row = [_by_row(problem, next(partials), role) for role in along]
     roles = full + [Role(one_per="row")] * len(along)
     # A sum along a row is the same in a tile of any height, which one down the columns is not.
-    tiles = tiling.tile_rows(problem, inputs, [*stored, *by_row], roles, size, columns, bool(down))
+    merged = tiling.in_rows(problem, inputs, [*stored, *by_row], roles, in_order=bool(down))
+    tiles = tiling.tile_rows(merged, size, columns)
     results = [role for role in problem.output_roles for _ in range(1 + role.packed)]
     arguments = (
-        *launch.shared_arguments(problem, tiles, inputs, stored + buffers, aligned),
+        *launch.shared_arguments(problem, tiles, inputs, stored + buffers),
         tuple(_column_sum_view(problem, *pair) for pair in zip(partials, down)),
         Dynamic("i64", 1, tiles.grid.height),
         Dynamic("i32", 1, -1),

@@ -47,7 +47,7 @@ DTENSOR.on_failure(_libraries.clear)
 
 def connect(op: LibraryOp[Any]) -> None:
     @pytorch.hidden_from_dynamo
-    def rule(_kind: type, _op: object, _types: object, arguments: Any, options: Options) -> Any:
+    def rule(_kind: type, _op: object, _types: object, arguments: Any, options: Options) -> object:
         if op.has_matmul:  # in inference mode, which skips the kernel for autograd
             return op.composite_kernel(*arguments, **options)
         return op.returned(_run(op, op.flatten(arguments), options))

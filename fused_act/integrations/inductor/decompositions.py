@@ -23,7 +23,7 @@ def connect(op: LibraryOp[Any]) -> None:
     if isinstance(op, MlpOp) and not op.takes_learnable:  # as which alone it has a CPU scalar
         return
 
-    def decompose(*arguments: Any, **options: Any) -> Any:
+    def decompose(*arguments: Any, **options: Any) -> object:
         tensors = op.flatten(arguments)
         call = op.describe(tensors, settle(options)) if is_pointwise else None
         if moved := _on_one_device(tensors):

@@ -1,6 +1,7 @@
 """A hook for each of the two ONNX exporters. Neither lies on the path of an eager call."""
 
 import sys
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -8,7 +9,8 @@ import torch
 from fused_act.integrations.onnx import plain
 from fused_act.internals import pytorch
 from fused_act.internals.optional import Integration
-from fused_act.ops.family import LibraryOp
+from fused_act.ops.family import LibraryOp, Returned
+from fused_act.ops.plans import Options
 
 _ONNX = Integration("torch.onnx.export", "its ops cannot be exported")
 _ANY_MODE = "PythonTLSSnapshot"
@@ -30,7 +32,7 @@ def connect(op: LibraryOp[Any]) -> None:
         _ONNX.attempt(_register_for_export, op, overload)
 
 
-def _plain(op: LibraryOp[Any], arguments: Any, options: Any) -> Any:
+def _plain(op: LibraryOp[Any], arguments: Sequence[object], options: Options) -> Returned:
     return op.returned(plain.outputs(op, op.flatten(arguments), options))
 
 
@@ -39,14 +41,14 @@ def _register_for_tracer(op: LibraryOp[Any], overload: pytorch.OpOverload) -> No
     record = pytorch.tracer_kernel(overload)
 
     @pytorch.hidden_from_dynamo
-    def trace(keyset: pytorch.KeySet, /, *arguments: Any, **options: Any) -> Any:
+    def trace(keyset: pytorch.KeySet, /, *arguments: Any, **options: Any) -> object:
         if not is_exporting():
             return record.call_boxed(keyset, *arguments, **options)
         with pytorch.untraced():
             expected = overload(*arguments, **options)
         result = _plain(op, arguments, options)
         # The tracer comes before autocast, which may widen the op's result.
-        return plain.cast(result, expected.dtype) if torch.is_tensor(result) else result
+        return plain.cast(result, expected.dtype) if isinstance(result, torch.Tensor) else result
 
     op.library.impl(overload, trace, "Tracer", with_keyset=True)
 
@@ -58,7 +60,9 @@ def _register_for_export(op: LibraryOp[Any], overload: pytorch.OpOverload) -> No
     """
 
     @pytorch.hidden_from_dynamo
-    def functionalize(mode: Any, func: Any, types: Any, arguments: Any, options: Any) -> Any:
+    def functionalize(
+        mode: Any, func: object, types: object, arguments: Any, options: Any
+    ) -> object:
         if not is_exporting():
             return mode.__torch_dispatch__(func, types, arguments, options)
         with mode:
@@ -70,7 +74,7 @@ def _register_for_export(op: LibraryOp[Any], overload: pytorch.OpOverload) -> No
     usual = torch.library.get_kernel(overload, _ANY_MODE)
 
     @pytorch.hidden_from_dynamo
-    def under_any_mode(keyset: pytorch.KeySet, /, *arguments: Any, **options: Any) -> Any:
+    def under_any_mode(keyset: pytorch.KeySet, /, *arguments: Any, **options: Any) -> object:
         if is_exporting():
             return _plain(op, arguments, options)
         return usual.call_boxed(keyset, *arguments, **options)

@@ -54,7 +54,9 @@ def _earlier_backward(
 
 
 @pytorch.hidden_from_dynamo
-def _make_entry(op: PointwiseOp, keywords: list[str], arguments: list[Any], row_dims: int) -> Any:
+def _make_entry(
+    op: PointwiseOp, keywords: list[str], arguments: list[Any], row_dims: int
+) -> object:
     """Returns None for a call that needs more than its kernel's launches."""
     tensors, options = by_keyword(keywords, arguments)
     call = op.describe(tensors, options)

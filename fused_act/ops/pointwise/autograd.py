@@ -19,7 +19,7 @@ from fused_act.ops.pointwise.signature import Signature
 
 def function_for(
     op: LibraryOp[Any], backward_op: LibraryOp[Any], current: Callable[[], Signature]
-) -> Any:
+) -> type[pytorch.SingleLevelFunction]:
     """Returns the op's autograd Function. ``current`` gives its latest definition."""
 
     def forward(ctx: Any, below: Redispatch | None, options: Any, *tensors: Any) -> torch.Tensor:

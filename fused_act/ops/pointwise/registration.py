@@ -92,7 +92,7 @@ class PointwiseForward(PointwiseOp):
             return [self._function.apply(None, options, *tensors)]
         reverse_mode, forward_mode = torch.is_grad_enabled(), pytorch.forward_grad_enabled()
 
-        def below() -> Any:
+        def below() -> list[Tensor]:
             # A Function switches both modes off, but a transform's lower levels need them.
             with (
                 torch.set_grad_enabled(reverse_mode),
