@@ -7,13 +7,13 @@ from typing import Any
 
 from torch.fx import GraphModule
 
-from fused_act.internals import pytorch
+from fused_act.internals import dynamo
 
 _Compiler = Callable[[GraphModule, Sequence[object]], object]
 
 
 def compile_graph(module: GraphModule, example_inputs: Sequence[object], **settings: Any) -> object:
-    if pytorch.is_cut_for_ddp(module):
+    if dynamo.is_cut_for_ddp(module):
         _warn_of_pieces()
     return _fuse_and_compile(lambda compiler: compiler, module, example_inputs, **settings)
 
@@ -29,8 +29,8 @@ def _fuse_and_compile(
     """DDP's cuts come after the pass, so they fall between MLPs and never through one."""
     from fused_act.compiler import fusion_pass  # it imports SymPy, which takes a second
 
-    with pytorch.inductor(mode, options) as (compile_with_inductor, cuda_graphs):
-        pytorch.GRAPHS.attempt(fusion_pass.fuse, module, cuda_graphs)
+    with dynamo.inductor(mode, options) as (compile_with_inductor, cuda_graphs):
+        dynamo.GRAPHS.attempt(fusion_pass.fuse, module, cuda_graphs)
         return cut(compile_with_inductor)(module, example_inputs)
 
 
@@ -44,7 +44,7 @@ def _warn_of_pieces() -> None:
 
 
 # torch.compiler.reset calls it, to free the CUDA graphs.
-compile_graph.reset = lambda: pytorch.reset_inductor()  # type: ignore[attr-defined]
+compile_graph.reset = dynamo.reset_inductor  # type: ignore[attr-defined]
 
-pytorch.offer_backend("fused_act", f"{__name__}:compile_graph")
-pytorch.compile_before_ddp_cuts(compile_graph, _fuse_and_compile)
+dynamo.offer_backend("fused_act", f"{__name__}:compile_graph")
+dynamo.compile_before_ddp_cuts(compile_graph, _fuse_and_compile)

@@ -11,16 +11,16 @@ from torch.fx import Graph, GraphModule, Node
 from fused_act.backends import select
 from fused_act.compiler import dynamo_nodes as dn
 from fused_act.compiler import emission, regions
-from fused_act.compiler.activation_graphs import ActivationGraph, ElementwiseFlow
+from fused_act.compiler.activation_graphs import ActivationGraph, ElementwiseFlow, find_parts
 from fused_act.compiler.dynamo_nodes import example
 from fused_act.compiler.gains import check_gain
-from fused_act.compiler.hazards import Hazards, follow_writes
-from fused_act.compiler.matmuls import MATMULS, MAY_IGNORE_AUTOCAST
-from fused_act.compiler.own_calls import find_own_calls, is_linear_op
-from fused_act.compiler.projections import find_projections
+from fused_act.compiler.hazards import Hazards
+from fused_act.compiler.own_calls import LINEAR_OPS, find_own_calls
+from fused_act.compiler.projections import MATMULS, MAY_IGNORE_AUTOCAST, find_projections
 from fused_act.compiler.regions import Region
-from fused_act.internals import pytorch
+from fused_act.internals import dynamo
 from fused_act.matching import LeftAlone
+from fused_act.matching.nodes import name_of
 
 _log = logging.getLogger("fused_act.compiler")
 _LIBRARIES = str(Path(torch.__file__).parent), str(Path(__file__).parent.parent)
@@ -30,15 +30,11 @@ def fuse(module: GraphModule, cuda_graphs: bool = False) -> None:
     """Rewrites the graph in place, and those of its checkpoints and other regions."""
     modules = [each for each in module.modules() if isinstance(each, GraphModule)]
     nodes = [node for each in modules for node in each.graph.nodes]
-    if any(pytorch.enters_dual_level(node.target) for node in nodes):
+    if any(map(dynamo.enters_dual_level, nodes)):
         # Its fake tensors do not show which of them have tangents.
         _log.info("left the graph as it is: it uses forward-mode AD")
         return
-    autocasts = [
-        (node.args[0], node.args[1])
-        for node in nodes
-        if pytorch.enters_autocast(node.target) and node.args[2]
-    ]
+    autocasts = list(filter(None, map(dynamo.autocast_entered_by, nodes)))
     for each in modules:
         try:
             _GraphPass(each.graph, autocasts, cuda_graphs).run()
@@ -48,19 +44,18 @@ def fuse(module: GraphModule, cuda_graphs: bool = False) -> None:
 
 class _GraphPass:
     def __init__(
-        self, graph: Graph, autocasts: Collection[tuple[object, object]], cuda_graphs: bool
+        self, graph: Graph, autocasts: Collection[tuple[str, torch.dtype | None]], cuda_graphs: bool
     ) -> None:
         """``autocasts`` has the device type and dtype of each autocast block in the graph."""
-        follow_writes(graph)
         self._graph, self._autocasts, self._cuda_graphs = graph, autocasts, cuda_graphs
         self._projections, self._hazards = find_projections(graph), Hazards(graph)
         self._taken: set[Node] = set()
 
     def run(self) -> None:
-        flow = ElementwiseFlow(self._graph, self._projections)
-        found = [*flow.subgraphs(), *find_own_calls(self._graph, flow.parts)]
+        graph, parts = self._graph, find_parts(self._graph, self._projections)
+        found = [*ElementwiseFlow(graph, parts).subgraphs(), *find_own_calls(graph, parts)]
         if found:
-            pytorch.guard_from_backend(select.ambient_backend)
+            dynamo.guard_on(select.ambient_backend, from_backend=True)
         outcomes: dict[Node, str] = {}
         calls: list[tuple[Region, Node]] = []
         # Where MLPs share a projection, the widest has it, and among equals the last.
@@ -75,42 +70,40 @@ class _GraphPass:
                 outcomes[activation.end] = f"fused {place}: {text}"
         for end in sorted(outcomes):
             _log.info("%s", outcomes[end])
-        for kind in sorted(_subclasses_in_matmuls(self._graph)):
+        for kind in sorted(_subclasses_in_matmuls(graph)):
             _log.info("left the matmuls of a %s as they are: it is no plain tensor", kind)
-        emission.replace(self._graph, calls)
+        emission.replace(graph, calls)
 
     def _fuse(self, activation: ActivationGraph) -> tuple[Region, Node, str]:
         first = regions.first_region(activation)
-        if use := regions.outside_reader(first):
-            raise LeftAlone(f"{use[0].name} also goes to {use[1].name}")
         try:
             region = self._checked(regions.with_last_projection(first, self._projections))
             why_not_both = ""
         except LeftAlone as reason:
-            if is_linear_op(activation.end) or activation.projections[0].offsets:
+            if activation.end.target in LINEAR_OPS or activation.projections[0].offsets:
                 raise
             if (shorter := regions.rounded(first)) is None:
                 raise LeftAlone(f"{reason}, in a wider dtype than its matmul's") from None
             region, why_not_both = self._checked(shorter), f" ({reason})"
         check_gain(region, self._cuda_graphs)
-        named = activation.identify()
+        match = activation.identify()
         writer = emission.CallWriter(self._graph, region)
-        result = writer.write(named)
+        result = writer.write(match)
         self._taken |= region.steps
         self._hazards.harmless.update(writer.new_nodes())
-        return region, result, f"{named.label}, {_extent_of(region)}{why_not_both}"
+        return region, result, f"{match.label}, {_extent_of(region)}{why_not_both}"
 
     def _checked(self, region: Region) -> Region:
         if shared := region.steps & self._taken:
             raise LeftAlone(f"{min(shared).name} is fused with another activation")
         self._hazards.check(region)
         first, device_type = region.projections[0], example(region.x).device.type
-        name = dn.call_name(first.matmul)
+        name = name_of(first.matmul)
         if name in MAY_IGNORE_AUTOCAST and self._autocast_dtypes(device_type) - {first.dtype}:
             raise LeftAlone(f"autocast would give our op another dtype than it gives {name}")
         return region
 
-    def _autocast_dtypes(self, device_type: str) -> set[object]:
+    def _autocast_dtypes(self, device_type: str) -> set[torch.dtype]:
         dtypes = [dtype for device, dtype in self._autocasts if device == device_type]
         dtypes += [None] * torch.is_autocast_enabled(device_type)
         return {dtype or torch.get_autocast_dtype(device_type) for dtype in dtypes}
@@ -138,6 +131,6 @@ def _place_of(node: Node) -> str:
 
 
 def _subclasses_in_matmuls(graph: Graph) -> set[str]:
-    matmuls = (node for node in graph.nodes if dn.call_name(node) in MATMULS)
+    matmuls = (node for node in graph.nodes if name_of(node) in MATMULS)
     tensors = (t for node in matmuls for x in node.all_input_nodes for t in dn.tensors_in(x))
-    return {type(tensor).__name__ for tensor in tensors if not pytorch.is_plain_fake(tensor)}
+    return {type(tensor).__name__ for tensor in tensors if not dynamo.is_plain_fake(tensor)}

@@ -16,6 +16,7 @@ from torch.fx.node import map_aggregate
 
 from fused_act.formula.mistakes import Examiner, Mistake
 from fused_act.internals import pytorch
+from fused_act.internals.decompositions import decompositions
 
 MAX_NODES = 2000
 
@@ -92,7 +93,7 @@ def record(
 def _decompositions() -> dict[Any, Callable[..., Any]]:
     aten = torch.ops.aten
     extra = [aten.clamp, aten.elu, aten.gelu, aten.hardtanh, aten.leaky_relu, aten.relu]
-    table = pytorch.decompositions(extra)
+    table = decompositions(extra)
     for shrink in (aten.softshrink_backward, aten.hardshrink_backward):
         table[shrink.default] = lambda grad, x, lambd: torch.where(x.abs() <= lambd, 0.0, grad)
     # `translate` has its own rule for each of these.

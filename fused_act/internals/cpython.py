@@ -4,9 +4,9 @@ import dis
 import functools
 import os
 import sys
-from collections.abc import Callable, Collection, Iterator, Sequence
-from types import CellType, CodeType, FunctionType, TracebackType
-from typing import Any, NamedTuple
+from collections.abc import Callable, Iterator, Sequence
+from types import CellType, CodeType, FunctionType
+from typing import Any
 
 _STATEMENTS = {
     "MATCH_": "has a match statement",
@@ -16,7 +16,8 @@ _STATEMENTS = {
     "STORE_GLOBAL": "changes a global variable",
     "DELETE_GLOBAL": "changes a global variable",
 }
-_WITHOUT_SUCCESSOR = "RAISE_VARARGS", "RERAISE", "JUMP_FORWARD", "JUMP_BACKWARD", "JUMP_ABSOLUTE"
+CODE = "__code__"
+TESTS_FOR_NONE = "compares a value with None"
 # Python 3.14 inlines all, any or tuple over a generator, after these and a test that the name
 # still means the built-in. Both of its branches do the same.
 _INLINING = ["COPY", "LOAD_COMMON_CONSTANT"]
@@ -27,12 +28,12 @@ def environment_test(name: str) -> Callable[[], object]:
     return functools.partial(os.environ._data.get, os.environ.encodekey(name))  # type: ignore[attr-defined]
 
 
-def code_of(function: Any) -> Any:
+def code_of(function: object) -> Any:
     """None unless it is written in Python."""
     return getattr(function, "__code__", None)
 
 
-def file_of(function: Any) -> str:
+def file_of(function: object) -> str:
     """Empty unless it is written in Python."""
     code = code_of(function)
     return "" if code is None else str(code.co_filename)
@@ -54,9 +55,9 @@ def closure_of(function: Any) -> dict[int, Any]:
     return values
 
 
-def replaceable_parts(function: FunctionType) -> list[tuple[Any, str]]:
-    """Where its code is stored, and then each of its free variables, as (owner, attribute)."""
-    return [(function, "__code__"), *((c, "cell_contents") for c in function.__closure__ or ())]
+def variables_of(function: FunctionType) -> list[tuple[CellType, str]]:
+    """Where each of its free variables is stored, as (owner, attribute)."""
+    return [(cell, "cell_contents") for cell in function.__closure__ or ()]
 
 
 def with_namespace(
@@ -74,53 +75,21 @@ def unpacked_count() -> int | None:
     return current.argval if current.opname == "UNPACK_SEQUENCE" else None
 
 
-def was_bound_to_raise(error: BaseException, namespace: type) -> bool:
-    """Whether a function whose globals have that type could no longer return when the error came.
-
-    That holds all through a ``raise`` statement, and through a failed ``assert``'s message.
-    """
-    entry: TracebackType | None = error.__traceback__
-    while entry is not None:
-        frame = entry.tb_frame
-        if type(frame.f_globals) is namespace and not _can_return(frame.f_code, entry.tb_lasti):
-            return True
-        entry = entry.tb_next
-    return False
-
-
-def _can_return(code: CodeType, offset: int) -> bool:
-    steps = list(dis.get_instructions(code))
-    positions = {step.offset: position for position, step in enumerate(steps)}
-    pending, seen = [max(i for start, i in positions.items() if start <= offset)], set()
-    while pending:
-        if (position := pending.pop()) in seen:
-            continue
-        seen.add(position)
-        step = steps[position]
-        if step.opname.startswith(("RETURN", "YIELD")):
-            return True
-        if step.opcode in dis.hasjrel or step.opcode in dis.hasjabs:
-            pending.append(positions[step.argval])
-        if not step.opname.startswith(_WITHOUT_SUCCESSOR):
-            pending.append(position + 1)
-    return False
-
-
 def implicit_super_arguments() -> tuple[Any, Any]:
     """Inside a replacement for ``super``, the class and the instance that its caller implies."""
     frame = sys._getframe(2)
     return frame.f_locals["__class__"], frame.f_locals[frame.f_code.co_varnames[0]]
 
 
-def attributes_read(function: Any) -> frozenset[str]:
+def attributes_read(function: object) -> frozenset[str]:
     return _names(code_of(function), "LOAD_ATTR", "LOAD_METHOD")
 
 
-def globals_read(function: Any) -> frozenset[str]:
+def globals_read(function: object) -> frozenset[str]:
     return _names(code_of(function), "LOAD_GLOBAL")
 
 
-def _names(code: Any, *opnames: str) -> frozenset[str]:
+def _names(code: object, *opnames: str) -> frozenset[str]:
     """The names that those instructions load, in inner functions too."""
     if not isinstance(code, CodeType):
         return frozenset()
@@ -139,28 +108,17 @@ def comparable(value: Any) -> Any:
     ]
 
 
-class IdentityTest(NamedTuple):
-    """An ``is`` or ``is not`` in a function's code."""
+def scan(function: FunctionType, code: CodeType | None = None) -> Iterator[str]:
+    """A phrase for each thing that no operator overload can intercept, in inner functions too.
 
-    argument: str | None  # the left side, if it is an argument that is never reassigned
-    attribute: str | None  # the left side's last name, if it is an attribute
-    right: Any  # ``...`` unless it is a constant, a global or an attribute of one
-
-
-def scan(function: FunctionType) -> Iterator[str | IdentityTest]:
-    """Yields what no operator overload can intercept, in inner functions too.
-
-    That is each identity test, and a phrase such as "has a try statement" for each such statement.
+    An attribute may be compared with None, True or False, since a proxy never stands for those.
     """
-    return _scan(function.__code__, function)
-
-
-def _scan(code: CodeType, function: FunctionType) -> Iterator[str | IdentityTest]:
+    code = code or function.__code__
     steps = list(dis.get_instructions(code))
-    arguments = set(code.co_varnames if code is function.__code__ else ())
-    for step in steps:
-        if step.opname.startswith("STORE_FAST"):
-            arguments -= set(step.argval if isinstance(step.argval, tuple) else [step.argval])
+
+    def follows(position: int, opname: str) -> bool:
+        return steps[position - 1].opname == opname and not steps[position].is_jump_target
+
     for position, step in enumerate(steps):
         name = step.opname
         yield from (phrase for prefix, phrase in _STATEMENTS.items() if name.startswith(prefix))
@@ -170,36 +128,12 @@ def _scan(code: CodeType, function: FunctionType) -> Iterator[str | IdentityTest
             if step.argval in function.__code__.co_freevars:
                 yield "changes a nonlocal variable"
         elif name.startswith("POP_JUMP") and name.endswith("NONE"):
-            yield _identity_test(steps, position, None, arguments)
+            if not follows(position, "LOAD_ATTR"):
+                yield TESTS_FOR_NONE
         elif name == "IS_OP" and [s.opname for s in steps[position - 2 : position]] != _INLINING:
-            yield _identity_test(steps, *_right_side(steps, position, function), arguments)
+            right = steps[position - 1].argval if follows(position, "LOAD_CONST") else ...
+            if not (type(right) in (bool, type(None)) and follows(position - 1, "LOAD_ATTR")):
+                yield TESTS_FOR_NONE if right is None else "compares objects with `is`: use a flag"
     for inner in code.co_consts:
         if isinstance(inner, CodeType):
-            yield from _scan(inner, function)
-
-
-def _right_side(steps: list[dis.Instruction], end: int, function: FunctionType) -> tuple[int, Any]:
-    """The position at which the operand before ``end`` starts, and its value or ``...``."""
-    start = end - 1
-    while steps[start].opname == "LOAD_ATTR":
-        start -= 1
-    root, *attributes = steps[start:end]
-    value: Any = ...
-    if not any(step.is_jump_target for step in steps[start + 1 : end + 1]):
-        if root.opname == "LOAD_CONST":
-            value = root.argval
-        elif root.opname == "LOAD_GLOBAL":
-            value = function.__globals__.get(root.argval, ...)
-        for attribute in attributes:
-            value = getattr(value, attribute.argval, ...)
-    return start, value
-
-
-def _identity_test(
-    steps: list[dis.Instruction], position: int, right: Any, arguments: Collection[str]
-) -> IdentityTest:
-    """Its left side is on top of the stack at that position, and is unknown after a jump."""
-    load = steps[position - 1]
-    kind = "" if steps[position].is_jump_target else load.opname
-    argument = load.argval if kind.startswith("LOAD_FAST") and load.argval in arguments else None
-    return IdentityTest(argument, load.argval if kind == "LOAD_ATTR" else None, right)
+            yield from scan(function, inner)

@@ -2,9 +2,10 @@
 
 import functools
 import inspect
+import os
 import sys
-from collections.abc import Callable, Iterator
-from types import FunctionType, ModuleType
+from collections.abc import Callable
+from types import ModuleType
 from typing import Any
 
 import torch
@@ -12,10 +13,7 @@ import wrapt
 from torch.compiler import is_dynamo_compiling
 
 from fused_act.internals import cpython
-from fused_act.internals.pytorch import constant_under_dynamo
-
-# When accelerate hooks a module, it moves the module's bound forward to this attribute.
-HOOKED_FORWARD = "_old_forward"
+from fused_act.internals.dynamo import constant_under_dynamo
 
 EXPERTS_MODULE = "transformers.integrations.moe"
 FP8_MODULE = "transformers.integrations.finegrained_fp8"
@@ -23,6 +21,9 @@ MODELS_MODULE = "transformers.modeling_utils"
 GENERATION_MODULE = "transformers.generation.utils"
 _INTERFACES = {EXPERTS_MODULE: "ALL_EXPERTS_FUNCTIONS", FP8_MODULE: "ALL_FP8_EXPERTS_FUNCTIONS"}
 _PARALLELISM = "transformers.distributed.", "transformers.integrations.tensor_parallel"
+_CONV1D_FILE = os.path.join("transformers", "pytorch_utils.py")
+# A later release whose Conv1D reads any other attribute may compute something else.
+_CONV1D_READS = {"size", "nf", "addmm", "bias", "view", "weight"}
 
 OUR_IMPLEMENTATION = "fused_act"
 # These compute in the weights' dtype, since autocast does not know F.grouped_mm.
@@ -32,30 +33,23 @@ EXPERTS_FLAGS = ("has_gate", "has_bias", "is_transposed", "has_post_expert_norm"
 _EXPERTS_INPUTS = ("hidden_states", "top_k_index", "top_k_weights")
 
 
-def has_device_hook(module: Any) -> bool:
+def has_device_hook(module: object) -> bool:
     """Whether accelerate moves the module's inputs and weights to a device before each call."""
     return type(getattr(module, "_hf_hook", None)).__name__ == "AlignDevicesHook"
 
 
-def _conv1d_forward(self: Any, x: Any) -> Any:
-    """GPT-2's Conv1D must have this very code."""
-    size_out = x.size()[:-1] + (self.nf,)  # noqa: RUF005
-    x = torch.addmm(self.bias, x.view(-1, x.size(-1)), self.weight)
-    x = x.view(size_out)
-    return x
-
-
 @constant_under_dynamo
-def is_conv1d_forward(forward: Any) -> bool:
-    return _is_conv1d_code(cpython.code_of(forward)) and forward.__globals__.get("torch") is torch
+def is_conv1d_forward(forward: object) -> bool:
+    return _is_conv1d_forward(forward)
 
 
 @functools.cache
-def _is_conv1d_code(code: Any) -> bool:
-    return bool(cpython.comparable(code) == cpython.comparable(cpython.code_of(_conv1d_forward)))
+def _is_conv1d_forward(forward: object) -> bool:
+    is_theirs = cpython.file_of(forward).endswith(_CONV1D_FILE)
+    return is_theirs and cpython.attributes_read(forward) == _CONV1D_READS
 
 
-def _home_of(function: Any) -> str:
+def _home_of(function: object) -> str:
     """Its module's name, which ``functools.wraps`` does not copy."""
     return str(getattr(function, "__globals__", {}).get("__name__"))
 
@@ -71,7 +65,7 @@ def is_experts(kind: type) -> bool:
     return _dispatcher_of(kind) is not None
 
 
-def is_dispatcher(forward: Any) -> bool:
+def is_dispatcher(forward: object) -> bool:
     return _home_of(forward) == EXPERTS_MODULE
 
 
@@ -85,13 +79,13 @@ def experts_activation(experts: Any, x: Any) -> Any:
     return experts._apply_gate(x) if experts.has_gate else experts.act_fn(x)
 
 
-def experts_tensor_names(experts: Any) -> tuple[str, ...]:
+def experts_tensor_names(experts: torch.nn.Module) -> tuple[str, ...]:
     """The two weights, and then any biases."""
     weights = "gate_up_proj" if experts.has_gate else "up_proj", "down_proj"
     return (*weights, *(f"{name}_bias" for name in weights if experts.has_bias))
 
 
-def why_experts_are_not_mlps(experts: Any) -> str | None:
+def why_experts_are_not_mlps(experts: torch.nn.Module) -> str | None:
     closure = inspect.getclosurevars(_dispatcher_of(type(experts))).nonlocals
     if closure.get("experts_interface", experts_interface()) is not experts_interface():
         return "its experts are quantised, or have kernels of their own"
@@ -118,12 +112,12 @@ def implementation_of(experts: Any) -> Any:
     return config._experts_implementation or "eager"
 
 
-def flags_of(experts: Any) -> list[Any]:
+def flags_of(experts: torch.nn.Module) -> list[object]:
     state = experts.__dict__
     return [state.get(name) for name in EXPERTS_FLAGS]
 
 
-def has_flags(experts: Any, *flags: Any) -> bool:
+def has_flags(experts: torch.nn.Module, *flags: object) -> bool:
     return flags_of(experts) == [*flags]
 
 
@@ -168,41 +162,42 @@ def takes_new_implementations() -> bool:
     return tuple(map(int, version().split(".")[:2])) >= (5, 7)
 
 
-def check_requests(models: ModuleType, check: Callable[[object], None]) -> None:
-    """Shows ``check`` each ``experts_implementation`` that a model is asked for."""
+def explain_if_old(models: ModuleType) -> None:
+    """Makes a model that is asked for our implementation say what it needs."""
 
-    def by_position(wrapped: Callable[..., object], _: object, args: Any, kwargs: Any) -> object:
-        check(next(iter([*args, *kwargs.values()]), None))
+    def check(wrapped: Callable[..., object], _: object, args: Any, kwargs: Any) -> object:
+        # Version 4 has no such method, and would pass the keyword on to the model's constructor.
+        given = [*args, *kwargs.values()] if has_method else [kwargs.get("experts_implementation")]
+        if OUR_IMPLEMENTATION in given[:1]:
+            raise ValueError(
+                f"experts_implementation={OUR_IMPLEMENTATION!r} needs transformers 5.7 or later, "
+                f"and this is {version()}. Upgrade it: pip install -U transformers"
+            )
         return wrapped(*args, **kwargs)
 
-    def by_keyword(wrapped: Callable[..., object], _: object, args: Any, kwargs: Any) -> object:
-        check(kwargs.get("experts_implementation"))
-        return wrapped(*args, **kwargs)
-
-    if hasattr(models.PreTrainedModel, name := "get_correct_experts_implementation"):
-        wrapt.wrap_function_wrapper(models.PreTrainedModel, name, by_position)
-    else:  # version 4 would pass the keyword on to the model's constructor
-        for name in ("from_pretrained", "_from_config"):
-            wrapt.wrap_function_wrapper(models.PreTrainedModel, name, by_keyword)
+    has_method = hasattr(models.PreTrainedModel, method := "get_correct_experts_implementation")
+    if not takes_new_implementations():
+        for name in [method] if has_method else ["from_pretrained", "_from_config"]:
+            wrapt.wrap_function_wrapper(models.PreTrainedModel, name, check)
 
 
-def forward_holders(module: Any) -> Iterator[tuple[Any, str]]:
-    """Each (owner, attribute) where tensor or expert parallelism keeps the module's bound forward.
+def forward_holders(module: torch.nn.Module) -> list[tuple[object, str]]:
+    """Each (owner, attribute) where the forward of the module's class is kept, bound to it.
 
-    Their wrappers are closures that hold it, or hold objects that do.
+    accelerate keeps it on the module. The wrappers of tensor and expert parallelism are closures
+    that hold it, or hold objects that do.
     """
-    pending, seen = [vars(module).get(name) for name in ("forward", HOOKED_FORWARD)], set()
-    while pending:
-        wrapper = pending.pop()
-        is_function = isinstance(wrapper, FunctionType)
-        home = _home_of(wrapper) if is_function else type(wrapper).__module__
-        if not home.startswith(_PARALLELISM) or id(wrapper) in seen:
-            continue
-        seen.add(id(wrapper))
-        attributes = [(wrapper, name) for name in getattr(wrapper, "__dict__", ())]
-        for owner, name in cpython.replaceable_parts(wrapper) if is_function else attributes:
-            held = getattr(owner, name)
-            if inspect.ismethod(held) and held.__self__ is module:
-                yield owner, name
-            else:
-                pending.append(held)
+    names = [name for name in ("forward", "_old_forward") if name in vars(module)]
+    places: list[tuple[object, str]] = [(module, name) for name in names]
+    found, seen = [], set()
+    for place in places:
+        held = getattr(*place)
+        if inspect.ismethod(held):
+            found += [place] * (held.__self__ is module and held.__func__ is type(module).forward)
+        elif is_experts(type(module)) and id(held) not in seen:
+            seen.add(id(held))
+            if inspect.isfunction(held) and _home_of(held).startswith(_PARALLELISM):
+                places += cpython.variables_of(held)
+            elif type(held).__module__.startswith(_PARALLELISM):
+                places += [(held, name) for name in getattr(held, "__dict__", ())]
+    return found

@@ -1,8 +1,8 @@
 """nn.Module's private tables: its children, its tensors and its hooks."""
 
+import inspect
 import operator
 import os
-import weakref
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -14,15 +14,8 @@ from torch.nn import Linear
 from torch.nn.utils.parametrize import type_before_parametrizations
 
 from fused_act.internals import cpython, huggingface
-from fused_act.internals.pytorch import (
-    GUARDS,
-    MODULES,
-    aten_linear,
-    constant_under_dynamo,
-    guard_on,
-    has_function_mode,
-    is_aten_binding,
-)
+from fused_act.internals.dynamo import constant_under_dynamo, stays_true
+from fused_act.internals.pytorch import MODULES, aten_linear, has_function_mode, is_aten_binding
 
 # The dictionaries in which an nn.Module stores its children and its tensors.
 CHILD_TABLE, TENSOR_TABLES = "_modules", ("_parameters", "_buffers")
@@ -30,7 +23,6 @@ _HOOK_TABLES = "_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_back
 _GLOBAL_HOOKS = tuple(MODULES.get(f"_global{name}", None) for name in _HOOK_TABLES)
 # If not, every module counts as watched, and nothing is patched.
 HAS_TABLES = MODULES.works()
-_compiled_kinds = weakref.WeakSet[type]()
 
 
 class ModuleTables(NamedTuple):
@@ -42,7 +34,7 @@ class ModuleTables(NamedTuple):
     global_hooks: tuple[Any, ...] = _GLOBAL_HOOKS
 
 
-def is_untouched(module: Any, but_for_forward: bool = False) -> bool:
+def is_untouched(module: object, but_for_forward: bool = False) -> bool:
     """Whether a call of the module runs its class's forward, and no hook of its own."""
     state = module.__dict__
     return HAS_TABLES and not (
@@ -68,7 +60,7 @@ def has_global_hooks() -> bool:
 # three read its dictionaries.
 
 
-def children(module: Any, names: Sequence[str]) -> Any:
+def children(module: nn.Module, names: Sequence[str]) -> Any:
     """Two or more children of the module."""
     if HAS_TABLES and not is_dynamo_compiling():
         try:
@@ -78,7 +70,7 @@ def children(module: Any, names: Sequence[str]) -> Any:
     return [getattr(module, name) for name in names]
 
 
-def tensors(module: Any, names: Sequence[str]) -> Any:
+def tensors(module: nn.Module, names: Sequence[str]) -> Any:
     """Two or more attributes of the module, which are usually its parameters."""
     if HAS_TABLES and not is_dynamo_compiling() and module.__dict__.keys().isdisjoint(names):
         try:
@@ -119,7 +111,7 @@ def plain_linear_tensors(
     return found
 
 
-def is_plain_subclass(kind: Any) -> bool:
+def is_plain_subclass(kind: type) -> bool:
     """Whether it is a subclass of nn.Linear whose call is nn.Linear's."""
     return issubclass(kind, Linear) and _is_usual(kind)
 
@@ -134,7 +126,7 @@ def is_conv1d(kind: Any) -> bool:
     )
 
 
-def _is_usual(kind: Any) -> bool:
+def _is_usual(kind: type) -> bool:
     return _is_usual_when_compiled(kind) if is_dynamo_compiling() else _works_as_linear(kind)
 
 
@@ -150,20 +142,12 @@ def _works_as_linear(kind: Any) -> bool:
 
 
 @constant_under_dynamo
-def _is_usual_when_compiled(kind: Any) -> bool:
-    """Dynamo does not always guard on ``a is b`` for two methods, so it guards on the outcome."""
-    if not _works_as_linear(kind):
-        return False
-    _compiled_kinds.add(kind)
-    guard_on(changed_kinds)
-    return GUARDS.active
+def _is_usual_when_compiled(kind: type) -> bool:
+    """Dynamo does not always guard on ``a is b`` for two methods."""
+    return stays_true(_works_as_linear, kind)
 
 
-def changed_kinds() -> str:
-    return " ".join(sorted(str(id(kind)) for kind in _compiled_kinds if not _works_as_linear(kind)))
-
-
-def bindings_of(kind: Any, absent: object) -> list[tuple[Any, str, Any]]:
+def bindings_of(kind: type, absent: object) -> list[tuple[object, str, object]]:
     """While these hold with ``LINEAR_BINDINGS``, a plain subclass or a Conv1D stays one."""
     names = "forward", *_LOOKUPS
     found = [(kind, name, getattr(kind, name, absent)) for name in names]
@@ -190,13 +174,13 @@ def plain_dropout_rate(layer: Any) -> Any:
     return layer.p if _is_torchs(F.dropout) and not layer.inplace else None
 
 
-def is_plain_dropout(layer: Any) -> bool:
+def is_plain_dropout(layer: nn.Module) -> bool:
     """Whether a call of it returns its input, unless it is training."""
     is_torchs = _is_torchs(nn.Dropout.forward) and _is_torchs(F.dropout)
     return is_torchs and _is_plain(layer, nn.Dropout)
 
 
-def may_draw(projection: Any) -> bool:
+def may_draw(projection: object) -> bool:
     """False if a call of it is known to draw no random numbers."""
     is_moved = huggingface.has_device_hook(projection)
     kind = type(projection)
@@ -204,7 +188,7 @@ def may_draw(projection: Any) -> bool:
     return not (is_known and is_untouched(projection, but_for_forward=is_moved))
 
 
-def _is_torchs(function: Any) -> bool:
+def _is_torchs(function: object) -> bool:
     """Judges by its file, since an override may be older than this module, and copy the name."""
     return cpython.file_of(function).startswith(_TORCH_SOURCES)
 
@@ -248,33 +232,41 @@ def descendant(module: Any, path: Sequence[str]) -> Any:
 
 def replica(
     module: nn.Module,
-    replacement: Callable[[torch.Tensor, tuple[str, ...]], torch.Tensor],
+    training: bool,
+    made_up: Callable[[torch.Tensor, tuple[str, ...]], torch.Tensor],
     path: tuple[str, ...] = (),
 ) -> nn.Module:
-    """A copy without hooks or parametrizations, with a ``replacement`` for each of its tensors."""
+    """A copy without hooks or parametrizations, with something ``made_up`` for each tensor."""
     copy: nn.Module = object.__new__(type_before_parametrizations(module))
-    state: dict[str, Any] = vars(module) | {table: {} for table in _HOOK_TABLES}
-    for name in ("forward", huggingface.HOOKED_FORWARD, "_compiled_call_impl"):
-        state.pop(name, None)
+
+    def copied(name: str, value: object) -> object:
+        if isinstance(value, torch.Tensor):
+            return made_up(value, (*path, name))
+        if inspect.ismethod(value) and value.__self__ is module:
+            return value.__func__.__get__(copy)
+        return value
+
+    state: dict[str, Any] = {name: copied(name, value) for name, value in vars(module).items()}
     for table in TENSOR_TABLES:
-        state[table] = {
-            name: None if tensor is None else replacement(tensor, (*path, name))
-            for name, tensor in state[table].items()
-        }
+        state[table] = {name: copied(name, value) for name, value in state[table].items()}
     state[CHILD_TABLE] = {
-        name: None if child is None else replica(child, replacement, (*path, name))
+        name: None if child is None else replica(child, training, made_up, (*path, name))
         for name, child in children_of(module).items()
     }
-    vars(copy).update(state)
+    vars(copy).update(state, training=training, **{table: {} for table in _HOOK_TABLES})
+    set_call(copy, lambda *args, **kwargs: type(copy).forward(copy, *args, **kwargs))
     return copy
+
+
+def set_call(replica: nn.Module, function: Callable[..., object]) -> None:
+    """A call of it then runs the function, and not even a global hook."""
+    vars(replica).update(forward=function, _compiled_call_impl=function)
 
 
 # These are guards of patched modules. They run on every call, so they read the tables directly.
 
 
-def has_tensor(owner: Any, name: str) -> bool:
-    if not isinstance(owner, nn.Module):
-        return isinstance(getattr(owner, name, None), torch.Tensor)
+def has_tensor(owner: nn.Module, name: str) -> bool:
     for table in (owner._parameters, owner._buffers):
         if name in table:
             return table[name] is not None

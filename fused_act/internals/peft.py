@@ -4,8 +4,10 @@ import functools
 import os
 from typing import Any, NamedTuple
 
+from torch import nn
+
 from fused_act.internals import cpython, nn_modules
-from fused_act.internals.pytorch import constant_under_dynamo
+from fused_act.internals.dynamo import constant_under_dynamo
 
 _PACKAGE = "peft.tuners.lora."
 # The forwards that compute base(x) + lora_B(lora_A(dropout(x))) * scaling, by file and name.
@@ -29,14 +31,14 @@ _CHILDREN = "base_layer", "lora_A", "lora_B", "lora_dropout"
 
 
 class ActiveAdapter(NamedTuple):
-    a: Any
-    b: Any
-    dropout: Any
-    scaling: Any
+    a: nn.Module
+    b: nn.Module
+    dropout: nn.Module
+    scaling: object
     always_casts: bool  # see ``_FORWARDS``
 
 
-def is_lora(layer: Any) -> bool:
+def is_lora(layer: object) -> bool:
     """Whether it is one of PEFT's own LoRA layers, of any kind."""
     return type(layer).__module__.startswith(_PACKAGE)
 
@@ -70,7 +72,7 @@ def parts_of(layer: Any) -> tuple[Any, ActiveAdapter | None] | str:
 
 
 @constant_under_dynamo
-def _is_pefts_cast(method: Any) -> bool:
+def _is_pefts_cast(method: object) -> bool:
     return cpython.file_of(method).endswith(_CAST_FILE)
 
 

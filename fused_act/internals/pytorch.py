@@ -1,22 +1,18 @@
-"""Every private name of torch that we use, except Inductor's and nn.Module's, and its stand-in."""
+"""The private names of torch's dispatcher, autograd and modes, each with its stand-in."""
 
 import contextlib
-import copy
 import functools
 import gc
-import importlib.util
 import inspect
 import itertools
-import math
 import operator
 import sys
 import weakref
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, nullcontext
-from typing import TYPE_CHECKING, Any, ClassVar, TypeVar
+from typing import TYPE_CHECKING, Any, ClassVar
 
 import torch
-import wrapt
 from torch import DispatchKey, Tensor
 from torch.autograd import forward_ad
 from torch.compiler import is_dynamo_compiling
@@ -24,10 +20,9 @@ from torch.overrides import has_torch_function_unary
 from torch.utils import checkpoint
 from torch.utils._python_dispatch import TorchDispatchMode as TorchDispatchMode  # it is documented
 
-from fused_act.internals import cpython
+from fused_act.internals import cpython, dynamo
 from fused_act.internals.optional import Integration
 
-_Function = TypeVar("_Function", bound=Callable[..., Any])
 KeySet = torch.DispatchKeySet
 if TYPE_CHECKING:
     from torch._ops import OpOverload as OpOverload
@@ -85,12 +80,6 @@ _TRANSFORMS = Integration(
     "torch.func takes only the first derivative of a formula with a Bessel function",
     "torch._C:_SetExcludeDispatchKeyGuard",
 )
-_DECOMPOSITIONS = Integration(
-    "torch's decompositions",
-    "an op's first call takes longer",
-    "torch._decomp:core_aten_decompositions",
-    "torch._decomp:get_decompositions",
-)
 _LIBRARIES = Integration(
     "the removal of an op",
     "a redefinition waits for a garbage collection",
@@ -124,62 +113,8 @@ _CARVE_OUT = Integration(
     "its GEMMs take every SM",
     "torch._C:_get_sm_carveout_experimental",
 )
-_SKIPS = Integration(
-    "Dynamo's frames",
-    "each call takes longer",
-    "torch._C:_dynamo.eval_frame._FrameAction.SKIP",
-    "torch._C:_dynamo.eval_frame._FrameExecStrategy",
-    "torch._C:_dynamo.eval_frame.set_code_exec_strategy",
-)
-GUARDS = Integration(
-    "Dynamo's guards",
-    "a compiled graph keeps its back end, and fuses no patched module",
-    "torch._dynamo.symbolic_convert:tls",
-    "torch._dynamo.guards:install_guard",
-    "torch._dynamo.guards:GuardBuilder.EQUALS_MATCH",
-    "torch._dynamo.source:AttrSource",
-    "torch._dynamo.source:CallFunctionNoArgsSource",
-)
-_CACHE_KEY_OPTION = "unsafe_marked_cacheable_functions"
-_CACHE_KEYS = Integration(
-    "torch.compile's cache keys",
-    "those caches are off",
-    f"torch._inductor.config:{_CACHE_KEY_OPTION}",
-)
-_CACHE_KEYS.on_failure(lambda: setattr(torch.compiler.config, "force_disable_caches", True))
-_BACKENDS = Integration(
-    "Dynamo's back ends",
-    "backend='fused_act' needs the installed package",
-    "torch._dynamo.backends.registry:_BACKENDS",
-)
-_COMPILER = Integration(
-    "torch.compile's default back end",
-    "backend='fused_act' runs its graphs eagerly",
-    "torch:_TorchCompileInductorWrapper",
-    "torch._inductor.config",
-)
-_DDP_OPTIMIZER = "torch._dynamo.backends.distributed"
-_DDP = Integration(
-    "Dynamo's DDPOptimizer",
-    "under DDP, backend='fused_act' fuses only within a bucket",
-    f"{_DDP_OPTIMIZER}:DDPOptimizer",
-)
-# The pass reads these, and the attributes of fake tensors and symbolic numbers, in one attempt.
-GRAPHS = Integration(
-    "Dynamo's graphs",
-    "backend='fused_act' is plain Inductor",
-    "torch._subclasses:FakeTensor",
-    "torch._prims_common:is_contiguous_or_false",
-    "torch.amp.autocast_mode:_enter_autocast",
-    "torch._C:_enter_dual_level",
-)
-
-# We connect to these modules once something else has imported them, which takes seconds.
-_DYNAMO, _INDUCTOR_CONFIG = "torch._dynamo", "torch._inductor.config"
 INDUCTOR_LOWERING = "torch._inductor.lowering"
-_DYNAMO_BACKENDS = "torch._dynamo.backends.registry"
-_CAN_AWAIT_DYNAMO = importlib.util.find_spec(_DYNAMO) is not None
-# Where the functions in Dynamo's graph come from, if they are PyTorch's own or Python's operators.
+# Where the functions in an fx graph come from, if they are PyTorch's own or Python's operators.
 _TORCH_MODULES = {"torch", "torch.functional", "torch.nn.functional", "_operator", "einops.einops"}
 _TORCH_MODULES |= {"torch._ops.aten", "torch._C._nn", "torch._C._special", "torch._C._linalg"}
 
@@ -249,12 +184,6 @@ def gradients_needed(ctx: Any) -> list[bool]:
         return list(ctx.needs_input_grad)
     nodes = (node for node, _ in ctx.next_functions if node is not None)
     return [need and _will_run(next(nodes)) for need in ctx.needs_input_grad]
-
-
-def release_saved_tensors(ctx: Any) -> None:
-    """Unless the graph is retained. Autograd itself does so only when the backward returns."""
-    if not is_dynamo_compiling():
-        ctx.maybe_clear_saved_tensors()
 
 
 def writes_an_argument(op: OpOverload) -> bool:
@@ -455,44 +384,6 @@ def is_aten_binding(function: Any) -> bool:
     return any(getattr(space, name, None) is function for space in spaces)
 
 
-def decompositions(extra: Sequence[Any]) -> dict[Any, Callable[..., Any]]:
-    """Those of core ATen, and those of the ``extra`` ops, which are activations that it keeps."""
-    if _DECOMPOSITIONS.works():
-        core = _DECOMPOSITIONS["core_aten_decompositions"]()
-        return {**core, **_DECOMPOSITIONS["get_decompositions"](extra)}
-    own = {
-        overload: _ACTIVATIONS[op.__name__]
-        for op in extra
-        for overload in aten_overloads(op.__name__)
-    }
-    return {**torch.export.default_decompositions(), **own}
-
-
-def _clamp(x: Tensor, min: Any = None, max: Any = None) -> Tensor:
-    x = x if min is None else torch.where(x < min, min, x)
-    return x if max is None else torch.where(x > max, max, x)
-
-
-def _elu(x: Tensor, alpha: float = 1, scale: float = 1, input_scale: float = 1) -> Tensor:
-    return torch.where(x > 0, scale * x, alpha * scale * torch.expm1(input_scale * x))
-
-
-def _gelu(x: Tensor, approximate: str = "none") -> Tensor:
-    if approximate == "tanh":
-        return 0.5 * x * (1 + torch.tanh(math.sqrt(2 / math.pi) * (x + 0.044715 * (x * x * x))))
-    return x * 0.5 * (1 + torch.erf(x * math.sqrt(0.5)))
-
-
-_ACTIVATIONS: dict[str, Callable[..., Tensor]] = {
-    "clamp": _clamp,
-    "elu": _elu,
-    "gelu": _gelu,
-    "hardtanh": lambda x, low=-1.0, high=1.0: _clamp(x, low, high),
-    "leaky_relu": lambda x, slope=0.01: torch.where(x > 0, x, x * slope),
-    "relu": lambda x: torch.where(x <= 0, 0.0, x),
-}
-
-
 def with_transforms() -> AbstractContextManager[object]:
     """torch.func is switched off inside an op's kernel, but an autograd.Function needs it."""
     exclude = _TRANSFORMS.get("_SetExcludeDispatchKeyGuard", lambda *_: nullcontext())
@@ -542,195 +433,8 @@ def functionalization_mode() -> Any:
     return _FUNCTIONALIZATION.get("FunctionalTensorMode", None)
 
 
-def hidden_from_dynamo(function: _Function) -> _Function:
-    """As torch.compiler.disable, without its cost on each call and its import of Dynamo.
-
-    Where torch.compile falls back to Python, it would otherwise try to compile our kernels.
-    """
-    return _SKIPS.attempt(_skipped, function) or torch.compiler.disable(function)
-
-
-def only_inlined_by_dynamo(function: _Function) -> _Function:
-    """The same for a function that compiled code calls, where ``disable`` would break the graph."""
-    return _SKIPS.attempt(_skipped, function) or function
-
-
-def _skipped(function: _Function) -> _Function:
-    strategy = _SKIPS["_FrameExecStrategy"](_SKIPS["SKIP"], _SKIPS["SKIP"])
-    _SKIPS["set_code_exec_strategy"](cpython.code_of(function), strategy)
-    return function
-
-
-def constant_under_dynamo(function: _Function) -> _Function:
-    """torch.compiler.assume_constant_result, which would import Dynamo, once something else has."""
-    awaited = _DYNAMO if _CAN_AWAIT_DYNAMO else "torch"
-    wrapt.register_post_import_hook(
-        lambda _: torch.compiler.assume_constant_result(function), awaited
-    )
-    return function
-
-
-def key_compile_caches(name: str, digest: Callable[[], str]) -> None:
-    """Adds to the key of torch.compile's caches, which otherwise know an op by its name alone.
-
-    The public ``cache_key_tag`` is one string, and the user's.
-    """
-    if _dynamo_may_run():
-        _CACHE_KEYS.attempt(_add_cache_key, {name: digest()})
-
-
-def _add_cache_key(entry: dict[str, str]) -> None:
-    config = sys.modules[_INDUCTOR_CONFIG]
-    # Assigned, because torch 2.14 keys by a copy that an update in place does not reach.
-    setattr(config, _CACHE_KEY_OPTION, getattr(config, _CACHE_KEY_OPTION) | entry)
-
-
-def _dynamo_may_run() -> bool:
-    return _DYNAMO in sys.modules or not _CAN_AWAIT_DYNAMO
-
-
-def _last_translator() -> Any:
-    return getattr(GUARDS["tls"], "current_tx", None)
-
-
-def _tracing_translator() -> Any:
-    # It is still set while AOTAutograd traces, which may be after the guards are final.
-    translator = _last_translator()
-    return translator if translator and not translator.output.should_exit else None
-
-
-def dynamo_translator() -> Any:
-    """Dynamo's current bytecode interpreter. None if it is not tracing, or that cannot be told."""
-    return GUARDS.attempt(_tracing_translator) if _dynamo_may_run() else None
-
-
-def guard_on(function: Callable[[], str | int]) -> None:
-    """If Dynamo is tracing, makes it recompile when a module-level function's result changes."""
-    if translator := dynamo_translator():
-        GUARDS.attempt(_install_guard, function, translator)
-
-
-def guard_from_backend(function: Callable[[], str | int]) -> None:
-    """The same for a back end of torch.compile, which runs before the guards are collected."""
-    if translator := GUARDS.attempt(_last_translator):
-        GUARDS.attempt(_install_guard, function, translator)
-
-
-def _install_guard(function: Callable[[], str | int], translator: Any) -> None:
-    source = GUARDS["AttrSource"](translator.import_source(function.__module__), function.__name__)
-    result = GUARDS["CallFunctionNoArgsSource"](source)
-    GUARDS["install_guard"](result.make_guard(GUARDS["EQUALS_MATCH"]))
-
-
-def offer_backend(name: str, reference: str) -> None:
-    """Adds an entry point. With ``register_backend``, loading the installed one would fail: that
-    imports us, and then registers the name a second time.
-    """
-
-    def offer(_module: object) -> None:
-        from importlib.metadata import EntryPoint
-
-        _BACKENDS["_BACKENDS"].setdefault(
-            name, EntryPoint(name, reference, "torch_dynamo_backends")
-        )
-
-    _BACKENDS.when_imported(_DYNAMO_BACKENDS, offer)
-
-
-@contextlib.contextmanager
-def inductor(mode: str | None, options: dict[str, Any] | None) -> Iterator[tuple[Any, bool]]:
-    """Gives torch.compile's default back end, and whether that will record CUDA graphs.
-
-    Cache keys that are added meanwhile count for this compilation alone.
-    """
-    # Tried apart from the user's options, so that a wrong one still raises.
-    if _COMPILER.attempt(lambda: _default_backend(None, None).config) is None:
-        yield (lambda module, _inputs: module.forward), False
-        return
-    compiler, config = _default_backend(mode, options), _COMPILER["config"]
-    names = [_CACHE_KEY_OPTION] * _CACHE_KEYS.works()
-
-    def run(*arguments: Any) -> Any:
-        for name in names:  # As an option, it also reaches the backward, which is compiled later.
-            compiler.config[name] = {**getattr(config, name), **compiler.config.get(name, {})}
-        return compiler(*arguments)
-
-    with config.patch({name: getattr(config, name) for name in names}):
-        yield run, compiler.config.get("triton.cudagraphs", config.triton.cudagraphs)
-
-
-def _default_backend(mode: str | None, options: dict[str, Any] | None) -> Any:
-    return _COMPILER["_TorchCompileInductorWrapper"](mode, options, None)
-
-
-def compile_before_ddp_cuts(backend: Callable[..., object], whole: Callable[..., object]) -> None:
-    """Under DDP, Dynamo cuts a graph at each bucket, and shows a back end only the pieces.
-
-    In place of that one back end, ``whole(cut, graph, inputs, **its options)`` now gets the graph.
-    ``cut(compiler)`` is a compiler that cuts a graph as DDP would, and passes the pieces on.
-    """
-
-    def compile_fn(wrapped: Any, optimizer: Any, args: Any, kwargs: Any) -> object:
-        configured = getattr(optimizer, "backend_compile_fn", None)
-        if getattr(configured, "compiler_fn", None) is not backend:
-            return wrapped(*args, **kwargs)
-
-        def cut(compiler: Callable[..., object]) -> object:
-            twin = copy.copy(optimizer)  # Dynamo may trace the frame again, with the same one.
-            twin.backend_compile_fn = compiler
-            return twin.compile_fn
-
-        return whole(cut, *args, **configured.kwargs)  # type: ignore[union-attr]
-
-    _DDP.when_imported(
-        _DDP_OPTIMIZER,
-        lambda _: wrapt.wrap_function_wrapper(_DDP["DDPOptimizer"], "compile_fn", compile_fn),
-    )
-
-
-def is_cut_for_ddp(module: torch.fx.GraphModule) -> bool:
-    return "DDPOptimizer" in str(getattr(module, "compile_subgraph_reason", ""))
-
-
-def reset_inductor() -> None:
-    if "torch._inductor.cudagraph_trees" in sys.modules:
-        _COMPILER.attempt(lambda: _default_backend("reduce-overhead", None).reset())
-
-
-def symbol_values(number: Any) -> list[float]:
-    """The value in this call of each symbol in a symbolic number."""
-    values = number.node.shape_env.backed_var_to_val
-    return [float(values[symbol]) for symbol in number.node.expr.free_symbols]
-
-
-def size_in_this_call(size: Any) -> int | None:
-    """It adds no guard. A size that depends on data has none."""
-    return size if isinstance(size, int) else size.node.hint
-
-
-def is_known_contiguous(tensor: Tensor) -> bool:
-    """``Tensor.is_contiguous`` can raise for a size that depends on data."""
-    return bool(GRAPHS["is_contiguous_or_false"](tensor))
-
-
-def is_plain_fake(value: object) -> bool:
-    """Whether it stands for a dense tensor that no subclass or transform wraps."""
-    is_fake = type(value) is GRAPHS["FakeTensor"]
-    return is_fake and value.layout == torch.strided and not value.is_nested  # type: ignore[attr-defined]
-
-
 def is_torch_function(target: object) -> bool:
     return getattr(target, "__module__", None) in _TORCH_MODULES
-
-
-def enters_autocast(target: object) -> bool:
-    """Dynamo gives that node the arguments of ``torch.autocast``, by position."""
-    return target is GRAPHS["_enter_autocast"]
-
-
-def enters_dual_level(target: object) -> bool:
-    """Its module differs between versions."""
-    return getattr(target, "__name__", None) == "_enter_dual_level"
 
 
 def notice_compiled_forward_mode() -> None:
@@ -739,5 +443,5 @@ def notice_compiled_forward_mode() -> None:
     Once there is such a graph, ``has_tangent`` must ask the tensors themselves.
     """
     global _compiled_forward_mode
-    if forward_mode_active() and (dynamo_translator() or not GUARDS.active):
+    if forward_mode_active() and (dynamo.translator() or not dynamo.GUARDS.active):
         _compiled_forward_mode = True

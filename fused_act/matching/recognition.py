@@ -14,7 +14,7 @@ from fused_act.backends import aten
 from fused_act.formula import cache, tracing
 from fused_act.matching import LeftAlone, algebra, first_line
 from fused_act.matching.nodes import name_of, spelling
-from fused_act.ops.definition import Op, define
+from fused_act.ops.definition import Bound, Op, define
 from fused_act.ops.names import built_in_ops
 
 _NON_FINITE = (math.inf, -math.inf, math.nan, 0.5)
@@ -27,14 +27,15 @@ class Match(NamedTuple):
     label: str
     swapped: bool = False  # the graph's first input is the op's second
 
-    def apply(self, *operands: Tensor) -> Tensor:
-        """Calls the op with the graph's arguments."""
-        arity, order = self.op._signature.formula.arity, -1 if self.swapped else 1
-        keywords = self.options | tensor_keywords(operands[arity:])
-        return self.op(*operands[:arity][::order], **keywords)
+    def with_tensors(self, tensors: Sequence[object]) -> dict[str, Any]:
+        """Its options with the graph's tensor parameters, or with their nodes."""
+        return {**self.options, **{f"tensor_{i}": tensor for i, tensor in enumerate(tensors)}}
+
+    def bind(self, tensors: Sequence[Tensor]) -> Bound:
+        return Bound(self.op, self.with_tensors(tensors))
 
 
-_matches: dict[tuple[Any, ...], Match] = {}
+_matches: dict[tuple[object, ...], Match] = {}
 
 
 def recognise(graph: Graph, arity: int) -> Match:
@@ -44,7 +45,10 @@ def recognise(graph: Graph, arity: int) -> Match:
     """
     key = (arity, *spelling(graph))
     if key not in _matches:
-        _matches[key] = _match(graph, arity, cache.digest(key)[:12])
+        try:
+            _matches[key] = _match(graph, arity, cache.digest(key)[:12])
+        except (RuntimeError, TypeError, ValueError) as error:
+            raise LeftAlone(f"its activation cannot be fused ({first_line(error)})") from None
     return _matches[key]
 
 
@@ -57,28 +61,25 @@ def _match(graph: Graph, arity: int, digest: str) -> Match:
 
     def agrees(match: Match) -> bool:
         """Checks the match numerically, which also compares the derivatives."""
+
+        def fused(*operands: Tensor) -> Tensor:
+            return match.bind(operands[arity:])(*operands[:arity][:: -1 if match.swapped else 1])
+
         # 1 + tanh and 1 + erf have only this absolute accuracy in their tails.
         floor = 1e-13 * math.prod(probe.abs().clamp(min=1) for probe in probes[:arity])
         return all(
             ((a - b).abs() <= 1e-8 * b.abs() + floor)[b.isfinite()].all()
-            for a, b in zip(_with_gradients(match.apply, probes), expected)
-        ) and torch.equal(match.apply(*non_finite).isfinite(), run(*non_finite)[0].isfinite())
+            for a, b in zip(_with_gradients(fused, probes), expected)
+        ) and torch.equal(fused(*non_finite).isfinite(), run(*non_finite)[0].isfinite())
 
     for match in () if tensors else _equal_built_ins(graph, arity, numbers):
         if agrees(match):
             return match
     names = ", ".join(dict.fromkeys(name_of(n) for n in graph.nodes if n.op.startswith("call")))
     match = Match(_defined(run, arity, tensors, f"patched_{digest}"), {}, f"an op of {names}")
-    try:
-        if agrees(match):
-            return match
-    except RuntimeError as error:
-        raise LeftAlone(f"its activation cannot be fused ({first_line(error)})") from None
-    raise LeftAlone("its fused activation gives other numbers")
-
-
-def tensor_keywords(tensors: Sequence[Any]) -> dict[str, Any]:
-    return {f"tensor_{i}": tensor for i, tensor in enumerate(tensors)}
+    if not agrees(match):
+        raise LeftAlone("its fused activation gives other numbers")
+    return match
 
 
 def _check_is_differentiable(run: Callable[..., Any], probes: list[Tensor]) -> None:
@@ -154,7 +155,7 @@ def _equal_built_ins(graph: Graph, arity: int, numbers: list[float]) -> Iterator
 
 
 def _defined(run: Callable[..., Any], arity: int, tensors: int, name: str) -> Op:
-    names = list(tensor_keywords(range(tensors)))
+    names = [f"tensor_{i}" for i in range(tensors)]
 
     def formula(*inputs: Tensor, **keywords: Tensor) -> Any:
         return run(*inputs, *(keywords[name] for name in names))[0]

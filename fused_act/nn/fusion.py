@@ -95,7 +95,12 @@ def level_of_call(layers: Sequence[Any], x: Any, *callers: object) -> Choice:
 
 def _operands(x: Any, tensors: list[Any], paired: bool) -> Mlp[Tensor]:
     """``tensors`` has a weight and a bias for each layer that is fused."""
-    gate, *others = [Projection(*tensors[i : i + 2]) for i in range(0, len(tensors), 2)]
+    return mlp_of(x, [*map(Projection, tensors[::2], tensors[1::2])], paired)
+
+
+def mlp_of(x: Any, projections: list[Projection[Any]], paired: bool) -> Mlp[Any]:
+    """They are in the order of ``layers``, and are ``paired`` if gate and up are apart."""
+    gate, *others = projections
     up = others.pop(0) if paired else None
     return with_both_biases(Mlp(x, gate, up, others[0] if others else None))
 

@@ -1,14 +1,18 @@
-"""Runs an MLP whose projections have LoRA's terms, at the level that ``fusion.py`` chose."""
+"""Runs an MLP whose projections have LoRA's terms, at the level that ``fusion.py`` chose.
+
+It draws the masks that PEFT's dropout would draw, and leaves the generator as that would.
+"""
 
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
+import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from fused_act.internals.nn_modules import may_draw
 from fused_act.nn.fusion import ALONE, BOTH, is_plain_float
-from fused_act.nn.lora_dropout import first_adapter, last_adapter
-from fused_act.nn.lora_layers import Terms, factors_of, with_factors
+from fused_act.nn.lora_layers import LoraTerm, Terms, factors_of, with_factors
 from fused_act.ops.checkpoints import recomputed
 from fused_act.ops.definition import Bound
 from fused_act.ops.mlp import entry
@@ -28,7 +32,7 @@ class LoraBlock(NamedTuple):
     as_written: Callable[..., Tensor]
     up_comes_first: bool = False
 
-    def run(self, x: Tensor, level: int, operands: Any, recompute: bool) -> Tensor:
+    def run(self, x: Tensor, level: int, operands: Mlp[Tensor], recompute: bool) -> Tensor:
         has_dropout = any(term is not None and term.p > 0 for term in self.terms)
         if not recompute or (level == BOTH and not has_dropout):
             return self._at(level, x, operands, recompute)
@@ -40,15 +44,15 @@ class LoraBlock(NamedTuple):
             named = {name: t for name, t in zip(OPERANDS, (x, *flat[count:])) if t is not None}
             return whole._at(level, x, mlp_in(named, ()))
 
-        weights = operands.flat()[1:] if operands else ()
+        weights = operands.flat()[1:] if level != ALONE else ()
         return recomputed(of_tensors, x, *factors_of(self.terms), *weights)
 
-    def _at(self, level: int, x: Tensor, operands: Any, recompute: bool = False) -> Tensor:
+    def _at(self, level: int, x: Tensor, operands: Mlp[Tensor], recompute: bool = False) -> Tensor:
         if level == ALONE:
             return self._over_bases(x)
         adapters = self._first_adapters(x)
         gate, up = _adapted(operands.gate, adapters[0]), _adapted(operands.up, adapters[-1])
-        mlp = Mlp(x, gate, up, _adapted(operands.down, last_adapter(self.terms[-1], x)))
+        mlp = Mlp(x, gate, up, _adapted(operands.down, _last_adapter(self.terms[-1], x)))
         value: Tensor = entry.run(mlp, self.bound, self.layout, recompute)
         return value if level == BOTH or self.bases[-1] is None else self.bases[-1](value)
 
@@ -58,20 +62,20 @@ class LoraBlock(NamedTuple):
         return [function(i) for i in list(range(len(self.bases) - 1))[::order]][::order]
 
     def _first_adapters(self, x: Tensor) -> _Adapters:
-        return self._in_order(lambda i: first_adapter(self.terms[i], x))
+        return self._in_order(lambda i: _first_adapter(self.terms[i], x))
 
     def _over_bases(self, x: Tensor) -> Tensor:
         bases, terms, last, out = self.bases, self.terms, self.terms[-1], None
         # A draw needs two temporaries of its input's size. They are best gone before the results.
         if last is not None and last.p and last.dtype and not any(map(may_draw, bases[:-1])):
-            firsts, out = self._first_adapters(x), last_adapter(last, x)
+            firsts, out = self._first_adapters(x), _last_adapter(last, x)
             projected = self._in_order(lambda i: bases[i](x))
         else:
-            pairs = self._in_order(lambda i: (bases[i](x), first_adapter(terms[i], x)))
+            pairs = self._in_order(lambda i: (bases[i](x), _first_adapter(terms[i], x)))
             projected, firsts = [pair[0] for pair in pairs], [pair[1] for pair in pairs]
         results = [Projection(None, None, lora, base) for lora, base in zip(firsts, projected)]
         if _are_alike(projected, x) and self.op_takes(projected):
-            out = out or last_adapter(last, projected[0])
+            out = out or _last_adapter(last, projected[0])
             return entry.run_over_bases(x, results, bases[-1], out, self.bound, self.layout)
         # It is too late to call PEFT's layers.
         value = self.as_written(*(STOCK.project(each, x) for each in results))
@@ -79,8 +83,30 @@ class LoraBlock(NamedTuple):
             return value
         result = bases[-1](value)
         return STOCK.project(
-            Projection(None, None, out or last_adapter(last, value), result), value
+            Projection(None, None, out or _last_adapter(last, value), result), value
         )
+
+
+def keep_mask(like: Tensor, p: float) -> Tensor:
+    """Where ``F.dropout(like, p)`` keeps an element. That depends on its dtype and layout too."""
+    if like.is_cuda or like.is_cpu:
+        return torch.native_dropout(like, p, True)[1].bool()  # an empty one has like's dtype
+    return F.dropout(torch.ones_like(like), p) != 0
+
+
+def _first_adapter(term: LoraTerm | None, x: Tensor) -> Adapter[Tensor] | None:
+    if term is None or not term.p:
+        return None if term is None else Adapter(term.a, term.b, term.scale)
+    is_cast = term.dtype is not None and term.dtype != x.dtype
+    keep = keep_mask(torch.empty_like(x, dtype=term.dtype) if is_cast else x.detach(), term.p)
+    return Adapter(term.a, term.b, term.scale / (1 - term.p), keep)
+
+
+def _last_adapter(term: LoraTerm | None, like: Tensor) -> Adapter[Tensor] | None:
+    """``like`` has the value's rows, and its dtype if PEFT does not cast that."""
+    if term is not None and term.p:
+        like = like.new_empty((*like.shape[:-1], term.a.shape[1]), dtype=term.dtype or like.dtype)
+    return _first_adapter(term, like)
 
 
 def _adapted(projection: Projection[Tensor] | None, lora: Adapter[Tensor] | None) -> Any:

@@ -17,7 +17,8 @@ from torch import Tensor
 from fused_act.backends import select
 from fused_act.backends.problems import PointwiseProblem, QuantizeProblem
 from fused_act.internals import pytorch
-from fused_act.internals.pytorch import KeySet, OpOverload, hidden_from_dynamo
+from fused_act.internals.dynamo import hidden_from_dynamo
+from fused_act.internals.pytorch import KeySet, OpOverload
 from fused_act.ops import autocast, plans
 from fused_act.ops.checks import any_dtensor, check_strided, given, needs_gradient
 from fused_act.ops.plans import Arguments, Options, Plan, settle, settle_and_guard

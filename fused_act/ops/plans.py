@@ -14,7 +14,7 @@ from fused_act.backends import select
 from fused_act.backends.problems import is_aligned
 from fused_act.formula import cache
 from fused_act.formula.variants import Math, Variant
-from fused_act.internals import pytorch
+from fused_act.internals import dynamo
 
 # An op's tensors in one flat sequence, with None for each that is not given.
 Arguments = Sequence[Tensor | None]
@@ -65,7 +65,7 @@ def settle(options: dict[str, Any]) -> dict[str, Any]:
 def settle_and_guard(options: dict[str, Any]) -> dict[str, Any]:
     """For a call that may be traced. Dynamo does not see what torch.ops reads, so it is told."""
     if options.get("backend") is None:
-        pytorch.guard_on(select.ambient_backend)
+        dynamo.guard_on(select.ambient_backend)
     return settle(options)
 
 
@@ -73,7 +73,7 @@ def note_redefinition() -> None:
     """Outdates every plan, and every compiled graph that may hold the math of a user's op."""
     global _redefinitions
     _redefinitions += 1
-    if not pytorch.GUARDS.active:
+    if not dynamo.GUARDS.active:
         torch.compiler.reset()
 
 
@@ -86,14 +86,14 @@ def note_traced(variant: Variant) -> None:
 
     It holds the back end, which tensors the op saves, and in places its defaults and its math.
     """
-    pytorch.key_compile_caches(
+    dynamo.key_compile_caches(
         "fused_act", lambda: cache.digest(cache.source_digest(), select.ambient_backend())
     )
     formula = variant.formula
     if not formula.built_in:
-        pytorch.guard_on(redefinitions)
+        dynamo.guard_on(redefinitions)
         maths = Math(variant), Math(variant, output_mask=())
-        pytorch.key_compile_caches(
+        dynamo.key_compile_caches(
             f"fused_act_user.{formula.name}{variant.flags}",
             lambda: cache.digest(
                 formula.saves_output,

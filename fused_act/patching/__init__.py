@@ -8,12 +8,10 @@ from torch import nn
 
 from fused_act.internals.nn_modules import HAS_TABLES
 from fused_act.matching import LeftAlone
-from fused_act.patching import advice, experts_interface, kernel_gaps, survey, swap  # noqa: F401
-from fused_act.patching.outcome import outcome_of
-from fused_act.patching.rules import Untraceable
+from fused_act.patching import experts_interface, kernel_gaps, survey, swap  # noqa: F401
+from fused_act.patching.outcome import outcome_of, why_no_candidate, why_skipped
 
 _BUILD_THE_REGISTRY = "To fuse small calls too, build the registry: python -m fused_act build"
-_LAST_IS_ELSEWHERE = f" (the last is in another module: {advice.USE_THE_COMPILER})"
 
 
 class Report:
@@ -54,31 +52,24 @@ def patch(model: nn.Module, *, recompute: bool = False) -> Report:
     if not HAS_TABLES:  # which has had its warning
         return report
     for name, module in model.named_modules():
-        if survey.is_candidate(module):
-            try:
-                patched = swap.install(module, recompute)
-                outcome = outcome_of(module, patched)
-            except LeftAlone as reason:
-                if row := _why_skipped(module, reason):
-                    report.skipped[name] = row
-            else:
-                report.patched.append(name)
-                report._fusions[name] = outcome.text
-                if name and outcome.open_width:
-                    parent = model.get_submodule(name.rpartition(".")[0])
-                    if advice.next_projection(parent, module, outcome.open_width) is not None:
-                        report._fusions[name] += _LAST_IS_ELSEWHERE
-                recomputes |= outcome.recomputes
-                report._needs_registry |= outcome.needs_registry
-                if outcome.no_kernel_on:
-                    report._no_kernel_on |= {outcome.no_kernel_on}
-        elif survey.has_mlp_of_parameters(module):
-            fix = f"{advice.USE_THE_COMPILER}, or " * advice.compiler_fuses_parameters(module)
-            report.skipped[name] = (
-                f"it does its own matmuls, without nn.Linear: {fix}call fa.mlp there"
-            )
-        elif survey.has_mlp_of_convolutions(module):
-            report.skipped[name] = "its projections are convolutions: use nn.Linear, channels last"
+        if not survey.is_candidate(module):
+            if row := why_no_candidate(module):
+                report.skipped[name] = row
+            continue
+        try:
+            outcome = outcome_of(module, swap.install(module, recompute))
+        except LeftAlone as reason:
+            if row := why_skipped(module, reason):
+                report.skipped[name] = row
+            continue
+        report.patched.append(name)
+        report._fusions[name], recomputes = outcome.text, recomputes or outcome.recomputes
+        if device := kernel_gaps.device_without_kernels(module):
+            calls = " in calls without gradients" * recompute
+            report._fusions[name] += f" (no kernel on {device}: it runs its own forward{calls})"
+            report._no_kernel_on |= {device}
+        else:
+            report._needs_registry |= outcome.needs_registry
     if not report.patched:
         warnings.warn(f"fa.patch found nothing to fuse.\n{report}", stacklevel=2)
     elif recompute and not recomputes:
@@ -87,20 +78,6 @@ def patch(model: nn.Module, *, recompute: bool = False) -> Report:
             stacklevel=2,
         )
     return report
-
-
-def _why_skipped(module: nn.Module, reason: LeftAlone) -> str | None:
-    """None for a module that needs no row."""
-    is_block = survey.is_block(module)
-    if is_block and survey.is_attention(module):
-        return "it is attention"
-    compiles = isinstance(reason, Untraceable) and advice.compiler_fuses_children(module)
-    if is_block:
-        return f"{reason}; {advice.USE_THE_COMPILER}" if compiles else str(reason)
-    if not survey.mlps_of_children(module):
-        return None
-    fix = f"{advice.USE_THE_COMPILER}, or " * compiles
-    return f"{fix}give its MLP a module of its own, since {reason}"
 
 
 def unpatch(model: nn.Module) -> None:

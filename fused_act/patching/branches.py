@@ -4,47 +4,64 @@ A forward may branch only if every branch that does not raise comes to the same 
 """
 
 import operator
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NoReturn
 
 import torch
 from torch.fx import Graph, Node
 
+from fused_act.backends import aten
 from fused_act.formula.listing import ancestors
-from fused_act.matching.nodes import METADATA, attribute_owner, name_of
+from fused_act.matching.nodes import METADATA, extract, is_in_place, name_of
 from fused_act.patching import guards
-from fused_act.patching.guards import Guards, fetch
-from fused_act.patching.rejections import Rejection
+from fused_act.patching.guards import Guards, fetch, path_of
 from fused_act.patching.rules import refuse
 
 _MOST_TESTS = 16  # in one run, which also ends a loop
-_SIZE_METHODS = ("size", "dim", "ndimension", "numel")
-_ON_SIZES = (
-    *(operator.eq, operator.ne, operator.lt, operator.le, operator.gt, operator.ge, len),
-    *(operator.add, operator.sub, operator.mul, operator.floordiv, operator.mod, operator.pow),
-    *(operator.and_, operator.or_, operator.getitem),
-)
+_ON_SIZES = {"eq", "ne", "lt", "le", "gt", "ge", "and_", "or_", "getitem", "type"}
+_ON_SIZES |= {"add", "sub", "mul", "floordiv", "mod", "pow"}
+# The tests on the way to one error, in order, each with its outcome. A test takes the inputs.
+Rejection = list[tuple[Graph, bool]]
 
 
-class Rejected(Exception):
-    """Ends a branch whose inputs are left to the module's own forward."""
-
-
-def refuse_branch(*_: Any) -> NoReturn:
+def refuse_branch(*_: object) -> NoReturn:
     refuse("branches or loops on tensors or their shapes")
+
+
+def attribute_owner(value: object, name: str) -> Node | None:
+    """The node whose attribute of that name the value is, if it is one."""
+    if isinstance(value, Node) and value.target is getattr and value.args[1] == name:
+        return value.all_input_nodes[0]
+    return None
 
 
 def describes_inputs(node: Node) -> bool:
     """Whether its value follows from the shapes, dtypes and devices of the forward's inputs."""
-    operands = node.all_input_nodes
-    if node.target is getattr:
-        reads = node.args[1] in METADATA
-    else:
-        reads = node.op == "call_method" and node.target in _SIZE_METHODS
+    operands, reads = node.all_input_nodes, name_of(node) in METADATA
     if reads and [each.op for each in operands] == ["placeholder"]:
-        return not any(name_of(user).endswith("_") for user in operands[0].users)
-    is_pure = reads or node.target in _ON_SIZES or attribute_owner(node, "type") is not None
+        return not any(map(is_in_place, operands[0].users))
+    is_pure = reads or node.target is len or name_of(node) in _ON_SIZES
     return is_pure and all(map(describes_inputs, operands))
+
+
+def rejection_test(rejections: Sequence[Rejection]) -> Callable[..., bool]:
+    """It tells from the inputs whether the module's own forward would raise."""
+    ways = [[(aten.function_of(test), outcome) for test, outcome in way] for way in rejections]
+
+    def rejects(*inputs: object) -> bool:
+        try:
+            for way in ways:
+                for test, outcome in way:
+                    # Dynamo needs a branch to settle a symbolic outcome, and bool() is none.
+                    if (not outcome) if test(*inputs) else outcome:
+                        break
+                else:
+                    return True
+        except Exception:  # as for a dimension that an input lacks
+            return True
+        return False
+
+    return rejects
 
 
 class Branch:
@@ -57,12 +74,13 @@ class Branch:
         self._tests: list[tuple[Node, bool]] = []
         self._read: set[Node] = set()  # for the sake of tests
         # Maps a tensor that is known to have a dtype to its cast to that dtype, which does nothing.
-        # With those casts, `if x.dtype != dtype: x = x.to(dtype)` is one graph.
+        # With those casts, T5's `if h.dtype != weight.dtype: h = h.to(weight.dtype)` is one graph.
         self.idle_casts: dict[Node, Node] = {}
 
     def decide(self, test: Node) -> bool:
         if test.target in (operator.eq, operator.ne) and (equal := self._equal(test)) is not None:
-            self._read |= {test, *ancestors(*test.all_input_nodes, within=self._attributes())}
+            attributes = self._graph.find_nodes(op="call_function", target=getattr)
+            self._read |= {test, *ancestors(*test.all_input_nodes, within=attributes)}
             return equal == (test.target is operator.eq)
         if not describes_inputs(test):
             refuse_branch()
@@ -72,10 +90,7 @@ class Branch:
         """The ``results`` cannot fail if the test of the inputs holds."""
         self._read.update(results)
         if not self._answer(test, True):
-            raise Rejected
-
-    def _attributes(self) -> set[Node]:
-        return set(self._graph.find_nodes(op="call_function", target=getattr))
+            raise AssertionError
 
     def _answer(self, test: Node, default: bool) -> bool:
         if (position := len(self._tests)) == _MOST_TESTS:
@@ -86,41 +101,26 @@ class Branch:
         return outcome
 
     def _equal(self, test: Node) -> bool | None:
-        """Whether two dtypes or types of device are equal. None for any other comparison."""
-        left: Any
-        right: Any
-        left, right = test.args
+        """For a comparison with a weight's dtype or with a rare device. None for any other."""
+        left, right = list[Any](test.args)
         if attribute_owner(left, "type") and type(right) is str and right not in ("cpu", "cuda"):
-            self._exclude_device(right)
+            # A workaround for that device is left to the module's own forward.
+            call, x = self._graph.call_function, self._graph.find_nodes(op="placeholder")[1]
+            actual = call(getattr, (call(getattr, (x, "device")), "type"))
+            self.require(call(operator.ne, (actual, right)))
             return False
-        if self._is_later_dtype(right, left):
-            left, right = right, left
-        tensor = attribute_owner(left, "dtype")
-        if tensor is None or not (type(right) is torch.dtype or attribute_owner(right, "dtype")):
-            return None
-        if tensor.target is fetch and type(right) is torch.dtype:
-            path: Any = tensor.args[1]
+        tensor, other = attribute_owner(left, "dtype"), attribute_owner(right, "dtype")
+        if tensor and tensor.target is fetch and type(right) is torch.dtype:
+            path = path_of(tensor)
             equal = bool(fetch(self._module, path).dtype == right)
             self._guards.require(path[:-1], guards.has_dtype, path[-1], right, equal)
             return equal
+        if tensor is None or other is None or other.target is not fetch:
+            return None
         is_eq = test.target is operator.eq
         if equal := self._answer(test, not is_eq) == is_eq:
             self.idle_casts[tensor] = self._graph.call_method("to", (tensor, right))
         return equal
-
-    @staticmethod
-    def _is_later_dtype(dtype: Any, other: Any) -> bool:
-        """Guesses which of two tensors the forward would cast: not a weight, and else the later."""
-        tensor, rival = attribute_owner(dtype, "dtype"), attribute_owner(other, "dtype")
-        if tensor is None or rival is None or tensor.target is fetch:
-            return False
-        return rival.target is fetch or tensor > rival
-
-    def _exclude_device(self, device_type: str) -> None:
-        """A workaround for another type of device is left to the module's own forward."""
-        call, x = self._graph.call_function, self._graph.find_nodes(op="placeholder")[1]
-        actual = call(getattr, (call(getattr, (x, "device")), "type"))
-        self.require(call(operator.ne, (actual, device_type)))
 
     def other_scripts(self) -> list[list[bool]]:
         """For the branches that part from this one after its own script has ended."""
@@ -131,7 +131,8 @@ class Branch:
         """For a branch that raises. None unless the inputs alone tell that it will."""
         if not self._tests or not describes_inputs(self._tests[-1][0]):
             return None
-        return [(_alone(test), outcome) for test, outcome in self._tests if describes_inputs(test)]
+        inputs = self._graph.find_nodes(op="placeholder")[1:]
+        return [(extract(inputs, test), way) for test, way in self._tests if describes_inputs(test)]
 
     def erase_tests(self) -> None:
         """With them go the module's tensors that nothing uses."""
@@ -144,13 +145,3 @@ class Branch:
             cast.replace_all_uses_with(cast.all_input_nodes[0])
             self._graph.erase_node(cast)
         self.erase_tests()
-
-
-def _alone(test: Node) -> Graph:
-    """From the forward's inputs to the test's outcome."""
-    graph, copies = Graph(), dict[Node, Node]()
-    inputs = test.graph.find_nodes(op="placeholder")[1:]
-    for node in sorted({*inputs, *ancestors(test)}):
-        copies[node] = graph.node_copy(node, copies.__getitem__)
-    graph.output(copies[test])
-    return graph

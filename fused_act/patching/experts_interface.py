@@ -13,12 +13,11 @@ from torch import Tensor, nn
 from torch.compiler import is_dynamo_compiling
 
 from fused_act.formula.isolation import in_clean_state
-from fused_act.internals import huggingface, pytorch
-from fused_act.internals.dynamo_variables import traced_object
+from fused_act.internals import dynamo, huggingface
 from fused_act.internals.optional import Integration
 from fused_act.matching import LeftAlone
 from fused_act.patching import swap
-from fused_act.patching.precisions import own_precision
+from fused_act.patching.replicas import own_precision
 from fused_act.patching.stacked_experts import PatchedExperts
 
 _NAME = huggingface.OUR_IMPLEMENTATION
@@ -80,16 +79,13 @@ def _recognise(module: nn.Module) -> _Recognised:
     return _recognised[module]
 
 
-@pytorch.constant_under_dynamo
+@dynamo.constant_under_dynamo
 def _recognise_traced() -> str:
     """Recognises the caller's module, and returns the result's name in ``_compiled``."""
-    if (module := traced_object("module")) is None:
+    if (module := dynamo.traced_object("module")) is None:
         return ""
-    patched, loop = _recognise(module)
-    # The graph may serve other modules too, and Dynamo cannot guard on their closures.
-    if patched and any(each.guards.closures for each in patched.activations):
-        patched = None
-    setattr(_compiled, name := f"experts_{id(patched)}_{id(loop)}", (patched, loop))
+    found = _recognise(module)
+    setattr(_compiled, name := f"experts_{id(found.patched)}_{id(found.loop)}", (*found,))
     return name
 
 
@@ -103,19 +99,6 @@ def _while_decoding(wrapped: Any, model: Any, args: Any, kwargs: Any) -> Iterato
         _generation.decoding = before
 
 
-def _refuse_our_name(implementation: object) -> None:
-    if implementation == _NAME:
-        raise ValueError(
-            f"experts_implementation={_NAME!r} needs transformers 5.7 or later, and this is "
-            f"{huggingface.version()}. Upgrade it: pip install -U transformers"
-        )
-
-
-def _explain_if_old(models: ModuleType) -> None:
-    if not huggingface.takes_new_implementations():
-        huggingface.check_requests(models, _refuse_our_name)
-
-
 def _register(module: ModuleType) -> None:
     huggingface.interface_in(module).register(_NAME, _experts_forward)
 
@@ -127,7 +110,7 @@ def _register_for_fp8(module: ModuleType) -> None:
         interface.register(_NAME, functools.partial(_default_forward, interface))
 
 
-_TRANSFORMERS.when_imported(huggingface.MODELS_MODULE, _explain_if_old)
+_TRANSFORMERS.when_imported(huggingface.MODELS_MODULE, huggingface.explain_if_old)
 _TRANSFORMERS.when_imported(huggingface.EXPERTS_MODULE, _register)
 _TRANSFORMERS.when_imported(huggingface.FP8_MODULE, _register_for_fp8)
 _TRANSFORMERS.when_imported(

@@ -2,77 +2,117 @@
 
 import weakref
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 from torch import nn
 from torch.fx import Graph
 
 from fused_act.backends import aten, registry
+from fused_act.backends.problems import Tensors
 from fused_act.internals.nn_modules import descendant, modules_are_watched
 from fused_act.internals.peft import is_lora
 from fused_act.internals.pytorch import is_exporting, selective_checkpoint
-from fused_act.matching import host_time, nodes
+from fused_act.matching import host_time
+from fused_act.matching.nodes import extract
 from fused_act.nn.fusion import ALONE, is_dense_float, regular_level
 from fused_act.ops.checks import ORDINARY
-from fused_act.patching import capture
+from fused_act.patching import tracing, verify
+from fused_act.patching.branches import rejection_test
 from fused_act.patching.fused_call import Fusion
-from fused_act.patching.guards import Guards, same
-from fused_act.patching.rejections import Rejections
+from fused_act.patching.guards import Guards, fetch, same
 from fused_act.patching.rewrite import fuse
-from fused_act.patching.verify import check, input_widths
-from fused_act.patching.whole_mlp import projection_classes, whole_mlp
+from fused_act.patching.subgraphs import FUSED, is_upcast
+from fused_act.patching.tracing import Forward, Trace
+from fused_act.patching.whole_mlp import expected_class, whole_mlp
+
+_Patched = TypeVar("_Patched", bound="Patched")
 
 
 class FusedForward(NamedTuple):
     """For training, or for evaluation."""
 
-    run: Callable[..., Any]  # for dense floating-point inputs
-    is_one_call: bool  # whether the whole forward has become one fusion, as most do
+    run: Forward  # for dense floating-point inputs
     fusions: list[Fusion]
+    # If the whole forward has become one fusion, as most do: from the module to that one's tensors.
+    tensors_of: Callable[[nn.Module], Tensors] | None
     guards: Guards
-    rejections: Rejections | None
+    rejects: Callable[..., bool] | None  # the inputs for which the module's own forward raises
 
-    def takes(self, inputs: Sequence[Any]) -> bool:
-        if not all(map(is_dense_float, inputs)):
-            return False
-        return self.rejections is None or not self.rejections.apply_to(*inputs)
+    def takes(self, inputs: Sequence[object]) -> bool:
+        return all(map(is_dense_float, inputs)) and not (self.rejects and self.rejects(*inputs))
 
 
-class PatchedForward:
-    def __init__(
-        self,
-        module: nn.Module,
-        original: Any,
-        recompute: bool,
-        traces: list[capture.Trace],
-    ) -> None:
+class Patched:
+    """What replaces a forward. Equal modules share one, so torch.compile makes one graph of all."""
+
+    def __init__(self, module: nn.Module, original: Forward, recompute: bool, traces: list[Trace]):
         self.original, self.recompute = original, recompute
-        self.arguments = capture.required_arguments(original)
-        self.spellings = [trace.spelling() for trace in traces]
-        self.by_mode: list[FusedForward] = []
-        for training, (graph, guards, rejected) in enumerate(traces):
-            if training and self.spellings[0] == self.spellings[1]:
-                self.by_mode.append(self.by_mode[0]._replace(guards=guards))
-                continue
-            upcasts = any(map(nodes.is_upcast, graph.nodes))
-            fusions = fuse(module, graph, False, recompute)
-            run = aten.function_of(graph)
-            widths = input_widths(module, len(self.arguments))
-            check(original, run, module, widths, bool(training), capture.is_activation, upcasts)
-            rejections = Rejections(rejected) if rejected else None
-            self.by_mode.append(FusedForward(run, _is_one_call(graph), fusions, guards, rejections))
-        fusions = [fusion for fused in self.by_mode for fusion in fused.fusions]
+        self._key, self.by_mode = _key_of(module, traces), list[FusedForward]()
+        is_alike = traces[0].spelling() == traces[1].spelling()
+        for training, trace in zip((False, True), traces):
+            if training and is_alike:
+                self.by_mode.append(self.by_mode[0]._replace(guards=trace.guards))
+            else:
+                self.by_mode.append(self._rewritten(module, trace, training))
+        self._fusions = [fusion for fused in self.by_mode for fusion in fused.fusions]
+        self._exportable = all(f.match.op._signature.formula.built_in for f in self._fusions)
+
+    @classmethod
+    def of(cls: type[_Patched], module: nn.Module, original: Forward, recompute: bool) -> _Patched:
+        traces = [cls.traced(module, original, training) for training in (False, True)]
+        key = original, recompute, _key_of(module, traces)
+        for each in list(_shared):
+            if isinstance(each, cls) and (each.original, each.recompute, each._key) == key:
+                pairs = [(a.guards, b.guards) for a, b in zip(traces, each.by_mode)]
+                if all(same(a.on_module, b.on_module) and b.bindings_hold() for a, b in pairs):
+                    return each
+        _shared.add(patched := cls(module, original, recompute, traces))
+        return patched
+
+    @staticmethod
+    def traced(module: nn.Module, original: Forward, training: bool) -> Trace:
+        return tracing.trace(module, original, training, tracing.is_activation)
+
+    def _rewritten(self, module: nn.Module, trace: Trace, training: bool) -> FusedForward:
+        graph, leaves, width = trace.graph, trace.leaves(), self.input_width(module)
+        upcasts = any(map(is_upcast, graph.nodes))
+        fusions, run = fuse(module, graph, self.recompute, width), aten.function_of(graph)
+        widths = [[width]] if width else verify.input_widths(module, trace.function)
+        verify.check(module, training, leaves, (trace.function, run), widths, upcasts)
+        rejects = rejection_test(trace.rejections) if trace.rejections else None
+        return FusedForward(run, fusions, _tensors_of_only_call(graph), trace.guards, rejects)
+
+    def input_width(self, module: nn.Module) -> int | None:
+        """None unless the traced function's input is a projection's result already."""
+        return None
+
+    def for_call(self, module: nn.Module) -> FusedForward | None:
+        """None if this call needs the module's own forward."""
+        # Another process would lack an op that was made here.
+        if (not self._exportable and is_exporting()) or modules_are_watched():
+            return None
+        fused = self.by_mode[1 if module.training else 0]
+        return fused if fused.guards.hold(module) else None
+
+    def __reduce__(self) -> tuple[object, ...]:
+        """A copy or a pickle keeps only the request, and its module is recognised anew."""
+        return dict, ({"recompute": self.recompute},)
+
+
+_shared = weakref.WeakSet[Patched]()
+
+
+class PatchedForward(Patched):
+    def __init__(self, module: nn.Module, original: Forward, recompute: bool, traces: list[Trace]):
+        super().__init__(module, original, recompute, traces)
+        self.arguments = tracing.required_arguments(original)
         self.whole_mlps = [
-            whole_mlp(module, each.fusions[0], each.guards, each.rejections)
-            if each.is_one_call
-            else None
+            each.tensors_of and whole_mlp(module, each.fusions[0], each.guards, each.rejects)
             for each in self.by_mode
         ]
-        self._classes = self._classes_in(module)
-        self._projections = {p for f in fusions if f.firsts for p in (*f.firsts, f.last) if p}
-        self._exportable = all(fusion.built_in for fusion in fusions)
-        self._savings = {host_time.Saving(fusion.steps, fusion.is_learnable) for fusion in fusions}
+        self._projections = {p for f in self._fusions if f.firsts for p in (*f.firsts, f.last) if p}
+        self._savings = {host_time.Saving(f.steps, not f.fixed) for f in self._fusions}
 
     def loses(self, module: nn.Module, x: Any) -> bool:
         """Whether this eager call is so small that the host's time decides, and ours is longer."""
@@ -101,54 +141,20 @@ class PatchedForward:
         )
         return on_gpu and has_gemms and limit > 0 and registry.load().module is None
 
-    def serves(self, module: nn.Module, traces: list[capture.Trace]) -> bool:
-        is_alike = all(
-            trace.spelling() == spelling
-            and same(trace.guards.on_module, fused.guards.on_module)
-            and fused.guards.bindings_hold()
-            for trace, spelling, fused in zip(traces, self.spellings, self.by_mode)
-        )
-        return is_alike and self._classes_in(module) == self._classes
 
-    def _classes_in(self, module: nn.Module) -> list[list[type]]:
-        """Those that the registry expects of the projections."""
-        return [projection_classes(module, each.fusions[0]) for each in self.by_mode]
-
-    def for_call(self, module: nn.Module) -> FusedForward | None:
-        """None if this call needs the module's own forward."""
-        # Another process would lack an op that was made here.
-        if (not self._exportable and is_exporting()) or modules_are_watched():
-            return None
-        fused = self.by_mode[1 if module.training else 0]
-        return fused if fused.guards.hold(module) else None
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        """A copy or a pickle keeps only the request, and its module is recognised anew."""
-        return dict, ({"recompute": self.recompute},)
+def _key_of(module: nn.Module, traces: list[Trace]) -> list[object]:
+    """With the classes that the registry expects of the projections."""
+    classes = [expected_class(fetch(module, path)) for trace in traces for path in trace.leaves()]
+    return [*(trace.spelling() for trace in traces), *classes]
 
 
-_shared = weakref.WeakSet[PatchedForward]()
-
-
-def patched_forward(module: nn.Module, original: Any, recompute: bool) -> PatchedForward:
-    """Equal modules share one, so that torch.compile makes one graph for all of them."""
-    traces = [
-        capture.trace(module, original, training, capture.is_activation)
-        for training in (False, True)
-    ]
-    request = original, recompute
-    alike = (each for each in list(_shared) if (each.original, each.recompute) == request)
-    patched = next((each for each in alike if each.serves(module, traces)), None)
-    patched = patched or PatchedForward(module, original, recompute, traces)
-    _shared.add(patched)
-    for fused in patched.by_mode:
-        fused.guards.modules.add(module)
-    return patched
-
-
-def _is_one_call(graph: Graph) -> bool:
-    call, *_, output = (node for node in graph.nodes if node.op != "placeholder")
-    inputs = tuple(graph.find_nodes(op="placeholder"))
-    # Its one input is passed again if the subgraph casts to that one's dtype.
-    takes_input = len(inputs) == 2 and call.args in (inputs, (*inputs, inputs[1]))
-    return takes_input and (call.next, output.args) == (output, (call,))
+def _tensors_of_only_call(graph: Graph) -> Callable[[nn.Module], Tensors] | None:
+    """None if the graph does any more than to give its one input to a fused call."""
+    module, *inputs = graph.find_nodes(op="placeholder")
+    call = graph.output_node().prev
+    if FUSED not in call.meta or graph.output_node().args != (call,) or len(inputs) != 1:
+        return None
+    _, given, tensors, likes = list[Any](call.args)
+    source = extract([module], tensors)
+    is_all = {*given, *likes} == {*inputs} and len(graph.nodes) == len(source.nodes) + 2
+    return aten.function_of(source) if is_all else None

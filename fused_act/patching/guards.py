@@ -15,8 +15,9 @@ from typing import Any
 import torch
 from torch import nn
 from torch.compiler import is_dynamo_compiling
+from torch.fx import Node
 
-from fused_act.internals import cpython, nn_modules, pytorch
+from fused_act.internals import cpython, dynamo, nn_modules
 
 Path = tuple[str, ...]
 Guard = tuple[Path, Callable[..., bool], tuple[Any, ...]]
@@ -36,6 +37,11 @@ def fetch(module: Any, path: Path) -> Any:
     for name in path:
         module = getattr(module, name)
     return module
+
+
+def path_of(node: Node) -> Path:
+    """The path of the tensor that the node fetches, or of the child that it calls."""
+    return node.args[1]  # type: ignore[return-value]
 
 
 def copy_data(value: Any) -> Any:
@@ -75,58 +81,37 @@ def same(value: Any, expected: Any) -> bool:
 # or a parametrization, which may change state.
 
 
-def has_value(owner: Any, name: str, expected: Any) -> bool:
+def has_value(owner: object, name: str, expected: object) -> bool:
     return same(getattr(owner, name, ABSENT), expected)
 
 
-def has_dtype(owner: Any, name: str, dtype: torch.dtype, expected: bool) -> bool:
+def has_dtype(owner: nn.Module, name: str, dtype: torch.dtype, expected: bool) -> bool:
     """For a stored tensor, which has a guard of its own before this one."""
     return bool(getattr(owner, name).dtype == dtype) == expected
 
 
-def parts_of(function: types.FunctionType) -> tuple[Any, ...]:
-    """The facts that ``has_function`` takes after the name."""
-    defaults = [*(function.__defaults__ or ())], function.__kwdefaults__ or {}
-    return cpython.code_of(function), *copy_data(
-        (*defaults, [*cpython.closure_of(function).values()])
-    )
+def has_function(owner: object, name: str, code: types.CodeType) -> bool:
+    """For a function that each instance makes for itself, without free variables or defaults."""
+    function = getattr(owner, name, None)
+    return cpython.code_of(function) is code and not isinstance(function, types.MethodType)
 
 
-def has_function(
-    owner: Any, name: str, code: Any, defaults: list[Any], keywords: Any, cells: list[Any]
-) -> bool:
-    """For a function that each instance makes for itself. Dynamo can only index its defaults."""
-    function: Any = getattr(owner, name, None)
-    return (
-        cpython.code_of(function) is code
-        and not isinstance(function, types.MethodType)
-        and all(same(function.__defaults__[i], value) for i, value in enumerate(defaults))
-        and all(same(function.__kwdefaults__[key], value) for key, value in keywords.items())
-        # Once Dynamo has read a cell this way, it cannot call the function. See ``_unseen_hold``.
-        and (is_dynamo_compiling() or same([*cpython.closure_of(function).values()], cells))
-    )
-
-
-def has_object(owner: Any, name: str, kind: type) -> bool:
+def has_object(owner: object, name: str, kind: type) -> bool:
     return type(getattr(owner, name, None)) is kind
 
 
-def inherits(owner: Any, name: str, expected: Any) -> bool:
+def inherits(owner: object, name: str, expected: object) -> bool:
     is_hidden = hasattr(owner, "__dict__") and name in owner.__dict__
     return getattr(type(owner), name, ABSENT) is expected and not is_hidden
 
 
-def has_bound_method(owner: Any, name: str, function: Any) -> bool:
+def has_bound_method(owner: object, name: str, function: object) -> bool:
     method = getattr(owner, name, None)
     return (
         isinstance(method, types.MethodType)
         and method.__self__ is owner
         and method.__func__ is function
     )
-
-
-def is_instance(owner: Any, classes: Any, expected: bool) -> bool:
-    return isinstance(owner, classes) == expected
 
 
 def all_hold(guards: list[Guard], module: nn.Module) -> bool:
@@ -140,12 +125,11 @@ class Guards:
     def __init__(self) -> None:
         # An owner's own guard comes before those on its attributes.
         self.on_module: list[Guard] = []
-        self.bindings: list[tuple[Any, str, Any]] = []
-        self.modules = weakref.WeakSet[nn.Module]()  # the modules that share these guards
+        self.bindings: list[tuple[object, str, object]] = []
         self._name = str(id(self))
         _by_name[self._name] = self
 
-    def require(self, path: Path, test: Callable[..., bool], *facts: Any) -> None:
+    def require(self, path: Path, test: Callable[..., bool], *facts: object) -> None:
         """``test(what is at the path, *facts)`` must stay true."""
         guard = path, test, facts
         if any(same(guard, other) for other in self.on_module):
@@ -156,18 +140,12 @@ class Guards:
         else:
             self.on_module.append(guard)
 
-    def bind(self, owner: Any, name: str) -> Any:
+    def bind(self, owner: object, name: str) -> Any:
         """Returns the attribute of an object outside the module, which must stay as it is."""
         value = getattr(owner, name, ABSENT)
         if not any(other is owner and key == name for other, key, _ in self.bindings):
             self.bindings.append((owner, name, copy_data(value)))
         return value
-
-    def include(self, other: "Guards") -> None:
-        for path, test, facts in other.on_module:
-            self.require(path, test, *facts)
-        for owner, name, _ in other.bindings:
-            self.bind(owner, name)
 
     def hold(self, module: nn.Module) -> bool:
         bound = _hold_when_compiled(self._name) if is_dynamo_compiling() else self.bindings_hold()
@@ -180,36 +158,11 @@ class Guards:
                 return False
         return True
 
-    @property
-    def closures(self) -> list[tuple[Path, tuple[Any, ...]]]:
-        """The guards on a module's own functions that have free variables."""
-        return [
-            (p, facts) for p, test, facts in self.on_module if test is has_function and facts[-1]
-        ]
-
-    def _unseen_hold(self) -> bool:
-        """Tests what Dynamo does not trace: the bindings, and every module's own closures."""
-        try:
-            return self.bindings_hold() and all(
-                has_function(fetch(module, path), *facts)
-                for path, facts in self.closures
-                for module in self.modules
-            )
-        except AttributeError:
-            return False
-
 
 _by_name = weakref.WeakValueDictionary[str, Guards]()
-_compiled = weakref.WeakValueDictionary[str, Guards]()
 
 
-@pytorch.constant_under_dynamo
+@dynamo.constant_under_dynamo
 def _hold_when_compiled(name: str) -> bool:
-    """Dynamo cannot trace a walk through namespaces and cells, so it guards on the outcome."""
-    _compiled[name] = _by_name[name]
-    pytorch.guard_on(broken_bindings)
-    return pytorch.GUARDS.active and _compiled[name]._unseen_hold()
-
-
-def broken_bindings() -> str:
-    return " ".join(name for name, guards in _compiled.items() if not guards._unseen_hold())
+    """Dynamo cannot trace a walk through namespaces and cells."""
+    return dynamo.stays_true(Guards.bindings_hold, _by_name[name])

@@ -2,14 +2,13 @@
 
 import functools
 import itertools
-from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.compiler import is_dynamo_compiling
 
 from fused_act.backends import select
-from fused_act.internals import pytorch
+from fused_act.internals import dynamo
 
 _REMEDIES = {
     "cpu": "install a C++ compiler, or name one in CXX",
@@ -19,15 +18,14 @@ _REMEDIES = {
 _with_kernels = set[torch.device]()
 
 
-def declines(x: Any, recompute: bool) -> bool:
+def declines(x: object, recompute: bool) -> bool:
     """Whether a patched module leaves its call on x to its own forward, for lack of a kernel."""
     if not isinstance(x, Tensor):
         return False
-    device = x.device
     if is_dynamo_compiling():
-        lacks = _lacks_kernels_traced(device)
+        lacks = _lacks_kernels_traced(x.device)
     else:
-        lacks = device not in _with_kernels and _lacks_kernels(device)
+        lacks = x.device not in _with_kernels and _lacks_kernels(x.device)
     # To recompute is to trade time for memory.
     return lacks and not (recompute and torch.is_grad_enabled())
 
@@ -57,9 +55,9 @@ def _auto_has_kernels(device: torch.device) -> bool:
     return device in _with_kernels
 
 
-@pytorch.constant_under_dynamo
+@dynamo.constant_under_dynamo
 def _lacks_kernels_traced(device: torch.device) -> bool:
     """Dynamo guards on the device itself, and an op that is called guards on the back end."""
     if lacks := _lacks_kernels(device):
-        pytorch.guard_on(select.ambient_backend)
+        dynamo.guard_on(select.ambient_backend)
     return lacks

@@ -1,26 +1,32 @@
 """Replaces each elementwise subgraph, and the projections around it, with one fused call."""
 
+import contextlib
+
+import torch
 from torch import nn
 from torch.fx import Graph, Node
 
 from fused_act.backends import aten
+from fused_act.formula.listing import ancestors
 from fused_act.internals import pytorch
-from fused_act.matching import LeftAlone
-from fused_act.matching.nodes import CASTS, attribute_owner, cast_target, is_in_place, name_of
-from fused_act.matching.packing import packing_of
+from fused_act.matching import LeftAlone, nodes
+from fused_act.matching.columns import LAYOUT_OF, columns_of
+from fused_act.matching.nodes import extract, is_cast, name_of
 from fused_act.matching.recognition import recognise
 from fused_act.ops import autocast
-from fused_act.patching.capture import path_of
+from fused_act.patching.branches import attribute_owner
 from fused_act.patching.fused_call import Fusion
-from fused_act.patching.guards import Path, fetch
-from fused_act.patching.subgraphs import FUSED, Dataflow, Subgraph
+from fused_act.patching.guards import Path, fetch, path_of
+from fused_act.patching.subgraphs import FUSED, Dataflow, Subgraph, cast_target
+
+_HUGE = 2**20  # beyond any bound that a slice would have
 
 
-def fuse(module: nn.Module, graph: Graph, packed_input: bool, recompute: bool) -> list[Fusion]:
-    """Rewrites the graph in place."""
+def fuse(module: nn.Module, graph: Graph, recompute: bool, width: int | None) -> list[Fusion]:
+    """Rewrites the graph in place. If it has a ``width``, its input is a projection's result."""
     fusions = []
     # The analysis is repeated, since each rewrite takes projections away from the other subgraphs.
-    while subgraph := (flow := Dataflow(module, graph, packed_input)).last_subgraph():
+    while subgraph := (flow := Dataflow(module, graph, width)).last_subgraph():
         fusions.append(_replace(graph, flow, subgraph, recompute))
     if not fusions:
         raise LeftAlone(flow.why_no_subgraph())
@@ -28,10 +34,13 @@ def fuse(module: nn.Module, graph: Graph, packed_input: bool, recompute: bool) -
 
 
 def _replace(graph: Graph, flow: Dataflow, subgraph: Subgraph, recompute: bool) -> Fusion:
-    match = recognise(subgraph.formula(), len(subgraph.inputs))
-    inputs, order = subgraph.inputs[:: -1 if match.swapped else 1], list(graph.nodes)
-    replaced = set(subgraph.steps)
-    replaced |= {n for n in subgraph.dtypes if n.target is getattr and replaced.issuperset(n.users)}
+    steps, inputs, tensors, likes = subgraph
+    positions = {node: i for i, node in enumerate([*inputs, *tensors])}
+    # It has no casts, since an op widens and rounds by itself.
+    match = recognise(nodes.formula_of(positions, steps, is_cast), len(inputs))
+    inputs, order, end = inputs[:: -1 if match.swapped else 1], list(graph.nodes), steps[-1]
+    replaced = set(steps)
+    replaced |= {n for n in order if name_of(n) == "dtype" and replaced.issuperset(n.users)}
 
     def only_used_here(nodes: set[Node]) -> bool:
         return all(user in replaced or user in nodes for node in nodes for user in node.users)
@@ -41,31 +50,33 @@ def _replace(graph: Graph, flow: Dataflow, subgraph: Subgraph, recompute: bool) 
         between = order[order.index(first) + 1 : order.index(last)]
         return all(node in replaced or node in others or flow.is_inert(node) for node in between)
 
-    packed, packing = flow.sources[inputs[0]], None
-    if len(inputs) == 2 and match.op._signature.default_layout:
-        packing = packing_of(packed, *inputs)
-    if packing and only_used_here(packing.steps):
-        inputs = [packed]
-        replaced |= packing.steps
-    else:
-        packing = None
-    as_written = subgraph.as_written(inputs, packing.steps if packing else ())
+    packed, layout, width = flow.sources[inputs[0]], None, None
+    splits = ancestors(*inputs) - ancestors(packed)
+    is_split = match.op._signature.default_layout and flow.sources[inputs[-1]] is packed
+    if is_split and only_used_here(splits):
+        layout, width = _packing(packed, inputs, flow.width_of(packed))
+    if layout:
+        inputs, likes = [packed], [like for like in likes if like not in {packed, *splits}]
+        match = match._replace(options=match.options | {"layout": layout})
+        replaced |= splits
+    as_written = aten.function_of(extract([*inputs, *tensors, *likes], end))
 
-    end = subgraph.steps[-1]
     user, cast = _sole_user(end), list[Node]()
-    if not subgraph.tensors and (cast := _cast_to_weight(user, flow.projection(_sole_user(user)))):
+    if not tensors and (cast := _cast_to_weight(user, flow.projection(_sole_user(user)))):
         user = _sole_user(user)
     last = flow.projection(user) if user is not end and adjoining(end, user, cast) else None
 
-    firsts = tuple(filter(None, map(flow.projection, inputs)))
-    up_comes_first = inputs[0] > inputs[-1]
+    firsts, up_comes_first = (
+        tuple(filter(None, map(flow.projection, inputs))),
+        inputs[0] > inputs[-1],
+    )
     if (
         len(firsts) == len(inputs)
         and len({node.args[2] for node in inputs}) == 1
         and only_used_here(set(inputs))
         and adjoining(min(inputs), end, inputs)
         # Under autocast, only a last projection hides the dtype to which tensors promote the value.
-        and (last or not subgraph.tensors)
+        and (last or not tensors)
     ):
         replaced.update(inputs)
         inputs = inputs[0].all_input_nodes[-1:]
@@ -77,28 +88,52 @@ def _replace(graph: Graph, flow: Dataflow, subgraph: Subgraph, recompute: bool) 
 
     fusion = Fusion(
         match,
-        packing.layout if packing else None,
-        packing.width if packing else None,
+        None if tensors else match.bind(()),
+        layout,
+        width,
         firsts,
         up_comes_first,
         last,
         recompute,
-        sum(name_of(step) not in CASTS for step in subgraph.steps),  # a cast may launch nothing
-        any(map(is_in_place, subgraph.steps)),
-        aten.function_of(as_written),
-        _recast_on(subgraph),
-        len(subgraph.likes),
+        sum(not is_cast(step) for step in steps),  # a cast may launch nothing
+        any(map(nodes.is_in_place, steps)),
+        as_written,
+        _recast_on(steps) if flow.projection(packed) else (),  # the experts' last GEMM hides it
+        bool(likes),
         bool(last and cast),
     )
     with graph.inserting_after(end):
-        arguments = order[0], *inputs, *subgraph.tensors, *subgraph.likes
-        call = graph.call_function(fusion.function(len(inputs)), arguments)
+        arguments = order[0], tuple(inputs), tuple(tensors), tuple(likes)
+        call = graph.call_function(fusion.function(), arguments)
     call.meta[FUSED] = True
     end.replace_all_uses_with(call)
     for node in reversed(order):
         if node in replaced:
             graph.erase_node(node)
     return fusion
+
+
+def _packing(packed: Node, halves: list[Node], width: int) -> tuple[str | None, int | None]:
+    """The layout in which those are the tensor's gate and up, and its width if no other will do.
+
+    Code that halves a vector, and keeps every row of a huge tensor, indexes only the columns.
+    """
+
+    def layout_at(*widths: int) -> str | None:
+        found = set()
+        with contextlib.suppress(Exception):  # it needs other sizes, values or tensors
+            split = aten.function_of(extract([packed], tuple(halves)))
+            for shape in ((*rows, n) for rows in ((), (3, 5), (_HUGE, _HUGE)) for n in widths):
+                whole = torch.empty(shape, dtype=torch.uint8, device="meta")
+                found.add(LAYOUT_OF.get(tuple(columns_of(view, whole) for view in split(whole))))
+                if None in found or len(found) > 1:
+                    return None
+            return found.pop()
+        return None
+
+    return (
+        (layout, None) if (layout := layout_at(4, 6, width, _HUGE)) else (layout_at(width), width)
+    )
 
 
 def _sole_user(node: Node) -> Node:
@@ -116,7 +151,7 @@ def _cast_to_weight(node: Node, layer: Path | None) -> list[Node]:
     return [weight, dtype, node] if is_private and path_of(weight) == (*layer, "weight") else []
 
 
-def _recast_on(subgraph: Subgraph) -> tuple[str, ...]:
+def _recast_on(steps: list[Node]) -> tuple[str, ...]:
     """The device types on which autocast changes the dtype of one of the steps."""
 
     def aten_name(node: Node) -> str:
@@ -124,9 +159,8 @@ def _recast_on(subgraph: Subgraph) -> tuple[str, ...]:
             return "reciprocal"
         return "pow" if name_of(node) == "square" else name_of(node)
 
-    names = set(map(aten_name, subgraph.steps))
     return tuple(
         device_type
         for device_type, key in autocast.KEYS.items()
-        if any(pytorch.aten_has_kernel(name, key) for name in names)
+        if any(pytorch.aten_has_kernel(aten_name(step), key) for step in steps)
     )

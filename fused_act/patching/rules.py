@@ -1,21 +1,21 @@
 """What a forward may do while it is traced, and the reasons for refusing the rest."""
 
 import builtins
-import enum
 import itertools
 import math
 import operator
 import types
 from collections.abc import Mapping
-from typing import Any, NoReturn
+from typing import NoReturn
 
 import torch
 import torch.nn.functional as F
-from torch import nn
 
 from fused_act.internals import cpython, pytorch
 from fused_act.matching import LeftAlone
 
+# With one of these, a forward rejects its input.
+ERRORS = AssertionError, ValueError, RuntimeError, NotImplementedError
 _PURE_BUILTINS = (
     *("abs", "all", "any", "bool", "dict", "divmod", "enumerate", "float", "int", "iter"),
     *("list", "map", "max", "min", "next", "pow", "range", "reversed", "round", "slice", "sorted"),
@@ -24,7 +24,7 @@ _PURE_BUILTINS = (
 _PURE = (
     *(getattr(builtins, name) for name in _PURE_BUILTINS),
     *(value for name, value in vars(math).items() if callable(value) and name[0] != "_"),
-    *(operator.index, itertools.islice),
+    *(operator.index, itertools.islice, *ERRORS),
 )
 _RANDOM_IN_PYTHON = ("gumbel_softmax", "multi_head_attention_forward")
 # Dynamo answers these itself, whatever their code says.
@@ -49,62 +49,40 @@ def refuse(reason: str) -> NoReturn:
     raise Untraceable(f"its forward {reason}")
 
 
-def refuse_call(function: Any, otherwise: str | None = None) -> NoReturn:
+def refuse_call(function: object, otherwise: str | None = None) -> NoReturn:
     name = getattr(function, "__name__", type(function).__name__)
     reason = next((reason for names, reason in _REASONS.items() if name in names), otherwise)
     refuse(reason or f"calls {name}, whose effect a trace cannot know")
 
 
-def vet(function: types.FunctionType) -> set[str | None]:
-    """Refuses the Python that a proxy cannot intercept.
-
-    Returns the arguments that the function compares with None, and None if it compares any other
-    value. An attribute does not count, since it is either guarded or one that every tensor has.
-    """
-    tested = set()
-    for found in cpython.scan(function):
-        if isinstance(found, str):
-            refuse(found)
-        argument, attribute, right = found
-        if right is None and not attribute:
-            tested.add(argument)
-        if isinstance(right, torch.dtype):
-            refuse("depends on a dtype")
-        # `is` compares proxies, which is right only against a constant that has at most one.
-        is_flag = type(right) is bool and attribute and not hasattr(torch.Tensor, attribute)
-        if not (right is None or is_flag or isinstance(right, enum.Enum) or is_operation(right)):
-            refuse("compares objects with `is`, where it could keep a flag")
-    return tested
+def vet(function: types.FunctionType) -> bool:
+    """Refuses the Python that a proxy cannot intercept. Returns whether it tests for None."""
+    found = set(cpython.scan(function))
+    for reason in sorted(found - {cpython.TESTS_FOR_NONE}):
+        refuse(reason)
+    return bool(found)
 
 
-def is_pure(function: Any) -> bool:
+def is_numpy_float(value: object) -> bool:
+    return type(value).__module__ == "numpy" and isinstance(value, float)
+
+
+def is_pure(function: object) -> bool:
     """Whether its result depends only on its arguments, and a proxy sees every use of them."""
     return any(function is each for each in _PURE) or type(function).__name__ == "ufunc"
 
 
-def is_operation(function: Any) -> bool:
+def is_operation(function: object) -> bool:
     """Whether it is one of PyTorch's own functions of tensors, and not an override of one."""
     if isinstance(function, types.FunctionType):
         return any(function.__globals__ is vars(space) for space in (F, torch.functional))
     return pytorch.is_aten_binding(function)
 
 
-def is_activation_class(kind: Any) -> bool:
-    """Whether it is a stateless activation of torch.nn, which a forward may instantiate."""
-    is_torchs = isinstance(kind, type) and kind.__module__ == nn.ReLU.__module__
-    return is_torchs and kind not in (nn.PReLU, nn.MultiheadAttention)
-
-
-def is_dropout(name: str) -> bool:
-    return "dropout" in name
-
-
-def is_idle_dropout(name: str, keywords: Mapping[str, Any]) -> bool:
-    """Whether a call of torch.nn.functional is a dropout that returns its input."""
-    p = keywords.get("p")
-    return (
-        name == "dropout" and type(p) in (int, float) and (p == 0 or keywords["training"] is False)
-    )
+def is_idle_dropout(keywords: Mapping[str, object]) -> bool:
+    """Whether a dropout with these arguments returns its input."""
+    p = keywords.get("p", 0.5)
+    return type(p) in (int, float) and (p == 0 or keywords.get("training") is False)
 
 
 def is_random(name: str) -> bool:

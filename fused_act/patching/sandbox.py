@@ -5,12 +5,11 @@ proxy for any other object. Each value that it reads adds a guard, and any other
 """
 
 import builtins
-import enum
 import functools
 import inspect
 import types
-from collections.abc import Callable
-from typing import Any, Generic, NoReturn, Protocol, TypeVar
+from collections.abc import Callable, Sequence
+from typing import Any, NoReturn
 
 import torch.nn.functional as F
 from torch import Tensor, nn
@@ -19,56 +18,33 @@ from fused_act.internals import cpython, nn_modules
 from fused_act.matching import LeftAlone
 from fused_act.ops.definition import Bound, Op
 from fused_act.patching import guards, rules, survey
-from fused_act.patching.guards import ABSENT, ATOMS, SEQUENCES, Guards, Path, copy_data, same
+from fused_act.patching.branches import describes_inputs, refuse_branch
+from fused_act.patching.capture import Opaque, Recorder, TensorProxy, call_child, unwrap
+from fused_act.patching.guards import ABSENT, ATOMS, SEQUENCES, Path, copy_data, fetch, same
 from fused_act.patching.rules import refuse, refuse_call
 
 _CALLABLES = (type, types.FunctionType, types.BuiltinFunctionType, functools.partial)
 _FEATURES = ("in_features", "out_features", "nx", "nf")
-_State = TypeVar("_State")
-
-
-class Opaque(Generic[_State]):
-    """The base of the proxies. They intercept every attribute, so ``unwrap`` reads their state."""
-
-    def __init__(self, state: _State) -> None:
-        object.__setattr__(self, "_state", state)
-
-
-def unwrap(proxy: Opaque[_State]) -> _State:
-    return object.__getattribute__(proxy, "_state")  # type: ignore[no-any-return]
-
-
-class Evaluator(Protocol):
-    """Decides what the module's tensors, its children and PyTorch's functions give in one run."""
-
-    tensor_type: type
-
-    def tensor(self, path: Path, real: Tensor) -> Any: ...
-    def child(self, path: Path, real: nn.Module, args: Any, kwargs: Any) -> Any: ...
-    def operate(self, function: Any, args: Any, kwargs: Any) -> Any: ...
-    def inlines(self, child: nn.Module) -> bool: ...
-    def is_stored(self, value: Any) -> bool: ...  # whether ``tensor`` gave it
-    def length(self, value: Any) -> Any: ...
+# Whether a child's forward is traced too. Any other child is a leaf.
+Inlines = Callable[[nn.Module], bool]
 
 
 class Sandbox:
     """An object's path leads to it from the module, and is None if it came from elsewhere."""
 
-    def __init__(self, evaluator: Evaluator, training: bool) -> None:
-        self.guards, self.evaluator, self._training = Guards(), evaluator, training
+    def __init__(self, module: nn.Module, recorder: Recorder, training: bool, inlines: Inlines):
+        self.module, self.recorder, self.guards = module, recorder, recorder.guards
+        self._training, self._inlines = training, inlines
         self.may_test_for_none = False  # whether the forward may compare a traced value with None
-        self._copies: list[tuple[Any, Any]] = []
+        self._copies: list[tuple[object, object]] = []
         self._called: list[Path] = []
-        self._module: nn.Module | None = None
-        self._operations: dict[int, _ObjectProxy] = {}
         self._namespaces: dict[int, _Globals] = {}
 
-    def proxy(self, target: Any, path: Path | None = None) -> Any:
+    def proxy(self, target: object, path: Path | None = None) -> "_ObjectProxy":
         return _ObjectProxy((self, target, path))
 
-    def run(self, function: Any, module: nn.Module, *inputs: Any) -> Any:
-        self._module = module
-        result = self.lend(function)(self.proxy(module, ()), *inputs)
+    def run(self, function: object, inputs: Sequence[TensorProxy]) -> object:
+        result = self.lend(function)(self.proxy(self.module, ()), *inputs)
         if not all(same(copy, before) for copy, before in self._copies):
             refuse("changes its state")
         return result
@@ -76,18 +52,14 @@ class Sandbox:
     def lend(self, value: Any) -> Any:
         """What the forward gets for a value that is guarded already, as data or by identity."""
         kind = type(value)
-        if kind in ATOMS or _is_plain_member(value) or rules.is_pure(value):
+        if kind in ATOMS or rules.is_pure(value) or rules.is_numpy_float(value):
             return value
-        if kind.__module__ == "numpy" and isinstance(value, float):
-            return float(value)
         if kind in (*SEQUENCES, set, frozenset, dict):
             lent = kind(map(self.lend, value.items() if kind is dict else value))
             self._copies.append((lent, copy_data(lent)))
             return lent
         if isinstance(value, (Tensor, nn.Module)):
             refuse("uses a tensor or a module that is not its own attribute: register it")
-        if rules.is_operation(value):  # Each has only one proxy, so that `is` works.
-            return self._operations.setdefault(id(value), self.proxy(value))
         replacement = _BUILTINS.get(id(value))
         return functools.partial(replacement, self) if replacement else self.proxy(value)
 
@@ -125,9 +97,9 @@ class Sandbox:
     def _read_own(self, owner: "_ObjectProxy", target: Any, path: Path, name: str) -> Any:
         value = getattr(target, name, ABSENT)
         require = functools.partial(self.guards.require, path)
-        if isinstance(value, Tensor):
+        if isinstance(value, Tensor) and isinstance(target, nn.Module):
             require(nn_modules.has_tensor, name)
-            return self.evaluator.tensor((*path, name), value)
+            return self.recorder.record(fetch, self.recorder.root, (*path, name))
         if isinstance(value, nn.Module):
             children = nn_modules.children_of(target) if isinstance(target, nn.Module) else {}
             if name not in children or children[name] is not value:
@@ -145,10 +117,13 @@ class Sandbox:
             require(guards.has_bound_method, name, value.__func__)
             return functools.partial(self.lend(value.__func__), owner)
         if isinstance(value, types.FunctionType) and "<" in value.__qualname__:
-            require(guards.has_function, name, *guards.parts_of(value))
+            # Dynamo could not guard on each module's own values, and equal modules share a graph.
+            if cpython.variables_of(value) or value.__defaults__ or value.__kwdefaults__:
+                refuse(f"calls {name}, a closure: make it a module or a functools.partial")
+            require(guards.has_function, name, cpython.code_of(value))
             return self.lend(value)
-        is_data = isinstance(value, (*ATOMS, enum.Enum)) or type(value) in (*SEQUENCES, set, dict)
-        if is_data or isinstance(value, (*_CALLABLES, types.ModuleType, frozenset)):
+        is_data = value is ABSENT or type(value) in (*SEQUENCES, set, frozenset, dict)
+        if is_data or isinstance(value, (*ATOMS, *_CALLABLES, types.ModuleType, Tensor)):
             require(guards.has_value, name, copy_data(value))
             return value if value is ABSENT else self.lend(value)
         require(guards.has_object, name, type(value))
@@ -176,7 +151,7 @@ class Sandbox:
         if isinstance(target, nn.Module) and path:
             return self._call_child(callee, target, path, args, kwargs)
         if rules.is_operation(target):
-            return self.evaluator.operate(target, args, kwargs)
+            return self.recorder.operate(target, args, kwargs)
         if type(target) is functools.partial:
             function, first, keywords = self.lend((target.func, target.args, target.keywords))
             return function(*first, *args, **keywords | kwargs)
@@ -185,17 +160,12 @@ class Sandbox:
         if isinstance(target, (Op, Bound)):
             fix = "fa.mlp would fuse the projections too"
             raise LeftAlone(f"its forward calls an op of fused_act already: {fix}")
-        if rules.is_activation_class(target) and all(
-            type(argument) in ATOMS for argument in (*args, *kwargs.values())
-        ):
-            layer, forward = target(*args, **kwargs), self.guards.bind(target, "forward")
-            return functools.partial(self.lend(forward), self.proxy(layer))
         refuse_call(target)
 
     def _call_child(
         self, callee: "_ObjectProxy", child: nn.Module, path: Path, args: Any, kwargs: Any
     ) -> Any:
-        if self.evaluator.inlines(child):
+        if self._inlines(child):
             self.guards.require(path[:-1], nn_modules.has_plain_child, path[-1], type(child))
             return self.lend(self.guards.bind(type(child), "forward"))(callee, *args, **kwargs)
         if len(args) == 1 and not kwargs and self._is_idle_dropout(child):
@@ -206,45 +176,25 @@ class Sandbox:
             return args[0]
         if not survey.is_torch_layer(child):
             self._called.append(path)
-        return self.evaluator.child(path, child, args, kwargs)
+        return self.recorder.record(call_child, self.recorder.root, path, *args, **kwargs)
 
     def _is_idle_dropout(self, child: nn.Module) -> bool:
         """Monte Carlo dropout stays on while its module is evaluated."""
-        if self._training or self._module is None or not nn_modules.is_plain_dropout(child):
-            return False
-        return self._module.training or not child.training
+        is_off = not self._training and (self.module.training or not child.training)
+        return is_off and nn_modules.is_plain_dropout(child)
 
     def _call_function(self, function: types.FunctionType, args: Any, kwargs: Any) -> Any:
-        bind, tested = self.guards.bind, rules.vet(function)
-        code, *variables = cpython.replaceable_parts(function)
-        bind(*code)  # Reloading tools replace it.
-        cells = [self.lend(bind(*variable)) for variable in variables]
-        namespace = self._namespaces.setdefault(
-            id(function.__globals__), _Globals(self, function.__globals__)
-        )
+        self.may_test_for_none |= rules.vet(function)
+        bind = self.guards.bind
+        bind(function, cpython.CODE)  # Reloading tools replace it.
+        cells = [self.lend(bind(*variable)) for variable in cpython.variables_of(function)]
+        real = function.__globals__
+        namespace = self._namespaces.setdefault(id(real), _Globals(self, real))
         confined = cpython.with_namespace(function, namespace, cells)
         for name in ("__defaults__", "__kwdefaults__"):
             if getattr(function, name):
                 setattr(confined, name, self.lend(bind(function, name)))
-        if tested:
-            given = inspect.signature(confined).bind(*args, **kwargs).arguments
-            self.may_test_for_none |= None in tested or any(
-                isinstance(given.get(name), self.evaluator.tensor_type) for name in tested if name
-            )
         return confined(*args, **kwargs)
-
-
-def comes_from_a_raise(error: Exception) -> bool:
-    """Whether the forward was raising. The sandbox may refuse it the means to make its message."""
-    return cpython.was_bound_to_raise(error, _Globals)
-
-
-def _is_plain_member(value: Any) -> bool:
-    """Whether it is a member of an enum that has no methods or properties of its own."""
-    return isinstance(value, enum.Enum) and not any(
-        isinstance(item, (types.FunctionType, property)) and not name.startswith("_")
-        for name, item in vars(type(value)).items()
-    )
 
 
 class _Globals(dict[str, Any]):
@@ -291,51 +241,30 @@ class _ObjectProxy(Opaque[tuple[Sandbox, Any, Path | None]]):
     def _identifies(self, *_: Any) -> NoReturn:
         refuse(f"compares, hashes or prints a {type(unwrap(self)[1]).__name__}")
 
-    def __eq__(self, other: object) -> bool:
-        """Allows only comparisons such as ``self.activation == F.silu``."""
-        sides = (unwrap(side)[1] for side in (self, other) if type(side) is _ObjectProxy)
-        if not any(map(rules.is_operation, sides)):
-            _ObjectProxy._identifies(self)
-        return self is other
-
-    def __getitem__(self, key: Any) -> Any:
-        sandbox, target, path = unwrap(self)
-        if type(key) is slice and type(target) is nn.ModuleList and path:
-            sandbox.guards.require(path[:-1], guards.has_object, path[-1], nn.ModuleList)
-            return list(self)[key]
-        return _special("__getitem__")(self, key)
-
     __setattr__ = __delattr__ = __setitem__ = __delitem__ = _changes
-    __hash__ = __repr__ = __str__ = __format__ = _identifies
+    __eq__ = __hash__ = __repr__ = __str__ = __format__ = _identifies
     __iter__, __len__ = _special("__iter__"), _special("__len__")
-    __contains__ = _special("__contains__")
+    __contains__, __getitem__ = _special("__contains__"), _special("__getitem__")
 
 
-def _real_classes(classes: Any) -> Any:
-    if type(classes) is tuple:
-        return tuple(map(_real_classes, classes))
-    return unwrap(classes)[1] if type(classes) is _ObjectProxy else classes
+def _isinstance(sandbox: Sandbox, value: object, classes: Any) -> bool:
+    listed = classes if type(classes) is tuple else (classes,)
+    real = tuple(unwrap(each)[1] if type(each) is _ObjectProxy else each for each in listed)
+    if type(value) is TensorProxy and unwrap(value)[1].target is fetch and real == (Tensor,):
+        return True  # as its guard says
+    if type(value) in (TensorProxy, _ObjectProxy, functools.partial):  # as methods are lent
+        refuse("tests a type, so a trace could give other numbers")
+    return isinstance(value, real)
 
 
-def _isinstance(sandbox: Sandbox, value: Any, classes: Any) -> bool:
-    classes = _real_classes(classes)
-    if isinstance(value, sandbox.evaluator.tensor_type):
-        if classes is Tensor and sandbox.evaluator.is_stored(value):  # which has a guard
-            return True
-        refuse("tests a tensor's type, so a trace could give other numbers")
-    if type(value) is functools.partial:  # Methods and built-ins are lent as partials.
-        refuse("tests a function's type")
-    if type(value) is not _ObjectProxy:
-        return isinstance(value, classes)
-    _, target, path = unwrap(value)
-    if path is not None:
-        sandbox.guards.require(path, guards.is_instance, classes, isinstance(target, classes))
-    return isinstance(target, classes)
-
-
-def _len(sandbox: Sandbox, value: Any) -> Any:
-    evaluator = sandbox.evaluator
-    return evaluator.length(value) if isinstance(value, evaluator.tensor_type) else len(value)
+def _len(sandbox: Sandbox, value: Any) -> object:
+    if not isinstance(value, TensorProxy):
+        return len(value)
+    return (
+        sandbox.recorder.record(len, value)
+        if describes_inputs(unwrap(value)[1])
+        else refuse_branch()
+    )
 
 
 def _attribute(sandbox: Sandbox, owner: Any, name: str) -> Any:
@@ -359,7 +288,7 @@ class _Super(Opaque[tuple[Sandbox, _ObjectProxy, tuple[type, ...]]]):
     def __init__(self, sandbox: Sandbox, *arguments: Any) -> None:
         kind, owner = arguments or cpython.implicit_super_arguments()
         classes = type(unwrap(owner)[1]).__mro__
-        Opaque.__init__(self, (sandbox, owner, classes[classes.index(_real_classes(kind)) + 1 :]))
+        Opaque.__init__(self, (sandbox, owner, classes[classes.index(unwrap(kind)[1]) + 1 :]))
 
     def __getattribute__(self, name: str) -> Any:
         sandbox, owner, bases = unwrap(self)

@@ -1,87 +1,71 @@
 """Finds the elementwise subgraphs that follow a graph's projections."""
 
-from collections.abc import Collection, Mapping
-from dataclasses import dataclass
-from typing import Any
+from collections.abc import Collection
+from typing import Any, NamedTuple
 
+import torch
 from torch import nn
 from torch.fx import Graph, Node
 
 from fused_act.formula.listing import ancestors
 from fused_act.matching import nodes
-from fused_act.matching.nodes import CASTS, attribute_owner, is_elementwise, is_upcast, name_of
+from fused_act.matching.nodes import LINEAR, is_cast, is_elementwise, is_in_place, name_of
 from fused_act.ops.layer import Layer
 from fused_act.patching import survey
-from fused_act.patching.capture import call_child, path_of
-from fused_act.patching.guards import Path, fetch
+from fused_act.patching.branches import attribute_owner
+from fused_act.patching.capture import call_child
+from fused_act.patching.guards import Path, fetch, path_of
 
 FUSED = "fused"  # This key of a node's meta marks a call that has replaced a subgraph.
+_READING = (*nodes.METADATA, *nodes.REDUCTIONS)  # These neither write to an operand nor return one.
 
 
-@dataclass
-class Subgraph:
+class Subgraph(NamedTuple):
     steps: list[Node]  # in order; the last gives the result
     inputs: list[Node]  # one or two
     tensors: list[Node]  # parameters, and what is computed from them alone
-    # Maps each node that gives a cast its dtype to the input, or the other tensor, that has it.
-    dtypes: Mapping[Node, Node]
+    likes: list[Node]  # the other tensors to whose dtype it casts
 
-    @property
-    def likes(self) -> list[Node]:
-        """The tensors other than its inputs to whose dtype it casts."""
-        return sorted(set(self.dtypes.values()).difference(self.inputs))
 
-    def formula(self) -> Graph:
-        """The graph without casts or in-place flags, since an op widens and rounds by itself."""
-        graph, copies = _with_placeholders([*self.inputs, *self.tensors])
-        for node in self.steps:
-            if name_of(node) in CASTS:
-                copies[node] = copies[node.all_input_nodes[0]]
-                continue
-            copies[node] = graph.node_copy(node, copies.__getitem__)
-            copies[node].kwargs = {k: v for k, v in copies[node].kwargs.items() if k != "inplace"}
-        graph.output((copies[self.steps[-1]],))
-        return graph
+def cast_target(node: Node) -> Any:
+    """For a cast with no other option: its dtype, or a node of a dtype or a tensor. Else None."""
+    operands = [torch.float32] * (node.target == "float") + [*node.args[1:], *node.kwargs.values()]
+    is_plain = is_cast(node) and len(operands) == 1 and set(node.kwargs) <= {"dtype"}
+    return operands[0] if is_plain and isinstance(operands[0], (Node, torch.dtype)) else None
 
-    def as_written(self, inputs: list[Node], before: Collection[Node]) -> Graph:
-        """The unchanged graph, from ``inputs``, its tensors and likes, with steps ``before``."""
-        graph, copies = _with_placeholders([*inputs, *self.tensors, *self.likes])
-        for node in sorted(before):
-            copies[node] = graph.node_copy(node, copies.__getitem__)
-        for node, like in self.dtypes.items():
-            is_tensor = node.target is not getattr
-            copies[node] = (
-                copies[like] if is_tensor else graph.call_function(getattr, (copies[like], "dtype"))
-            )
-        for node in self.steps:
-            copies[node] = graph.node_copy(node, copies.__getitem__)
-        graph.output(copies[self.steps[-1]])
-        return graph
+
+def is_upcast(node: Node) -> bool:
+    return cast_target(node) is torch.float32
+
+
+def _like_of(cast: Node) -> Node | None:
+    """The tensor whose dtype it casts to."""
+    target = cast_target(cast)
+    return attribute_owner(target, "dtype") or (target if isinstance(target, Node) else None)
+
+
+def _may_return_operand(node: Node) -> bool:
+    return is_cast(node) or name_of(node) == "detach"
 
 
 def _ends_in_float32(steps: list[Node]) -> bool:
     wide: set[Node] = set()
     for node in steps:
-        if is_upcast(node) if name_of(node) in CASTS else wide.intersection(node.all_input_nodes):
+        if is_upcast(node) if is_cast(node) else wide.intersection(node.all_input_nodes):
             wide.add(node)
     return steps[-1] in wide
 
 
-def _with_placeholders(inputs: list[Node]) -> tuple[Graph, dict[Node, Node]]:
-    graph = Graph()
-    return graph, {node: graph.placeholder(f"input_{i}") for i, node in enumerate(inputs)}
-
-
 class Dataflow:
-    """``packed_input`` makes the graph's own input count as a projection's result."""
+    """With a ``width``, the graph's own input counts as a projection's result."""
 
-    def __init__(self, module: nn.Module, graph: Graph, packed_input: bool) -> None:
-        self._module, self._nodes = module, list(graph.nodes)
+    def __init__(self, module: nn.Module, graph: Graph, width: int | None) -> None:
+        self._module, self._nodes, self._width = module, list(graph.nodes), width
         self.sources: dict[Node, Node] = {}  # maps a projection's result and its views to it
         self._tensors: set[Node] = set()
         self._members: set[Node] = set()
         for position, node in enumerate(self._nodes):
-            if self.projection(node) or (packed_input and position == 1):
+            if self.projection(node) or (width and position == 1):
                 self.sources[node] = node
             elif node.op.startswith("call"):
                 self._classify(node)
@@ -96,12 +80,12 @@ class Dataflow:
             return
         elif name_of(node) in nodes.SPLITTING and first in self.sources:
             self.sources[node] = self.sources[first]
-        elif node.op == "call_method" and node.target in CASTS:
-            if first in values and (is_upcast(node) or self._dtype_source(nodes.cast_target(node))):
+        elif is_cast(node):
+            if first in values and (is_upcast(node) or self._has_float_dtype(_like_of(node))):
                 self._members.add(node)
         elif not is_elementwise(node):
             return
-        elif nodes.is_in_place(node):
+        elif is_in_place(node):
             if first in values and operands == {first} and self._is_private(first):
                 self._members.add(node)
         elif operands <= self._tensors:
@@ -122,7 +106,7 @@ class Dataflow:
 
     def _is_private(self, node: Node) -> bool:
         """Whether a write to the node's value would be seen by nothing else."""
-        is_new = node in self._members and not nodes.may_return_operand(node)
+        is_new = node in self._members and not _may_return_operand(node)
         return len(node.users) == 1 and (is_new or self.projection(node) is not None)
 
     def _possible_writer(self, node: Node, but: Collection[Node] = ()) -> Node | None:
@@ -130,20 +114,24 @@ class Dataflow:
         for user in node.users:
             if user in but or FUSED in user.meta or self.projection(user):
                 continue
-            if name_of(user) in nodes.SPLITTING or nodes.may_return_operand(user):
+            if name_of(user) in nodes.SPLITTING or _may_return_operand(user):
                 if writer := self._possible_writer(user, but):
                     return writer
-            elif not nodes.only_reads(user):
+            elif is_in_place(user) or not (is_elementwise(user) or name_of(user) in _READING):
                 return user
         return None
 
-    def _dtype_source(self, like: object) -> Node | None:
-        """The projection's result that has that dtype, or an input of one or of the module."""
-        like = attribute_owner(like, "dtype") or like
-        if not isinstance(like, Node) or like in self._members:
-            return None
+    def _has_float_dtype(self, like: Node | None) -> bool:
+        """Whether it is a projection's result, or an input of one or of the module."""
+        if like is None or like in self._members:
+            return False
         is_input = like.op == "placeholder" or any(map(self.projection, like.users))
-        return self.sources.get(like, like if is_input else None)
+        return is_input or like in self.sources
+
+    def width_of(self, source: Node) -> int:
+        path = self.projection(source)
+        features = survey.features_of(fetch(self._module, path)) if path else None
+        return features[1] if features else self._width or 0
 
     def projection(self, node: Node) -> Path | None:
         """The child's path, if the node is a plain call of one."""
@@ -162,17 +150,17 @@ class Dataflow:
 
     def why_no_subgraph(self) -> str:
         names = {name_of(node) for node in self._nodes if is_elementwise(node)}
-        has_activation = not nodes.LINEAR.issuperset(names)
+        has_activation = not LINEAR.issuperset(names)
         if has_activation and any(map(is_upcast, self._members)):
             return "no activation in float32 is fused unless it is cast back to its input's dtype"
         for source in self.sources.values():
             if (user := self._possible_writer(source, self._members)) is None:
                 continue
             child = fetch(self._module, path_of(user)) if user.target is call_child else None
-            name = name_of(user) if child is None else ".".join(path_of(user))
+            name = name_of(user) or user.name if child is None else ".".join(path_of(user))
             if isinstance(child, Layer):
                 return f"{name} is an op of fused_act: fa.nn's MLPs fuse the projections too"
-            if nodes.is_activation_name(name_of(user)):
+            if name == "glu" or (is_elementwise(user) and name not in LINEAR):
                 return f"{name} is not fused: write it out of place, with chunk if it is gated"
             if has_activation:
                 return (
@@ -185,25 +173,17 @@ class Dataflow:
 
     def _subgraph_to(self, end: Node) -> Subgraph | None:
         own = ancestors(end, within=self._members)
-        steps, names = sorted(own), [name_of(node) for node in sorted(own)]
-        operands = dict.fromkeys(
-            x
-            for node in steps
-            for x in node.all_input_nodes[: 1 if name_of(node) in CASTS else None]
-            if x not in own
-        )
+        steps = sorted(own)
+        read = (x for node in steps for x in node.all_input_nodes[: 1 if is_cast(node) else None])
+        operands = dict.fromkeys(x for x in read if x not in own)
         tensors = [node for node in operands if node in self._tensors]
         inputs = [node for node in operands if node not in tensors]
-        by_source = {self.sources[node]: node for node in inputs}
-        likes = {x for n in steps if name_of(n) in CASTS for x in n.all_input_nodes[1:]}
-        sources = {like: self._dtype_source(like) for like in likes.difference(inputs)}
-        dtypes = {like: by_source.get(source, source) for like, source in sources.items() if source}
+        likes = sorted(set(filter(None, map(_like_of, steps))).difference(inputs))
         fits = (
             all(own.issuperset(node.users) for node in steps[:-1])
             and len(inputs) <= 2
-            and len(dtypes) == len(sources)
             and not _ends_in_float32(steps)
-            and not nodes.LINEAR.union(CASTS).issuperset(names)
-            and not any(self._possible_writer(source, but=own) for source in by_source)
+            and not all(is_cast(node) or name_of(node) in LINEAR for node in steps)
+            and not any(self._possible_writer(self.sources[x], but=own) for x in inputs)
         )
-        return Subgraph(steps, inputs, tensors, dtypes) if fits else None
+        return Subgraph(steps, inputs, tensors, likes) if fits else None

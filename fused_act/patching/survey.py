@@ -55,13 +55,13 @@ def is_block(module: nn.Module) -> bool:
     )
 
 
-def mlps_of_children(module: nn.Module) -> list[tuple[nn.Module, nn.Module]]:
-    """Each projection that widens its input, with another that takes that width or half of it."""
+def layers_of_mlps(module: nn.Module) -> list[nn.Module]:
+    """Each projection that widens its input, if another takes that width or half of it."""
     layers = () if is_projection(module) else _projections(module)
     shapes = [(layer, *pair) for layer in layers if (pair := features_of(layer))]
     return [
-        (first, last)
-        for (first, narrow, wide), (last, inner, outer) in itertools.permutations(shapes, 2)
+        first
+        for (first, narrow, wide), (_, inner, outer) in itertools.permutations(shapes, 2)
         if wide in (inner, 2 * inner) and (narrow == outer or narrow < inner)
     ]
 
@@ -82,8 +82,3 @@ def has_mlp_of_convolutions(module: nn.Module) -> bool:
     layers = [child for child in module.children() if isinstance(child, _CONVOLUTIONS)]
     pointwise = all(set(layer.kernel_size) == {1} for layer in layers)
     return pointwise and len(layers) == 2 and layers[0].out_channels % layers[1].in_channels == 0
-
-
-def is_attention(module: nn.Module) -> bool:
-    """Guesses from the class's name. This only affects the reason that the report gives."""
-    return type(module).__name__.endswith(("Attention", "Attn"))

@@ -17,15 +17,15 @@ from fused_act.formula.isolation import in_clean_state
 from fused_act.internals import cpython, huggingface
 from fused_act.matching import LeftAlone, first_line
 from fused_act.ops.checkpoints import as_in_forward
-from fused_act.patching.forward import PatchedForward, patched_forward
+from fused_act.patching.forward import Patched, PatchedForward
 from fused_act.patching.kernel_gaps import declines
-from fused_act.patching.stacked_experts import PatchedExperts, patched_experts
+from fused_act.patching.stacked_experts import PatchedExperts
 
 # Pickles hold this attribute, and refer to ``new_module``.
 _ATTRIBUTE = "_fused_act_plan"
 
 
-def _mlp_forward(base: Any) -> Callable[..., Any]:
+def _mlp_forward(base: type[nn.Module]) -> Callable[..., Any]:
     def dispatch(self: nn.Module, *args: Any, **kwargs: Any) -> Any:
         patched, inherited = self.__dict__.get(_ATTRIBUTE), base.forward
         if (
@@ -50,7 +50,7 @@ def _mlp_forward(base: Any) -> Callable[..., Any]:
     return dispatch
 
 
-def _experts_forward(base: Any) -> Callable[..., Any]:
+def _experts_forward(base: type[nn.Module]) -> Callable[..., Any]:
     def dispatch(self: nn.Module, *args: Any, **kwargs: Any) -> Any:
         patched, inherited = self.__dict__.get(_ATTRIBUTE), base.forward
         if (
@@ -92,28 +92,22 @@ def new_module(base: Any, method: str = "forward") -> nn.Module:
     return object.__new__(_subclass(base))
 
 
-def recognise(module: nn.Module, recompute: bool) -> PatchedForward | PatchedExperts:
+def recognise(module: nn.Module, recompute: bool) -> Patched:
     """Leaves the module as it is."""
     kind = type(module)
-
-    def make() -> PatchedForward | PatchedExperts:
-        if huggingface.is_experts(kind):
-            return patched_experts(module, _original_forward(kind), recompute)
-        return patched_forward(module, _original_forward(kind), recompute)
-
+    patch = PatchedExperts if huggingface.is_experts(kind) else PatchedForward
     with _failures_leave_it_alone():
-        return in_clean_state(make)
+        return in_clean_state(lambda: patch.of(module, _original_forward(kind), recompute))
 
 
-def install(module: nn.Module, recompute: bool) -> PatchedForward | PatchedExperts:
+def install(module: nn.Module, recompute: bool) -> Patched:
     kind: Any = type(module)
     vars(module).pop(_ATTRIBUTE, None)
     if isinstance(module, (torch.fx.GraphModule, torch.jit.ScriptModule)):
         raise LeftAlone("it is a graph already")
     if is_parametrized(module):  # Removing one expects the module to have the class that it made.
         raise LeftAlone("it has a parametrization of its own: remove that first")
-    own = vars(module).get(huggingface.HOOKED_FORWARD, vars(module).get("forward"))
-    if own is not None and not _is_bound(own, kind.forward) and not _wrapped_forwards(module):
+    if "forward" in vars(module) and not huggingface.forward_holders(module):
         raise LeftAlone("something else has replaced its forward")
     if huggingface.is_experts(kind) and not huggingface.is_dispatcher(_original_forward(kind)):
         raise LeftAlone(
@@ -138,7 +132,7 @@ def remove(module: nn.Module) -> None:
         _become(module, base)
 
 
-def _original_forward(kind: Any) -> Any:
+def _original_forward(kind: type[nn.Module]) -> Callable[..., object]:
     return getattr(kind, "_unpatched", kind).forward
 
 
@@ -152,21 +146,7 @@ def _failures_leave_it_alone() -> Iterator[None]:
         raise LeftAlone(f"it cannot be fused ({first_line(error)})") from error
 
 
-def _is_bound(method: Any, function: Any) -> bool:
-    return getattr(method, "__func__", None) is function
-
-
-def _wrapped_forwards(module: nn.Module) -> list[tuple[Any, str]]:
-    """Where transformers' parallelism keeps the class's forward, wrapped as a model loads."""
-    holders = huggingface.forward_holders(module) if huggingface.is_experts(type(module)) else ()
-    return [holder for holder in holders if _is_bound(getattr(*holder), type(module).forward)]
-
-
 def _become(module: nn.Module, kind: type[nn.Module]) -> None:
-    wrapped = _wrapped_forwards(module)
-    previous, module.__class__ = type(module).forward, kind
-    for name in ("forward", huggingface.HOOKED_FORWARD):
-        if _is_bound(vars(module).get(name), previous):
-            vars(module)[name] = kind.forward.__get__(module)
-    for owner, name in wrapped:
+    holders, module.__class__ = huggingface.forward_holders(module), kind
+    for owner, name in holders:
         setattr(owner, name, kind.forward.__get__(module))

@@ -1,19 +1,23 @@
-"""Checks a rewritten forward numerically against the module's own, in case the analysis erred."""
+"""Checks a rewritten forward numerically against the module's own, in case the analysis erred.
 
+Both run on a replica with made-up tensors, whose leaves give made-up results.
+"""
+
+import functools
 import itertools
 import zlib
-from collections.abc import Callable, Sequence
+from collections.abc import Collection, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from fused_act.internals import nn_modules
 from fused_act.matching import LeftAlone, first_line
-from fused_act.patching.capture import Inlines
-from fused_act.patching.guards import Path
-from fused_act.patching.rules import Untraceable, is_dropout, is_idle_dropout
-from fused_act.patching.sandbox import Sandbox
+from fused_act.patching.guards import Path, fetch
+from fused_act.patching.rules import Untraceable, is_idle_dropout
 from fused_act.patching.survey import features_of
+from fused_act.patching.tracing import Forward, required_arguments
 
 _LARGEST_TENSOR = 2**20
 _LEADING_SIZES = (5, 2), (5,), (3, 5, 2)  # A forward may insist on a number of dimensions.
@@ -26,43 +30,15 @@ def probe(shape: Sequence[int], path: Path, spread: float) -> Tensor:
     return uniform.sub_(0.5).mul_(2 * spread).sinh_()
 
 
-def probe_like(real: Tensor, path: Path) -> Tensor:
-    if real.numel() > _LARGEST_TENSOR:
-        dtype = torch.float64 if real.is_floating_point() else real.dtype
-        return torch.empty(real.shape, dtype=dtype, device="meta")
-    values = probe(real.shape, path, 1)
-    return values if real.is_floating_point() else values.to(real.dtype)
+def replica_of(module: nn.Module, training: bool, floats: torch.dtype = torch.float64) -> nn.Module:
+    def made_up(real: Tensor, path: Path) -> Tensor:
+        shape = (0,) if nn.parameter.is_lazy(real) else real.shape
+        dtype = floats if real.is_floating_point() else real.dtype
+        if torch.Size(shape).numel() > _LARGEST_TENSOR:
+            return torch.empty(shape, dtype=dtype, device="meta")
+        return probe(shape, path, 1).to(dtype)
 
-
-class _Probes:
-    """The sandbox's evaluator that uses random values for tensors and for children's results."""
-
-    tensor_type: type = Tensor
-
-    def __init__(self, inlines: Inlines) -> None:
-        self._inlines = inlines
-        self.seen: list[tuple[Path, Tensor]] = []
-        self._tensors: dict[Path, Tensor] = {}
-
-    def tensor(self, path: Path, real: Tensor) -> Tensor:
-        return self._tensors.setdefault(path, probe_like(real, path))
-
-    def child(self, path: Path, real: nn.Module, args: Any, kwargs: Any) -> Tensor:
-        x, features = args[0], features_of(real)
-        self.seen.append((path, x.clone()))
-        return probe((*x.shape[:-1], features[1] if features else x.shape[-1]), path, 8)
-
-    def operate(self, function: Any, args: Any, kwargs: Any) -> Any:
-        return function(*args, **kwargs)
-
-    def inlines(self, child: nn.Module) -> bool:
-        return self._inlines(child)
-
-    def is_stored(self, value: Tensor) -> bool:
-        return any(value is tensor for tensor in self._tensors.values())
-
-    def length(self, value: Tensor) -> int:
-        return len(value)
+    return nn_modules.replica(module, training, made_up)
 
 
 class FixedDropout(torch.overrides.TorchFunctionMode):
@@ -70,31 +46,19 @@ class FixedDropout(torch.overrides.TorchFunctionMode):
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         name, kwargs = getattr(func, "__name__", ""), kwargs or {}
-        if not is_dropout(name) or kwargs.get("p") == 0 or is_idle_dropout(name, kwargs):
+        if "dropout" not in name or is_idle_dropout(kwargs):
             return func(*args, **kwargs)
         mask = probe(args[0].shape, (name,), 1) > 0
         return args[0].mul_(mask) if kwargs.get("inplace") or name[-1] == "_" else args[0] * mask
 
 
-def _observed(
-    run: Callable[..., Any], shapes: Sequence[tuple[int, ...]], training: bool, inlines: Inlines
-) -> list[Any]:
-    """The forward's result, its inputs afterwards, and the input of each child that it calls."""
-    inputs = [probe(shape, (str(i),), 8) for i, shape in enumerate(shapes)]
-    probes = _Probes(inlines)
-    with FixedDropout(), torch.no_grad():
-        result = run(Sandbox(probes, training), inputs)
-    return [result, inputs, [x for _, x in sorted(probes.seen, key=lambda call: call[0])]]
-
-
 def check(
-    original: Callable[..., Any],
-    rewritten: Callable[..., Any],
     module: nn.Module,
-    widths: Sequence[Sequence[int]],
     training: bool,
-    inlines: Inlines,
-    in_float32: bool = False,
+    leaves: Collection[Path],
+    forwards: tuple[Forward, Forward],
+    widths: Sequence[Sequence[int]],
+    in_float32: bool,
 ) -> None:
     """``widths`` has those of the inputs for each attempt. The first that runs decides.
 
@@ -102,22 +66,26 @@ def check(
     """
     rtol, atol = (1e-5, 1e-3) if in_float32 else (1e-6, 1e-6)
 
-    def as_written(sandbox: Sandbox, inputs: list[Tensor]) -> Any:
-        return sandbox.run(original, module, *inputs)
-
-    def as_fused(sandbox: Sandbox, inputs: list[Tensor]) -> Any:
-        return rewritten(sandbox.proxy(module, ()), *inputs)
+    def observed(forward: Forward, shapes: list[tuple[int, ...]]) -> list[object]:
+        """The result, the inputs afterwards, and what each leaf was given."""
+        replica, seen = replica_of(module, training), {path: list[Tensor]() for path in leaves}
+        for path in leaves:
+            leaf = fetch(replica, path)
+            nn_modules.set_call(leaf, functools.partial(_made_up_result, leaf, path, seen[path]))
+        inputs = [probe(shape, (str(i),), 8) for i, shape in enumerate(shapes)]
+        with FixedDropout(), torch.no_grad():
+            return [forward(replica, *inputs), inputs, seen]
 
     failure = ""
     for leading, attempt in itertools.product(_LEADING_SIZES, widths):
         shapes = [(*leading, width) for width in attempt]
         try:
-            expected = _observed(as_written, shapes, training, inlines)
+            expected = observed(forwards[0], shapes)
         except Exception as error:  # A forward can raise anything on such input.
             failure = failure or first_line(error)
             continue
         try:
-            actual = _observed(as_fused, shapes, training, inlines)
+            actual = observed(forwards[1], shapes)
             torch.testing.assert_close(actual, expected, rtol=rtol, atol=atol, equal_nan=True)
         except Exception:
             raise LeftAlone("its traced forward gives other numbers") from None
@@ -125,9 +93,17 @@ def check(
     raise Untraceable(f"its forward cannot be checked on made-up input ({failure})")
 
 
-def input_widths(module: nn.Module, arguments: int) -> list[list[int]]:
-    if features := [pair for pair in map(features_of, module.modules()) if pair]:
-        own = [pair for pair in map(features_of, module.children()) if pair] or features
-        # A second argument is often a residual, which is as wide as the result.
-        return [[width, *[own[-1][1]] * (arguments - 1)] for width in dict(own)]
-    return [[64] * arguments]
+def _made_up_result(
+    leaf: nn.Module, path: Path, seen: list[Tensor], x: Tensor, /, *_: object, **__: object
+) -> Tensor:
+    seen.append(x.clone())
+    features = features_of(leaf)
+    return probe((*x.shape[:-1], features[1] if features else x.shape[-1]), path, 8)
+
+
+def input_widths(module: nn.Module, forward: Forward) -> list[list[int]]:
+    """For a module with projections."""
+    own = [pair for pair in map(features_of, module.children()) if pair]
+    own = own or [pair for pair in map(features_of, module.modules()) if pair]
+    # A second argument is often a residual, which is as wide as the result.
+    return [[width, *[own[-1][1]] * (len(required_arguments(forward)) - 1)] for width in dict(own)]

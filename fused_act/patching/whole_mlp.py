@@ -7,22 +7,20 @@ import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from torch import nn
+from torch import Tensor, nn
 
 from fused_act.backends import registry
-from fused_act.internals import nn_modules, pytorch
+from fused_act.internals import dynamo, nn_modules
 from fused_act.ops.checks import ORDINARY
 from fused_act.ops.encoding import encode
 from fused_act.ops.mlp.entry import eager_call
 from fused_act.ops.mlp.operands import OPERANDS
-from fused_act.patching import casts
-from fused_act.patching.fused_call import Fusion
+from fused_act.patching.fused_call import Fusion, cast_is_idle, last_cast_is_idle
 from fused_act.patching.guards import ABSENT, Guard, Guards, all_hold, has_value, same
-from fused_act.patching.rejections import Rejections
 
 # Takes the module and its input. It returns None for a call that must take the general way.
-WholeMlp = Callable[[nn.Module, Any], Any]
-_Values = tuple[tuple[str, Any], ...]  # attributes, each with the value that it must have
+WholeMlp = Callable[[nn.Module, Any], Tensor | None]
+_Values = tuple[tuple[str, object], ...]  # attributes, each with the value that it must have
 
 
 class _Child(NamedTuple):
@@ -35,37 +33,35 @@ class _Child(NamedTuple):
 
 
 class _Description(NamedTuple):
-    call: Any
+    call: object
     label: str  # in profiles
-    bindings: tuple[tuple[Any, str, Any], ...]
+    bindings: tuple[tuple[object, str, object], ...]
     values: _Values
     children: tuple[_Child, ...]
     transposed: int  # a bit for each operand that is a Conv1D's weight, which needs its bias
     others_hold: Callable[[nn.Module], bool] | None  # the guards of any other kind
-    same: Callable[[Any, Any], bool] = pytorch.hidden_from_dynamo(lambda *pair: same(*pair))
-    absent: Any = ABSENT
+    same: Callable[[Any, Any], bool] = dynamo.hidden_from_dynamo(lambda *pair: same(*pair))
+    absent: object = ABSENT
     tables: nn_modules.ModuleTables = nn_modules.ModuleTables()
 
 
-def projection_classes(module: nn.Module, fusion: Fusion) -> list[type]:
+def expected_class(layer: nn.Module) -> type:
     """A layer of any other class is expected to give way to an nn.Linear, as a merged LoRA does."""
-    kinds = (type(layer) for layer in fusion.layers(module) if layer is not None)
-    return [
-        kind if nn_modules.is_plain_subclass(kind) or nn_modules.is_conv1d(kind) else nn.Linear
-        for kind in kinds
-    ]
+    kind = type(layer)
+    return kind if nn_modules.is_plain_subclass(kind) or nn_modules.is_conv1d(kind) else nn.Linear
 
 
 def whole_mlp(
-    module: nn.Module, fusion: Fusion, guards: Guards, rejections: Rejections | None
+    module: nn.Module, fusion: Fusion, guards: Guards, rejects: Callable[..., bool] | None
 ) -> WholeMlp | None:
     """For a fusion that is its module's whole forward. None if the registry cannot serve it."""
     native, names, op = registry.load().module, fusion.names, fusion.match.op
-    if not native or not names or fusion.is_learnable or fusion.is_restricted:
+    is_restricted = fusion.width is not None or (fusion.recast_on and not fusion.last)
+    if not native or not names or not fusion.fixed or is_restricted:
         return None
     roles = *("w_in", "w_up")[: len(fusion.firsts)], "w_out"
-    kinds, positions = projection_classes(module, fusion), map(OPERANDS.index, roles)
-    projections = list(zip(names, kinds, positions))
+    kinds = [expected_class(getattr(module, name)) for name in names]
+    projections = list(zip(names, kinds, map(OPERANDS.index, roles)))
     bindings = [*guards.bindings, *nn_modules.LINEAR_BINDINGS, (op, "_signature", op._signature)]
     for kind in set(kinds) - {nn.Linear}:
         bindings += nn_modules.bindings_of(kind, ABSENT)
@@ -86,7 +82,8 @@ def whole_mlp(
     children = [
         _Child(name, kind, take_values(name), at) for name, kind, at in projections + inlined
     ]
-    options = {**encode(op, fusion.options), "recompute": fusion.recompute and bool(fusion.last)}
+    options = encode(op, fusion.match.options)
+    options["recompute"] = fusion.recompute and bool(fusion.last)
     description = _Description(
         eager_call(native, options),
         "fused_act::mlp" if fusion.last else "fused_act::linear_act",
@@ -97,24 +94,24 @@ def whole_mlp(
         functools.partial(_hold, others) if others else None,
     )
     function: WholeMlp = native.module_function(description)
-    if not (rejections or fusion.likes or fusion.casts_for_last):
+    if not (rejects or fusion.has_likes or fusion.casts_for_last):
         return function
 
-    @pytorch.hidden_from_dynamo
-    def for_some_inputs(module: nn.Module, x: Any) -> Any:
-        if type(x) not in ORDINARY or (rejections and rejections.apply_to(x)):
+    @dynamo.hidden_from_dynamo
+    def for_some_inputs(module: nn.Module, x: Tensor) -> Tensor | None:
+        if type(x) not in ORDINARY or (rejects and rejects(x)):
             return None
-        if fusion.likes and not casts.is_idle(x.dtype, x, bool(fusion.last)):
+        if fusion.has_likes and not cast_is_idle(x.dtype, x, bool(fusion.last)):
             return None
         if fusion.casts_for_last:
             last = nn_modules.children_of(module).get(names[-1])
-            if last is None or not casts.last_cast_is_idle(last, x):
+            if last is None or not last_cast_is_idle(last, x):
                 return None
         return function(module, x)
 
     return for_some_inputs
 
 
-@pytorch.hidden_from_dynamo
+@dynamo.hidden_from_dynamo
 def _hold(guards: list[Guard], module: nn.Module) -> bool:
     return all_hold(guards, module)

@@ -7,7 +7,7 @@ import torch
 from torch._dynamo.backends.debugging import aot_eager
 
 from fused_act.compiler import fusion_pass
-from fused_act.internals import pytorch
+from fused_act.internals import dynamo
 
 # Of an error's norm over the result's. A missing step or a swapped half is of the order of 1.
 TOLERANCE = {torch.float64: 1e-11, torch.float32: 1e-5, torch.bfloat16: 2e-2, torch.float16: 3e-3}
@@ -43,7 +43,7 @@ class Pass(logging.Handler):
         print(self.lines[-1])  # for a test that fails
 
     def __call__(self, module, inputs):
-        assert pytorch.GRAPHS.works()  # which looks up the private names that the pass reads
+        assert dynamo.GRAPHS.works()  # which looks up the private names that the pass reads
         logger = logging.getLogger("fused_act.compiler")
         level = logger.level
         logger.setLevel(logging.INFO)

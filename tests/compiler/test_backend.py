@@ -43,7 +43,7 @@ def test_it_fuses_both_directions_and_logs_it(device, caplog):
         ops, matmuls = generated(block, block_inputs(device))
     assert (ops, matmuls) == ([["_linear_act_for_backward"], ["_mlp_backward_pass"]], [1, 3])
     (line,) = [r.getMessage() for r in caplog.records if r.name == "fused_act.compiler"]
-    assert re.fullmatch(r"fused .*test_compiler_backend.py:\d+: gelu, with both projections", line)
+    assert re.fullmatch(r"fused .*test_backend.py:\d+: gelu, with both projections", line)
 
 
 def test_a_module_is_logged_by_its_name(device):

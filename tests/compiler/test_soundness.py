@@ -169,6 +169,11 @@ def fills_a_mask_with_a_number(x, gate, up, down):
     return F.linear(h.sin() + torch.full_like(h > 0, 0.5, dtype=h.dtype), down)
 
 
+def counts_a_mask(x, gate, up, down):
+    h = F.linear(x, gate)
+    return F.linear((1 - (h > 0).to(h.dtype)) * h.exp(), down)
+
+
 def reads_shapes_and_dtypes(x, gate, up, down):
     h = F.linear(x, gate)
     return F.linear(F.gelu(h), down.to(h)) * h.shape[0], torch.ones_like(h), x.type_as(h)
@@ -213,11 +218,11 @@ CASES = {
     writes_through_a_view: ([], "also goes to"),
     writes_an_alias: ([], "also goes to"),
     reads_an_alias_of_what_it_wrote: ([], "also writes to"),
-    writes_in_statements: (["mlp"], ""),
-    writes_one_half: (["mlp"], ""),
+    writes_in_statements: ([], ""),
+    writes_one_half: ([], "also writes to"),
     writes_the_value: (["linear_act"], "its value goes to"),
     writes_a_value_that_the_op_would_save: (["linear_act"], ""),
-    writes_x_in_between: ([], "different inputs"),
+    writes_x_in_between: ([], "comes in between"),
     writes_x_before_the_activation: ([], "comes in between"),
     adds_to_x_afterwards: (["lora_mlp"], ""),
     writes_the_result: (["mlp"], ""),
@@ -231,6 +236,7 @@ CASES = {
     reads_an_idle_cast_of_x: (["mlp"], ""),
     stops_the_gradient_with_a_view: ([], ""),
     fills_a_mask_with_a_number: ([], ""),
+    counts_a_mask: ([], "also goes to"),
     reads_shapes_and_dtypes: (["mlp"], ""),
     scales_by_its_own_mean: ([], "also goes to mean"),
     has_three_inputs: ([], "more than two inputs"),

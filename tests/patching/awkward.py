@@ -1,6 +1,7 @@
 """Small modules that do awkward things, and all that a user could observe of one."""
 
 import copy
+import functools
 import warnings
 
 import torch
@@ -17,7 +18,7 @@ class Awkward(nn.Module):
 
     def __init__(self, body, **members):
         super().__init__()
-        self.body = body
+        self.body = functools.partial(body)  # A module's own closure would be left alone.
         self.a, self.b, self.c = (nn.Linear(8, 8) for _ in range(3))
         self.packed, self.adapters = nn.Linear(8, 16), nn.ModuleList()
         self.act, self.drop = nn.SiLU(), nn.Dropout(0.5)

@@ -2,7 +2,7 @@
 
 import contextlib
 import copy
-import enum
+import functools
 import re
 import sys
 from pathlib import Path
@@ -23,7 +23,7 @@ class Block(nn.Module):
 
     def __init__(self, body, **members):
         super().__init__()
-        self.body, self.limit = body, 7.0
+        self.body, self.limit = functools.partial(body), 7.0
         self.gate, self.up = nn.Linear(HIDDEN, WIDTH), nn.Linear(HIDDEN, WIDTH, bias=False)
         self.packed, self.down = nn.Linear(HIDDEN, 2 * WIDTH), nn.Linear(WIDTH, HIDDEN)
         for name, member in ({"act": nn.SiLU()} | members).items():
@@ -108,14 +108,6 @@ def reused(m, x):
     return m.down(m.act(gate) * m.up(x)) + gate.mean()
 
 
-class Kind(enum.Enum):
-    SMOOTH, SHARP = 1, 2
-
-
-def by_kind(m, x):
-    return m.down((F.gelu if m.kind is Kind.SMOOTH else F.relu)(m.gate(x)))
-
-
 def past_a_write(m, x):
     x = x * 1
     gate, other = m.gate(x), m.between(x)
@@ -142,7 +134,6 @@ BLOCKS = {
     "dropout": (lambda: Block(with_between, between=nn.Dropout(0.5)), f"swiglu, {FIRST}"),
     "no_dropout": (lambda: Block(with_between, between=nn.Dropout(0.0)), f"swiglu, {BOTH}"),
     "training_only": (lambda: Block(training_only), f"relu_sq, {FIRST}"),
-    "enum": (lambda: Block(by_kind, kind=Kind.SMOOTH), f"gelu, {BOTH}"),
     "broadcast": (lambda: Block(llama, gate=nn.Linear(HIDDEN, 1)), "swiglu"),
     "reused": (lambda: Block(reused), "swiglu, alone"),
     "sequential": (

@@ -75,18 +75,10 @@ CHANGES = {
     "property": (mlp, lambda m, patch: patch.setattr(Awkward, "twice", 5.0)),
     "base_forward": (mlp, lambda m, patch: patch.setattr(Awkward, "forward", helped)),
     "empty_list": (with_adapters, lambda m, patch: m.adapters.append(linear(8, 8))),
-    "isinstance": (
-        lambda m, x: mlp(m, x) * (2 if isinstance(m.b, nn.Linear) else 1),
-        lambda m, patch: setattr(m, "b", nn.Sequential(m.b)),
-    ),
     "hasattr": (lambda m, x: mlp(m, x) * (2 if hasattr(m, "new") else 1), setting("new", None)),
     "bias": (
         lambda m, x: mlp(m, x) * (2 if m.b.bias is None else 1),
         lambda m, patch: setattr(m.b, "bias", None),
-    ),
-    "enum": (
-        lambda m, x: mlp(m, x) * (2 if m.kind is Kind.SHARP else 1),
-        setting("kind", Kind.SHARP),
     ),
     "global": (
         lambda m, x: mlp(m, x) * SCALE,
@@ -118,7 +110,7 @@ CHANGES = {
 @pytest.mark.parametrize("name", CHANGES)
 def test_a_change_after_patching(name, x, monkeypatch):
     body, change = CHANGES[name]
-    stock, patched, report = twins(Derived(body, kind=Kind.SMOOTH).to(x))
+    stock, patched, report = twins(Derived(body).to(x))
     assert report.patched == [""]
     assert len(fused_calls(patched, x)) == 1
     before = stock(x)
@@ -144,26 +136,45 @@ def over_a_slice(m, x):
     return m.layers[-1](x)
 
 
+def test_an_object_of_settings_and_a_list_of_layers_are_followed(x):
+    def body(m, x):
+        return m.layers[-1](F.relu(m.layers[0](x))) * (m.settings.half if m.settings else 1)
+
+    layers = nn.ModuleList(nn.Linear(8, 8) for _ in range(2))
+    stock, patched, _ = twins(Awkward(body, layers=layers, settings=Settings(3.0)).to(x))
+    assert fused_calls(patched, x) == ["mlp"]
+    for module in (stock, patched):
+        module.settings.gain = 5.0
+        module.layers.append(module.b)
+    assert assert_alike(stock, patched, x) == 4
+
+
+def scaling_by(scale):
+    return lambda h: scale * F.gelu(h)
+
+
 @pytest.mark.parametrize(
-    "body",
+    ("body", "reason"),
     [
-        over_a_slice,
-        lambda m, x: mlp(m, x) * (m.settings.half if m.settings else 1),
-        lambda m, x: m.c(nn.LeakyReLU(0.2)(m.a(x))),
-        lambda m, x: mlp(m, x) * (2 if m.function == F.silu and m.function != F.gelu else 1),
-        lambda m, x: mlp(m, x) * (2 if m.function is F.silu else 1),
+        (over_a_slice, "cannot be traced"),
+        (lambda m, x: m.c(nn.LeakyReLU(0.2)(m.a(x))), "calls LeakyReLU"),
+        (lambda m, x: mlp(m, x) * (2 if m.function == F.silu else 1), "compares, hashes or prints"),
+        (lambda m, x: mlp(m, x) * (2 if m.function is F.silu else 1), "with `is`"),
+        (lambda m, x: mlp(m, x) * (2 if m.kind is Kind.SMOOTH else 1), "with `is`"),
+        (
+            lambda m, x: mlp(m, x) * (2 if m.kind == Kind.SMOOTH else 1),
+            "compares, hashes or prints",
+        ),
+        (lambda m, x: mlp(m, x) * (2 if isinstance(m.b, nn.Linear) else 1), "tests a type"),
+        (lambda m, x: mlp(m, x) * m.boxed.gain, "a tensor or a module that is not its own"),
+        (lambda m, x: m.c(m.closure(m.a(x))), "closure: make it a module"),
     ],
 )
-def test_common_spellings_are_fused(body, x):
-    layers = nn.ModuleList(nn.Linear(8, 8) for _ in range(2))
-    stock, patched, _ = twins(
-        Awkward(body, layers=layers, function=F.silu, settings=Settings(3.0)).to(x)
-    )
-    assert fused_calls(patched, x) == ["mlp"]
-    assert assert_alike(stock, patched, x) == 4
-    for module in (stock, patched):
-        module.function, module.settings.gain = F.gelu, 5.0
-        module.layers.append(module.b)
+def test_a_rare_spelling_is_left_alone(body, reason, x):
+    members = {"function": F.silu, "kind": Kind.SMOOTH, "closure": scaling_by(2.0)}
+    layers, boxed = nn.ModuleList(nn.Linear(8, 8) for _ in range(2)), Settings(torch.tensor(2.0))
+    stock, patched, report = twins(Awkward(body, layers=layers, boxed=boxed, **members).to(x))
+    assert reason in report.skipped[""]
     assert assert_alike(stock, patched, x) == 4
 
 

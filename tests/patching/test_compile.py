@@ -14,8 +14,12 @@ from tests.patching.blocks import BLOCKS, HIDDEN, WIDTH, Block, Layer, Snake, ll
 pytestmark = pytest.mark.usefixtures("no_compiled_graphs")
 
 
+def _scaled_gelu(h, scale, power=2):
+    return scale * F.gelu(h) ** power
+
+
 def scaled_gelu(scale):
-    return lambda h, power=2: scale * F.gelu(h) ** power
+    return functools.partial(_scaled_gelu, scale=scale)
 
 
 class ByMethod(nn.Module):
@@ -41,7 +45,7 @@ PATCHED = {
     "no_built_in": lambda: Block(ungated, act=nn.ELU()),
     "learnable": lambda: Block(ungated, act=Snake()),
     "partial": lambda: Block(llama, act=functools.partial(F.gelu, approximate="tanh")),
-    "closure": lambda: Block(ungated, act=scaled_gelu(0.5)),
+    "lambda": lambda: Block(ungated, act=lambda h: F.gelu(h) ** 2),
     "method": lambda: Block(llama, act=ByMethod()),
     "sequential": lambda: nn.Sequential(
         nn.Linear(HIDDEN, WIDTH), nn.ELU(), nn.Linear(WIDTH, HIDDEN)

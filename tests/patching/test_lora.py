@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch import nn
 
 import fused_act as fa
-from fused_act.nn.lora_dropout import keep_mask
+from fused_act.nn.lora_block import keep_mask
 from tests.patching import blocks
 from tests.patching.blocks import BLOCKS, HIDDEN, WIDTH, Block, llama
 from tests.patching.peft_blocks import (

@@ -82,7 +82,7 @@ def without_autocast(m, x):
         (without_grad, "switches autograd"),
         (without_autocast, "switches autograd or autocast"),
         (lambda m, x: llama(m, x) * (random.random() > -1), "random numbers"),
-        (lambda m, x: llama(m, x) * (2 if x.dtype is torch.half else 1), "on a dtype"),
+        (lambda m, x: llama(m, x) * (2 if x.dtype is torch.half else 1), "with `is`"),
         (lambda m, x: m.state.seen.append(x) or llama(m, x), "changes its state"),
         (lambda m, x: m.down(F.gelu(m.gate(x)) * torch.tensor(2.0)), "not its own"),
         (lambda m, x: m.gate(x).sigmoid() > 0.5, "no floats"),

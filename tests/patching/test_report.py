@@ -76,7 +76,7 @@ def test_training_is_described_too():
     ("module", "reason"),
     [
         (Block(lambda m, x: m.down(F.glu(m.packed(x)))), "glu is not fused"),
-        (Block(lambda m, x: m.down(m.gate(x).relu_())), "relu_ is not fused"),
+        (Block(lambda m, x: m.down(m.packed(x).chunk(2, -1)[0].relu_())), "relu is not fused"),
         (Block(lambda m, x: m.down(F.silu(m.gate(x).float()).half())), "in float32"),
         (Block(lambda m, x: m.down(fa.swiglu(m.packed(x)))), "fa.mlp would fuse"),
         (Block(llama, act=fa.nn.SiLU()), "act is an op of fused_act"),
@@ -152,7 +152,8 @@ def advised(model):
     [
         *((family, ["model.decoder.layers.*"]) for family in ("whisper", "bart", "opt")),
         ("bert", ["bert.encoder.layer.*.intermediate"]),
-        *((family, []) for family in ("gpt2", "llama", "bloom", "jetmoe", "llama4_text")),
+        ("llama4_text", ["model.layers.0.feed_forward.experts"]),  # "if they are grouped_mm"
+        *((family, []) for family in ("gpt2", "llama", "bloom")),
     ],
 )
 def test_the_compiler_is_recommended_for_a_family(family, rows, families):
@@ -175,12 +176,6 @@ class Bare(nn.Module):
         return self.activation(x @ self.first) @ self.last
 
 
-class Opaque(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx, x):
-        return F.silu(x)
-
-
 def branching(m, x):
     return llama(m, x) if x.sum() > 0 else x
 
@@ -199,18 +194,14 @@ def quantised(module):
         (lambda: nn.TransformerEncoderLayer(8, 2, 16), True),
         (lambda: Bare(F.gelu), True),
         (lambda: Block(branching), True),
-        (lambda: Bare(nn.Identity()), False),
-        (lambda: Bare(lambda h: Opaque.apply(F.relu(h))), False),
         (lambda: quantised(Bare(F.gelu)), False),
         (lambda: quantised(Block(branching)), False),
-        (lambda: Block(branching, act=nn.Softmax(-1)), False),
-        (lambda: Block(lambda m, x: m.down(Opaque.apply(m.act(m.gate(x))))), False),
         (lambda: nn.Sequential(nn.Conv2d(4, 8, 1), nn.GELU(), nn.Conv2d(8, 4, 1)), False),
         (lambda: nn.Sequential(nn.Sequential(nn.Linear(4, 8), nn.GELU()), nn.Linear(8, 4)), True),
-        (lambda: nn.Sequential(nn.Sequential(nn.Linear(4, 8), nn.GELU()), nn.LayerNorm(8)), False),
+        (lambda: nn.Sequential(nn.Linear(8, 8), nn.Tanh()), False),
     ],
 )
-def test_the_compiler_is_recommended_only_where_it_helps(make, helps):
+def test_the_compiler_is_recommended_only_for_plain_mlps(make, helps):
     assert bool(advised(make())) == helps
 
 

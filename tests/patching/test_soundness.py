@@ -172,6 +172,8 @@ BODIES = {
     "matched": matched,
     "optional_bias": (optional_bias, {"other": WithBias(8, 8)}),
     "state_after_a_call": (state_after_a_call, {"other": Counting()}),
+    "message_as_a_value": lambda m, x: mlp(m, x) * (2 if "200" in str(x.shape) else 1),
+    "very_many_rows": gated(lambda both: both[:100_000].chunk(2, -1)),
     "own_call": (mlp, {"act": CalledTwice()}),
     "own_backward": around(Reversed.apply),
     "narrow_bump": around(lambda h: F.silu(h) + bump(h)),
@@ -257,6 +259,7 @@ def test_a_hook_sees_what_an_in_place_activation_writes(x):
     "take",
     [
         lambda both: both.split(8, dim=-1),
+        lambda both: both.chunk(2, both.ndim - 1),
         lambda both: torch.split(both, [8, 8], -1),
         lambda both: both.split(both.size(-1) // 2, -1),
         lambda both: torch.tensor_split(both, 2, dim=-1),

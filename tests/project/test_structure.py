@@ -76,7 +76,7 @@ def test_no_op_names_a_back_end():
             ["internals.nn_modules", "internals.pytorch"],
         ),
         (r"__code__|__closure__|_getframe|import dis\b", ["internals.cpython"]),
-        (r"symbolic_locals", ["internals.dynamo_variables"]),
+        (r"symbolic_locals", ["internals.dynamo"]),
         (r"_apply_gate|_hf_hook|_old_forward|\._experts_impl", ["internals.huggingface"]),
         (r"triton\.(compiler|backends|knobs|runtime)", ["backends.triton.driver"]),
     ],

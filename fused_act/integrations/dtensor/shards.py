@@ -20,7 +20,7 @@ from fused_act.integrations.dtensor.placements import (
     following,
     place_value,
 )
-from fused_act.internals import pytorch
+from fused_act.internals import dynamo, pytorch
 from fused_act.ops.checks import DTENSOR, given
 from fused_act.ops.family import LibraryOp
 from fused_act.ops.plans import Arguments, Options, PlanCache, plan_key, settle
@@ -46,7 +46,7 @@ DTENSOR.on_failure(_libraries.clear)
 
 
 def connect(op: LibraryOp[Any]) -> None:
-    @pytorch.hidden_from_dynamo
+    @dynamo.hidden_from_dynamo
     def rule(_kind: type, _op: object, _types: object, arguments: Any, options: Options) -> object:
         if op.has_matmul:  # in inference mode, which skips the kernel for autograd
             return op.composite_kernel(*arguments, **options)

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from fused_act.integrations.onnx import plain
-from fused_act.internals import pytorch
+from fused_act.internals import dynamo, pytorch
 from fused_act.internals.optional import Integration
 from fused_act.ops.family import LibraryOp, Returned
 from fused_act.ops.plans import Options
@@ -40,7 +40,7 @@ def _register_for_tracer(op: LibraryOp[Any], overload: pytorch.OpOverload) -> No
     """For dynamo=False, which runs the model under TorchScript's tracer."""
     record = pytorch.tracer_kernel(overload)
 
-    @pytorch.hidden_from_dynamo
+    @dynamo.hidden_from_dynamo
     def trace(keyset: pytorch.KeySet, /, *arguments: Any, **options: Any) -> object:
         if not is_exporting():
             return record.call_boxed(keyset, *arguments, **options)
@@ -59,7 +59,7 @@ def _register_for_export(op: LibraryOp[Any], overload: pytorch.OpOverload) -> No
     An entry in torch's table of decompositions would also replace the op's fake kernel.
     """
 
-    @pytorch.hidden_from_dynamo
+    @dynamo.hidden_from_dynamo
     def functionalize(
         mode: Any, func: object, types: object, arguments: Any, options: Any
     ) -> object:
@@ -73,7 +73,7 @@ def _register_for_export(op: LibraryOp[Any], overload: pytorch.OpOverload) -> No
         return
     usual = torch.library.get_kernel(overload, _ANY_MODE)
 
-    @pytorch.hidden_from_dynamo
+    @dynamo.hidden_from_dynamo
     def under_any_mode(keyset: pytorch.KeySet, /, *arguments: Any, **options: Any) -> object:
         if is_exporting():
             return _plain(op, arguments, options)

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
-from fused_act.internals import pytorch
+from fused_act.internals import dynamo
 from fused_act.ops.mlp.autograd import pass_options
 from fused_act.ops.mlp.graph import NODES_OWN_THEMSELVES, Graph, Node, Pass, Placeholder
 from fused_act.ops.mlp.passes import BACKWARD, MlpOp
@@ -41,7 +41,7 @@ class NativeGraph:
         self.results, (self.wanted,) = self._slots(graph.results), self._slots(["wanted"])
         self.backward = self._pass(BACKWARD, self.names, {}, ())
         self.saves_owner = not NODES_OWN_THEMSELVES
-        self.check_formula: Callable[[], None] = pytorch.hidden_from_dynamo(
+        self.check_formula: Callable[[], None] = dynamo.hidden_from_dynamo(
             lambda: graph.check_formula()
         )
 

@@ -12,7 +12,7 @@ from fused_act.integrations.registry.programs import (
     by_keyword,
     native_program,
 )
-from fused_act.internals import pytorch
+from fused_act.internals import dynamo
 from fused_act.ops import plans
 from fused_act.ops.family import LibraryOp
 from fused_act.ops.mlp.passes import MlpOp
@@ -35,7 +35,7 @@ def connect(op: LibraryOp[Any]) -> None:
         )
 
 
-@pytorch.hidden_from_dynamo
+@dynamo.hidden_from_dynamo
 def _make_entry(
     op: MlpOp, values: list[Any], learns: bool, hooked: bool, under_autocast: bool
 ) -> NativeGraph | NativeProgram | None:

@@ -8,7 +8,7 @@ from fused_act.backends import registry
 from fused_act.backends.problems import Tensors
 from fused_act.backends.program import Argument, ByToken, ProgramWriter
 from fused_act.integrations.registry.programs import ambient_backend, by_keyword, native_program
-from fused_act.internals import pytorch
+from fused_act.internals import dynamo, pytorch
 from fused_act.ops import plans
 from fused_act.ops.family import LibraryOp
 from fused_act.ops.pointwise.autograd import through_aten
@@ -46,14 +46,14 @@ def connect(op: LibraryOp[Any]) -> None:
     op.on_redefinition.append(redefine)
 
 
-@pytorch.hidden_from_dynamo
+@dynamo.hidden_from_dynamo
 def _earlier_backward(
     signatures: list[Signature], keywords: list[str], number: int, arguments: list[Any]
 ) -> Tensors:
     return through_aten(backward_call(signatures[number], *by_keyword(keywords, arguments)))
 
 
-@pytorch.hidden_from_dynamo
+@dynamo.hidden_from_dynamo
 def _make_entry(
     op: PointwiseOp, keywords: list[str], arguments: list[Any], row_dims: int
 ) -> object:

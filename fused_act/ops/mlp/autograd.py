@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
-from fused_act.internals import pytorch
+from fused_act.internals import dynamo, pytorch
 from fused_act.ops.mlp.graph import NODES_OWN_THEMSELVES, Graph, Node, Pass, Placeholder
 from fused_act.ops.mlp.passes import BACKWARD
 from fused_act.ops.plans import Options
@@ -74,7 +74,7 @@ class _Recorded(pytorch.SingleLevelFunction):
         return *outputs, owner
 
     @staticmethod
-    @pytorch.hidden_from_dynamo
+    @dynamo.hidden_from_dynamo
     def backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
         node: Node = ctx.node
         if (incoming := grads[0]) is None or not node.gradients:

@@ -15,7 +15,7 @@ from torch.compiler import is_dynamo_compiling
 
 from fused_act.backends import registry
 from fused_act.backends.select import ambient_backend
-from fused_act.internals import pytorch
+from fused_act.internals import dynamo
 from fused_act.ops import autocast
 from fused_act.ops.checkpoints import recomputed
 from fused_act.ops.checks import is_wrapper
@@ -33,7 +33,7 @@ _EagerFunction = Callable[[tuple[Tensor | None, ...]], Sequence[Tensor] | None]
 _functions = PlanCache[_EagerFunction]()
 
 
-@pytorch.only_inlined_by_dynamo
+@dynamo.only_inlined_by_dynamo
 def run(
     mlp: Mlp[Tensor],
     bound: Bound | None,

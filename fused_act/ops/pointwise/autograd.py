@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from fused_act.backends import aten
-from fused_act.internals import pytorch
+from fused_act.internals import dynamo, pytorch
 from fused_act.ops.family import LibraryOp, Redispatch
 from fused_act.ops.plans import Arguments
 from fused_act.ops.pointwise.calls import PointwiseCall, backward_call, forward_call
@@ -36,7 +36,7 @@ def function_for(
             ctx.save_for_forward(*saved)
         return output
 
-    @pytorch.hidden_from_dynamo
+    @dynamo.hidden_from_dynamo
     def backward(ctx: Any, grad: torch.Tensor | None) -> tuple[torch.Tensor | None, ...]:
         needed, options = ctx.needs_input_grad[2:], ctx.options
         if grad is None:
