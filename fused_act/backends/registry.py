@@ -1,10 +1,10 @@
 """Builds the registry on request, and loads a build that fits this process."""
 
 import functools
+import importlib.util
 import os
 import sys
 import sysconfig
-from importlib.machinery import ExtensionFileLoader, ModuleSpec
 from pathlib import Path
 from types import ModuleType
 from typing import NamedTuple
@@ -40,9 +40,11 @@ def load() -> Status:
             return Status(None, f"it is not built for these versions. {fix}")
         if cache.read(path) is None:  # which could crash the loader
             return Status(None, f"{path} is damaged. {fix}")
-        loader = ExtensionFileLoader(_NAME, str(path))
-        module = loader.create_module(ModuleSpec(_NAME, loader, origin=str(path)))
-        loader.exec_module(module)
+        spec = importlib.util.spec_from_file_location(_NAME, path)
+        assert spec
+        assert spec.loader
+        module = importlib.util.module_from_spec(spec)
+        spec.loader.exec_module(module)
     except (OSError, ImportError) as error:
         return Status(None, f"{error}. {fix}")
     return Status(module)

@@ -12,6 +12,7 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import fused_act as fa
+from fused_act.backends import registry
 from fused_act.formula import cache
 from fused_act.formula.listing import Listing
 from tests.support.environment import ROOT
@@ -307,3 +308,10 @@ def test_eight_writers_at_once(tmp_path, monkeypatch):
     with concurrent.futures.ThreadPoolExecutor(8) as pool:
         assert all(pool.map(fill, range(8)))
     assert [path.suffix for path in tmp_path.iterdir()] == [".bin"] * 10
+
+
+def test_a_registry_that_is_built_is_active():
+    """Or every test of it would be skipped."""
+    if os.environ.get("FUSED_ACT_NATIVE") == "0" or not registry._path().exists():
+        pytest.skip("needs a build of the registry")
+    assert registry.load().why_inactive is None
