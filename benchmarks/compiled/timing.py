@@ -69,9 +69,10 @@ def _free() -> None:
 def cache_our_kernels(job: Job) -> None:
     """Runs the fused graph without Inductor, whose caches stay empty."""
     from fused_act.compiler.fusion_pass import fuse
+    from fused_act.internals.dynamo import GRAPHS
 
     def backend(graph: torch.fx.GraphModule, inputs: Sequence[Any]) -> Any:
-        fuse(graph)
+        GRAPHS.attempt(fuse, graph)
         return torch._dynamo.lookup_backend("aot_eager")(graph, inputs)
 
     _steps(job._replace(scale=job.scale.pick(Scale.ONE_LAYER, Scale.TINY)), [backend])[0]()

@@ -102,6 +102,6 @@ HOST_BOUND = (
     *_host_bound(_PLAIN, 1024, range(896, 1153), 768, 3072),  # large enough for the fused GEMM
     *_host_bound(_LORA, 256, range(64, 385), 576, 1536),
     *_host_bound(_EXPERTS, 256, range(160, 353), 2048, 768),
-    *_host_bound(_EXPERTS, 1024, range(896, 1153), 2048, 768),
+    *_host_bound(_EXPERTS, 1024, range(928, 1121), 2048, 768),
 )
 CASES = (*WORKLOADS, *DEEP_LLAMA, *HOST_BOUND)

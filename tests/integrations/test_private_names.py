@@ -32,7 +32,10 @@ print(value.tolist(), x.grad.tolist())
 
 from torch._functorch.partitioners import pointwise_ops
 from torch._inductor.decomposition import select_decomp_table
-print([op for op in (*select_decomp_table(), *pointwise_ops()) if "fused_act" in str(op)])
+ours = [op for op in (*select_decomp_table(), *pointwise_ops()) if "fused_act" in str(op)]
+# torch itself lists every composite op, and so those of earlier releases.
+is_composite = lambda op: op.has_kernel_for_dispatch_key("CompositeImplicitAutograd")
+print([op for op in ours if not is_composite(op)])
 """
 COMPILED = ["[-0.0, 216.0] [0.0, 270.0]", "[]", "['fused_act cannot work with Inductor']"]
 

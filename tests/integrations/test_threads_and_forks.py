@@ -114,7 +114,7 @@ def test_a_trace_leaves_other_threads_compiled_functions_and_modules_alone(no_co
             return 3 * x
 
         assert interrupted(torch.ones(1)).item() == 3
-    assert seen == [(2, nn.Module.__call__)] * 2  # the dry run and the trace
+    assert seen == [(2, nn.Module.__call__)]
     assert len(graphs) == 2
 
 

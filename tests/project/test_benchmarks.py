@@ -145,13 +145,14 @@ def test_the_compilers_tables_are_full_beside_a_row_that_fails() -> None:
         from benchmarks.compiled import section as part
         from benchmarks.models.steps import Scale
         from fused_act.compiler.fusion_pass import fuse
+        from fused_act.internals.dynamo import GRAPHS
 
         thread = ThreadPoolExecutor(1, initializer=torch.set_num_threads, initargs=[1])
         part.Worker._launch = lambda self: setattr(self, "_pool", thread)
         part.Worker.close = lambda self: None
         part.Worker.recover = lambda self: torch.compiler.reset()
         part.compiled_timing._free = lambda: None
-        part.BACKENDS.update(stock="eager", fused=lambda graph, inputs: fuse(graph) or graph)
+        part.BACKENDS.update(stock="eager", fused=lambda g, _: GRAPHS.attempt(fuse, g) or g)
         cases = part.select(part.CASES, ["relu²", "with a norm"])
         cases.append(type(cases[0])("broken", lambda scale: 1 / 0, turns=1))
         rows = part.measure([part.Job(case, Scale.TINY, "cpu") for case in cases], at_once=1)
@@ -187,7 +188,9 @@ def test_a_process_has_enough_new_token_counts(
         draws.update(dict.fromkeys(pools, 3 * (2 + case.turns * case.calls)))
     assert all(n <= len(pool) for pool, n in draws.items() if len(pool) > 1)
     counts = [count for pool in draws for count in pool]
-    assert len(set(counts)) == len(counts) > 0
+    assert counts
+    # MLPs with other sizes share no entry of cuBLAS's cache, so their pools may overlap.
+    assert cases is HOST_BOUND or len(set(counts)) == len(counts)
 
 
 def tiny_run(row: experts_rows.Row) -> experts_rows.Run:
