@@ -52,7 +52,7 @@ class BucketedOp {
     for (const auto& option : arguments.slice(served.schema.tensors)) key.add_option(option);
 
     const auto entry = table_.find_or_make(key, [&]() -> std::optional<Entry> {
-      const py::object found = make_entry_(to_python(arguments), learns, hooked, under_autocast);
+      const py::object found = make_entry_(with_dtypes(arguments), learns, hooked, under_autocast);
       if (found.is_none()) return std::nullopt;
       if (!learns) return Entry(read_program(found));
       auto& graph = graphs_[found.ptr()];  // Python keeps each description for good.
@@ -72,6 +72,18 @@ class BucketedOp {
 
  private:
   using Entry = std::variant<Program, const Graph*>;
+
+  // On the stack a dtype is a number.
+  py::list with_dtypes(c10::ArrayRef<c10::IValue> arguments) const {
+    auto values = to_python(arguments);
+    for (size_t i = served.schema.tensors; i < arguments.size(); ++i) {
+      const auto& type = served.op.schema().arguments()[i].real_type();
+      if (arguments[i].isInt() && c10::ScalarTypeType::get()->isSubtypeOf(*type)) {
+        values[i] = py::cast(arguments[i].toScalarType());
+      }
+    }
+    return values;
+  }
 
   bool follows_tokens(size_t position, const at::Tensor& tensor) const {
     return tensor.defined() && least_ranks_[position] && tensor.dim() >= least_ranks_[position];

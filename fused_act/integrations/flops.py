@@ -2,67 +2,54 @@
 
 import functools
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from typing import Any
 
+from torch import Tensor
 from torch.utils.flop_counter import register_flop_formula
 
 from fused_act.ops.family import LibraryOp
 from fused_act.ops.mlp.backward import AFTER_ACTIVATION
 from fused_act.ops.mlp.operands import source_of
 from fused_act.ops.mlp.passes import MlpOp
+from fused_act.ops.plans import settle
 
-_Shapes = Mapping[str, Sequence[int]]
+_Given = Mapping[str, Tensor]
 
 
-def _flops(op: MlpOp, *arguments: Any, **options: Any) -> int:
+def _flops(op: MlpOp, *arguments: Any, out_val: object = None, **options: Any) -> int:
     """Every slot counts, since telling which have no expert would wait for the GPU."""
-    shapes: _Shapes = op.named(arguments[: len(op.fields)])
-    wanted = op.wanted(shapes, options)
+    call = op.describe(op.flatten(arguments), settle(options))
+    given, wanted = call.tensors, {*call.wanted}
     needed = {source_of(name) for name in wanted if name.startswith("grad_")}
-    matrices = _going_forward(shapes, {*wanted}, needed) + _going_back(shapes, needed)
-    by_token = next(
-        name for name in ("grad_pre", "grad_y", "grad_value", "x", "value") if name in shapes
-    )
-    rows = shapes[by_token][: -2 if by_token == "grad_pre" else -1]
-    if "routing" in shapes and not op.presorted(options):
-        rows = shapes["routing"]
-    return 2 * math.prod(rows) * sum(_elements(shapes, name) for name in matrices)
+    matrices = _going_forward(given, wanted, needed) + _going_back(given, needed)
+    # The zeros that pad a rank do not count.
+    shapes = [call.shape_of(name) for name in matrices if name in given or name in needed]
+    return 2 * call.sizes.rows * sum(math.prod(shape[-2:]) for shape in shapes)
 
 
-def _elements(shapes: _Shapes, name: str) -> int:
-    """Of one matrix, or 0 if there is none. The zeros that pad a rank do not count."""
-    if name in shapes:
-        return math.prod(shapes[name][-2:])
-    if name in ("w_in", "w_up") and "grad_pre" in shapes:  # whose gradient does not need it
-        *_, firsts, width = shapes["grad_pre"]
-        return width * shapes["x"][-1] * (name == "w_in" or firsts == 2)
-    is_last = name == "w_out" and "grad_y" in shapes
-    return shapes["grad_y"][-1] * shapes["value"][-1] if is_last else 0
-
-
-def _going_forward(shapes: _Shapes, wanted: set[str], needed: set[str]) -> list[str]:
+def _going_forward(given: _Given, wanted: set[str], needed: set[str]) -> list[str]:
     """The matrices of whatever the pass needs of the forward, and is not given."""
-    is_first_half = "grad_pre" in shapes
-    has_first = is_first_half or not shapes.keys().isdisjoint(("pre_in", "value"))
-    runs_first = not has_first and "x" in shapes and bool(needed - {"b_out"} or not needed)
+    is_first_half = "grad_pre" in given
+    has_first = is_first_half or not given.keys().isdisjoint(("pre_in", "value"))
+    runs_first = not has_first and "x" in given and bool(needed - {"b_out"} or not needed)
     matrices = ["w_in", "w_up"] * runs_first
-    matrices += ["lora_b_in", "lora_b_up"] * (runs_first and not ("rank_in" in shapes and needed))
-    if "rank_in" not in shapes and (runs_first or needed & {"lora_b_in", "lora_b_up"}):
+    matrices += ["lora_b_in", "lora_b_up"] * (runs_first and not ("rank_in" in given and needed))
+    if "rank_in" not in given and (runs_first or needed & {"lora_b_in", "lora_b_up"}):
         matrices += "lora_a_in", "lora_a_up"
-    if "rank_out" not in shapes and (wanted & {"y", "rank_out"} or "lora_b_out" in needed):
+    if "rank_out" not in given and (wanted & {"y", "rank_out"} or "lora_b_out" in needed):
         matrices.append("lora_a_out")
     return matrices + ["w_out", "lora_b_out"] * ("y" in wanted)
 
 
-def _going_back(shapes: _Shapes, needed: set[str]) -> list[str]:
+def _going_back(given: _Given, needed: set[str]) -> list[str]:
     """A matrix counts once for its own gradient, and once if its input needs one."""
     matrices = [name for name in needed if name.startswith(("w_", "lora_"))]
-    is_deep = "grad_pre" not in shapes and bool(needed - AFTER_ACTIVATION)
+    is_deep = "grad_pre" not in given and bool(needed - AFTER_ACTIVATION)
     for place, passes_on in ("in", "x" in needed), ("up", "x" in needed), ("out", is_deep):
-        has_result = place != "out" or "grad_y" in shapes
+        has_result = place != "out" or "grad_y" in given
         if passes_on:
-            matrices += [name for name in (f"w_{place}", f"lora_a_{place}") if name in shapes]
+            matrices += [name for name in (f"w_{place}", f"lora_a_{place}") if name in given]
         matrices += [f"lora_b_{place}"] * (
             has_result and (passes_on or f"lora_a_{place}" in needed)
         )
@@ -71,4 +58,5 @@ def _going_back(shapes: _Shapes, needed: set[str]) -> list[str]:
 
 def connect(op: LibraryOp[Any]) -> None:
     if isinstance(op, MlpOp):
-        register_flop_formula(op.overloads[0].overloadpacket)(functools.partial(_flops, op))
+        register = register_flop_formula(op.overloads[0].overloadpacket, get_raw=True)
+        register(functools.partial(_flops, op))

@@ -100,8 +100,7 @@ def _operands(x: Any, tensors: list[Any], paired: bool) -> Mlp[Tensor]:
 
 def mlp_of(x: Any, projections: list[Projection[Any]], paired: bool) -> Mlp[Any]:
     """They are in the order of ``layers``, and are ``paired`` if gate and up are apart."""
-    gate, *others = projections
-    up = others.pop(0) if paired else None
+    gate, up, others = projections[0], projections[1] if paired else None, projections[1 + paired :]
     return with_both_biases(Mlp(x, gate, up, others[0] if others else None))
 
 

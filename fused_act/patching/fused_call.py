@@ -80,10 +80,12 @@ class Fusion:
                 if y is not None:
                     return y if level == BOTH or not has_last else layers[-1](y)
 
-            def op_takes(inputs: Tensors) -> bool:
-                # A last LoRA layer that does not cast its input shows if autocast has widened that.
-                last = terms[-1] if terms else None
-                shows = last is not None and last.dtype is None and inputs[0].dtype != torch.float32
+            # A last LoRA layer that does not cast its input shows if autocast has widened that.
+            last = terms[-1] if terms else None
+            keeps_dtype = last is not None and last.dtype is None
+
+            def op_takes(inputs: Tensors) -> bool:  # A checkpoint keeps it, so it holds no term.
+                shows = keeps_dtype and inputs[0].dtype != torch.float32
                 if (shows or not has_last) and _autocast_is_on(inputs[0], self.recast_on):
                     return False
                 return self._op_takes(inputs, tensors, likes) and not self.writes_for_a_hook(layers)

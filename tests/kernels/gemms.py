@@ -1,5 +1,6 @@
 """Gives the Hopper GEMM a GemmProblem directly, without an op."""
 
+import functools
 import subprocess
 
 import pytest
@@ -49,13 +50,16 @@ def disassemble_launches(monkeypatch, directory):
     tools = pytest.importorskip("triton", reason="needs Triton's disassembler").knobs.nvidia
     found = []
 
-    def launcher(kernel, addresses, integers, scalars, device):
+    @functools.cache
+    def disassemble(kernel, counts):
         own = directory / str(len(found))
         own.mkdir()
-        counts = dsl.Counts(addresses, len(integers), len(scalars) + 1)
         compilation.compile_kernel(kernel, counts, 90, f"--keep-cubin --dump-dir {own}")
         (cubin,) = own.glob("*.cubin")
         found.append(subprocess.check_output([tools.nvdisasm.path, "-c", cubin], text=True))
+
+    def launcher(kernel, addresses, integers, scalars, device):
+        disassemble(kernel, dsl.Counts(addresses, len(integers), len(scalars) + 1))
         return lambda *addresses: None
 
     monkeypatch.setattr(dsl, "launcher", launcher)

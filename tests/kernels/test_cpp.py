@@ -290,7 +290,7 @@ def test_it_needs_no_temporary_directory_and_deletes_no_loaded_library(python, t
 def test_it_uses_torchs_threads_and_no_others(python):
     program = """
         import os, torch, fused_act as fa
-        threads = lambda: len(os.listdir("/proc/self/task"))
+        threads = lambda: set(os.listdir("/proc/self/task"))
         torch.set_num_threads(1)
         x = torch.ones(512, 1024)
         fa.silu(x)
@@ -299,7 +299,7 @@ def test_it_uses_torchs_threads_and_no_others(python):
         for run in (int, lambda: fa.silu(x), x.exp):
             run()
             counts.append(threads())
-        print(counts[2] - counts[1], counts[3] - counts[2])
+        print(len(counts[2] - counts[1]), len(counts[3] - counts[2]))
     """
     assert python(program, fresh=True) == "2 0"
 

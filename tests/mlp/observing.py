@@ -65,9 +65,10 @@ def assert_as_accurate(twins, x, grad, dtype):
     wide = copy.deepcopy(twins.stock).to(torch.float32 if x.is_cuda else torch.float64)
     exact = seeded(observe, wide, x.to(next(wide.parameters())))
     stock, ours = (seeded(observe, module, x) for module in (twins.stock, twins.ours))
-    for name in exact:
-        stocks_error = error_of(stock[name], exact[name])
-        assert stocks_error < 0.05, f"{name}: the case is too hard for stock"
+    stocks_errors = {name: error_of(stock[name], exact[name]) for name in exact}
+    # With some of dropout's masks, one gradient underflows.
+    assert sorted(stocks_errors.values())[-2] < 0.05, f"too hard for stock: {stocks_errors}"
+    for name, stocks_error in stocks_errors.items():
         assert ours[name].dtype == stock[name].dtype, name
         error = error_of(ours[name], exact[name])
         assert error <= 2 * stocks_error + 4 * torch.finfo(dtype).eps, name

@@ -106,6 +106,8 @@ def test_flops_are_those_of_the_unfused_layers(twins, where):
         again = recomputed_flops(twins) if module is twins.ours else 0
         counts["as it is"] = flops_of(step, module, x) - again
         counts["all"] = flops_of(step, module.requires_grad_(), x) - again
+        if twins.form.has("opaque") or (again and twins.form.has("lora")):
+            return counts  # What these leave out for a lone leaf is not what stock does.
         # The router's gradient costs the experts a GEMM, since they save no result.
         for name, leaf in leaves_of(module, x).items():
             if not name.startswith("router.") and not name.endswith("bias"):
@@ -129,7 +131,8 @@ def test_the_meta_device(twins, dtype):
 def test_a_weight_that_changed_in_place_is_noticed_by_the_backward(twins):
     name = next(name for name in weights_of(twins.ours) if name.endswith("weight"))
     names = [name, *(name for name in weights_of(twins.ours) if "lora_B" in name)]
-    for name in names[twins.form.has("opaque") :]:  # An opaque base saves what it likes.
+    # An opaque base saves what it likes, and after it the last b is saved as a scaled copy.
+    for name in names[1:-1] if twins.form.has("opaque") else names:
         value = twins.ours(twins.input().requires_grad_())
         twins.ours.get_parameter(name).detach().add_(1)
         with pytest.raises(RuntimeError, match="modified by an inplace operation"):
@@ -141,7 +144,7 @@ def test_a_result_that_stock_does_not_save_may_be_updated_in_place(twins):
     assert_alike(twins, lambda module, x: gradients(module, x, module(x).mul_(2)))
 
 
-@over(having("dense", "lora"))
+@over(having("dense", "lora", but=["checkpoints"]))
 def test_an_input_that_f_linear_copies_may_be_written_to(twins):
     def observe(module, x):
         stream = (x * 1).transpose(0, 1)

@@ -13,7 +13,7 @@ from fused_act.backends.program import bucket_of
 from fused_act.ops.mlp import programs
 from fused_act.ops.mlp.passes import MlpOp
 from tests.mlp.forms import having, over, over_in_16_bits
-from tests.mlp.observing import assert_alike, assert_near, seeded, step
+from tests.mlp.observing import assert_alike, assert_near, gradients, seeded, step
 from tests.support.plans import own_plans, python_alone
 
 pytestmark = pytest.mark.dispatch
@@ -62,6 +62,16 @@ each_mode = pytest.mark.parametrize("observe", [infer, step], ids=["inference", 
 @over_in_16_bits()
 def test_a_new_token_count_writes_no_program(twins, observe, monkeypatch):
     check_one_bucket(twins.to(torch.bfloat16), observe, monkeypatch)
+
+
+@over_in_16_bits()
+def test_nor_does_it_under_autocast(twins, monkeypatch):
+    def observe(module, x):
+        with torch.autocast(x.device.type, torch.bfloat16):
+            value = module(x)
+        return gradients(module, x, value)
+
+    check_one_bucket(twins, observe, monkeypatch)
 
 
 @each_mode

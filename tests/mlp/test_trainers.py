@@ -464,6 +464,8 @@ def test_pipelinings_split_backward_gives_the_whole_ones_gradients(twins, last_f
         whole = module is twins.stock
         return gradients(module, x, module(x)) if whole else split_backward(module, x)[1]
 
+    if twins.form.has("opaque") and torch.__version__ < "2.16":
+        pytest.skip("there it adds up the gradients of a node's two outputs, and raises")
     for _ in range(8):  # The order of its groups of weights depends on the nodes' addresses.
         assert_alike(twins, observe)
 

@@ -182,9 +182,9 @@ def _last_half(call: MlpCall[Tensor], needed: Sequence[str]) -> Named:
     found |= zip(filter(needed.__contains__, parameters), results[len(places) :])
     rows = [values.groups.padded(t) if call.is_routed else t for t in results[: len(places)]]
     found["pre"] = torch.stack(rows, -2).reshape(call.shape_of("pre"))
-    if biases := [name for name in needed if name in ("b_in", "b_up")]:
-        wanted = [f"grad_{name}" for name in biases]
-        found |= _first_half(_with(call, {"grad_pre": found["pre"]}, wanted=wanted), biases)
+    for place, grad in zip(places, results):
+        if (bias := f"b_{place}") in needed:
+            found[bias] = values.groups.sums(grad) if call.is_routed else as_matrix(grad).sum(0)
     return found
 
 

@@ -121,7 +121,7 @@ def call_op(mlp: Mlp[Any], options: dict[str, Any], recompute: bool = False) -> 
     """Calls the op for these operands, which are plain tensors or fx's proxies."""
     options = {**options, "activation": options["activation"] or "linear"}
     tensors, learnable = dict(zip(OPERANDS, mlp.flat())), options.pop("learnable", ())
-    op = _op_for(mlp, bool(learnable))
+    op = _op_for(mlp, len(learnable) > 0)
     if mlp.has_lora:
         options["lora_scales"] = mlp.lora_scales
     if mlp.down is not None:
@@ -178,7 +178,7 @@ def run_over_bases(
         return value if last is None else last(value)
     b, scale, rank_out = last_lora.b, last_lora.scale, ranks[0]
     if rank_out.dtype != torch.float16:  # where a small scale would lose the bits of a small b
-        b, scale = b * scale, 1.0
+        b, scale = b.to(torch.promote_types(b.dtype, rank_out.dtype)) * scale, 1.0
     # First, so that a checkpoint's recomputation can stop before a frozen base.
     term = reference.linear(rank_out[..., : b.shape[1]], b.to(rank_out.dtype))
     base = last(value)

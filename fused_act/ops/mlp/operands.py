@@ -77,8 +77,10 @@ class Mlp(Generic[T]):
 
     @property
     def has_lora(self) -> bool:
-        up, down = self.up, self.down
-        return bool(self.gate.lora or (up and up.lora) or (down and down.lora))
+        for each in self.projections:  # noqa: SIM110  A generator would cost every call 1 µs.
+            if each.lora is not None:
+                return True
+        return False
 
     @property
     def lora_scales(self) -> list[float]:

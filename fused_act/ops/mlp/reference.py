@@ -103,6 +103,9 @@ class Groups:
         by_slot = by_slot.index_copy(0, self.order, scaled)
         return by_slot.view(*self.ids.shape, scaled.shape[1]).sum(-2).to(results.dtype)
 
+    def sums(self, rows: Tensor) -> Tensor:
+        return torch.stack([group.sum(0) for group in rows.split(self.counts)])
+
     def padded(self, rows: Tensor) -> Tensor:
         """With zeros for the slots that have no expert."""
         return F.pad(rows, (0, 0, 0, self.ids.numel() - len(rows)))

@@ -114,7 +114,7 @@ def test_an_override_that_is_older_than_the_patch(what, device):
 def test_a_default_device_does_not_stop_fusion(twins, device):
     with torch.device(device), Calls() as calls:
         twins[1](torch.ones(3, 16))
-    assert calls.ours[0] in ("linear_act", "_linear_act_for_backward")
+    assert calls.ours[0] in ("linear_act", "_linear_act_for_backward", "_mlp_forward_pass")
 
 
 def hook_on_a_child(module):

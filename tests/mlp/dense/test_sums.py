@@ -77,7 +77,7 @@ def test_a_gradient_that_is_changed_on_its_way_is_summed_again(device):
     value = Network(GELU).ours(tensors)
     (expected,) = torch.autograd.grad(value.sum(), bias, retain_graph=True)
     projection = next(node for node, _ in value.grad_fn.next_functions if node is not None)
-    for change in (lambda grads: (2 * grads[0],), lambda grads: (grads[0].mul_(2),)):
+    for change in (lambda g: (2 * g[0], *g[1:]), lambda g: (g[0].mul_(2), *g[1:])):
         with projection.register_prehook(change):
             (doubled,) = torch.autograd.grad(value.sum(), bias, retain_graph=True)
         torch.testing.assert_close(doubled, 2 * expected)

@@ -50,7 +50,8 @@ def test_wrapped_weights_follow_autocast_and_recompute(device):
     saved = []
     with torch.autograd.graph.saved_tensors_hooks(lambda t: saved.append(t) or t, lambda t: t):
         mixture.ours(wrapped(tensors))
-    assert sum(t.numel() for t in saved) == tensors["x"].numel()
+    given = {t.untyped_storage().data_ptr() for t in tensors.values()}
+    assert {t.untyped_storage().data_ptr() for t in saved if t.numel()} <= given
 
 
 @each_op
