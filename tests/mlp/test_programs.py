@@ -13,7 +13,7 @@ from fused_act.backends.program import bucket_of
 from fused_act.ops.mlp import programs
 from fused_act.ops.mlp.passes import MlpOp
 from tests.mlp.forms import having, over, over_in_16_bits
-from tests.mlp.observing import assert_alike, assert_near, gradients, seeded, step
+from tests.mlp.observing import TOLERANCES, assert_alike, assert_near, gradients, seeded, step
 from tests.support.plans import own_plans, python_alone
 
 pytestmark = pytest.mark.dispatch
@@ -45,7 +45,7 @@ def check_one_bucket(twins, observe, monkeypatch):
     with python_alone():
         assert_near([seeded(observe, twins.ours, x) for x in inputs[::-1]], results[::-1], 0)
     for x in inputs:
-        assert_alike(twins, observe, x=x)
+        assert_alike(twins, observe, TOLERANCES[torch.bfloat16], x)
 
 
 def test_a_bucket_starts_and_ends_with_counts_of_its_own():
