@@ -106,7 +106,7 @@ def test_flops_are_those_of_the_unfused_layers(twins, where):
         again = recomputed_flops(twins) if module is twins.ours else 0
         counts["as it is"] = flops_of(step, module, x) - again
         counts["all"] = flops_of(step, module.requires_grad_(), x) - again
-        if twins.form.has("opaque") or (again and twins.form.has("lora")):
+        if twins.form.has("opaque") or (twins.form.has("recompute") and twins.form.has("lora")):
             return counts  # What these leave out for a lone leaf is not what stock does.
         # The router's gradient costs the experts a GEMM, since they save no result.
         for name, leaf in leaves_of(module, x).items():

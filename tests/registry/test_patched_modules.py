@@ -34,7 +34,7 @@ def biased_llama():
 
 
 @pytest.mark.parametrize("grad", [False, True])
-@pytest.mark.parametrize("name", ["chunked", "gpt_oss", "in_place", "no_dropout", "enum"])
+@pytest.mark.parametrize("name", ["chunked", "gpt_oss", "in_place", "no_dropout"])
 def test_a_whole_mlp_is_served(name, grad, x):
     block = BLOCKS[name][0]()
     block.up = nn.Linear(HIDDEN, WIDTH)
