@@ -115,7 +115,7 @@ def test_a_trace_leaves_other_threads_compiled_functions_and_modules_alone(no_co
 
         assert interrupted(torch.ones(1)).item() == 3
     assert seen == [(2, nn.Module.__call__)]
-    assert len(graphs) == 2
+    assert len(graphs) == 1
 
 
 def test_first_calls_take_turns():
