@@ -165,8 +165,12 @@ def _with_weights(form: _Form) -> list[Pass | Placeholder | Node]:
     kept, read = _needs_of_last_half(form)
 
     steps: list[Pass | Placeholder | Node] = []
+    # Otherwise the last matmul is a pass of its own, which compilers and checkpoints can see.
+    is_one_pass = bool(form.routing) or ("lora_a_out" in lasts and not form.hooked)
     if form.routing:
         steps.append(Pass(EXPERTS_FOR_BACKWARD, form.given, ("y", *kept)))
+    elif is_one_pass:
+        steps.append(Pass(FORWARD, form.given, tuple(dict.fromkeys(("y", *kept, *ranks)))))
     elif "pre_in" in kept and not (form.having("lora") or learnable):
         steps.append(Pass(LINEAR_ACT_FOR_BACKWARD, ("x", *firsts), (*kept, "value")))
     else:
@@ -181,7 +185,7 @@ def _with_weights(form: _Form) -> list[Pass | Placeholder | Node]:
         shortcuts += ("rank_in",) * bool(form.recompute and form.having("lora", places=_FIRST))
     inputs = *["pre"] * has_first_half, *lasts, "scale", *learnable
     last_half = form.node(inputs, form.results, (*kept, *read, *last_ranks), *shortcuts)
-    if form.routing or not lasts:
+    if is_one_pass or not lasts:
         return [*steps, last_half]
 
     inputs = "value", *lasts, *["rank_out"] * ("lora_a_out" in lasts)

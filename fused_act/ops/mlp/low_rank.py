@@ -67,10 +67,10 @@ class Factors:
         return self._made[key]
 
     def fill(self) -> None:
-        """Makes all copies in one launch, before any other step. None alone is worth a launch."""
+        """Makes all copies in one launch, before any other step."""
         work, copies = self._work, tuple(self._copies)
         with work.program.at_the_start():
-            if len(copies) > 1 and work.launch(FactorCopiesProblem(work.activation(), copies)):
+            if copies and work.launch(FactorCopiesProblem(work.activation(), copies)):
                 return
             for source, target, first, scale in copies:
                 if source.shape != target.shape:
