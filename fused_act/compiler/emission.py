@@ -1,7 +1,6 @@
 """Writes the fused call of a region into Dynamo's graph."""
 
-from collections.abc import Iterator, Sequence
-from contextlib import AbstractContextManager
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -26,14 +25,14 @@ from fused_act.ops.mlp.operands import Adapter, ExpertChoice, Projection
 _PROVENANCE = ("stack_trace", "nn_module_stack", "source_fn_stack", "custom")
 
 
-class CallWriter:
+class CallWriter(GraphAppendingTracer):
     """It only adds nodes. ``replace`` then lets them take over."""
 
     def __init__(self, graph: Graph, region: Region) -> None:
-        self._graph, self._region = graph, region
-        self._tracer, self._dtype = GraphAppendingTracer(graph), region.projections[0].dtype
+        super().__init__(graph)
+        self._region, self._dtype = region, region.projections[0].dtype
         self._masks: dict[Node, Proxy] = {}
-        self._spans: list[tuple[Node, Node]] = []  # new nodes lie between each pair
+        self.new_nodes: list[Node] = []
 
     def write(self, match: Match) -> Node:
         """Returns the new result. If the op refuses its operands, the graph stays as it was."""
@@ -41,41 +40,33 @@ class CallWriter:
         try:
             for projection in self._region.projections:
                 self._draw_mask(projection)
-            with self._inserting_before(old):
-                result: Node = self._call(match).node
-                for node in self.new_nodes():
-                    self._annotate(node)
-                if not dn.same_shape(result, old):
-                    result = self._proxy(result).reshape(self._shape_of(old)).node
-                    self._annotate(result)
+            with self.graph.inserting_before(old):
+                value = self._call(match)
+                if not dn.same_shape(value.node, old):
+                    value = value.reshape(self._shape_of(old))
         except (LeftAlone, RuntimeError, TypeError, ValueError, ArithmeticError) as error:
-            for node in reversed(list(self.new_nodes())):
-                self._graph.erase_node(node)
+            for node in reversed(self.new_nodes):
+                self.graph.erase_node(node)
             raise LeftAlone(first_line(error)) from None
+        result: Node = value.node
         result.meta[EXAMPLE] = example(old)
         return result
 
-    def new_nodes(self) -> Iterator[Node]:
-        for node, end in sorted(self._spans):
-            while (node := node.next) is not end:
-                yield node
-
-    def _inserting_before(self, node: Node) -> AbstractContextManager[None]:
-        self._spans.append((node.prev, node))
-        return self._graph.inserting_before(node)
-
-    def _annotate(self, node: Node) -> None:
-        old = self._region.result
+    def create_node(self, *args: Any, **kwargs: Any) -> Node:
+        """Gives each an example value, as Dynamo does."""
+        node, old = self.graph.create_node(*args, **kwargs), self._region.result
+        self.new_nodes.append(node)
         node.meta.update({key: old.meta[key] for key in _PROVENANCE if key in old.meta})
-        args, kwargs = map_arg((node.args, node.kwargs), example)
+        values, options = map_arg((node.args, node.kwargs), example)
         with example(old).fake_mode, torch.no_grad(), pytorch.without_autocast():
             if isinstance(node.target, str):
-                node.meta[EXAMPLE] = getattr(args[0], node.target)(*args[1:], **kwargs)
+                node.meta[EXAMPLE] = getattr(values[0], node.target)(*values[1:], **options)
             else:
-                node.meta[EXAMPLE] = node.target(*args, **kwargs)
+                node.meta[EXAMPLE] = node.target(*values, **options)
+        return node
 
     def _proxy(self, node: Node) -> Any:
-        return Proxy(node, self._tracer)
+        return Proxy(node, self)
 
     def _operand(self, node: Node, casts: bool = True) -> Any:
         tensor, proxy = example(node), self._proxy(node)
@@ -107,7 +98,7 @@ class CallWriter:
         if not (dropout := projection.term and projection.term.dropout) or dropout in self._masks:
             return
         x, rate = self._region.x, constant(dn.dropout_rate(dropout))
-        with self._inserting_before(dropout):
+        with self.graph.inserting_before(dropout):
             width = self._size(projection.weight.node, 0 if projection.weight.transposed else 1)
             # -1 would be ambiguous without any rows.
             shape = [*(self._size(x, dim) for dim in range(example(x).ndim - 1)), width]
@@ -136,18 +127,16 @@ class CallWriter:
 
     def _call(self, match: Match) -> Any:
         region, parts = self._region, self._region.activation.inputs[:: -1 if match.swapped else 1]
-        options = {
-            k: self._parameter(x) if type(x) is Node else x for k, x in match.options.items()
-        }
+        nodes = {key: x for key, x in match.options.items() if isinstance(x, Node)}
+        options = match.options | {key: self._parameter(x) for key, x in nodes.items()}
         if parts[0].columns != WHOLE:
             layout, parts = LAYOUT_OF.get(tuple(part.columns for part in parts)), parts[:1]
             if layout is None or not match.op._signature.default_layout:
                 raise LeftAlone("its gate and up are packed in a layout that its op does not take")
             options["layout"] = layout
         projections = [*(part.projection for part in parts), *filter(None, [region.last])]
-        mlp = mlp_of(
-            self._operand(region.x), [*map(self._projection, projections)], len(parts) == 2
-        )
+        x, paired = self._operand(region.x), len(parts) == 2
+        mlp = mlp_of(x, [*map(self._projection, projections)], paired)
         if offsets := projections[0].offsets:
             mlp.x = mlp.x.flatten(0, -2)
             mlp.routing = ExpertChoice(self._operand(offsets, False), None, True)
@@ -158,7 +147,7 @@ class CallWriter:
 
     def _shape_of(self, node: Node) -> list[Any]:
         """The node is about to go, so its dynamic sizes come from the graph's inputs."""
-        sizes = [_size_input(self._graph, size) for size in example(node).shape]
+        sizes = [_size_input(self.graph, size) for size in example(node).shape]
         if sizes.count(None) > 1:
             raise LeftAlone("its result has a dynamic shape that its operands do not show")
         return [-1 if x is None else self._proxy(x) if isinstance(x, Node) else x for x in sizes]

@@ -90,7 +90,7 @@ class _GraphPass:
         writer = emission.CallWriter(self._graph, region)
         result = writer.write(match)
         self._taken |= region.steps
-        self._hazards.harmless.update(writer.new_nodes())
+        self._hazards.harmless.update(writer.new_nodes)
         return region, result, f"{match.label}, {_extent_of(region)}{why_not_both}"
 
     def _checked(self, region: Region) -> Region:

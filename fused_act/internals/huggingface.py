@@ -19,7 +19,6 @@ EXPERTS_MODULE = "transformers.integrations.moe"
 FP8_MODULE = "transformers.integrations.finegrained_fp8"
 MODELS_MODULE = "transformers.modeling_utils"
 GENERATION_MODULE = "transformers.generation.utils"
-_INTERFACES = {EXPERTS_MODULE: "ALL_EXPERTS_FUNCTIONS", FP8_MODULE: "ALL_FP8_EXPERTS_FUNCTIONS"}
 _PARALLELISM = "transformers.distributed.", "transformers.integrations.tensor_parallel"
 _CONV1D_FILE = os.path.join("transformers", "pytorch_utils.py")
 # A later release whose Conv1D reads any other attribute may compute something else.
@@ -57,7 +56,7 @@ def _home_of(function: object) -> str:
 def _dispatcher_of(kind: type) -> Any:
     """The forward that ``use_experts_implementation`` gave the class or a base, or None."""
     forwards = (vars(base).get("forward") for base in kind.__mro__)
-    return next((forward for forward in forwards if _home_of(forward) == EXPERTS_MODULE), None)
+    return next((forward for forward in forwards if is_dispatcher(forward)), None)
 
 
 def is_experts(kind: type) -> bool:
@@ -121,13 +120,13 @@ def has_flags(experts: torch.nn.Module, *flags: object) -> bool:
     return flags_of(experts) == [*flags]
 
 
-def interface_in(module: ModuleType) -> Any:
-    """It maps the name of each implementation, other than "eager", to its function."""
-    return getattr(module, _INTERFACES[module.__name__])
-
-
 def experts_interface() -> Any:
+    """It maps the name of each implementation, other than "eager", to its function."""
     return sys.modules[EXPERTS_MODULE].ALL_EXPERTS_FUNCTIONS
+
+
+def fp8_interface() -> Any:
+    return sys.modules[FP8_MODULE].ALL_FP8_EXPERTS_FUNCTIONS
 
 
 def generic_implementations() -> dict[str, Any]:

@@ -1,9 +1,9 @@
 """nn.Module's private tables: its children, its tensors and its hooks."""
 
-import inspect
 import operator
 import os
 from collections.abc import Callable, Sequence
+from types import MethodType
 from typing import Any, NamedTuple
 
 import torch
@@ -242,8 +242,8 @@ def replica(
     def copied(name: str, value: object) -> object:
         if isinstance(value, torch.Tensor):
             return made_up(value, (*path, name))
-        if inspect.ismethod(value) and value.__self__ is module:
-            return value.__func__.__get__(copy)
+        if isinstance(value, MethodType) and value.__self__ is module:
+            return MethodType(value.__func__, copy)
         return value
 
     state: dict[str, Any] = {name: copied(name, value) for name, value in vars(module).items()}

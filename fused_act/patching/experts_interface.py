@@ -100,13 +100,13 @@ def _while_decoding(wrapped: Any, model: Any, args: Any, kwargs: Any) -> Iterato
 
 
 def _register(module: ModuleType) -> None:
-    huggingface.interface_in(module).register(_NAME, _experts_forward)
+    huggingface.experts_interface().register(_NAME, _experts_forward)
 
 
 def _register_for_fp8(module: ModuleType) -> None:
     """Quantised experts have an interface of their own, which must know the name too."""
     if huggingface.takes_new_implementations():
-        interface = huggingface.interface_in(module)
+        interface = huggingface.fp8_interface()
         interface.register(_NAME, functools.partial(_default_forward, interface))
 
 

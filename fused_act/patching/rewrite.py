@@ -123,7 +123,7 @@ def _packing(packed: Node, halves: list[Node], width: int) -> tuple[str | None, 
         found = set()
         with contextlib.suppress(Exception):  # it needs other sizes, values or tensors
             split = aten.function_of(extract([packed], tuple(halves)))
-            for shape in ((*rows, n) for rows in ((), (3, 5), (_HUGE, _HUGE)) for n in widths):
+            for shape in ((*rows, n) for rows in ((), (3, 5), (_HUGE**2,)) for n in widths):
                 whole = torch.empty(shape, dtype=torch.uint8, device="meta")
                 found.add(LAYOUT_OF.get(tuple(columns_of(view, whole) for view in split(whole))))
                 if None in found or len(found) > 1:

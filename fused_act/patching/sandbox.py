@@ -25,6 +25,8 @@ from fused_act.patching.rules import refuse, refuse_call
 
 _CALLABLES = (type, types.FunctionType, types.BuiltinFunctionType, functools.partial)
 _FEATURES = ("in_features", "out_features", "nx", "nf")
+_Args = tuple[object, ...]
+_Kwargs = dict[str, object]
 # Whether a child's forward is traced too. Any other child is a leaf.
 Inlines = Callable[[nn.Module], bool]
 
@@ -63,7 +65,7 @@ class Sandbox:
         replacement = _BUILTINS.get(id(value))
         return functools.partial(replacement, self) if replacement else self.proxy(value)
 
-    def read(self, owner: "_ObjectProxy", name: str) -> Any:
+    def read(self, owner: "_ObjectProxy", name: str) -> object:
         """Guards and lends an attribute. Returns ``ABSENT`` if there is none."""
         _, target, path = unwrap(owner)
         if name.startswith("__") or name in nn_modules.TENSOR_TABLES:
@@ -94,7 +96,7 @@ class Sandbox:
         value = self.guards.bind(target, name)
         return value if value is ABSENT else self.lend(value)
 
-    def _read_own(self, owner: "_ObjectProxy", target: Any, path: Path, name: str) -> Any:
+    def _read_own(self, owner: "_ObjectProxy", target: object, path: Path, name: str) -> object:
         value = getattr(target, name, ABSENT)
         require = functools.partial(self.guards.require, path)
         if isinstance(value, Tensor) and isinstance(target, nn.Module):
@@ -139,14 +141,14 @@ class Sandbox:
             self.guards.bind(type(target), name)
         return value
 
-    def method(self, owner: "_ObjectProxy", name: str) -> Any:
+    def method(self, owner: "_ObjectProxy", name: str) -> Callable[..., object] | None:
         """The bound method, or None if the owner's class has no such method."""
         function = self._inherited(owner, name)
         if function is not ABSENT and not isinstance(function, types.FunctionType):
             refuse(f"looks into a {type(unwrap(owner)[1]).__name__}: use a dict, or a ModuleList")
         return None if function is ABSENT else functools.partial(self.lend(function), owner)
 
-    def call(self, callee: "_ObjectProxy", args: Any, kwargs: Any) -> Any:
+    def call(self, callee: "_ObjectProxy", args: _Args, kwargs: _Kwargs) -> object:
         _, target, path = unwrap(callee)
         if isinstance(target, nn.Module) and path:
             return self._call_child(callee, target, path, args, kwargs)
@@ -163,8 +165,8 @@ class Sandbox:
         refuse_call(target)
 
     def _call_child(
-        self, callee: "_ObjectProxy", child: nn.Module, path: Path, args: Any, kwargs: Any
-    ) -> Any:
+        self, callee: "_ObjectProxy", child: nn.Module, path: Path, args: _Args, kwargs: _Kwargs
+    ) -> object:
         if self._inlines(child):
             self.guards.require(path[:-1], nn_modules.has_plain_child, path[-1], type(child))
             return self.lend(self.guards.bind(type(child), "forward"))(callee, *args, **kwargs)
@@ -183,7 +185,7 @@ class Sandbox:
         is_off = not self._training and (self.module.training or not child.training)
         return is_off and nn_modules.is_plain_dropout(child)
 
-    def _call_function(self, function: types.FunctionType, args: Any, kwargs: Any) -> Any:
+    def _call_function(self, function: types.FunctionType, args: _Args, kwargs: _Kwargs) -> object:
         self.may_test_for_none |= rules.vet(function)
         bind = self.guards.bind
         bind(function, cpython.CODE)  # Reloading tools replace it.
@@ -203,15 +205,15 @@ class _Globals(dict[str, Any]):
         self._sandbox, self._real = sandbox, type("Namespace", (), {})()
         self._real.__dict__ = real
 
-    def __missing__(self, name: str) -> Any:
+    def __missing__(self, name: str) -> object:
         value = self._sandbox.guards.bind(self._real, name)
         if value is ABSENT and not hasattr(builtins, name):
             raise NameError(f"name {name!r} is not defined")
         return self._sandbox.lend(getattr(builtins, name) if value is ABSENT else value)
 
 
-def _special(name: str) -> Callable[..., Any]:
-    def forwarded(self: "_ObjectProxy", *args: Any) -> Any:
+def _special(name: str) -> Callable[..., object]:
+    def forwarded(self: "_ObjectProxy", *args: object) -> object:
         if method := unwrap(self)[0].method(self, name):
             return method(*args)
         raise TypeError(f"{type(unwrap(self)[1]).__name__} has no {name}")
@@ -220,14 +222,14 @@ def _special(name: str) -> Callable[..., Any]:
 
 
 class _ObjectProxy(Opaque[tuple[Sandbox, Any, Path | None]]):
-    def __getattribute__(self, name: str) -> Any:
+    def __getattribute__(self, name: str) -> object:
         # isinstance asks for the class. The forward cannot catch the error, and so is refused.
         value = ABSENT if name == "__class__" else unwrap(self)[0].read(self, name)
         if value is ABSENT:
             raise AttributeError(f"it reads {name}")
         return value
 
-    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+    def __call__(self, /, *args: object, **kwargs: object) -> object:
         return unwrap(self)[0].call(self, args, kwargs)
 
     def __bool__(self) -> bool:
@@ -235,10 +237,10 @@ class _ObjectProxy(Opaque[tuple[Sandbox, Any, Path | None]]):
         method = sandbox.method(self, "__bool__") or sandbox.method(self, "__len__")
         return bool(method()) if method else True
 
-    def _changes(self, *_: Any) -> NoReturn:
+    def _changes(self, *_: object) -> NoReturn:
         refuse("changes its state")
 
-    def _identifies(self, *_: Any) -> NoReturn:
+    def _identifies(self, *_: object) -> NoReturn:
         refuse(f"compares, hashes or prints a {type(unwrap(self)[1]).__name__}")
 
     __setattr__ = __delattr__ = __setitem__ = __delitem__ = _changes
@@ -260,24 +262,22 @@ def _isinstance(sandbox: Sandbox, value: object, classes: Any) -> bool:
 def _len(sandbox: Sandbox, value: Any) -> object:
     if not isinstance(value, TensorProxy):
         return len(value)
-    return (
-        sandbox.recorder.record(len, value)
-        if describes_inputs(unwrap(value)[1])
-        else refuse_branch()
-    )
+    if not describes_inputs(unwrap(value)[1]):
+        refuse_branch()
+    return sandbox.recorder.record(len, value)
 
 
-def _attribute(sandbox: Sandbox, owner: Any, name: str) -> Any:
+def _attribute(sandbox: Sandbox, owner: object, name: str) -> object:
     if type(owner) is not _ObjectProxy:
         refuse("looks up an attribute of a tensor or a value by its name")
     return sandbox.read(owner, name)
 
 
-def _hasattr(sandbox: Sandbox, owner: Any, name: str) -> bool:
+def _hasattr(sandbox: Sandbox, owner: object, name: str) -> bool:
     return _attribute(sandbox, owner, name) is not ABSENT
 
 
-def _getattr(sandbox: Sandbox, owner: Any, name: str, default: Any = ABSENT) -> Any:
+def _getattr(sandbox: Sandbox, owner: object, name: str, default: object = ABSENT) -> object:
     value = _attribute(sandbox, owner, name)
     if value is ABSENT and default is ABSENT:
         raise AttributeError(f"it reads {name}")
@@ -290,7 +290,7 @@ class _Super(Opaque[tuple[Sandbox, _ObjectProxy, tuple[type, ...]]]):
         classes = type(unwrap(owner)[1]).__mro__
         Opaque.__init__(self, (sandbox, owner, classes[classes.index(unwrap(kind)[1]) + 1 :]))
 
-    def __getattribute__(self, name: str) -> Any:
+    def __getattribute__(self, name: str) -> object:
         sandbox, owner, bases = unwrap(self)
         for base in bases:
             function = sandbox.guards.bind(base, name)
@@ -301,7 +301,7 @@ class _Super(Opaque[tuple[Sandbox, _ObjectProxy, tuple[type, ...]]]):
         refuse(f"reads super().{name}")
 
 
-_BUILTINS: dict[int, Callable[..., Any]] = {
+_BUILTINS: dict[int, Callable[..., object]] = {
     id(isinstance): _isinstance,
     id(hasattr): _hasattr,
     id(getattr): _getattr,

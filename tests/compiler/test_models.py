@@ -129,7 +129,7 @@ def test_lora_is_fused_with_its_low_rank_terms(family, dropout, device):
         target_modules="all-linear", lora_dropout=dropout, lora_alpha=6, init_lora_weights=False
     )
     ops = compare(Example(peft.get_peft_model(model, config).train(), inputs, mlps))
-    assert ["lora" in op for op in ops] == [True] * mlps.both
+    assert ops == ["_any_mlp" if dropout else "lora_mlp"] * mlps.both
 
 
 def test_transformers_stacked_experts(device):

@@ -185,7 +185,7 @@ def is_served(module, x):
         finally:
             sys.setprofile(None)
     ours = {file.name for file in files if file.is_relative_to(fa.__path__[0])}
-    return "swap.py" in ours and not ours & {"forward.py", "fused_call.py", "entry.py"}
+    return "swap.py" in ours and not ours & {"forward.py", "entry.py"}
 
 
 def assert_runs(module, x, calls):

@@ -173,7 +173,7 @@ BODIES = {
     "optional_bias": (optional_bias, {"other": WithBias(8, 8)}),
     "state_after_a_call": (state_after_a_call, {"other": Counting()}),
     "message_as_a_value": lambda m, x: mlp(m, x) * (2 if "200" in str(x.shape) else 1),
-    "very_many_rows": gated(lambda both: both[:100_000].chunk(2, -1)),
+    "very_many_rows": gated(lambda both: both[:10_000_000].chunk(2, -1)),
     "own_call": (mlp, {"act": CalledTwice()}),
     "own_backward": around(Reversed.apply),
     "narrow_bump": around(lambda h: F.silu(h) + bump(h)),
