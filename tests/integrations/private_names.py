@@ -146,6 +146,7 @@ def _without(path, is_first):
 
 def _in_a_fork(function, *arguments):
     if not (child := os.fork()):
+        torch.set_num_threads(1)  # or new threads race to replace torch's pool, and abort
         try:
             function(*arguments)
         except BaseException:
