@@ -136,7 +136,7 @@ class Fusion:
         if self.layout and (width % 2 or (self.width is not None and width != self.width)):
             return False
         shapes = (), (1,), (width // 2 if self.layout else width,)
-        return not tensors or all(
+        return len(tensors) == 0 or all(
             t.dtype in FLOAT_DTYPES and t.device == x.device and tuple(t.shape) in shapes
             for t in tensors
         )

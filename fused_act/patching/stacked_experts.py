@@ -112,7 +112,7 @@ class PatchedExperts(Patched):
 def _bind(fused: FusedForward, module: nn.Module, x: Tensor, width: int) -> Bound | None:
     """None if the op would differ from the module's activation on rows of that width."""
     fusion = fused.fusions[0]
-    if fusion.fixed or not fused.tensors_of:
+    if fusion.fixed or fused.tensors_of is None:
         return fusion.fixed if fusion.fits(x, width, ()) else None
     tensors = fused.tensors_of(module)
     fits = _are_plain(*tensors) and fusion.fits(x, width, tensors)
