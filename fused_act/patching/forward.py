@@ -118,7 +118,8 @@ class PatchedForward(Patched):
         """Whether this eager call is so small that the host's time decides, and ours is longer."""
         if type(x) not in ORDINARY or not host_time.is_launched(x) or not x.ndim:
             return False
-        call = torch.is_grad_enabled(), self.recompute, selective_checkpoint() is not None
+        grad = torch.is_grad_enabled()
+        call = grad, self.recompute, grad and selective_checkpoint() is not None
         work, limit = x.numel() * x.shape[-1], host_time.eager_limit
         # Looking for LoRA takes longest, so it comes last.
         return (

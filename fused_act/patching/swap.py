@@ -34,15 +34,15 @@ def _mlp_forward(base: type[nn.Module]) -> Callable[..., Any]:
             and len(args) + len(kwargs) == len(patched.arguments)
         ):
             inputs = (*args, *map(kwargs.get, patched.arguments[len(args) :])) if kwargs else args
-            declined = declines(inputs[0], patched.recompute)
+            x, recompute = inputs[0], patched.recompute
             if not is_dynamo_compiling():
                 whole = patched.whole_mlps[1 if self.training else 0]
-                if whole and not declined and (y := whole(self, inputs[0])) is not None:
+                if whole and not declines(x, recompute) and (y := whole(self, x)) is not None:
                     return y
-                if patched.loses(self, inputs[0]):
+                if patched.loses(self, x):
                     return inherited(self, *args, **kwargs)
             # A checkpoint's recomputation may run under another back end.
-            fused = as_in_forward(None if declined else patched.for_call(self), self)
+            fused = as_in_forward(None if declines(x, recompute) else patched.for_call(self), self)
             if fused is not None and fused.takes(inputs):
                 return fused.run(self, *inputs)
         return inherited(self, *args, **kwargs)

@@ -280,7 +280,7 @@ def test_a_kernels_key_holds_a_users_formula():
     [
         ((16, 4096, 14336), 90, ["decode", None]),
         ((64, 7168, 256), 90, [None, None]),
-        ((128, 1024, 512), 90, [None, "gemm"]),  # which saves the host a launch
+        ((128, 1024, 512), 90, ["decode", "gemm"]),  # which saves the host a launch
         ((200, 4096, 14336), 90, [None, None]),
         ((8192, 4096, 14336), 90, ["gemm", "gemm"]),
         ((32768, 1024, 3072), 90, ["gemm", "gemm"]),

@@ -37,7 +37,7 @@ def kernels_of(function):
 @pytest.mark.parametrize("tile", decode.TILES, ids=str)
 def test_every_decode_tile(case, form, tile, on_triton, force, device):
     force(decode, tile)
-    for tokens, dtype in ((1, torch.bfloat16), (33, torch.float16)):
+    for tokens, dtype in ((1, torch.bfloat16), (33, torch.float16), (130, torch.bfloat16)):
         check_every_element(case, form, (tokens, 200, 75), device, dtype, bias=tokens > 1)
 
 
@@ -95,6 +95,7 @@ def test_outputs_of_more_than_two_billion_elements(cute_runs, device):
     ("tokens", "dtype", "n", "expected"),
     [
         (4, torch.bfloat16, 8192, "fused_act_swiglu_forward_decode"),
+        (128, torch.bfloat16, 2048, "fused_act_swiglu_forward_decode"),
         (4096, torch.bfloat16, 8192, "fused_act_swiglu_forward_gemm"),
         (4096, torch.float16, 8192, "fused_act_swiglu_forward_gemm"),
         (4096, torch.float32, 8192, None),

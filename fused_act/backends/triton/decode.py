@@ -1,7 +1,8 @@
 """A few tokens through a GEMM and its activation, in one launch.
 
 The time is that of reading the weights once. A program streams a tile of their rows, in which
-gate's and up's alternate, through all of K. Fixed rules choose the tile.
+gate's and up's alternate, through all of K. Fixed rules choose the tile. Small weights also take
+a few tiles of tokens, for which cuBLAS and a second launch would cost the host three times as much.
 """
 
 from math import inf
@@ -21,7 +22,7 @@ from fused_act.backends.triton.overlap import overlapped_build, wait_for_previou
 # mypy: disable-error-code="no-untyped-def, assignment"
 # ruff: noqa: RUF005
 
-_MAX_TOKENS = 64
+_TILE_M, _MAX_TOKENS = 64, 256
 _THREADS = 128
 _LEAST_MEMORY = DecodeTile(64, 64, 3)
 # Up to 32 tokens two of these are resident, and are up to 2% faster where they fill whole waves.
@@ -53,8 +54,8 @@ def decode(
     """
     COLUMNS: tl.constexpr = TILE_N // PARTS
     first_column = tl.program_id(0).to(tl.int64) * COLUMNS
-    token, row = tl.arange(0, TILE_M)[:, None], tl.arange(0, TILE_N)
-    step = tl.arange(0, TILE_K)[None, :]
+    token = tl.program_id(1) * TILE_M + tl.arange(0, TILE_M)[:, None]
+    row, step = tl.arange(0, TILE_N), tl.arange(0, TILE_K)[None, :]
     # Past the last column it reads that one again, which needs no mask.
     source = tl.minimum(first_column + row // PARTS, n - 1)
     weights = inputs[1] + source * input_strides[1]
@@ -100,11 +101,18 @@ def fits(problem: GemmProblem) -> bool:
         not problem.is_backward
         and len(problem.segments) == 1
         and problem.pointwise.dtype.itemsize == 2
-        and problem.m_bucket <= _MAX_TOKENS
+        and (problem.m_bucket <= _TILE_M or _is_one_wave(problem))
         and not problem.k % VECTOR
         and 0 < problem.k < 2**30
         and problem.segments[0].b_is_dense_along(1, problem.pointwise.shape[1])
     )
+
+
+def _is_one_wave(problem: GemmProblem) -> bool:
+    """Whether each tile of tokens and columns has an SM to itself."""
+    programs = ceil_div(problem.m_bucket, _TILE_M) * _programs(problem, 64)
+    processors = devices.processors_of(problem.pointwise.device)
+    return problem.m_bucket <= _MAX_TOKENS and programs <= processors
 
 
 def microseconds(problem: GemmProblem) -> float:
@@ -157,9 +165,9 @@ def prepare(problem: GemmProblem) -> Recipe:
         Constant(launch.function_of(pointwise)),
         Constant(problem.accumulators),
         Constant(len(problem.biases)),
-        Constant(max(16, next_power_of_two(m))),
+        Constant(min(max(16, next_power_of_two(problem.m_bucket)), _TILE_M)),
         *map(Constant, (tile.n, tile.k, build.overlapped)),
     )
-    grid = Grid(_programs(problem, tile.n))
+    grid = Grid(_programs(problem, tile.n), m, tile_height=_TILE_M)
     places = ([each.place for each in side] for side in ((segment.a, *sources), problem.outputs))
     return Recipe([driver.step(arguments, build, grid, pointwise.device, *places)])
