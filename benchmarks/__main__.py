@@ -23,7 +23,7 @@ def parse(arguments: list[str]) -> argparse.Namespace:
     add("--output", type=Path, default=DOCS, metavar="DIR", help="update a copy of the page in DIR")
     add("--jobs", type=int, default=0, help="compiling processes, 4 to 6 GiB of GPU memory each")
     add("--turns", type=int, default=15, help="mlp, experts, lora: timings (default: 15)")
-    filtered = "mlp, models, experts, lora, elementwise, compiled, cpu"
+    filtered = "mlp, models, host, experts, lora, elementwise, compiled, cpu"
     add("--only", action="append", default=[], help=f"{filtered}: rows with this text")
     options = parser.parse_args(arguments)
     options.parts = options.parts or list(PARTS)

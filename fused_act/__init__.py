@@ -23,7 +23,7 @@ from fused_act.patching import Report as Report
 from fused_act.patching import patch as patch
 from fused_act.patching import unpatch as unpatch
 
-__version__ = "0.9.0"
+__version__ = "0.10.0"
 
 # A pickle names the module of a function or class. Those of 0.5.0 name these four.
 for _name in ("linear", "quantize", "backends.choice", "patching.report"):

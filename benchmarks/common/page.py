@@ -33,6 +33,12 @@ PARTS = {
     "models": Part(
         "models.section", "A whole model", "training and inference, patched over stock", _MODELS
     ),
+    "host": Part(
+        "models.host",
+        "Bound by the host",
+        "small MLPs, LoRA, experts and BERT, patched over stock",
+        ("transformers", "peft"),
+    ),
     "experts": Part(
         "experts.section",
         "Mixture of experts",

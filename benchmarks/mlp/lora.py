@@ -8,12 +8,11 @@ from typing import Any, NamedTuple
 import torch
 
 from benchmarks.common.page import table
-from benchmarks.common.timing import Step, each, gpu_times, host_times, precompile, select
-from benchmarks.mlp.lora_rows import OVER_OPAQUE_BASES, PATCHED, PEFT, ROWS, Row, Workload
+from benchmarks.common.timing import Step, each, gpu_times, precompile, select
+from benchmarks.mlp.lora_rows import ROWS, Row, Workload
 from benchmarks.mlp.training import MLP_SHAPES, Shape
 
 _IMPORTS = ("peft", "transformers.models.llama.modeling_llama", "cutlass.cute", "tvm_ffi")
-_SMALL = 256, 576, 1536  # SmolLM2's MLP
 
 
 class Cell(NamedTuple):
@@ -48,21 +47,6 @@ def measure(rows: Sequence[Row], shape: Shape, turns: int, device: str = "cuda")
     )
 
 
-def _train(workload: Workload, row: Row, model: torch.nn.Module) -> None:
-    workload.forward(row, model).backward(workload.grad)
-
-
-def measure_host(turns: int, device: str = "cuda") -> dict[str, dict[str, float]]:
-    """Microseconds at sizes where the GPU waits for Python."""
-    batch, token = Workload(_SMALL, device), Workload((1, *_SMALL[1:]), device)
-    rows = PEFT, PATCHED, OVER_OPAQUE_BASES
-    steps = {row.name: functools.partial(_train, batch, row, batch.model(row)) for row in rows}
-    times = {f"training on {_SMALL[0]} tokens": host_times(steps, turns)}
-    calls = {row.name: functools.partial(token.forward, row, token.model(row)) for row in rows}
-    with torch.no_grad():
-        return times | {"one token's forward": host_times(calls, turns)}
-
-
 def tabulate(results: Mapping[Shape, Result]) -> str:
     rows: dict[str, dict[str, str]] = {}
     for shape, (bare, ratios, saved) in results.items():
@@ -81,13 +65,9 @@ def section(options: Namespace) -> list[str]:
         lambda shape: measure([c.row for c in cells if c.shape == shape], shape, options.turns),
         dict.fromkeys(cell.shape for cell in cells),
     )
-    blocks = [
+    return [
         "Each figure is an MLP's forward and backward over its four frozen GEMMs, from the medians "
         f"of {options.turns} turns. The last column is what the first shape saves for backward "
         "besides x and the parameters, in bf16 tensors of tokens × intermediate.",
         tabulate(results),
     ]
-    if not options.only:
-        times = measure_host(options.turns)
-        blocks.append(table("bound by the host: 576 → 1536, µs", times, "{:.0f}".format))
-    return blocks

@@ -26,15 +26,13 @@ class Row(NamedTuple):
         return f"{self.name}, rank {self.rank}"
 
 
-PEFT, PATCHED = Row("eager PEFT", patched=False), Row("fa.patch")
-OVER_OPAQUE_BASES = Row("fa.patch over opaque bases", opaque_bases=True)
 ROWS = (
-    PEFT,
+    Row("eager PEFT", patched=False),
     Row("PEFT under torch.compile", patched=False, compiled=True),
-    PATCHED,
+    Row("fa.patch"),
     Row("fa.patch with recompute", recompute=True),
     Row("fa.patch on Triton", backend="triton"),
-    OVER_OPAQUE_BASES,
+    Row("fa.patch over opaque bases", opaque_bases=True),
     Row("eager PEFT", patched=False, rank=64),
     Row("fa.patch", rank=64),
     Row("fa.patch on Triton", backend="triton", rank=64),

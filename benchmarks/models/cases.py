@@ -1,4 +1,4 @@
-"""The rows of the part `models`."""
+"""The rows of the parts `models` and `host`."""
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
@@ -41,7 +41,6 @@ WORKLOADS = (
     Case("one MLP called 16 times, float32 under autocast", steps.repeated_mlp_training, 11),
     Case("16 MLPs with new token counts", steps.expert_loop_training, 13, new_token_counts=True),
     Case("BERT-base, training", steps.bert_training, 21),
-    Case("BERT-base, inference", steps.bert_inference, 101),
     Case("ViT-B, float32 under autocast", steps.vit_training, 11),
     Case("Whisper-small", steps.whisper_training, 9),
     Case("DiT-XL", steps.dit_training, 11),
@@ -97,6 +96,8 @@ def _host_bound(
 
 
 HOST_BOUND = (
+    Case("BERT-base, inference on 128 tokens", steps.bert_inference, 301),
+    Case("SwiGLU MLP with LoRA, 576 → 1536, one token's forward", steps.lora_one_token, 31, 20),
     *_host_bound(_PLAIN, 64, range(17, 257), 256, 512),
     *_host_bound(_PLAIN, 512, range(384, 641), 2048, 768),
     *_host_bound(_PLAIN, 1024, range(896, 1153), 768, 3072),  # large enough for the fused GEMM

@@ -5,24 +5,22 @@ import functools
 import subprocess
 import sys
 from argparse import Namespace
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from concurrent.futures import wait
 from typing import Any
 
 from benchmarks.common.timing import log, precompile, select
 from benchmarks.common.worker import Worker
 from benchmarks.models import timing as model_timing
-from benchmarks.models.cases import CASES, HOST_BOUND, Case
+from benchmarks.models.cases import DEEP_LLAMA, WORKLOADS, Case
 from benchmarks.models.tables import Results, cells, tables
 
 _FIRST_PATCH = "a process's first fa.patch"
 _MODELS = ("llama", "qwen3_moe", "bert", "vit", "whisper", "gpt2")
 # What the rows would import one by one while the GPU waits.
-_MLP_IMPORTS = ("transformers.models.llama.modeling_llama", "cutlass.cute", "tvm_ffi")
-_MODEL_IMPORTS = (
-    *_MLP_IMPORTS,
+_IMPORTS = (
     *(f"transformers.models.{name}.modeling_{name}" for name in _MODELS),
-    *("peft", "liger_kernel.transformers.swiglu", "torch._inductor.compile_fx"),
+    *("peft", "liger_kernel.transformers.swiglu", "torch._inductor.compile_fx", "tvm_ffi"),
 )
 
 
@@ -87,20 +85,27 @@ def _first_patch(worker: Worker) -> str:
     return text
 
 
-def section(options: Namespace) -> list[str]:
-    chosen = select([*CASES, _FIRST_PATCH], options.only)
-    cases = [case for case in CASES if case in chosen]
+@contextlib.contextmanager
+def _workers_for(
+    cases: Sequence[Case], imports: Sequence[str], jobs: int
+) -> Iterator[list[Worker]]:
     with contextlib.ExitStack() as stack:
+        started = (contextlib.closing(Worker(native, imports)) for native in (True, False))
+        workers = [stack.enter_context(worker) for worker in started]
+        _build_and_compile(cases, jobs)
+        _check_registry(workers)
+        yield workers
 
-        def start(imports: Sequence[str]) -> list[Worker]:
-            workers = [Worker(native, imports) for native in (True, False)]
-            return [stack.enter_context(contextlib.closing(worker)) for worker in workers]
 
-        for_models = start(_MODEL_IMPORTS)
-        # These have processes of their own, in which no model has used their token counts.
-        for_mlps = start(_MLP_IMPORTS) if set(cases) & set(HOST_BOUND) else []
-        _build_and_compile(cases, options.jobs)
-        _check_registry(for_models + for_mlps)
-        notes = [_first_patch(for_models[0])] if _FIRST_PATCH in chosen else []
-        results = {c: _measure(c, for_mlps if c in HOST_BOUND else for_models) for c in cases}
+def measure(cases: Sequence[Case], imports: Sequence[str], jobs: int) -> dict[Case, Results]:
+    with _workers_for(cases, imports, jobs) as workers:
+        return {case: _measure(case, workers) for case in cases}
+
+
+def section(options: Namespace) -> list[str]:
+    chosen = select([*WORKLOADS, *DEEP_LLAMA, _FIRST_PATCH], options.only)
+    cases = [case for case in chosen if isinstance(case, Case)]
+    with _workers_for(cases, _IMPORTS, options.jobs) as workers:
+        notes = [_first_patch(workers[0])] if _FIRST_PATCH in chosen else []
+        results = {case: _measure(case, workers) for case in cases}
     return [*tables(results), *notes]

@@ -336,6 +336,13 @@ def add_lora(mlp: Any, rank: int = 16, dropout: float = 0.0, opaque_bases: bool 
     peft.get_peft_model(mlp, config)
 
 
+def lora_one_token(scale: Scale) -> Setup:
+    hidden, intermediate = scale.pick((576, 1536), (32, 16))
+    mlp, x = gated_mlp(hidden, intermediate).bfloat16(), torch.randn(1, hidden, dtype=bfloat16)
+    add_lora(mlp)
+    return _inference(mlp, lambda m: [m(x)], autocast=True)
+
+
 def repeated_mlp_training(scale: Scale) -> Setup:
     tokens, hidden, intermediate = scale.pick((512, 2048, 8192), (4, 32, 64))
     chunks = torch.randn(16, tokens, hidden).unbind()

@@ -59,7 +59,7 @@ def tables(results: Mapping[Case, Results]) -> list[str]:
 
     layouts = {
         "Workloads": (rows(WORKLOADS), ("stock, ms", *_RATIOS, "peak memory", "MLPs fused")),
-        "Bound by the host": (rows(HOST_BOUND), ("stock, ms", *_RATIOS)),
+        "Small steps": (rows(HOST_BOUND), ("stock, ms", *_RATIOS)),
         "A Llama with 16 layers": (_deep_rows(rows(DEEP_LLAMA)), _DEEP_COLUMNS),
     }
     blocks = []

@@ -97,7 +97,7 @@ def _try_out(name: str, device: torch.device) -> str | None:
     if name == "cpp" and device.type != "cpu":
         return f"it needs the CPU, and the device is {device}"
     if name == "cute":
-        if devices.capability_of(device) < 80:
+        if not architecture_of(device).has_cute:
             return f"it needs an NVIDIA GPU of compute capability 8.0 or newer, and {device} is not"
         if not importlib.util.find_spec("cutlass"):
             return "the CuTe DSL is not installed (pip install 'fused-act[cute]')"

@@ -248,8 +248,6 @@ def test_loras_table_is_full() -> None:
         part.gpu_times = lambda steps, turns: {k: float(len(f())) for k, f in steps[0].items()}
         rows, shape = [part.ROWS[0], part.ROWS[2]], part.Shape(512, 32, 1024)
         print(part.tabulate({shape: part.measure(rows, shape, 1, "cpu")}))
-        part.host_times = lambda steps, turns: {k: f() for k, f in steps.items()}
-        assert [len(row) for row in part.measure_host(1, "cpu").values()] == [3, 3]
     """
     command = [sys.executable, "-c", textwrap.dedent(program)]
     printed = subprocess.check_output(command, cwd=page.DOCS.parent, text=True)

@@ -7,6 +7,7 @@ import triton
 import triton.language as tl
 from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
+from fused_act.backends.architectures import architecture_with
 from fused_act.backends.triton import driver
 
 # mypy: disable-error-code="no-untyped-def"
@@ -28,4 +29,6 @@ def let_next_start(OVERLAPPED: tl.constexpr):
 def overlapped_build(
     kernel: Any, threads: int, stages: int | None, device: torch.device
 ) -> driver.Build:
-    return driver.Build(kernel, threads, stages, overlapped=driver.capability_of(device) >= 90)
+    return driver.Build(
+        kernel, threads, stages, architecture_with(driver.capability_of(device)).has_pdl
+    )
