@@ -14,6 +14,7 @@ from fused_act.ops.mlp import programs
 from fused_act.ops.mlp.passes import MlpOp
 from tests.mlp.forms import having, over, over_in_16_bits
 from tests.mlp.observing import TOLERANCES, assert_alike, assert_near, gradients, seeded, step
+from tests.support.environment import HAS_GPU, KERNEL_BACKENDS
 from tests.support.plans import own_plans, python_alone
 
 pytestmark = pytest.mark.dispatch
@@ -80,6 +81,21 @@ def test_nor_does_it_under_autocast(twins, monkeypatch):
 def test_our_kernels_follow_the_token_count(twins, observe, kernels, request, monkeypatch):
     request.getfixturevalue(kernels)
     check_one_bucket(twins.to(torch.bfloat16), observe, monkeypatch)
+
+
+@over([*having("typical"), "ungated", "moe_transposed", "grouped_mlp"])
+@pytest.mark.parametrize("backend", ["auto", *KERNEL_BACKENDS * HAS_GPU])
+def test_both_ends_of_a_bucket_in_any_dimensions(twins, backend):
+    def observe(module, x):
+        found = step(module, x) | {"inferred": infer(module, x)}
+        ends = [found[name].flatten(0, -2)[-3:] for name in ("value", "inferred", "x")]
+        return found, ends
+
+    twins = twins.to(torch.bfloat16)
+    edges = [(1, 1), (16,), (32,), (17,), (33,), (8, 8), (65, 1), (96,), (1, 225), (256,)]
+    for leading in [*edges, (1024,), (993,), (5, 205), (1152,)]:
+        with fa.backend(backend):
+            assert_alike(twins, observe, 0.08, twins.input(*leading))
 
 
 @pytest.mark.gpu
