@@ -3,6 +3,7 @@
 
 #include <ATen/Context.h>
 #include <ATen/SavedTensorHooks.h>
+#include <ATen/record_function.h>
 
 #include "graph.h"
 #include "table.h"
@@ -30,7 +31,7 @@ class BucketedOp {
   // Returns nothing for a call that Python must serve. The backend must be settled.
   std::optional<Tensors> run(c10::ArrayRef<c10::IValue> arguments, bool records,
                              bool under_autocast = false) {
-    Tensors operands(least_ranks_.size());
+    Operands operands(least_ranks_.size());
     const at::Tensor* first = nullptr;  // that has a row for each token
     c10::IntArrayRef leading;
     bool learns = false;
@@ -71,6 +72,7 @@ class BucketedOp {
   }
 
  private:
+  using Operands = c10::SmallVector<at::Tensor, 40>;
   using Entry = std::variant<Program, const Graph*>;
 
   // On the stack a dtype is a number.
@@ -90,7 +92,7 @@ class BucketedOp {
   }
 
   // All that the checks and the program depend on. False if the tensors disagree on the tokens.
-  bool add_tensors(Bytes& key, const Tensors& operands, c10::IntArrayRef leading,
+  bool add_tensors(Bytes& key, const Operands& operands, c10::IntArrayRef leading,
                    bool learns) const {
     const int64_t tokens = c10::multiply_integers(leading);
     if (!tokens) return false;
@@ -99,9 +101,8 @@ class BucketedOp {
     key.add(limit->first), key.add((tokens - 1) / limit->second), key.add(leading.size());
     for (size_t i = 0; i < operands.size(); ++i) {
       const auto& tensor = operands[i];
-      key.add(tensor.defined());
       if (!tensor.defined()) continue;
-      key.add_kind(tensor), key.add(learns && tensor.requires_grad());
+      key.add<uint8_t>(2 * i + (learns && tensor.requires_grad())), key.add_kind(tensor);
       const auto sizes = tensor.sizes();
       if (!follows_tokens(i, tensor)) {
         key.add('F'), key.add_all(sizes), key.add_all(tensor.strides()),
@@ -114,6 +115,7 @@ class BucketedOp {
         return false;
       }
     }
+    key.add<uint8_t>(255);
     return true;
   }
 
@@ -126,6 +128,17 @@ class BucketedOp {
 
 // By their names. They are never freed, since they hold Python's objects.
 inline std::unordered_map<std::string, BucketedOp*> bucketed_ops;
+
+inline BucketedOp* find_bucketed(const std::string& name) { return bucketed_ops.at(name); }
+
+inline std::optional<Tensors> run_unwatched(BucketedOp& op, const torch::jit::Stack& arguments) {
+  if (at::hasCallbacks()) return {};
+  const auto thread = c10::impl::tls_local_dispatch_key_set();
+  for (const auto& each : arguments) {
+    if (is_given(each) && !is_unwatched(each.toTensor(), thread)) return {};
+  }
+  return op.run(arguments, /*records=*/false);
+}
 
 class BucketedKernel final : public Kernel {
  public:

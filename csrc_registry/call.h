@@ -31,6 +31,17 @@ inline bool has_tangent(const at::Tensor& tensor) {
   return tensor.defined() && tensor._fw_grad(/*level=*/0).defined();
 }
 
+// Whether the tensor is what its memory holds, and no mode or transform would see an op of it.
+inline bool is_unwatched(const at::Tensor& tensor, c10::impl::LocalDispatchKeySet thread) {
+  using c10::DispatchKey;
+  constexpr c10::DispatchKeySet ordinary(
+      {DispatchKey::CPU, DispatchKey::CUDA, DispatchKey::AutogradCPU, DispatchKey::AutogradCUDA,
+       DispatchKey::AutocastCPU, DispatchKey::AutocastCUDA, DispatchKey::ADInplaceOrView,
+       DispatchKey::BackendSelect});
+  return ordinary.isSupersetOf((tensor.key_set() | thread.included_) - thread.excluded_) &&
+         tensor.const_data_ptr() && !has_tangent(tensor);
+}
+
 // Every schema has its tensors first. A pointwise op's end in the learnable ones, `bias` and
 // `row_scale`. Keyword-only options follow, of which one is `backend`.
 struct Schema {
@@ -117,10 +128,11 @@ struct Rows {
 struct Bytes {
   std::string bytes;
 
-  Bytes() { bytes.reserve(256); }
+  Bytes() { bytes.reserve(768); }
 
   template <typename Scalar>
   void add(Scalar value) {
+    if constexpr (sizeof(value) == 1) return bytes.push_back(static_cast<char>(value));
     bytes.append(reinterpret_cast<const char*>(&value), sizeof(value));
   }
 

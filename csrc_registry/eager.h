@@ -29,27 +29,17 @@ struct EagerCall {
 
   // The arguments, if nothing but autograd, autocast and a profiler would notice the call.
   std::optional<torch::jit::Stack> unwatched_arguments(c10::ArrayRef<PyObject*> objects) const {
-    using c10::DispatchKey;
-    // Any other key is a mode, a transform, or a tensor that is not what its memory holds.
-    constexpr c10::DispatchKeySet ordinary(
-        {DispatchKey::CPU, DispatchKey::CUDA, DispatchKey::AutogradCPU, DispatchKey::AutogradCUDA,
-         DispatchKey::AutocastCPU, DispatchKey::AutocastCUDA, DispatchKey::ADInplaceOrView,
-         DispatchKey::BackendSelect});
     if (at::impl::torch_function_mode_enabled()) return {};
     const auto thread = c10::impl::tls_local_dispatch_key_set();
     // As under enable_grad inside inference_mode, where no op records a graph.
-    if (at::GradMode::is_enabled() && thread.excluded_.has(DispatchKey::AutogradFunctionality)) {
-      return {};
-    }
+    const bool records = !thread.excluded_.has(c10::DispatchKey::AutogradFunctionality);
+    if (at::GradMode::is_enabled() && !records) return {};
     auto arguments = known;
     for (size_t i = 0; i < is_cast.size(); ++i) {
       if (objects[i] == Py_None && i > 0) continue;
       if (!THPVariable_CheckExact(objects[i])) return {};
       const auto& tensor = THPVariable_Unpack(objects[i]);
-      if (!ordinary.isSupersetOf((tensor.key_set() | thread.included_) - thread.excluded_) ||
-          !tensor.const_data_ptr() || has_tangent(tensor)) {
-        return {};
-      }
+      if (!is_unwatched(tensor, thread)) return {};
       arguments[i] = tensor;
     }
     if (!op.served.ambient.settle(op.served.schema, arguments)) return {};

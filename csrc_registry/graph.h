@@ -19,27 +19,42 @@ using Indices = std::vector<size_t>;
 // Counts the times that an activation was defined again.
 inline std::atomic<int64_t> redefinitions = 0;
 
+// bucketed.h defines these, since its ops also record graphs.
+class BucketedOp;
+inline BucketedOp* find_bucketed(const std::string& name);
+inline std::optional<Tensors> run_unwatched(BucketedOp& op, const torch::jit::Stack& arguments);
+
 // A call of an op, with arguments from the slots.
 struct Pass {
   c10::OperatorHandle op;
+  BucketedOp* direct;
   torch::jit::Stack known;
   std::vector<std::pair<size_t, size_t>> later;  // a position, and its slot
   Indices outputs;
 
   Pass(const std::string& name, const py::dict& constants, const py::dict& slots, Indices outputs)
-      : op(find_op(name)), known(read_arguments(op, constants)), outputs(std::move(outputs)) {
+      : op(find_op(name)),
+        direct(find_bucketed(name)),
+        known(read_arguments(op, constants)),
+        outputs(std::move(outputs)) {
     for (const auto [key, slot] : slots) {
       const auto position = op.schema().argumentIndexWithName(key.cast<std::string>());
       later.emplace_back(position.value(), slot.cast<size_t>());
     }
   }
 
-  void run(Slots& slots, c10::ArrayRef<size_t> results) const {
+  // The dispatcher's way is for modes, the profiler, a second derivative and Python's kernels.
+  void run(Slots& slots, c10::ArrayRef<size_t> results, bool may_record) const {
     auto stack = known;
-    for (const auto& [position, slot] : later) stack[position] = slots[slot];
-    op.callBoxed(stack);
-    auto found = tensors_in(std::move(stack[0]));
-    for (size_t i = 0; i < results.size(); ++i) slots[results[i]] = std::move(found[i]);
+    for (const auto& [position, slot] : later) {
+      if (!slots[slot].isNone()) stack[position] = slots[slot];
+    }
+    auto found = may_record ? std::nullopt : run_unwatched(*direct, stack);
+    if (!found) {
+      op.callBoxed(stack);
+      found = tensors_in(std::move(stack[0]));
+    }
+    for (size_t i = 0; i < results.size(); ++i) slots[results[i]] = std::move((*found)[i]);
   }
 };
 
@@ -63,7 +78,8 @@ struct Placeholder {
       };
       sizes.append(at(start), stop ? at(*stop) : shape.end());
     }
-    return slots[0].toTensor().new_empty_strided(sizes, at::DimVector(sizes.size(), 0));
+    const BelowAutograd below;
+    return at::empty_strided(sizes, at::DimVector(sizes.size(), 0), slots[0].toTensor().options());
   }
 };
 
@@ -214,14 +230,13 @@ struct FusedAct : torch::autograd::Function<FusedAct> {
     return slots;
   }
 
-  // From the top of the dispatcher, so that modes, the profiler and a second derivative see it.
   static void compute(const Graph& graph, Slots& slots, c10::ArrayRef<size_t> wanted) {
     std::string names;
     for (const size_t slot : wanted)
       names.append(names.empty() ? "" : ",").append(graph.names[slot]);
     slots[graph.wanted] = std::move(names);
     const c10::impl::ExcludeDispatchKeyGuard no_autocast(c10::autocast_dispatch_keyset);
-    graph.backward.run(slots, wanted);
+    graph.backward.run(slots, wanted, at::GradMode::is_enabled());
   }
 };
 
@@ -234,7 +249,7 @@ inline Tensors record(const Graph& graph, c10::ArrayRef<c10::IValue> arguments, 
   for (const auto& step : graph.steps) {
     if (const auto* pass = std::get_if<Pass>(&step)) {
       const BelowAutograd below;
-      pass->run(slots, pass->outputs);
+      pass->run(slots, pass->outputs, /*may_record=*/false);
     } else if (const auto* placeholder = std::get_if<Placeholder>(&step)) {
       slots[placeholder->slot] = placeholder->make(slots);
     } else {

@@ -65,7 +65,7 @@ def test_each_spelling_of_a_projection(name, dynamic, device):
         lambda x, w: torch.inner(x, w),
         lambda x, w: torch.tensordot(x, w.T, dims=1),
         lambda x, w: torch.addmm(w[0], x, w, alpha=0.25),
-        lambda x, w: (x @ w).add_(x @ w[:2].T @ w[:2], alpha=3),
+        lambda x, w: torch.add(x @ w, x @ w[:2].T @ w[:2], alpha=3),
     ],
 )
 def test_other_products_are_not_taken_for_projections(product, device):

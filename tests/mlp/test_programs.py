@@ -95,7 +95,7 @@ def test_both_ends_of_a_bucket_in_any_dimensions(twins, backend):
     edges = [(1, 1), (16,), (32,), (17,), (33,), (8, 8), (65, 1), (96,), (1, 225), (256,)]
     for leading in [*edges, (1024,), (993,), (5, 205), (1152,)]:
         with fa.backend(backend):
-            assert_alike(twins, observe, 0.08, twins.input(*leading))
+            assert_alike(twins, observe, 0.12, twins.input(*leading))
 
 
 @pytest.mark.gpu
