@@ -152,7 +152,7 @@ def test_a_function_that_cute_lacks_keeps_out_of_the_gemm(backend, monkeypatch):
     monkeypatch.setattr(devices, "capability_of", lambda device: 90)
     monkeypatch.setattr(devices, "processors_of", lambda device: 132)
     monkeypatch.setattr(tiles, "microseconds", lambda problem: 0)
-    x, weight = torch.empty(2, 128, 128, dtype=torch.bfloat16)
+    x, weight = torch.empty(2, 512, 128, dtype=torch.bfloat16)
     options = {"activation": f"fused_act_user.{vocabulary.op_of('hypot').__name__}"}
     problem = first_gemm(monkeypatch, LINEAR_ACT, {"x": x, "w_in": weight, "w_up": weight}, options)
     if backend == "cute":

@@ -28,16 +28,19 @@ each_extreme = pytest.mark.parametrize("extreme", EXTREMES.values(), ids=EXTREME
 
 
 def check_lora_in_float16(twins, scale, a_size, b_size, outlier, grad_size):
+    def draw_like(tensor):  # the same on every device, since a rare draw is too hard for stock
+        return torch.randn(tensor.shape, generator=generator).to(tensor.device)
+
     for module in twins.stock, twins.ours:
-        torch.manual_seed(0)
+        generator = torch.Generator().manual_seed(0)
         for layer in adapted_layers(module.requires_grad_(False)):
             layer.scaling["default"] = scale
             layer.weight[:, 0] = 0  # The bases ignore the outlier, or stock would overflow too.
             for factor, size in zip(factors_of(layer), (a_size, b_size)):
-                factor.normal_(std=size).requires_grad_()
-    x = twins.input()
+                factor.copy_(size * draw_like(factor)).requires_grad_()
+    x = draw_like(twins.input())
     x[0, 0, 0] = outlier
-    assert_as_accurate(twins, x, grad_size * torch.randn_like(twins.stock(x)), torch.float16)
+    assert_as_accurate(twins, x, grad_size * draw_like(twins.stock(x)), torch.float16)
 
 
 @each_extreme
