@@ -12,7 +12,7 @@ from torch import nn
 import fused_act as fa
 from fused_act.backends import tiling
 from fused_act.ops.names import built_in_ops, resolve
-from tests.mlp.dense.mlps import Calls
+from tests.support.calls import Calls
 from tests.support.oracle import Exact, assert_accurate, every_finite_value, random
 
 WITH_DEFAULTS = [

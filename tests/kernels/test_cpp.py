@@ -16,7 +16,7 @@ from fused_act.backends import aten
 from fused_act.backends.cpp import cpp_source, cpu_launch, toolchain
 from fused_act.formula.variants import Math
 from tests.formula import vocabulary
-from tests.mlp.dense.mlps import Calls
+from tests.support.calls import Calls
 from tests.support.oracle import (
     Case,
     assert_accurate,

@@ -5,7 +5,6 @@ import copy
 import functools
 
 import torch
-from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
 from torch.utils.flop_counter import FlopCounterMode
 
@@ -133,24 +132,6 @@ def flops_of(function, *arguments):
     with counting_flops() as total:
         function(*arguments)
     return total()
-
-
-def is_ours(op):
-    return op.namespace.startswith("fused_act")
-
-
-class Ops(TorchDispatchMode):
-    """The name of each op that runs, and each call of ours with its arguments."""
-
-    def __init__(self):
-        super().__init__()
-        self.names, self.ours = [], []
-
-    def __torch_dispatch__(self, op, types, args, kwargs=None):
-        self.names.append(op.__name__.partition(".")[0])
-        if is_ours(op):
-            self.ours.append((op, args, kwargs or {}))
-        return op(*args, **(kwargs or {}))
 
 
 def saved_sizes(module, x, function=None):

@@ -5,13 +5,8 @@ import torch
 import torch.nn.functional as F
 
 from tests.mlp.forms import HIDDEN, WIDTH, having, over_in_16_bits, weights_of
-from tests.mlp.observing import (
-    IN_BF16,
-    Ops,
-    assert_alike,
-    assert_as_accurate,
-    gradients,
-)
+from tests.mlp.observing import IN_BF16, assert_alike, assert_as_accurate, gradients
+from tests.support.calls import Calls
 
 pytestmark = pytest.mark.dispatch
 
@@ -40,11 +35,11 @@ def test_it_casts_each_weight_once(twins, grad):
         weights = [w for name, w in weights_of(module).items() if name.endswith("weight")]
         narrow = x.detach().bfloat16()
         with casting(x), torch.set_grad_enabled(grad):
-            with Ops() as first:
+            with Calls() as first:
                 value = module(narrow)
-            with Ops() as later:
+            with Calls() as later:
                 module(narrow), module(narrow)
-            with Ops() as linear:  # The cache is the one that F.linear uses.
+            with Calls() as linear:  # The cache is the one that F.linear uses.
                 F.linear(narrow, weights[0])
         return [ops.names.count("_to_copy") for ops in (first, later, linear)], value.requires_grad
 

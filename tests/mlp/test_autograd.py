@@ -11,7 +11,6 @@ from torch.func import functional_call
 
 from tests.mlp.forms import HIDDEN, TOKENS, having, over, over_in_16_bits, weights_of
 from tests.mlp.observing import (
-    Ops,
     assert_alike,
     assert_near,
     counting_flops,
@@ -24,6 +23,7 @@ from tests.mlp.observing import (
     step,
     trainable,
 )
+from tests.support.calls import Calls
 
 pytestmark = pytest.mark.dispatch
 
@@ -39,7 +39,7 @@ def test_the_value_and_the_gradients(twins):
 
 def test_each_form_is_fused_and_its_twin_is_not(twins):
     for module in twins.stock, twins.ours:
-        with Ops() as ops:
+        with Calls() as ops:
             seeded(step, module, twins.input())
         assert bool(ops.ours) == (module is twins.ours)
 

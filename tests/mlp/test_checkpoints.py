@@ -8,17 +8,16 @@ import fused_act as fa
 from tests.mlp.forms import HIDDEN, TOKENS, WIDTH, having, over, over_in_16_bits
 from tests.mlp.observing import (
     CHECKPOINTS,
-    Ops,
     assert_alike,
     assert_near,
     checkpointed,
     counting_flops,
     flops_of,
-    is_ours,
     seeded,
     selective,
     step,
 )
+from tests.support.calls import Calls, is_ours
 
 pytestmark = pytest.mark.dispatch
 aten = torch.ops.aten
@@ -39,7 +38,7 @@ def step_under(around):
 @pytest.mark.parametrize("kind", KINDS)
 def test_a_checkpoint_changes_no_result(twins, kind):
     def observe(module, x):
-        with Ops() as ops:
+        with Calls() as ops:
             results = step(module, x, KINDS[kind](module) if module is twins.ours else module)
         assert bool(ops.ours) == (module is twins.ours)
         return results

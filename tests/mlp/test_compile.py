@@ -11,7 +11,6 @@ from tests.mlp.forms import having, over
 from tests.mlp.observing import (
     IN_BF16,
     TOLERANCES,
-    Ops,
     accumulated,
     assert_alike,
     assert_near,
@@ -20,6 +19,7 @@ from tests.mlp.observing import (
     seeded,
     step,
 )
+from tests.support.calls import Calls
 from tests.support.compilation import Recorder
 
 pytestmark = pytest.mark.usefixtures("no_compiled_graphs")
@@ -146,11 +146,13 @@ def test_opcheck(twins):
         return tree_map_only(torch.Tensor, leaf, call)
 
     x = twins.input().transpose(0, 1)
-    with Ops() as inference, torch.no_grad():
+    with Calls() as inference, torch.no_grad():
         twins.ours(x)
-    with Ops() as training:
+    with Calls() as training:
         step(twins.ours, x.requires_grad_())
     assert len(inference.ours) == 1
-    calls = [fresh(call, False) for call in training.ours] + [fresh(inference.ours[0], True)]
+    calls = [fresh(call, False) for call in training.with_arguments] + [
+        fresh(inference.with_arguments[0], True)
+    ]
     for call in calls:
         assert set(torch.library.opcheck(*call).values()) == {"SUCCESS"}

@@ -4,7 +4,8 @@ import pytest
 import torch
 
 from tests.mlp.forms import having, make_twins, over
-from tests.mlp.observing import TOLERANCES, assert_near, gradients, is_ours, seeded, step
+from tests.mlp.observing import TOLERANCES, assert_near, gradients, seeded, step
+from tests.support.calls import is_ours
 
 pytestmark = pytest.mark.usefixtures("no_compiled_graphs")
 

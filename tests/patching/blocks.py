@@ -13,7 +13,7 @@ from torch import nn
 
 import fused_act as fa
 from fused_act.backends import registry
-from tests.mlp.dense.mlps import Calls
+from tests.support.calls import Calls
 
 HIDDEN, WIDTH = 16, 24
 

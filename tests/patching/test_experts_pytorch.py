@@ -13,7 +13,6 @@ from torch.utils.checkpoint import checkpoint
 
 import fused_act as fa
 from fused_act.patching import swap
-from tests.mlp.dense.mlps import Calls
 from tests.patching.own_experts import (
     IMPLEMENTATIONS,
     WAYS,
@@ -31,6 +30,7 @@ from tests.patching.own_experts import (
     up_first,
     use,
 )
+from tests.support.calls import Calls
 
 pytestmark = pytest.mark.filterwarnings("ignore:fa.patch found nothing")
 

@@ -9,8 +9,8 @@ from torch.profiler import ProfilerActivity, profile
 from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
 
 import fused_act as fa
-from tests.mlp.dense.mlps import Calls
 from tests.patching.blocks import BLOCKS, HIDDEN, Block, assert_same, large_input, llama, pair
+from tests.support.calls import Calls
 from tests.support.plans import own_plans
 from tests.support.small_calls import IN_PYTHON, SHIPPED, use_limits
 

@@ -7,7 +7,6 @@ from torch.nn.utils import parametrizations
 from torch.utils.checkpoint import checkpoint
 
 import fused_act as fa
-from tests.mlp.dense.mlps import Calls
 from tests.patching.awkward import assert_alike, twins
 from tests.patching.blocks import (
     HIDDEN,
@@ -22,6 +21,7 @@ from tests.patching.blocks import (
     pair,
     step,
 )
+from tests.support.calls import Calls
 
 pytestmark = pytest.mark.dispatch
 

@@ -12,7 +12,7 @@ from torch.func import grad, hessian, jacfwd, jacrev, jvp, vmap
 from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
 
 import fused_act as fa
-from tests.mlp.dense.mlps import Calls
+from tests.support.calls import Calls
 from tests.support.gradients import check_numerically, doubles
 from tests.support.oracle import CASES, OPS, Case, assert_accurate, packed, random
 

@@ -13,7 +13,8 @@ import fused_act as fa
 from fused_act.backends.launches import largest
 from fused_act.ops.mlp import autograd, programs
 from fused_act.ops.mlp.passes import BACKWARD, MlpOp
-from tests.mlp.dense.mlps import GELU, Calls, Network, step
+from tests.mlp.dense.mlps import GELU, Network, step
+from tests.support.calls import Calls
 from tests.support.environment import backend_fixture
 from tests.support.oracle import Case
 from tests.support.plans import own_plans, python_alone

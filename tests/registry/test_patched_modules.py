@@ -8,7 +8,6 @@ from torch.nn.utils import prune
 from torch.utils.checkpoint import checkpoint
 
 import fused_act as fa
-from tests.mlp.dense.mlps import Calls
 from tests.patching.awkward import assert_alike, twins
 from tests.patching.blocks import (
     BLOCKS,
@@ -20,6 +19,7 @@ from tests.patching.blocks import (
     large_input,
     llama,
 )
+from tests.support.calls import Calls
 
 pytestmark = pytest.mark.native
 

@@ -4,7 +4,6 @@ import dataclasses
 
 import torch
 import torch.nn.functional as F
-from torch.utils._python_dispatch import TorchDispatchMode
 
 import fused_act as fa
 from fused_act.backends.problems import split
@@ -185,16 +184,3 @@ def saved_for_backward(function, tensors):
     with torch.autograd.graph.saved_tensors_hooks(record, lambda tensor: tensor):
         function(tensors)
     return sorted(t.untyped_storage().nbytes() // t.element_size() for t in saved.values())
-
-
-class Calls(TorchDispatchMode):
-    """The names of the ops that run."""
-
-    def __init__(self):
-        super().__init__()
-        self.names, self.ours = [], []
-
-    def __torch_dispatch__(self, function, types, args, kwargs=None):
-        self.names.append(function.__name__.partition(".")[0])
-        self.ours += self.names[-1:] * function.namespace.startswith("fused_act")
-        return function(*args, **(kwargs or {}))

@@ -7,7 +7,8 @@ from torch.autograd import forward_ad
 import fused_act as fa
 from fused_act.backends import registry
 from fused_act.ops.mlp import entry
-from tests.mlp.dense.mlps import GELU, Calls, Network, shifted, step
+from tests.mlp.dense.mlps import GELU, Network, shifted, step
+from tests.support.calls import Calls
 from tests.support.oracle import Case
 
 pytestmark = pytest.mark.dispatch

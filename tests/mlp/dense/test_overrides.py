@@ -13,8 +13,8 @@ from torch.utils.checkpoint import checkpoint
 from torch.utils.flop_counter import FlopCounterMode
 
 import fused_act as fa
-from tests.mlp.dense.mlps import Calls
 from tests.mlp.dense.twins import FORMS, Gated, assert_alike, gradients, twins_fixture
+from tests.support.calls import Calls
 
 pytestmark = pytest.mark.dispatch
 twins = twins_fixture()

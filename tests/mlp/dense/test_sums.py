@@ -9,8 +9,9 @@ import torch
 import fused_act as fa
 from fused_act.ops.mlp import backward, epilogue
 from fused_act.ops.mlp.passes import BACKWARD
-from tests.mlp.dense.mlps import FORMS, GELU, SWIGLU, Calls, Network, last_half, step
+from tests.mlp.dense.mlps import FORMS, GELU, SWIGLU, Network, last_half, step
 from tests.support import learnable
+from tests.support.calls import Calls
 from tests.support.oracle import Case, random
 
 pytestmark = pytest.mark.dispatch

@@ -9,7 +9,8 @@ import torch.nn.functional as F
 
 import fused_act as fa
 from tests.mlp.forms import HIDDEN, TOKENS, WIDTH, Llama, over
-from tests.mlp.observing import Ops, flops_of, saved_sizes
+from tests.mlp.observing import flops_of, saved_sizes
+from tests.support.calls import Calls
 from tests.support.oracle import random
 
 ops = torch.ops.fused_act
@@ -73,7 +74,7 @@ def test_a_gated_mlp_is_llamas(bias, recompute, device):
     layer = fa.nn.GatedMLP(16, 24, bias=bias, recompute=recompute, device=device)
     layer.load_state_dict(llama.state_dict())
     for same in (layer, copy.deepcopy(layer), pickle.loads(pickle.dumps(layer))):
-        with Ops() as calls:
+        with Calls() as calls:
             torch.testing.assert_close(observe(same, x), observe(llama, x))
         assert calls.ours
         assert flops_of(observe, same, x) == (9 + 2 * recompute) * 2 * 6 * HIDDEN * WIDTH

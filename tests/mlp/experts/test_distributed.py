@@ -11,7 +11,7 @@ import torch.nn.functional as F
 from torch.distributed.fsdp import fully_shard
 
 import fused_act as fa
-from tests.mlp.dense.mlps import Calls
+from tests.support.calls import Calls
 from tests.support.environment import ROOT
 from tests.support.ranks import mesh, on_ranks, pools  # noqa: F401
 

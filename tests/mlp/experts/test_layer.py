@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch import nn
 
 import fused_act as fa
-from tests.mlp.dense.mlps import Calls
+from tests.support.calls import Calls
 
 EXPERTS, HIDDEN, WIDTH = 4, 16, 24
 

@@ -7,8 +7,8 @@ from torch.distributed.tensor import Replicate, Shard
 from torch.utils.flop_counter import FlopCounterMode
 
 import fused_act as fa
-from tests.mlp.dense.mlps import Calls
 from tests.mlp.experts.cases import OPS, Mixture, gradient_for, trainable
+from tests.support.calls import Calls
 from tests.support.dtensors import spread, whole
 from tests.support.ranks import mesh, on_ranks, pools  # noqa: F401
 

@@ -11,7 +11,7 @@ from torch._subclasses import FakeTensorMode
 import fused_act as fa
 from fused_act.ops.mlp.passes import BACKWARD, FORWARD
 from fused_act.ops.mlp.whole import ANY_MLP
-from tests.mlp.dense.mlps import Calls
+from tests.support.calls import Calls
 
 
 def ones(*shape, **options):
