@@ -290,8 +290,8 @@ def test_processes_share_a_cache_and_survive_its_damage(python, tmp_path, device
     with concurrent.futures.ThreadPoolExecutor(count) as pool:
         assert list(pool.map(run, [tmp_path] * count)) == ["[2.0, 1.0]"] * count
     files = [path for path in tmp_path.rglob("*") if path.is_file()]
-    # Each direction's trace, and on the CPU also its kernel, and the traversal.
-    assert len(list(tmp_path.glob("*.*"))) == (5 if device.type == "cpu" else 2)
+    # Each direction's trace. The CPU adds their kernels and the traversal, and a GPU Triton's key.
+    assert len(list(tmp_path.glob("*.*"))) == (5 if device.type == "cpu" else 3)
     for path in files:
         path.write_bytes(b"damaged")
     # Permissions do not stop root, but nobody can write below a file.
