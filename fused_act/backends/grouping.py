@@ -76,6 +76,9 @@ class GroupedGemmProblem(GemmProblem):
     along_k: bool = False
     gathered: str | None = None  # the operand whose row r is its tensor's row ``tokens[r]``
     scales: Operand | None = None  # (M,), if the math is scaled
+    accumulates: bool = False  # a weight's gradient is added to its output, which is float32
+    is_low_rank: bool = False  # M or N is a LoRA's rank, so reading the other operand bounds it
+    alpha: float = 1.0  # which multiplies a low-rank gradient
     tf32: bool = False  # whether float32 operands may be rounded to that
     # What ATen could do in its place: call F.grouped_mm, or loop, which no CUDA graph can hold.
     suits_grouped_mm: bool = False

@@ -119,6 +119,12 @@ class Segment(NamedTuple):
     b: tuple[Operand, ...]  # each (N, K): one, or the gate's and the up's
     k: int
 
+    @property
+    def interleaved_b(self) -> Operand:
+        """The one weight in which the gate's and the up's rows alternate."""
+        stride, *others = self.b[0].strides
+        return self.b[0]._replace(strides=(stride // 2, *others))
+
     def b_is_dense_along(self, dim: int, n: int) -> bool:
         """Whether every ``b`` can be read in aligned vectors along N (0) or along K (1)."""
         return all(

@@ -152,13 +152,16 @@ class _GroupedDeclarer(_DenseDeclarer):
         whole = segment._replace(b=grouped_tiles.weights_of(problem, segment))
         transposed = not whole.b_is_dense_along(1, problem.pointwise.shape[1])
         b = tuple(self.operand("b", b, transposed=transposed, grouping="stacked") for b in whole.b)
-        return SegmentOperands(a, b)
+        return SegmentOperands(a, b, tiles.depth(problem, segment))
 
     def stored(self) -> Iterable[int | None]:
         """A plain GEMM is spared unpacking its rounded words and rounding them again."""
         return [None] if self.problem.is_plain else super().stored()
 
     def epilogue(self) -> Iterator[KernelOperand]:
+        if self.problem.accumulates:
+            yield self.operand("total", *self.problem.outputs, grouping="stacked")
+            return
         yield from super().epilogue()
         if self.problem.scales:
             yield self.operand("row_scale", self.problem.scales)

@@ -11,7 +11,7 @@ import cutlass
 from cutlass import Int32, cute
 
 from fused_act.backends.cute import arithmetic
-from fused_act.backends.cute.gemm import broadcasts, fragments, reductions, staged
+from fused_act.backends.cute.gemm import broadcasts, fragments, reductions, running_totals, staged
 from fused_act.backends.cute.gemm.arguments import NamedArguments
 from fused_act.backends.cute.gemm.declaration import GemmDeclaration
 from fused_act.backends.cute.gemm.fragments import ROWS, Words
@@ -26,6 +26,7 @@ KINDS: dict[str, type[OperandKind]] = {
     "row_scale": broadcasts.RowScale,
     "column_sum": reductions.ColumnReductions,
     "row_sum": reductions.RowReductions,
+    "total": running_totals.RunningTotals,
     "output": staged.StoredMatrices,
 }
 

@@ -17,9 +17,8 @@ RASTER_GROUP = 16  # of wgrad, in tiles
 
 def weights_of(problem: GroupedGemmProblem, segment: Segment) -> tuple[Operand, ...]:
     """TMA needs one dense dimension. If gate and up alternate along it, they are one operand."""
-    gate = segment.b[0]
-    if problem.interleaves_b and gate.strides[0] == 2:
-        return (gate._replace(strides=(1, *gate.strides[1:])),)
+    if problem.interleaves_b and problem.segments[0].b[0].strides[0] == 2:
+        return (segment.interleaved_b,)
     return segment.b
 
 
@@ -28,6 +27,7 @@ def fits(problem: GroupedGemmProblem) -> bool:
     return (
         architecture_of(problem.pointwise.device) is HOPPER
         and problem.pointwise.dtype.itemsize == 2
+        and not problem.is_low_rank  # for which its tiles are far too wide
         and not any(size % VECTOR for size in (n, m if problem.along_k else problem.k))
         and max(m, n, problem.k) < 2**30
         and all(problem.along_k or _segment_fits(problem, each) for each in problem.segments)
@@ -37,7 +37,8 @@ def fits(problem: GroupedGemmProblem) -> bool:
 def _segment_fits(problem: GroupedGemmProblem, segment: Segment) -> bool:
     whole, n = segment._replace(b=weights_of(problem, segment)), problem.pointwise.shape[1]
     return (
-        not segment.k % VECTOR
+        all(each.dtype == problem.pointwise.dtype for each in (segment.a, *segment.b))
+        and not segment.k % VECTOR
         and (whole.b_is_dense_along(0, n) or whole.b_is_dense_along(1, n))
         and all(b.strides[2] and not b.strides[2] % VECTOR for b in whole.b)
     )

@@ -120,11 +120,14 @@ class TmaLoader:
 
 
 class GatheringLoader(TmaLoader):
-    """A warpgroup runs it, and its warps take turns at loading the side that is not gathered."""
+    """A warpgroup runs it, and its warps take turns at loading whatever is not gathered.
+
+    That is one side of the first segment, and both of any other.
+    """
 
     def __init__(self, *arguments: Any, warp: Any) -> None:
         super().__init__(*arguments)
-        ((segment,), (sources,)), self._warp = (self._segments, self._maps), warp
+        segment, sources, self._warp = self._segments[0], self._maps[0], warp
         self._side = int(segment.b[0].gathered)
         _, self._box, offset = segment.boxes[self._side]
         self._gather = Gather(sources[self._side], warp, self._pipeline.start + offset)
@@ -147,14 +150,18 @@ class GatheringLoader(TmaLoader):
         return place, self._gather.tokens(place.group, first_row)
 
     def _gather_tile(self, place: TilePlace, tokens: Any, stage: Any, phase: Any) -> Any:
-        self._place, (self._steps,) = place, self._scheduler.steps_of(place)
+        self._place, (self._steps, *others) = place, self._scheduler.steps_of(place)
         self._aim(0, place)
         if self._box.transposed:
             self._first_column = place[self._side] * self._box.rows
             self._base = self._gather.column_address(self._first_column)
             return self._along_k(tokens, stage, phase)
         self._rows_left = self._gather.rows_left(place.group, place.m * HELD_ROWS)
-        return self._along_m(self._gather.row_addresses(tokens), stage, phase)
+        stage, phase = self._along_m(self._gather.row_addresses(tokens), stage, phase)
+        for i, steps in enumerate(others, 1):
+            self._aim(i, place)
+            stage, phase = self._load_steps(0, steps, stage, phase)
+        return stage, phase
 
     @cute.jit
     def _along_m(self, addresses: Any, stage: Any, phase: Any) -> Any:
@@ -179,11 +186,15 @@ class GatheringLoader(TmaLoader):
         if first + i < self._steps:
             cute.arch.mbarrier_wait(self._pipeline.empty(stage), phase)
             self._copy(rows, first, i, stage * self._pipeline.stage_bytes)
-            cute.arch.cp_async_mbarrier_arrive_noinc(self._pipeline.full(stage))
-            if self._warp == (first + i) & 3:
-                self._fill(stage, first + i)
+            self._fill(stage, first + i)
             stage, phase = self._pipeline.advance(stage, phase)
         return stage, phase
+
+    @cute.jit
+    def _fill(self, stage: Any, step: Any) -> None:
+        cute.arch.cp_async_mbarrier_arrive_noinc(self._pipeline.full(stage))
+        if self._warp == step & 3:
+            TmaLoader._fill(self, stage, step)
 
     def _copy(self, rows: Any, first: Any, i: int, offset: Any) -> None:
         if self._box.transposed:
