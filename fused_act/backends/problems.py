@@ -112,12 +112,27 @@ class PointwiseProblem:
         return [part for pair in zip(inputs, self.input_roles) for part in self.parts(*pair)]
 
 
+class Scale(NamedTuple):
+    """An FP8 operand's value is data × scale. A partial block at an edge counts.
+
+    Row i of the operand has the scales ``values[(first_row + i * step) // rows]``.
+    """
+
+    values: Operand  # float32, (row blocks, K blocks). A stack has the stride of its experts last.
+    rows: int | None  # that share one number: 1, 128, or None for all
+    k: int | None  # 128, or None for all of K
+    first_row: int = 0  # where the second half of a packed weight starts
+    step: int = 1  # 2 for a half of an interleaved weight
+
+
 class Segment(NamedTuple):
     """A part of the K loop, which adds ``a @ b.T`` to the accumulator of each ``b``."""
 
     a: Operand  # (M, K), with dense rows
     b: tuple[Operand, ...]  # each (N, K): one, or the gate's and the up's
     k: int
+    a_scale: Scale | None = None
+    b_scales: tuple[Scale, ...] = ()  # one for each FP8 b
 
     @property
     def interleaved_b(self) -> Operand:
@@ -158,6 +173,8 @@ class GemmProblem:
     # Maps a buffer's name to the name and dtype of the output to which it adds up. The buffers are
     # then the recipe's scratch. One of row sums adds up to a single number.
     totals: Mapping[str, tuple[str, torch.dtype]] = field(default_factory=dict)
+    # For each output that is FP8, its (M, ceil(N / 128)) scales, which the kernel writes.
+    output_scales: tuple[Operand | None, ...] = ()
 
     @property
     def m_bucket(self) -> int:

@@ -30,7 +30,7 @@ def _compute(problem, m, address_of):
 
     n, dtype = problem.pointwise.shape[1], problem.pointwise.dtype
     totals = [bias.double() for bias in views(problem.biases, n)] or [0] * problem.accumulators
-    for a, b, k in problem.segments:
+    for a, b, k, *_ in problem.segments:
         (rows,) = views([a], m, k)
         totals = [t + rows.double() @ w.double().T for t, w in zip(totals, views(b, n, k))]
     own, saved = [total.to(dtype) for total in totals], views(problem.saved, m, n)
@@ -50,7 +50,7 @@ def _compute(problem, m, address_of):
 
 
 def _prepare(problem):
-    operands = [operand for a, b, _ in problem.segments for operand in (a, *b)]
+    operands = [operand for a, b, *_ in problem.segments for operand in (a, *b)]
     operands += [*problem.biases, *problem.saved, *problem.parameters, *problem.outputs]
     operands += [operand for _, operand in problem.column_sums + problem.row_sums]
     places, m = [operand.place for operand in operands], problem.pointwise.shape[0]

@@ -100,7 +100,7 @@ class SummedGemm(NamedTensors):
         return [*self.doubles(*problem.outputs), *(each.sum(0) for each in partials)]
 
     def expected(self):
-        problem, ((a, (b,), _),) = self.problem, self.problem.segments
+        problem, ((a, (b,), *_),) = self.problem, self.problem.segments
         a, b, *operands = self.doubles(a, b, *problem.saved, *problem.parameters)
         leaves = [each.expand(problem.pointwise.shape).requires_grad_() for each in operands]
         *inputs, alpha, beta = leaves

@@ -223,7 +223,7 @@ def tile_step(
         stride, *rest = b[0].strides
         return [b[0]._replace(strides=(stride // 2, *rest))] if interleaved else b
 
-    sources = [operand for a, b, _ in problem.segments for operand in (a, *weights(b))]
+    sources = [operand for a, b, *_ in problem.segments for operand in (a, *weights(b))]
     sources += [*problem.biases, *problem.saved, *problem.parameters]
     sources += filter(None, [problem.scales])
     sums, own = problem.column_sums + problem.row_sums, problem.accumulators
@@ -276,7 +276,7 @@ def prepare(problem: GroupedGemmProblem) -> Recipe:
         others = count(problem.groups), count(across), Constant(bool(tokens)), Constant(tile.m)
         routing = _integers("tile_bounds", "tiles", *tokens)
         return Recipe([tile_step(problem, tile, build, grid, routing, *others)])
-    ((a, (b,), _),) = problem.segments
+    ((a, (b,), *_),) = problem.segments
     gathered = {a.name: 0, b.name: 1}.get(problem.gathered or "")
     build = Build(fused_act_weight_gradient, _THREADS, _STAGES)
     grid = Grid(ceil_div(m, tile.m) * across, problem.groups)

@@ -59,7 +59,7 @@ def gemm(
         return results
     if isinstance(epilogue, Store):
         return Results(_in_aten(work, segments, epilogue, routing, terms))
-    ((a, weights, _),), rows = segments, routing and routing.rows
+    ((a, weights, *_),), rows = segments, routing and routing.rows
     if isinstance(epilogue, Activate):
         if routing:
             a, routing = routing.rows.gathered(a), Grouping(routing.rows)  # once for both weights
@@ -308,7 +308,7 @@ def _in_aten(
         bias = program.converted(bias if bias.is_contiguous else program.copy_of(bias), a.dtype)
         total = program.result_of(like, aten.addmm.default, bias, a, b.mT)
     total = program.converted(total, work.call.dtype) if others else total
-    for a, (b,), _ in others:
+    for a, (b,), *_ in others:
         program.call(aten.addmm_.default, total, a, b.mT)
     low_rank.add_terms(work, [total], () if terms.together else terms.each)
     return total
