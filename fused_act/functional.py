@@ -59,9 +59,10 @@ def mlp(
 ) -> Tensor:
     """``F.linear(linear_act(x, w_in, b_in, ...), w_out, b_out)``, fused in the backward too.
 
-    It saves x and the pre-activations for the backward. With ``recompute`` it saves only x, and
-    the backward repeats the first GEMM. ``lora_in`` is ``linear_act``'s ``lora``, and ``lora_out``
-    adds a low-rank term to the last projection.
+    It saves x and the pre-activations for the backward. With ``recompute`` it saves only x, the
+    backward repeats the first GEMM, and both passes take a long input in tiles of tokens.
+    ``lora_in`` is ``linear_act``'s ``lora``, and ``lora_out`` adds a low-rank term to the last
+    projection.
     """
     first, last = (w_in, b_in, lora_in), (w_out, b_out, lora_out)
     return _run("mlp", x, first, last, None, activation, layout, recompute)
@@ -79,6 +80,8 @@ def moe(
     activation: Activation,
     layout: Layout = DEFAULT_LAYOUT,
     recompute: bool = False,
+    lora_in: _LoRAs = None,
+    lora_out: LoRA | None = None,
 ) -> Tensor:
     """``Σ_k expert_weights[t, k] · mlp_e(x[t])`` for each token t, with ``e = expert_ids[t, k]``.
 
@@ -94,10 +97,13 @@ def moe(
         activation: As for ``mlp``.
         layout: How a packed weight or bias divides into gate and up.
         recompute: The backward repeats the first GEMM, so that the pre-activation is not saved.
+        lora_in: As for ``mlp``, with a stack for each factor: a is (E, r, H), and b (E, 2I, r) for
+            a packed weight.
+        lora_out: Likewise, (E, r, I) and (E, H, r).
     """
     check_is_tensor("moe", "expert_ids", expert_ids)
     check_is_tensor("moe", "expert_weights", expert_weights)
-    first, last = (w_in, b_in, None), (w_out, b_out, None)
+    first, last = (w_in, b_in, lora_in), (w_out, b_out, lora_out)
     routing = ExpertChoice(expert_ids, expert_weights, False)
     return _run("moe", x, first, last, routing, activation, layout, recompute)
 
@@ -114,6 +120,8 @@ def grouped_mlp(
     layout: Layout = DEFAULT_LAYOUT,
     row_scale: Tensor | None = None,
     recompute: bool = False,
+    lora_in: _LoRAs = None,
+    lora_out: LoRA | None = None,
 ) -> Tensor:
     """``moe`` for rows that are sorted by expert already, as after an all-to-all.
 
@@ -126,7 +134,7 @@ def grouped_mlp(
     check_is_tensor("grouped_mlp", "offsets", offsets)
     if row_scale is not None:
         check_is_tensor("grouped_mlp", "row_scale", row_scale)
-    first, last = (w_in, b_in, None), (w_out, b_out, None)
+    first, last = (w_in, b_in, lora_in), (w_out, b_out, lora_out)
     routing = ExpertChoice(offsets, row_scale, True)
     return _run("grouped_mlp", x, first, last, routing, activation, layout, recompute)
 

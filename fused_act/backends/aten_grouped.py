@@ -1,6 +1,7 @@
 """Routing and grouped GEMMs through ATen. Only a loop over the experts waits for a GPU."""
 
 import itertools
+import math
 from collections.abc import Sequence
 
 import torch
@@ -28,7 +29,9 @@ class AtenRouter:
         self._program.call(_bounds, offsets, rows, returns=[routing.bounds])
         return routing
 
-    def combine(self, results: Operand, rows: Operand, weights: Operand | None) -> Operand:
+    def combine(
+        self, results: Operand, rows: Operand, weights: Operand | None, experts: int = 0
+    ) -> Operand:
         like = results._replace(shape=(rows.shape[0], results.shape[1]))
         return self._program.result_of(like, _combine, results, rows, weights)
 
@@ -119,34 +122,20 @@ def grouped_mm(
 
 
 def looped_mm(
+    result: Tensor,
     rows: Sequence[Tensor],
     weights: Sequence[Tensor],
     bias: Tensor | None,
     bounds: Tensor,
-    dtype: torch.dtype,
-) -> Tensor:
-    """The same, rounded once. A wider ``dtype`` is for a product without a bias."""
-    result = rows[0].new_zeros((len(rows[0]), weights[0].shape[1]), dtype=dtype)
-    for e, group in _groups(bounds):
-        a, b = _joined([t[group] for t in rows]), _joined([t[e] for t in weights])
-        if dtype != a.dtype:
-            result[group] = wide_matmul(a, b.T)
-        elif bias is None:
-            torch.mm(a, b.T, out=result[group])
-        else:
-            torch.addmm(bias[e].contiguous(), a, b.T, out=result[group])
-    return result
-
-
-def _joined(matrices: Sequence[Tensor]) -> Tensor:
-    return matrices[0] if len(matrices) == 1 else torch.cat(list(matrices), 1)
-
-
-def wide_matmul(a: Tensor, b: Tensor) -> Tensor:
-    dtype = wide(a.dtype)
-    if a.is_cuda and a.dtype != dtype and not torch.version.hip:
-        return torch.mm(a, b, out_dtype=dtype)
-    return a.to(dtype) @ b.to(dtype)
+) -> None:
+    """The same. A low-rank segment is the last, and is taken first, lest the total swallow it."""
+    groups = _groups(bounds)
+    result[groups[-1].stop :] = 0
+    for e, group in enumerate(groups):
+        if group.start < group.stop:
+            total = result[group] if bias is None else result[group].copy_(bias[e])
+            for i, (a, b) in enumerate(zip(rows[::-1], weights[::-1])):
+                add_product(total, a[group], b[e].T, 1.0, i > 0 or bias is not None)
 
 
 def grouped_wgrad(a: Tensor, b: Tensor, bounds: Tensor) -> Tensor:
@@ -154,13 +143,29 @@ def grouped_wgrad(a: Tensor, b: Tensor, bounds: Tensor) -> Tensor:
     return F.grouped_mm(a.T, b, offs=bounds[1:])
 
 
-def looped_wgrad(a: Tensor, b: Tensor, bounds: Tensor) -> Tensor:
-    result = a.new_empty((len(bounds) - 1, a.shape[1], b.shape[1]))
-    for e, (start, end) in enumerate(itertools.pairwise(bounds.tolist())):
-        torch.mm(a[start:end].T, b[start:end], out=result[e])
-    return result
+def looped_wgrad(
+    result: Tensor, a: Tensor, b: Tensor, bounds: Tensor, alpha: float, accumulates: bool
+) -> None:
+    for total, group in zip(result, _groups(bounds)):
+        add_product(total, a[group].T, b[group], alpha, accumulates)
 
 
-def _groups(bounds: Tensor) -> list[tuple[int, slice]]:
-    pairs = enumerate(itertools.pairwise(bounds.tolist()))
-    return [(e, slice(start, end)) for e, (start, end) in pairs if start < end]
+def _groups(bounds: Tensor) -> list[slice]:
+    return [slice(*pair) for pair in itertools.pairwise(bounds.tolist())]
+
+
+def add_product(total: Tensor, a: Tensor, b: Tensor, alpha: float, accumulates: bool) -> None:
+    """Adds ``alpha * a @ b`` to the total, or replaces that. It rounds once, for any dtypes."""
+    factors = {"alpha": alpha, "beta": int(accumulates)}
+    if a.dtype == b.dtype == total.dtype:
+        total.addmm_(a, b, **factors)
+    elif a.dtype == b.dtype and total.dtype == torch.float32 and _cublas_widens(a):
+        torch.addmm(total, a, b, total.dtype, **factors, out=total)
+    else:
+        dtype = wide(torch.promote_types(a.dtype, b.dtype))
+        total.copy_(total.to(dtype).addmm_(a.to(dtype), b.to(dtype), **factors))
+
+
+def _cublas_widens(matrix: Tensor) -> bool:
+    oldest = {torch.float16: 70, torch.bfloat16: 80}.get(matrix.dtype, math.inf)
+    return matrix.is_cuda and matrix.numel() > 0 and devices.capability_of(matrix.device) >= oldest

@@ -9,10 +9,11 @@ from typing import NamedTuple, Protocol
 
 from fused_act.backends.launches import ceil_div
 from fused_act.backends.operands import Operand
-from fused_act.backends.problems import GemmProblem, PointwiseProblem
+from fused_act.backends.problems import GemmProblem
 
 TILE_M = 128  # the rows of a tile in ``Routing.tiles``
-FEW_ROWS = 1024  # the most that a forward takes without sorting
+# A forward of at most so many rows need not sort them. Its tiles have fewer rows too.
+FEW_ROWS, FEW_TILE_M = 1024, 16
 # The routing kernels hold one number for each expert in registers, and count rows in 32 bits.
 MAX_GROUPS, MAX_ROWS = 4096, 2**30
 
@@ -47,8 +48,13 @@ class Router(Protocol):
     def from_offsets(self, offsets: Operand, rows: Operand, routing: Routing) -> Routing:
         """The same. It clamps each offset between the one before it and the number of rows."""
 
-    def combine(self, results: Operand, rows: Operand, weights: Operand | None) -> Operand:
-        """Adds up each token's rows, in the order of its slots."""
+    def combine(
+        self, results: Operand, rows: Operand, weights: Operand | None, experts: int = 0
+    ) -> Operand:
+        """Adds up each token's rows, in the order of its slots.
+
+        With ``experts`` nothing was sorted, and ``rows`` are the ids.
+        """
 
     def clear_tail(self, matrix: Operand, bounds: Operand) -> None:
         """Zeroes the rows past the last group."""
@@ -64,6 +70,21 @@ def max_tiles(rows: int, groups: int) -> int:
     return rows // TILE_M + min(rows, groups)
 
 
+def are_few(rows: int, groups: int) -> bool:
+    """An expert with more rows than a tile reads its weights again, so most must have fewer."""
+    return rows <= min(FEW_ROWS, max(FEW_TILE_M, groups * FEW_TILE_M // 2))
+
+
+class Unsorted(NamedTuple):
+    """The routing as the caller gave it, in which a GEMM finds its rows. Row r is slot r's."""
+
+    routing: Operand  # (T, K) ids, or (E,) offsets
+
+    @property
+    def top_k(self) -> int | None:
+        return self.routing.shape[1] if self.routing.shape[1:] else None
+
+
 @dataclass(frozen=True)
 class GroupedGemmProblem(GemmProblem):
     """A GEMM for each group. A stacked operand has the stride of its experts last.
@@ -75,6 +96,7 @@ class GroupedGemmProblem(GemmProblem):
     groups: int = 1
     along_k: bool = False
     gathered: str | None = None  # the operand whose row r is its tensor's row ``tokens[r]``
+    unsorted: Unsorted | None = None
     scales: Operand | None = None  # (M,), if the math is scaled
     accumulates: bool = False  # a weight's gradient is added to its output, which is float32
     is_low_rank: bool = False  # M or N is a LoRA's rank, so reading the other operand bounds it
@@ -106,21 +128,3 @@ class GroupedGemmProblem(GemmProblem):
         tiles, across = max_tiles(m, self.groups), ceil_div(n, tile_n)
         by_column = {sums.name: (tiles, per_tile, sums.strides[0]) for _, sums in self.column_sums}
         return by_column | {sums.name: (across, m) for _, sums in self.row_sums}
-
-
-class FewTokensProblem(NamedTuple):
-    """A whole forward, whose GEMMs find their rows in the unsorted routing.
-
-    ``last`` reads what ``first`` writes. For rows that come sorted, it writes y itself.
-    """
-
-    first: GroupedGemmProblem
-    last: GroupedGemmProblem
-    routing: Operand  # expert ids, or offsets
-    weights: Operand | None  # of the slots. Sorted rows have none.
-    y: Operand
-    top_k: int
-
-    @property
-    def pointwise(self) -> PointwiseProblem:
-        return self.first.pointwise

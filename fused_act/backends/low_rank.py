@@ -35,7 +35,7 @@ class Product(NamedTuple):
 
     @property
     def rank(self) -> int:
-        return self.factor.shape[1]
+        return self.factor.shape[-1]
 
 
 @dataclass(frozen=True)
@@ -61,7 +61,7 @@ class LowRankProblem:
 class FactorCopy(NamedTuple):
     """Fills the target with zeros, and from its ``first`` column on with the scaled source."""
 
-    source: Operand  # (length, rank)
+    source: Operand  # (length, rank), or a stack of those
     target: Operand  # (length, width)
     first: int = 0
     scale: float = 1.0

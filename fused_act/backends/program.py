@@ -9,7 +9,7 @@ import functools
 import itertools
 import math
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 import torch
 from torch import Tensor
@@ -20,8 +20,14 @@ from fused_act.backends.operands import Operand
 # Up to each limit, so many token counts share a bucket.
 BUCKET_WIDTHS = ((16, 1), (1024, 32), (2**63 - 1, 128))
 
-Run = Callable[[Sequence[Tensor | None]], list[Tensor]]
 _Slots = list[Any]  # a tensor for each buffer that is alive, and else None
+
+
+class Run(Protocol):
+    def __call__(
+        self, inputs: Sequence[Tensor | None], targets: Sequence[Tensor | None] = ()
+    ) -> list[Tensor]:
+        """Each of the ``targets`` that is given takes the place of a new output."""
 
 
 def bucket_of(tokens: int) -> int:
@@ -95,9 +101,13 @@ class Program(NamedTuple):
         actions = [binder.action(each) for each in self.instructions]
         outputs, count = [binder.getter(view) for view in self.outputs], self.slots
 
-        def run(inputs: Sequence[Tensor | None]) -> list[Tensor]:
+        def run(
+            inputs: Sequence[Tensor | None], targets: Sequence[Tensor | None] = ()
+        ) -> list[Tensor]:
             slots: _Slots = [None] * count
             slots[: len(inputs)] = inputs
+            for view, target in zip(self.outputs, targets):
+                slots[view.slot] = target
             for action in actions:
                 action(slots)
             return [get(slots) for get in outputs]
@@ -145,7 +155,12 @@ class _Binder(NamedTuple):
             return self._call(instruction)
         (view, dtype), device = instruction, self.device
         new = functools.partial(torch.empty_strided, *self.layout(view), dtype=dtype, device=device)
-        return lambda slots: slots.__setitem__(view.slot, new())
+
+        def allocate(slots: _Slots) -> None:
+            if slots[view.slot] is None:
+                slots[view.slot] = new()
+
+        return allocate
 
     def _launch(self, step: Step, places: Sequence[tuple[int, int]]) -> Callable[[_Slots], None]:
         launcher = step.resized(self.resize) if self.resize and step.resized else step.launcher
@@ -164,7 +179,11 @@ class _Binder(NamedTuple):
         def run(slots: _Slots) -> None:
             found = call.function(*arguments(slots), **{key: get(slots) for key, get in keywords})
             for i, slot in enumerate(call.results):
-                slots[slot] = (found if isinstance(found, Tensor) else found[i]).contiguous()
+                result, target = found if isinstance(found, Tensor) else found[i], slots[slot]
+                if target is None:
+                    slots[slot] = result.contiguous()
+                else:
+                    target.copy_(result.reshape(target.shape))
 
         return run
 

@@ -13,7 +13,7 @@ import torch
 from fused_act.backends import devices, grouping
 from fused_act.backends.architectures import Architecture, architecture_of
 from fused_act.backends.aten_grouped import AtenRouter
-from fused_act.backends.grouping import FewTokensProblem, GroupedGemmProblem, Router
+from fused_act.backends.grouping import GroupedGemmProblem, Router
 from fused_act.backends.launches import largest
 from fused_act.backends.low_rank import FactorCopiesProblem, LowRankProblem
 from fused_act.backends.problems import (
@@ -40,7 +40,7 @@ _warned: set[tuple[str, torch.device]] = set()
 # What an A100's tensor cores do while the host launches one GEMM. Without them it is a sixteenth.
 _FLOPS_OF_A_LAUNCH = 2**31
 
-AnyProblem = Problem | FewTokensProblem | LowRankProblem | FactorCopiesProblem
+AnyProblem = Problem | LowRankProblem | FactorCopiesProblem
 
 
 # Dynamo can guard on a thread-local, but not on a ContextVar.
@@ -200,7 +200,9 @@ def _backends_for(requested: str, problem: AnyProblem) -> list[str]:
     if requested == "torch" or _needs_aten(pointwise) or 0 in pointwise.shape:
         return ["torch"]
     if isinstance(problem, GroupedGemmProblem):
-        return [] if not problem.k else ["triton"] if requested == "triton" else ["cute", "triton"]
+        # CuTe's tiles are far too large for a few rows, or for a rank.
+        is_tritons = requested == "triton" or problem.unsorted or problem.is_low_rank
+        return [] if not problem.k else ["triton"] if is_tritons else ["cute", "triton"]
     if isinstance(problem, GemmProblem) and (
         (requested == "auto" and not architecture_of(pointwise.device).tuning)
         or (problem.totals and _why_not("triton", pointwise))  # whose kernel adds them up
@@ -217,6 +219,8 @@ def _gains(name: str, offer: Candidate, problem: AnyProblem) -> bool:
         return True
     architecture = architecture_of(problem.pointwise.device)
     if isinstance(problem, GroupedGemmProblem):
+        if problem.unsorted or problem.is_low_rank:
+            return architecture.has_tensor_cores
         return name == "cute" or _beats_grouped_mm(problem, architecture)
     if isinstance(problem, GemmProblem):
         tuning = architecture.tuning
@@ -252,6 +256,17 @@ def routes_in_kernels(requested: str, problem: PointwiseProblem, groups: int) ->
         and largest(problem.shape[0]) < grouping.MAX_ROWS
         and groups <= grouping.MAX_GROUPS
         and not why_unavailable("triton", problem.device)
+    )
+
+
+def spares_the_sort(requested: str, problem: PointwiseProblem, groups: int) -> bool:
+    """Whether a forward has so few rows that reading the weights bounds it, and has that kernel."""
+    gains = requested == "auto" and architecture_of(problem.device).has_tensor_cores
+    return (
+        (gains or requested == "triton")
+        and grouping.are_few(largest(problem.shape[0]), groups)
+        and routes_in_kernels(requested, problem, groups)
+        and not _why_not("triton", problem)
     )
 
 

@@ -22,6 +22,7 @@ from tests.support.environment import HAS_GPU
 
 HIDDEN, WIDTH, EXPERTS = 16, 24, 4
 LEADING, TOKENS = (2, 5), 10
+RANKS_AND_SCALES = (4, 0.7), (8, 1.4), (3, -0.6)
 
 
 class SwiGLU(nn.Module):
@@ -79,6 +80,10 @@ class Adapted(nn.Linear):
         self.lora_B = nn.ModuleDict({"default": nn.Linear(rank, outputs, False)})
         self.scaling = {"default": scale}
 
+    @property
+    def term(self):
+        return fa.LoRA(*factors_of(self), self.scaling["default"])
+
     def forward(self, x):
         term = self.lora_B["default"](self.lora_A["default"](x))
         return super().forward(x) + term * self.scaling["default"]
@@ -89,8 +94,7 @@ def factors_of(layer):
 
 
 def _term_of(layer):
-    is_adapted = isinstance(layer, Adapted)
-    return fa.LoRA(*factors_of(layer), layer.scaling["default"]) if is_adapted else None
+    return getattr(layer, "term", None)
 
 
 def _one_or_pair(items):
@@ -115,12 +119,15 @@ class _Projections(nn.Module):
         return self.act(*parts)
 
     def keywords(self):
-        return {"activation": self.act.ours, "layout": self.layout or "gate_up", **self.options}
+        lora = _one_or_pair([_term_of(layer) for layer in self.first])
+        terms = {"lora_in": lora, "lora_out": _term_of(self.down)} if self.down else {"lora": lora}
+        layout = self.layout or "gate_up"
+        return {"activation": self.act.ours, "layout": layout, **terms, **self.options}
 
 
 class Dense(_Projections):
     def __init__(self, act=SwiGLU, layout=None, bias=True, last=True, lora=False):
-        terms = iter([(4, 0.7), (8, 1.4), (3, -0.6)])
+        terms = iter(RANKS_AND_SCALES)
 
         def layer(*sizes):
             return Adapted(*sizes, bias, *next(terms)) if lora else nn.Linear(*sizes, bias)
@@ -134,11 +141,9 @@ class Dense(_Projections):
             return value if down is None else down(value)
         weight = _one_or_pair([layer.weight for layer in self.first])
         bias = _one_or_pair([layer.bias for layer in self.first])
-        lora = _one_or_pair([_term_of(layer) for layer in self.first])
         if down is None:
-            return fa.linear_act(x, weight, bias, lora=lora, **self.keywords())
-        terms = {"lora_in": lora, "lora_out": _term_of(down)}
-        return fa.mlp(x, weight, down.weight, bias, down.bias, **terms, **self.keywords())
+            return fa.linear_act(x, weight, bias, **self.keywords())
+        return fa.mlp(x, weight, down.weight, bias, down.bias, **self.keywords())
 
 
 class Stack(nn.Module):
@@ -161,6 +166,26 @@ class Stack(nn.Module):
         return torch.baddbmm(self.bias[ids][:, None], *operands)[:, 0]
 
 
+class AdaptedStack(Stack):
+    """Its factors are laid out as PEFT's are: b is dense along the experts."""
+
+    def __init__(self, inputs, outputs, bias, transposed, rank, scale):
+        super().__init__(inputs, outputs, bias, transposed)
+        self.lora_A = nn.ModuleDict({"default": nn.Linear(inputs, EXPERTS * rank, False)})
+        self.lora_B = nn.ModuleDict({"default": nn.Linear(rank * EXPERTS, outputs, False)})
+        self.scaling = {"default": scale}
+
+    @property
+    def term(self):
+        a, b = factors_of(self)
+        b = b.unflatten(1, (-1, EXPERTS)).permute(2, 0, 1)
+        return fa.LoRA(a.unflatten(0, (EXPERTS, -1)), b, self.scaling["default"])
+
+    def forward(self, rows, ids):
+        a, b, scale = self.term
+        return super().forward(rows, ids) + (rows[:, None] @ a[ids].mT @ b[ids].mT)[:, 0] * scale
+
+
 class Router(nn.Module):
     """It gives only the weights. Having no matmul, it keeps its precision and counts no FLOPs."""
 
@@ -177,8 +202,16 @@ class Mixture(_Projections):
     """A token's position decides its experts, so no rounding does. Expert 1 has no token, and
     some slots or rows have no expert."""
 
-    def __init__(self, act=SwiGLU, layout=None, bias=True, transposed=False, presorted=False):
-        super().__init__(functools.partial(Stack, bias=bias, transposed=transposed), act, layout)
+    def __init__(
+        self, act=SwiGLU, layout=None, bias=True, transposed=False, presorted=False, lora=False
+    ):
+        terms = iter(RANKS_AND_SCALES)
+
+        def layer(*sizes):
+            form = *sizes, bias, transposed
+            return AdaptedStack(*form, *next(terms)) if lora else Stack(*form)
+
+        super().__init__(layer, act, layout)
         self.router, self.presorted = Router(1 if presorted else 2), presorted
         tenths, choices = [3, 3, 7, 9], [[0, 2], [3, 0], [2, -1], [0, 3], [EXPERTS, 2]]
         self.register_buffer("routing", torch.tensor(tenths if presorted else choices).int())
@@ -264,6 +297,7 @@ class Form:
     """`having` finds it by its tags. Those that do not explain themselves:
 
     typical      stands for its family where a test is slow
+    adapted      its experts have LoRA
     first_only   has no last projection
     opaque       its first base layers must be called
     checkpoints  it recomputes through a checkpoint, whose limits it shares
@@ -313,6 +347,13 @@ FORMS = {
     "grouped_mlp": Form("experts", lambda: Mixture(layout="gate_up", presorted=True)),
     "grouped_mlp_recompute": Form(
         "experts recompute", lambda: Mixture(GptOss, "interleaved", True, True, presorted=True)
+    ),
+    "moe_lora": Form(
+        "experts adapted unbiased typical", lambda: Mixture(SwiGLU, "gate_up", False, lora=True)
+    ),
+    "moe_lora_pair": Form("experts adapted", lambda: Mixture(lora=True)),
+    "grouped_mlp_lora_recompute": Form(
+        "experts adapted recompute", lambda: Mixture(GptOss, "interleaved", *[True] * 4)
     ),
 }
 if not importlib.util.find_spec("peft"):

@@ -5,7 +5,7 @@ import torch
 
 import fused_act as fa
 from fused_act.backends import devices, select
-from fused_act.backends.grouping import FewTokensProblem, GroupedGemmProblem
+from fused_act.backends.grouping import GroupedGemmProblem
 from fused_act.backends.low_rank import LowRankProblem
 from fused_act.backends.problems import GemmProblem
 from fused_act.ops.mlp.passes import FORWARD
@@ -15,7 +15,7 @@ from tests.support.environment import HAS_GPU, ON_HOPPER
 from tests.support.plans import own_plans
 
 driver = pytest.importorskip("fused_act.backends.triton.driver", reason="needs Triton")
-MATMULS = GemmProblem, FewTokensProblem, LowRankProblem
+MATMULS = GemmProblem, LowRankProblem
 
 
 def matmul_kernels(monkeypatch, capability, shapes, device):

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from functools import partial
 
-from fused_act.backends.grouping import FewTokensProblem, GroupedGemmProblem
+from fused_act.backends.grouping import GroupedGemmProblem
 from fused_act.backends.low_rank import FactorCopiesProblem, LowRankProblem
 from fused_act.backends.problems import Candidate, GemmProblem, Problem, QuantizeProblem
 from fused_act.backends.triton import (
@@ -20,18 +20,15 @@ from fused_act.backends.triton import (
 )
 
 
-def candidates(
-    problem: Problem | FewTokensProblem | LowRankProblem | FactorCopiesProblem,
-) -> Iterator[Candidate]:
+def candidates(problem: Problem | LowRankProblem | FactorCopiesProblem) -> Iterator[Candidate]:
     if isinstance(problem, LowRankProblem):
         if strips.fits(problem):
             yield Candidate(partial(terms.prepare, problem))
     elif isinstance(problem, FactorCopiesProblem):
         if all(each.source.dtype.itemsize <= 4 for each in problem.copies):
             yield Candidate(partial(factor_copies.prepare, problem))
-    elif isinstance(problem, FewTokensProblem):
-        if few_tokens.fits(problem):
-            yield Candidate(partial(few_tokens.prepare, problem))
+    elif isinstance(problem, GroupedGemmProblem) and problem.unsorted:
+        yield Candidate(partial(few_tokens.prepare, problem, problem.unsorted))
     elif isinstance(problem, GroupedGemmProblem):
         yield Candidate(partial(grouped.prepare, problem), partials=grouped.partials(problem))
     elif isinstance(problem, GemmProblem):

@@ -111,7 +111,7 @@ def token_sums(
     rows: Operand,
     weights: Operand | None,
     total: Operand,
-    experts: int = 0,
+    experts: int,
 ) -> Step:
     """With ``experts``, ``rows`` are the ids."""
     (tokens, width), sources = total.shape, [results, rows, *filter(None, [weights])]

@@ -1,54 +1,69 @@
 """The kernel that casts, scales and pads a pass's factors. Each alone is not worth a launch."""
 
+import math
+
 import triton
 import triton.language as tl
 
 from fused_act.backends.launches import Grid, Recipe, ceil_div
 from fused_act.backends.low_rank import FactorCopiesProblem
+from fused_act.backends.operands import Operand
 from fused_act.backends.triton import launch
 from fused_act.backends.triton.driver import Build, Constant, Dynamic
-from fused_act.backends.triton.launch import count
+from fused_act.backends.triton.launch import extent
 
 # mypy: disable-error-code="no-untyped-def"
 
-_ROWS, _COLUMNS, _THREADS = 64, 32, 128
+_THREADS = 128
+# Experts, rows and columns. In PEFT's b, the experts are the dimension that is dense in memory.
+_TILE, _ACROSS_EXPERTS = (1, 128, 16), (32, 4, 16)
 
 
 @triton.jit(repr=lambda _: "fused_act_factor_copies")
-def _copy_factors(
-    sources, targets, strides, sizes, scales, ROWS: tl.constexpr, COLUMNS: tl.constexpr
-):
-    row = (tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS))[:, None]
+def _copy_factors(sources, targets, strides, sizes, scales, tiles):
     for i in tl.static_range(len(sources)):
         if tl.program_id(1) == i:
-            _copy_rows(sources[i], targets[i], strides[i], sizes[i], scales[i], row, COLUMNS)
+            _copy_rows(sources[i], targets[i], strides[i], sizes[i], scales[i], tiles[i])
 
 
 @triton.jit
-def _copy_rows(source, target, strides, sizes, scale, row, COLUMNS: tl.constexpr):
-    first, length, rank, width = sizes
-    source, target = source + row * strides[0], target + row * strides[2]
-    for start in range(0, width, COLUMNS):
-        column = (start + tl.arange(0, COLUMNS)).to(tl.int64)[None, :]
-        inside = (row < length) & (column >= first) & (column < first + rank)
-        values = tl.load(source + (column - first) * strides[1], inside, 0.0)
+def _copy_rows(source, target, strides, sizes, scale, TILE):
+    first, experts, length, rank, width = sizes
+    number, down = tl.program_id(0).to(tl.int64), tl.maximum(tl.cdiv(length, TILE[1]), 1)
+    expert = (number // down * TILE[0] + tl.arange(0, TILE[0]))[:, None, None]
+    row = (number % down * TILE[1] + tl.arange(0, TILE[1]))[None, :, None]
+    source += expert * strides[0] + row * strides[1]
+    target += expert * strides[3] + row * strides[4]
+    exists = (expert < experts) & (row < length)
+    for start in range(0, width, TILE[2]):
+        column = (start + tl.arange(0, TILE[2])).to(tl.int64)[None, None, :]
+        inside = exists & (column >= first) & (column < first + rank)
+        values = tl.load(source + (column - first) * strides[2], inside, 0.0)
         values = tl.where(inside, values.to(tl.float32) * scale, 0.0)
-        tl.store(target + column * strides[3], values, (row < length) & (column < width))
+        tl.store(target + column * strides[5], values, exists & (column < width))
+
+
+def _as_stack(matrix: Operand) -> Operand:
+    if len(matrix.shape) == 3:
+        return matrix
+    return matrix._replace(shape=(1, *matrix.shape), strides=(0, *matrix.strides))
 
 
 def prepare(problem: FactorCopiesProblem) -> Recipe:
     copies = problem.copies
+    sources = [_as_stack(each.source) for each in copies]
+    targets = [_as_stack(each.target) for each in copies]
+    tiles = [_ACROSS_EXPERTS if each.strides[0] == 1 else _TILE for each in sources]
     arguments = (
+        tuple(launch.strides(s) + launch.strides(t) for s, t in zip(sources, targets)),
         tuple(
-            tuple(Constant(1) if s == 1 else Dynamic("i64", 1, s) for s in strides)
-            for strides in (each.source.strides + each.target.strides for each in copies)
+            tuple(map(extent, (copy.first, *source.shape, copy.target.shape[-1])))
+            for copy, source in zip(copies, sources)
         ),
-        tuple(tuple(map(count, (c.first, *c.source.shape, c.target.shape[1]))) for c in copies),
         tuple(Dynamic("fp32", 1, each.scale) for each in copies),
-        Constant(_ROWS),
-        Constant(_COLUMNS),
+        tuple(tuple(map(Constant, tile)) for tile in tiles),
     )
-    grid = Grid(ceil_div(max(each.source.shape[0] for each in copies), _ROWS), len(copies))
-    sides = [each.source for each in copies], [each.target for each in copies]
-    build, device = Build(_copy_factors, _THREADS), problem.pointwise.device
-    return Recipe([launch.step_over(build, grid, device, *sides, *arguments)])
+    programs = (math.prod(map(ceil_div, s.shape[:2], tile)) for s, tile in zip(sources, tiles))
+    build, grid = Build(_copy_factors, _THREADS), Grid(max(1, *programs), len(copies))
+    device = problem.pointwise.device
+    return Recipe([launch.step_over(build, grid, device, sources, targets, *arguments)])

@@ -1,4 +1,4 @@
-"""A few tokens through their experts: two GEMMs and the sum over top-k, with nothing sorted.
+"""A grouped GEMM for a few tokens, with nothing sorted.
 
 The time is that of reading the chosen experts' weights once. A program streams a tile of one
 expert's weights through all of K, and finds that expert's rows in the routing by itself.
@@ -7,10 +7,10 @@ expert's weights through all of K, and finds that expert's rows in the routing b
 import triton
 import triton.language as tl
 
-from fused_act.backends.grouping import FEW_ROWS, FewTokensProblem, GroupedGemmProblem
-from fused_act.backends.launches import Grid, Recipe, Step, ceil_div, largest
+from fused_act.backends.grouping import FEW_ROWS, FEW_TILE_M, GroupedGemmProblem, Unsorted
+from fused_act.backends.launches import Grid, Recipe, ceil_div, largest
 from fused_act.backends.tiling import next_power_of_two
-from fused_act.backends.triton import combine, grouped, launch
+from fused_act.backends.triton import grouped, launch
 from fused_act.backends.triton.driver import Constant
 from fused_act.backends.triton.grouped import GroupedTile, work_on_tile
 from fused_act.backends.triton.launch import count
@@ -21,7 +21,7 @@ from fused_act.backends.triton.overlap import let_next_start, overlapped_build, 
 _THREADS = 128
 _RUN = tl.constexpr(32)  # slots
 # The best of ten, for both GEMMs and from 1 to 64 tokens. Three programs are resident on Hopper.
-_TILE, _STAGES = GroupedTile(16, 64, 128), 4
+_TILE, _STAGES = GroupedTile(FEW_TILE_M, 64, 128), 4
 
 
 @triton.jit
@@ -49,7 +49,7 @@ def few_tokens(
     OVERLAPPED: tl.constexpr,
 ):
     """The first input is the ids or the offsets. Row r of the result is slot r's."""
-    # The routing is complete once the first GEMM has started, so the last reads it early.
+    # The routing is complete once a GEMM of x has started, so a later one reads it early.
     if IS_FIRST:
         wait_for_previous(OVERLAPPED)
     let_next_start(OVERLAPPED)
@@ -88,33 +88,16 @@ def few_tokens(
         wait_for_previous(OVERLAPPED and not IS_FIRST)
 
 
-def fits(problem: FewTokensProblem) -> bool:
-    """An expert with more rows than a tile reads its weights again, so most must have fewer."""
-    rows, tile = largest(problem.pointwise.shape[0]), _TILE.m
-    limit = min(FEW_ROWS, max(tile, problem.first.groups * tile // 2))
-    return rows <= limit
-
-
-def _gemm_step(problem: FewTokensProblem, gemm: GroupedGemmProblem) -> Step:
-    is_first, from_offsets = gemm is problem.first, problem.weights is None
-    tile = _TILE._replace(k=_TILE.k * 2 // gemm.pointwise.dtype.itemsize)  # as many bytes
-    rows, experts = gemm.pointwise.shape[0], gemm.groups
-    build = overlapped_build(few_tokens, _THREADS, _STAGES, gemm.pointwise.device)
+def prepare(problem: GroupedGemmProblem, unsorted: Unsorted) -> Recipe:
+    pointwise, experts, from_offsets = problem.pointwise, problem.groups, unsorted.top_k is None
+    tile = _TILE._replace(k=_TILE.k * 2 // pointwise.dtype.itemsize)  # as many bytes
+    rows, is_first = pointwise.shape[0], problem.gathered is not None
+    build = overlapped_build(few_tokens, _THREADS, _STAGES, pointwise.device)
     # With fewer slots than experts, a slot's programs serve its expert if no earlier one's do.
     by_slot = not from_offsets and largest(rows) < experts
-    grid = Grid(grouped.column_tiles(gemm, tile), rows if by_slot else experts)
+    grid = Grid(grouped.column_tiles(problem, tile), rows if by_slot else experts)
     runs = ceil_div(min(FEW_ROWS, experts * tile.m), _RUN.value)
     lanes = next_power_of_two(experts if from_offsets else runs)
     constants = map(Constant, (from_offsets, lanes, tile.m, is_first, build.overlapped))
-    sizes = map(count, (rows, experts, problem.top_k, int(by_slot)))
-    return grouped.tile_step(gemm, tile, build, grid, [problem.routing], *sizes, *constants)
-
-
-def prepare(problem: FewTokensProblem) -> Recipe:
-    first, last, routing, weights, y, _ = problem
-    if weights is None:
-        final = combine.cleared_tail(first.pointwise.device, y, routing)
-    else:
-        operands = last.outputs[0], routing, weights, y
-        final = combine.token_sums(first.pointwise.device, *operands, first.groups)
-    return Recipe([_gemm_step(problem, first), _gemm_step(problem, last), final])
+    others = *map(count, (rows, experts, unsorted.top_k or 1, int(by_slot))), *constants
+    return Recipe([grouped.tile_step(problem, tile, build, grid, [unsorted.routing], *others)])

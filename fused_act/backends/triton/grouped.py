@@ -10,7 +10,8 @@ import triton.language as tl
 
 from fused_act.backends.grouping import TILE_M, GroupedGemmProblem, max_tiles
 from fused_act.backends.launches import Grid, Recipe, Step, ceil_div
-from fused_act.backends.problems import Operand
+from fused_act.backends.problems import Operand, Segment
+from fused_act.backends.tiling import next_power_of_two
 from fused_act.backends.triton import driver, launch
 from fused_act.backends.triton.driver import Build, Constant, Dynamic
 from fused_act.backends.triton.launch import count, extent
@@ -19,6 +20,7 @@ from fused_act.backends.triton.launch import count, extent
 # ruff: noqa: RUF005
 
 _THREADS, _STAGES = 256, 3
+_LOW_RANK_THREADS, _LOW_RANK_STAGES = 128, 3
 
 
 class GroupedTile(NamedTuple):
@@ -36,7 +38,7 @@ class TileForm:
     biases: int
     scaled: int
     columns: int
-    tile_k: int
+    depths: tuple[int, ...]  # of each segment's steps
     precision: str
     saved: int
     matrices: int
@@ -50,6 +52,7 @@ def work_on_tile(
 ):
     """Multiplies the ``sources`` rows by an expert's weights, and writes the ``targets`` rows.
 
+    Only the first segment has its own ``sources``. A low-rank one's B may be wider than its A.
     After FIRST others, the inputs are each segment's A and its PARTS B, the biases, what the
     forward saved, the activation's tensor parameters and any scales. The outputs are matrices,
     then partial column sums, then partial row sums.
@@ -62,22 +65,23 @@ def work_on_tile(
     BIASES: tl.constexpr = FORM.biases
     SCALED: tl.constexpr = FORM.scaled
     COLUMNS: tl.constexpr = FORM.columns
-    TILE_K: tl.constexpr = FORM.tile_k
     PRECISION: tl.constexpr = FORM.precision
     SAVED: tl.constexpr = FORM.saved
     MATRICES: tl.constexpr = FORM.matrices
     COLUMN_SUMS: tl.constexpr = FORM.column_sums
     WIDTH: tl.constexpr = COLUMNS * (1 + INTERLEAVED)
-    dtype: tl.constexpr = inputs[FIRST].dtype.element_ty
+    dtype: tl.constexpr = outputs[0].dtype.element_ty
     expert = expert.to(tl.int64)
-    b_column, step = column_tile * WIDTH + tl.arange(0, WIDTH)[None, :], tl.arange(0, TILE_K)
+    b_column = column_tile * WIDTH + tl.arange(0, WIDTH)[None, :]
     first = tl.zeros((sources.shape[0], WIDTH), tl.float32)
     second = first
     for at in tl.static_range(0, len(ks) * (1 + PARTS), 1 + PARTS):
-        k = ks[at // (1 + PARTS)]
-        a = inputs[FIRST + at] + sources.to(tl.int64)[:, None] * strides[at][0] + step[None, :]
-        for start in range(0, k, TILE_K):
+        k, step = ks[at // (1 + PARTS)], tl.arange(0, FORM.depths[at // (1 + PARTS)])
+        a_row = (targets if at else sources).to(tl.int64)[:, None]
+        a = inputs[FIRST + at] + a_row * strides[at][0] + step[None, :]
+        for start in range(0, k, step.shape[0]):
             a_tile = tl.load(a + start, inside[:, None] & (step < k - start)[None, :], 0.0)
+            a_tile = a_tile.to(inputs[FIRST + at + 1].dtype.element_ty)
             depth = (start + step)[:, None]
             needed = (depth < k) & (b_column < n * (1 + INTERLEAVED))
             b = _element(inputs[FIRST + at + 1], strides[at + 1], b_column, depth, expert)
@@ -166,33 +170,59 @@ def fused_act_weight_gradient(
     m,
     n,
     strides,
+    alpha,
     GATHERED: tl.constexpr,
-    TILE: tl.constexpr,
+    ACCUMULATES: tl.constexpr,
+    TILE_M: tl.constexpr,
+    TILE_N: tl.constexpr,
     TILE_K: tl.constexpr,
     PRECISION: tl.constexpr,
 ):
     """``a.T @ b`` over a group. The inputs are a, b, the bounds, and any tokens of a or b."""
-    group, across = tl.program_id(1), tl.cdiv(n, TILE)
-    i = (tl.program_id(0) // across * TILE + tl.arange(0, TILE))[:, None]
-    j = (tl.program_id(0) % across * TILE + tl.arange(0, TILE))[None, :]
-    total, end = tl.zeros((TILE, TILE), tl.float32), tl.load(inputs[2] + group + 1)
-    for first in range(tl.load(inputs[2] + group), end, TILE_K):
+    group, across = tl.program_id(1), tl.cdiv(n, TILE_N)
+    i = (tl.program_id(0) // across * TILE_M + tl.arange(0, TILE_M))[:, None]
+    j = (tl.program_id(0) % across * TILE_N + tl.arange(0, TILE_N))[None, :]
+    start, end = tl.load(inputs[2] + group), tl.load(inputs[2] + group + 1)
+    total = tl.zeros((TILE_M, TILE_N), tl.float32)
+    for first in range(start, end, TILE_K):
         row = first + tl.arange(0, TILE_K)
         token = row if GATHERED is None else tl.load(inputs[3] + row, row < end, 0)
         a = inputs[0] + (token if GATHERED == 0 else row).to(tl.int64)[None, :] * strides[0] + i
         b = inputs[1] + (token if GATHERED == 1 else row).to(tl.int64)[:, None] * strides[1] + j
         a_tile = tl.load(a, (row < end)[None, :] & (i < m), 0.0)
-        total = tl.dot(a_tile, tl.load(b, (row < end)[:, None] & (j < n), 0.0), total, PRECISION)
-    pointers = outputs[0] + (group.to(tl.int64) * m + i) * n + j
-    tl.store(pointers, total.to(outputs[0].dtype.element_ty), (i < m) & (j < n))
+        b_tile = tl.load(b, (row < end)[:, None] & (j < n), 0.0)
+        if a_tile.dtype != b_tile.dtype:
+            a_tile, b_tile = a_tile.to(tl.float32), b_tile.to(tl.float32)
+        total = tl.dot(a_tile, b_tile, total, PRECISION)
+    pointers, inside = outputs[0] + (group.to(tl.int64) * m + i) * n + j, (i < m) & (j < n)
+    total *= alpha
+    if ACCUMULATES:
+        inside &= start < end
+        total += tl.load(pointers, inside)
+    tl.store(pointers, total.to(outputs[0].dtype.element_ty), inside)
 
 
 def _tile(problem: GroupedGemmProblem) -> GroupedTile:
     """A backward's epilogue needs the registers of half the accumulators."""
-    pointwise = problem.pointwise
+    pointwise, first = problem.pointwise, problem.segments[0]
     # The longest step whose stages fit 99 KiB of shared memory, or 64 KiB before Ampere and on AMD.
-    k = (128 if driver.capability_of(pointwise.device) >= 80 else 64) // pointwise.dtype.itemsize
+    size = 128 if driver.capability_of(pointwise.device) >= 80 else 64
+    k = size // max(first.a.dtype.itemsize, first.b[0].dtype.itemsize)
+    if problem.is_low_rank:
+        m, n = (_covering(each, TILE_M) for each in pointwise.shape)
+        return GroupedTile(m if problem.along_k else TILE_M, n, k)
     return GroupedTile(TILE_M, TILE_M // 2 if problem.is_backward else TILE_M, k)
+
+
+def _covering(size: int, most: int) -> int:
+    return max(16, min(next_power_of_two(size), most))
+
+
+def _depth(problem: GroupedGemmProblem, tile: GroupedTile, segment: Segment) -> int:
+    """A low-rank term takes short steps, each of no more bytes than the first segment's."""
+    widening = segment.b[0].dtype.itemsize // problem.segments[0].b[0].dtype.itemsize
+    is_term = widening > 1 or segment.k < problem.segments[0].k
+    return _covering(segment.k, tile.k // widening) if is_term else tile.k
 
 
 def partials(problem: GroupedGemmProblem) -> dict[str, tuple[int, ...]]:
@@ -204,8 +234,9 @@ def column_tiles(problem: GroupedGemmProblem, tile: GroupedTile) -> int:
 
 
 def _precision(problem: GroupedGemmProblem) -> str:
-    rounds = problem.tf32 and driver.capability_of(problem.pointwise.device) >= 80
-    return "tf32" if rounds else "ieee"
+    """Beside float16, a rank-r activation is float32 only for its range."""
+    rounds = problem.tf32 or problem.pointwise.dtype == torch.float16
+    return "tf32" if rounds and driver.capability_of(problem.pointwise.device) >= 80 else "ieee"
 
 
 def tile_step(
@@ -218,22 +249,19 @@ def tile_step(
 ) -> Step:
     """For a kernel that takes the first five arguments of ``work_on_tile``, and then others."""
     pointwise, interleaved = problem.pointwise, problem.interleaves_b
-
-    def weights(b: tuple[Operand, ...]) -> Sequence[Operand]:
-        stride, *rest = b[0].strides
-        return [b[0]._replace(strides=(stride // 2, *rest))] if interleaved else b
-
-    sources = [operand for a, b, *_ in problem.segments for operand in (a, *weights(b))]
+    sources: list[Operand] = []
+    for each in problem.segments:
+        sources += each.a, *([each.interleaved_b] if interleaved else each.b)
     sources += [*problem.biases, *problem.saved, *problem.parameters]
     sources += filter(None, [problem.scales])
     sums, own = problem.column_sums + problem.row_sums, problem.accumulators
     outputs = [*problem.outputs, *(operand for _, operand in sums)]
     results = [*range(own)] * problem.stores_preactivations
     results += [own + i for i in (*problem.stored_results, *(i for i, _ in sums))]
-    output_strides = [*map(_strides, outputs[: len(outputs) - len(problem.row_sums)])]
+    output_strides = [*map(launch.strides, outputs[: len(outputs) - len(problem.row_sums)])]
     output_strides += [(Dynamic("i64", 1, each.strides[0]),) for _, each in problem.row_sums]
     layout = (
-        tuple(map(_strides, sources)),
+        tuple(map(launch.strides, sources)),
         tuple(output_strides),
         tuple(Dynamic("fp32", 1, scalar) for scalar in pointwise.scalars),
         extent(pointwise.shape[1]),
@@ -245,7 +273,7 @@ def tile_step(
         biases=len(problem.biases),
         scaled=int(bool(problem.scales)),
         columns=tile.n // problem.accumulators,
-        tile_k=tile.k,
+        depths=tuple(_depth(problem, tile, each) for each in problem.segments),
         precision=_precision(problem),
         saved=len(problem.saved),
         matrices=len(problem.outputs),
@@ -258,29 +286,28 @@ def tile_step(
     return launch.step_over(build, grid, pointwise.device, *operands, *arguments)
 
 
-def _strides(operand: Operand) -> tuple[Any, ...]:
-    return tuple(Constant(1) if s == 1 else extent(s, "i64") for s in operand.strides)
-
-
 def _integers(*names: str) -> list[Operand]:
     return [Operand(name, 0, (1,), True, torch.int32) for name in names]
 
 
 def prepare(problem: GroupedGemmProblem) -> Recipe:
     (m, n), device = problem.pointwise.shape, problem.pointwise.device
-    tile = _tile(problem)
+    tile, resources = _tile(problem), (_THREADS, _STAGES)
+    if problem.is_low_rank and min(tile.m, tile.n) <= 32:
+        resources = _LOW_RANK_THREADS, _LOW_RANK_STAGES
     tokens, across = ["tokens"] * bool(problem.gathered), column_tiles(problem, tile)
     if not problem.along_k:
-        build = Build(grouped_gemm, _THREADS, _STAGES)
+        build = Build(grouped_gemm, *resources)
         grid = Grid(max_tiles(m, problem.groups) * across)
         others = count(problem.groups), count(across), Constant(bool(tokens)), Constant(tile.m)
         routing = _integers("tile_bounds", "tiles", *tokens)
         return Recipe([tile_step(problem, tile, build, grid, routing, *others)])
     ((a, (b,), *_),) = problem.segments
     gathered = {a.name: 0, b.name: 1}.get(problem.gathered or "")
-    build = Build(fused_act_weight_gradient, _THREADS, _STAGES)
+    build = Build(fused_act_weight_gradient, *resources)
     grid = Grid(ceil_div(m, tile.m) * across, problem.groups)
-    constants = map(Constant, (gathered, tile.m, tile.k, _precision(problem)))
+    constants = map(Constant, (gathered, problem.accumulates, *tile, _precision(problem)))
     operands = [a, b, *_integers("bounds", *tokens)], problem.outputs
     sizes = extent(m), extent(n), (extent(a.strides[1]), extent(b.strides[1]))
-    return Recipe([launch.step_over(build, grid, device, *operands, *sizes, *constants)])
+    others = *sizes, Dynamic("fp32", 1, problem.alpha), *constants
+    return Recipe([launch.step_over(build, grid, device, *operands, *others)])

@@ -73,6 +73,10 @@ def extent(value: int, kind: str = "i32") -> Dynamic:
     return Dynamic(kind, math.gcd(VECTOR, value), value)
 
 
+def strides(operand: Operand, kind: str = "i64") -> tuple[Constant | Dynamic, ...]:
+    return tuple(Constant(1) if s == 1 else extent(s, kind) for s in operand.strides)
+
+
 def step_over(
     build: driver.Build,
     grid: Grid,

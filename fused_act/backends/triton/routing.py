@@ -169,9 +169,11 @@ class TritonRouter:
         self._run(launch.step_over(build, Grid(experts), self._device, *operands, *sizes))
         return routing._replace(tile_bounds=tile_bounds, tiles=tiles)
 
-    def combine(self, results: Operand, rows: Operand, weights: Operand | None) -> Operand:
+    def combine(
+        self, results: Operand, rows: Operand, weights: Operand | None, experts: int = 0
+    ) -> Operand:
         total = self._program.new((rows.shape[0], results.shape[1]), results.dtype)
-        self._run(combine.token_sums(self._device, results, rows, weights, total))
+        self._run(combine.token_sums(self._device, results, rows, weights, total, experts))
         return total
 
     def clear_tail(self, matrix: Operand, bounds: Operand) -> None:

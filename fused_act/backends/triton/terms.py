@@ -144,10 +144,6 @@ def _with_terms(matrix, MATRIX: tl.constexpr, terms, factors, keeps, inputs, str
     return total.to(matrix.dtype)
 
 
-def _strides(operand: Operand) -> tuple[Any, ...]:
-    return tuple(Constant(1) if s == 1 else extent(s) for s in operand.strides)
-
-
 def _constants(value: Any) -> Any:
     return tuple(map(_constants, value)) if isinstance(value, tuple) else Constant(value)
 
@@ -185,8 +181,7 @@ def prepare(problem: LowRankProblem) -> Recipe:
         for buffer, each in zip(partials, products)
     ]
     arguments = (
-        tuple(map(_strides, sources)),
-        tuple(map(_strides, targets)),
+        *(tuple(launch.strides(each, "i32") for each in side) for side in (sources, targets)),
         tuple(Dynamic("fp32", 1, scalar) for scalar in pointwise.scalars),
         tuple(Dynamic("fp32", 1, each.scale) for each in products),
         count(m),

@@ -15,6 +15,7 @@ from fused_act.integrations.registry.programs import (
 from fused_act.internals import dynamo
 from fused_act.ops import plans
 from fused_act.ops.family import LibraryOp
+from fused_act.ops.mlp import token_tiles
 from fused_act.ops.mlp.passes import MlpOp
 from fused_act.ops.mlp.programs import least_rank
 from fused_act.ops.mlp.whole import WholeMlpOp
@@ -56,5 +57,7 @@ def _make_entry(
         return _graphs.get((op, id(graph))) or _graphs.setdefault(
             (op, id(graph)), NativeGraph(op, graph)
         )
+    if token_tiles.tokens_of_a_tile(call):  # beside which Python's time is nothing
+        return None
     program, holds_for_any_settings = op.program_for(call, op.input_names(tensors), options)
     return native_program(program) if holds_for_any_settings else None

@@ -6,6 +6,8 @@ For a term ``scale * r @ b.T`` in a result whose gradient is g, the rank-r activ
 
 from collections.abc import Sequence
 
+import torch
+
 from fused_act.backends.low_rank import Product, Term
 from fused_act.backends.operands import Operand
 from fused_act.ops.mlp import low_rank
@@ -18,7 +20,7 @@ from fused_act.ops.mlp.epilogue import (
     value_of,
 )
 from fused_act.ops.mlp.forward import Forward
-from fused_act.ops.mlp.gemm import gemm, matmul, segment, wgrad
+from fused_act.ops.mlp.gemm import gemm, matmul, segment, thin_products, wgrad
 from fused_act.ops.mlp.low_rank import NO_TERMS, Terms
 from fused_act.ops.mlp.operands import gradient_name, learnable_name, source_of
 from fused_act.ops.mlp.workspace import Workspace
@@ -50,33 +52,40 @@ class Backward(Forward):
         if not (gradient := self._found.get(source)):  # of a factor of rank 0
             return program.zeros(self.call.shape_of(name), self.call.dtype_of(name))
         if source.startswith("lora") and gradient.shape != (shape := self.call.shape_of(name)):
-            return program.copy_of(gradient.narrow(0, 0, shape[0]).narrow(1, 0, shape[1]))
+            return program.copy_of(gradient.narrow(-2, 0, shape[-2]).narrow(-1, 0, shape[-1]))
         return gradient
 
     def _by_projection(self, packed: Operand) -> list[Operand]:
         width = self.call.sizes.width
         return [packed.narrow(1, i * width, width) for i in range(self.call.sizes.firsts)]
 
+    def _new_total(self, name: str, rows: int, columns: int, dtype: torch.dtype) -> Operand:
+        """The gradient of a weight or a factor."""
+        transposed = gradient_name(name, True) in self.call.wanted
+        shape = *self.call.sizes.stack, *((columns, rows) if transposed else (rows, columns))
+        total = self.work.program.new(shape, self.work.total_dtype(dtype))
+        self._found[name] = total.mT if transposed else total
+        return self._found[name]
+
     def _wgrad(self, place: str, grad: Operand, x: Operand, gathered: Operand) -> None:
-        transposed = gradient_name(f"w_{place}", True) in self.call.wanted
-        self._found[f"w_{place}"] = wgrad(self.work, grad, x, self.grouping(gathered), transposed)
+        total = self._new_total(f"w_{place}", grad.shape[1], x.shape[1], grad.dtype)
+        wgrad(self.work, grad, x, self.grouping(gathered), total)
 
     def _through_b(self, place: str, grad: Operand, needs_u: bool) -> Operand | None:
         """Finds b's gradient and returns u, from one read of the result's gradient."""
         lora, columns = self.call.projection(place).lora, self.call.rank_columns(place)
         assert lora
-        products, u = [], None
+        products, u, rows, is_last = [], None, self.rows, place == "out"
         if needs_u:
-            b = self.factors.b(place, scaled=False).narrow(1, *columns)
+            b = self.factors.b(place, scaled=bool(rows)).narrow(-1, *columns)
             u = self.work.new_rows(columns[1], b.dtype)
-            products.append(Product(0, False, b, u, scale=lora.scale))
+            products.append(Product(0, False, b, u, scale=1.0 if rows else lora.scale))
         if (name := f"lora_b_{place}") in self._needed:
-            ranks = self.rank_out if place == "out" else self.rank_in.narrow(1, *columns)
-            total = self._found[name] = self.work.program.new(
-                (grad.shape[1], columns[1]), lora.b.dtype
-            )
+            ranks = self.rank_out if is_last else self.rank_in.narrow(1, *columns)
+            ranks = rows.scaled(ranks) if rows and is_last else ranks  # as grad is not
+            total = self._new_total(name, grad.shape[1], columns[1], lora.b.dtype)
             products.append(Product(0, True, ranks, total, scale=lora.scale))
-        low_rank.multiply(self.work, grad, products)
+        thin_products(self.work, grad, products, self.grouping(grad if is_last else None))
         return u
 
     def _products_for_a(self, place: str, u: Operand | None) -> list[Product]:
@@ -84,7 +93,7 @@ class Backward(Forward):
         if u is None or (name := f"lora_a_{place}") not in self._needed:
             return []
         a = self.tensors[name]
-        total = self._found[name] = self.work.program.new((u.shape[1], a.shape[1]), a.dtype)
+        total = self._new_total(name, u.shape[1], a.shape[-1], a.dtype)
         return [Product(0, True, u, total.mT, self.tensors.get(f"keep_{place}"))]
 
     def _last_half(self) -> Sequence[Operand]:
@@ -96,20 +105,29 @@ class Backward(Forward):
         if grad and "b_out" in needed:
             rows = self.rows
             self._found["b_out"] = rows.sums(grad, True) if rows else column_sums(work, grad, None)
-        products, gradients = self._products_for_a("out", u), []
-        if self._is_deep:
-            gradients = self._new_gradients()
-            results = self._through_activation(gradients, u, products)
-            value, products = results.value, list(results.products_left)
-        else:
-            value = self._weighted_value() if products or "w_out" in needed else None
-        if products:
-            low_rank.multiply(work, value or self.value, products)
-        if grad and "w_out" in needed:
-            self._wgrad("out", grad, value or self.value, grad)
+        products = self._products_for_a("out", u)
+        if not self._is_deep:
+            if products or "w_out" in needed:
+                self._use_value(self._weighted_value(), products)
+            return []
+        gradients, saved = self._new_gradients(), self._saved()
+        if not self.rows and "activated" in vars(self):
+            # The recomputation gave the value, which is freed before the gradients need memory.
+            self._use_value(self.value, products)
+            self._through_activation(saved, gradients, u, (), with_value=False)
+            return gradients
+        with_value = "w_out" in needed or "value" in self.call.wanted
+        results = self._through_activation(saved, gradients, u, products, with_value)
+        if results.products_left or "w_out" in needed:
+            self._use_value(results.value or self.value, results.products_left)
         if grad and self.rows and "scale" in needed:
             self._found["scale"] = self.rows.scale_gradient(self._found["scale"], grad)
         return gradients
+
+    def _use_value(self, value: Operand, products: Sequence[Product]) -> None:
+        thin_products(self.work, value, products, self.grouping())
+        if "w_out" in self._needed:
+            self._wgrad("out", self.tensors["grad_y"], value, self.tensors["grad_y"])
 
     def _new_gradients(self) -> list[Operand]:
         work, places, width = self.work, self.call.first_places, self.call.sizes.width
@@ -135,19 +153,22 @@ class Backward(Forward):
         return value_of(self.work, self._saved()[0], self.rows.routing.scales)
 
     def _through_activation(
-        self, gradients: Sequence[Operand], u: Operand | None, products: Sequence[Product]
+        self,
+        saved: tuple[Sequence[Operand], Sequence[Term]],
+        gradients: Sequence[Operand],
+        u: Operand | None,
+        products: Sequence[Product],
+        with_value: bool,
     ) -> Results:
         work, needed, rows, places = self.work, self._needed, self.rows, self.call.first_places
-        saved, missing_terms = self._saved()
         parameters = [learnable_name(i) for i in range(len(self.call.parameter_roles))]
-        has_value = not rows and "activated" in vars(self)  # from the recomputation
         epilogue = Differentiate(
-            saved,
+            saved[0],
             gradients,
-            missing_terms,
+            saved[1],
             rows.scales_or_ones() if rows else None,
-            value=not has_value and ("w_out" in needed or "value" in self.call.wanted),
-            products=() if has_value else products,
+            value=with_value,
+            products=products,
             biases=any(f"b_{place}" in needed for place in places),
             parameters=[name in needed for name in parameters],
             scale_gradient="scale" in needed,
@@ -168,7 +189,6 @@ class Backward(Forward):
         self._found |= {"value": results.value} if results.value else {}
         if rows and "pre" in needed:
             rows.clear_tail(self._found["pre"])
-        results.products_left = products if has_value else results.products_left
         return results
 
     def _first_half(self, gradients: Sequence[Operand]) -> None:
@@ -180,7 +200,7 @@ class Backward(Forward):
             if place in self.adapted_places
         }
         if products := [each for pair in us.items() for each in self._products_for_a(*pair)]:
-            low_rank.multiply(self.work, self.tensors["x"], products)
+            thin_products(self.work, x := self.tensors["x"], products, self.grouping(x))
         if "x" in needed:
             self._found["x"] = self._input_gradient(gradients, {p: u for p, u in us.items() if u})
         for place, grad in by_place.items():
@@ -195,7 +215,7 @@ class Backward(Forward):
         if us:
             a, masks = self.factors.a("in").mT, self.of_firsts("keep")
             each = [
-                Term(0, u, a.narrow(1, *self.call.rank_columns(p)), self.tensors.get(f"keep_{p}"))
+                Term(0, u, a.narrow(-1, *self.call.rank_columns(p)), self.tensors.get(f"keep_{p}"))
                 for p, u in us.items()
             ]
             together = None if masks else segment(low_rank.side_by_side(work, [*us.values()]), a)

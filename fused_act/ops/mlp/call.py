@@ -12,7 +12,7 @@ from fused_act.backends.launches import times
 from fused_act.backends.problems import VECTOR, PointwiseProblem, Role
 from fused_act.formula.variants import Math
 from fused_act.ops.encoding import DecodedActivation
-from fused_act.ops.mlp.operands import PLACES, Projection, projection_in, source_of
+from fused_act.ops.mlp.operands import INTERMEDIATES, PLACES, Projection, projection_in, source_of
 
 
 class Shaped(Protocol):
@@ -61,10 +61,18 @@ class MlpCall(Generic[S]):
     lora_scales: Sequence[float]
     lora_dtype: torch.dtype | None  # autocast's
     parameter_roles: Sequence[Role] = ()
+    is_tile: bool = False  # of a call with more tokens. See token_tiles.py.
 
     @property
     def is_routed(self) -> bool:
         return "routing" in self.tensors
+
+    @property
+    def is_self_contained(self) -> bool:
+        """Whether it goes from x to y, or all the way back, with no intermediate in or out."""
+        tensors, names = self.tensors, {*map(source_of, (*self.tensors, *self.wanted))}
+        has_ends = "x" in tensors and "w_in" in tensors and "y" in names
+        return has_ends and names.isdisjoint((*INTERMEDIATES, "pre", "base_in"))
 
     @property
     def first_places(self) -> tuple[str, ...]:
@@ -91,7 +99,7 @@ class MlpCall(Generic[S]):
     def rank(self, place: str) -> int:
         """A rank-r activation's rows are padded to whole vectors."""
         a = self.tensors.get(f"lora_a_{place}")
-        return 0 if a is None else (a.shape[0] + VECTOR - 1) // VECTOR * VECTOR
+        return 0 if a is None else (a.shape[-2] + VECTOR - 1) // VECTOR * VECTOR
 
     def rank_columns(self, place: str) -> tuple[int, int]:
         """The first of an adapter's columns in its rank-r activation, and their number."""
@@ -101,7 +109,10 @@ class MlpCall(Generic[S]):
         """That in which the adapter multiplies. Gate's and up's share one.
 
         Outside autocast no loss is scaled, so a wider adapter's gradient may underflow float16.
+        And an expert's may overflow that, until its row's scale applies.
         """
+        if self.is_routed and self.dtype == torch.float16 and place == "out":
+            return torch.float32
         if self.lora_dtype is not None:
             return self.lora_dtype
         places = PLACES[2:] if place == "out" else PLACES[:2]
@@ -120,7 +131,8 @@ class MlpCall(Generic[S]):
         if part == "b":
             return *stack, outputs
         if part == "rank":
-            return *leading, self.rank("out") if is_last else self.rank("in") + self.rank("up")
+            ranks = self.rank("out") if is_last else self.rank("in") + self.rank("up")
+            return (sizes.rows, ranks) if self.is_routed else (*leading, ranks)
         if part == "pre" and self.is_routed:
             return sizes.rows, sizes.width
         if name == "pre":

@@ -200,21 +200,22 @@ class _Checker:
         has_result = place != "out" or self.first_of("w_out", "grad_y") is not None
         if a is None or (b is None and has_result):
             raise ValueError(f"{name}: {label} needs both a and b.")
-        if call.is_routed:
-            raise ValueError(f"{name}: experts take no LoRA.")
+        if call.is_routed and keep is not None:
+            raise ValueError(f"{name}: the experts' LoRA takes no dropout.")
         if place == "up" and call.sizes.firsts < 2:
             raise ValueError(f"{name}: a pair of LoRAs needs a (gate, up) pair of weights.")
-        outputs, inputs = call.shape_of(f"w_{place}")
+        *stack, outputs, inputs = call.shape_of(f"w_{place}")
         if not (
-            a.ndim == 2
-            and (not has_input or a.shape[1] == inputs)
-            and (b is None or b.shape[1:] == a.shape[:1])
-            and (b is None or not has_result or b.shape[0] == outputs)
+            all(t is None or (t.ndim > 1 and [*t.shape[:-2]] == stack) for t in (a, b))
+            and (not has_input or a.shape[-1] == inputs)
+            and (b is None or b.shape[-1] == a.shape[-2])
+            and (b is None or not has_result or b.shape[-2] == outputs)
         ):
+            experts = "".join(f"{each}, " for each in stack)
             raise ValueError(
-                f"{name}: {label}'s a must be (rank, {inputs}) and its b "
-                f"({outputs if has_result else 'outputs'}, rank), but they are {tuple(a.shape)} "
-                f"and {b if b is None else tuple(b.shape)}."
+                f"{name}: {label}'s a must be ({experts}rank, {inputs}) and its b "
+                f"({experts}{outputs if has_result else 'outputs'}, rank), but they are "
+                f"{tuple(a.shape)} and {b if b is None else tuple(b.shape)}."
             )
 
     def _check_routing(self, sizes: Sizes) -> None:

@@ -15,7 +15,7 @@ from fused_act.ops.encoding import DecodedActivation
 from fused_act.ops.mlp import reference
 from fused_act.ops.mlp.backward import AFTER_ACTIVATION
 from fused_act.ops.mlp.call import MlpCall
-from fused_act.ops.mlp.operands import ExpertChoice, learnable_name, mlp_in, source_of
+from fused_act.ops.mlp.operands import ExpertChoice, Projection, learnable_name, mlp_in, source_of
 from fused_act.ops.mlp.reference import Groups, Matmuls, as_matrix
 
 Named = dict[str, Tensor]
@@ -33,6 +33,8 @@ def outputs(call: MlpCall[Tensor]) -> list[Tensor]:
 def plain_matmuls(call: MlpCall[Tensor]) -> list[str]:
     """The outputs that are one call of ATen, which compilers and checkpoints should see."""
     tensors, own = call.tensors, set[str]()
+    if call.is_self_contained:  # which may run in tiles
+        return []
     if "grad_pre" in tensors and call.is_plain("in", "up"):
         own = {"w_in", "w_up", "b_in", "b_up", *["x"] * (call.sizes.firsts == 1)}
     elif "grad_y" in tensors and call.is_plain("out"):
@@ -68,13 +70,19 @@ class _Values:
         return Groups(tensors["x" if "x" in tensors else "grad_y"], routing, *call.sizes.stack)
 
     def _rank_activation(self, place: str) -> Tensor:
-        call, parts = self._call, []
-        how, x = (self._last, self.value) if place == "out" else (self._first, self._tensors["x"])
-        for each in ["out"] if place == "out" else call.first_places:
-            if lora := call.projection(each).lora:
-                padding = call.rank(each) - lora.a.shape[0]
-                parts.append(F.pad(how.rank_activation(x, lora), (0, padding)))
-        return torch.cat(parts, -1)
+        call, parts, is_last = self._call, [], place == "out"
+        how, x = (self._last, self.value) if is_last else (self._first, self._tensors["x"])
+
+        def ranks_of(projection: Projection[Tensor], rows: Tensor) -> Tensor:
+            assert projection.lora
+            return how.rank_activation(rows, projection.lora)
+
+        x = self.groups.gathered(x) if call.is_routed and not is_last else x
+        for each in ["out"] if is_last else call.first_places:
+            if (own := call.projection(each)).lora:
+                ranks = self.groups.each(ranks_of, own, x) if call.is_routed else ranks_of(own, x)
+                parts.append(F.pad(ranks, (0, call.rank(each) - ranks.shape[-1])))
+        return self.groups.padded(torch.cat(parts, -1)) if call.is_routed else torch.cat(parts, -1)
 
     @cached_property
     def preactivations(self) -> list[Tensor]:
@@ -83,7 +91,7 @@ class _Values:
             return [t[: len(self.groups.order)] for t in saved] if call.is_routed else saved
         if call.is_routed:
             rows = self.groups.gathered(tensors["x"])
-            return [self.groups.project(each, rows) for each in self._firsts]
+            return [self.groups.each(self._first.project, each, rows) for each in self._firsts]
         if "x" in tensors:
             return [self._first.project(each, tensors["x"]) for each in self._firsts]
         found = []
@@ -106,9 +114,9 @@ class _Values:
         if not call.is_routed:
             return self._last.project(down, self.value)
         if "pre_in" in self._tensors:
-            return self.groups.combined(self.groups.project(down, self.value))
+            return self.groups.combined(self.groups.each(self._last.project, down, self.value))
         mlp = mlp_in(self._tensors, call.lora_scales, call.presorted)
-        return reference.forward(mlp, call.activation.forward)
+        return reference.forward(mlp, call.activation.forward, self._first, self._last)
 
 
 def _with(call: MlpCall[Tensor], tensors: Mapping[str, Tensor], **changes: Any) -> MlpCall[Tensor]:
@@ -126,6 +134,8 @@ def _gradients(call: MlpCall[Tensor]) -> Named:
         return {source_of(name): t.zero_() for name, t in zip(call.wanted, call.allocate())}
     if "grad_pre" in tensors:
         return _first_half(call, needed)
+    if call.is_self_contained:
+        return _pulled_back(call, needed, {"y": tensors["grad_y"]})
     if "base_in" in tensors and "x" in tensors:  # over base layers
         names = [name for name in ("value", "rank_out") if f"grad_{name}" in tensors]
         return _pulled_back(call, needed, {name: tensors[f"grad_{name}"] for name in names})

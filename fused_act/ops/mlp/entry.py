@@ -53,7 +53,7 @@ def run(
     has_lora, is_wrapped = mlp.has_lora, _has_wrapper(mlp)
     if not is_wrapped and (bound is not None or has_lora or mlp.routing is not None):
         return call_op(mlp, keywords(bound, layout), recompute)[0]
-    if not has_lora:
+    if not has_lora or mlp.routing is not None:
         return run_unfused(mlp, bound, layout, recompute)
 
     def over_bases(mlp: Mlp[Tensor]) -> Tensor:
@@ -82,6 +82,7 @@ def _has_wrapper(mlp: Mlp[Tensor]) -> bool:
     # The experts' op has rules for other tensors. A collective's pending result is a wrapper too,
     # but turns into a plain tensor for any op.
     weights = [each.weight for each in mlp.projections]
+    weights += [t for each in mlp.projections if each.lora for t in (each.lora.a, each.lora.b)]
     return any(is_wrapper(w) and type(w).__name__ != "AsyncCollectiveTensor" for w in weights)
 
 
@@ -93,8 +94,8 @@ def _run_eagerly(
     form: tuple[Any, ...] = ()
     if mlp.routing is not None:
         form = (("presorted", mlp.routing.presorted),)
-    elif mlp.has_lora and isinstance(mlp.x, Tensor):
-        form = ("lora_scales", tuple(mlp.lora_scales)), ("lora_dtype", whole.lora_dtype_for(mlp.x))
+    if mlp.has_lora and isinstance(mlp.x, Tensor):
+        form += ("lora_scales", tuple(mlp.lora_scales)), ("lora_dtype", whole.lora_dtype_for(mlp.x))
     # The repr tells 0.0 from −0.0. A new definition has a new signature.
     own, casts = repr(bound._options) if bound._options else "", mlp.gate.base is None
     key = signature, own, layout, recompute, form, casts, ambient_backend()
@@ -126,6 +127,8 @@ def call_op(mlp: Mlp[Any], options: dict[str, Any], recompute: bool = False) -> 
         options["lora_scales"] = mlp.lora_scales
     if mlp.down is not None:
         options["recompute"] = recompute
+    if op is ANY_MLP and mlp.routing is not None:
+        options["presorted"] = mlp.routing.presorted
     arguments = [tensors[name] for name in op.fields]
     if op.takes_learnable:
         arguments.append(list(learnable))
@@ -137,9 +140,9 @@ def call_op(mlp: Mlp[Any], options: dict[str, Any], recompute: bool = False) -> 
 
 def _op_for(mlp: Mlp[Any], is_learnable: bool) -> WholeMlpOp:
     """A public one where that can hold the call, since profiles and exported programs show it."""
-    if mlp.routing is not None:
+    if mlp.routing is not None and not mlp.has_lora:
         return whole.GROUPED_MLP if mlp.routing.presorted else whole.MOE
-    if mlp.gate.base is not None:
+    if mlp.routing is not None or mlp.gate.base is not None:
         return ANY_MLP
     if is_learnable and not mlp.has_lora:
         return whole.LINEAR_ACT_LEARNABLE if mlp.down is None else whole.MLP_LEARNABLE

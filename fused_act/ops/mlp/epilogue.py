@@ -28,6 +28,7 @@ class Store:
     bias: Operand | None = None
     scales: Operand | None = None  # which multiply each rounded row
     dtype: torch.dtype | None = None  # a wider one, which only ATen's GEMMs can give
+    ranks: Operand | None = None  # the rank-r activation, or its gradient, that the product is
 
 
 @dataclass(frozen=True)
@@ -153,8 +154,8 @@ def column_sums(work: Workspace, matrix: Operand, rows: SortedRows | None) -> Op
     """A bias's gradient."""
     if rows:
         return rows.sums(matrix)
-    like = matrix._replace(shape=matrix.shape[1:])
-    return work.program.result_of(like, aten.sum.dim_IntList, matrix, [0])
+    like = matrix._replace(shape=matrix.shape[1:], dtype=work.total_dtype(matrix.dtype))
+    return work.program.result_of(like, aten.sum.dim_IntList, matrix, [0], dtype=like.dtype)
 
 
 def _in_one_pass(

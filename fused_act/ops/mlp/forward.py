@@ -3,36 +3,35 @@
 from collections.abc import Sequence
 from functools import cached_property
 
-from fused_act.backends import select
-from fused_act.backends.grouping import FewTokensProblem, GroupedGemmProblem
 from fused_act.backends.low_rank import Product, Term
 from fused_act.backends.operands import Operand
-from fused_act.backends.problems import GemmProblem
 from fused_act.ops.checks import given
 from fused_act.ops.mlp import low_rank
 from fused_act.ops.mlp.epilogue import Activate, Results, Store, activate, value_of
-from fused_act.ops.mlp.gemm import Grouping, gemm, matmul, new_results, problem_of, segment
+from fused_act.ops.mlp.gemm import Grouping, gemm, matmul, segment, thin_products
 from fused_act.ops.mlp.low_rank import NO_TERMS, Factors, Terms
-from fused_act.ops.mlp.sorted_rows import SortedRows
+from fused_act.ops.mlp.sorted_rows import rows_for
 from fused_act.ops.mlp.workspace import Workspace
 
 
 class Forward:
     """``y = down(activation(gate(x), up(x)))``, each projection with any low-rank term."""
 
-    def __init__(self, work: Workspace, keeps_preactivations: bool) -> None:
+    def __init__(
+        self, work: Workspace, keeps_preactivations: bool, is_inference: bool = False
+    ) -> None:
         self.work, self.call, self.tensors = work, work.call, work.call.tensors
         self.factors, self._keeps = Factors(work), keeps_preactivations
-        self.rows = SortedRows(work) if work.call.is_routed else None
+        self.rows = rows_for(work, is_inference) if work.call.is_routed else None
 
     def output(self, name: str) -> Operand:
         part, _, place = name.partition("_")
         if part in ("pre", "base"):
             kept = self.bases if part == "base" else self.activated.preactivations
-            matrix = kept[self.call.first_places.index(place)]
-            return self.rows.clear_tail(matrix) if self.rows else matrix
-        found: Operand = getattr(self, name)
-        return found
+            found = kept[self.call.first_places.index(place)]
+        else:
+            found = getattr(self, name)
+        return self.rows.clear_tail(found) if self.rows and name != "y" else found
 
     def of_firsts(self, part: str) -> list[Operand]:
         """The gate's and the up's, or the only one, if the pass has that part of them."""
@@ -54,16 +53,19 @@ class Forward:
         if places and self.of_firsts("keep"):
             own = (a.narrow(0, *self.call.rank_columns(place)) for place in places)
             factors = list(zip(own, (self.tensors.get(f"keep_{place}") for place in places)))
-        return self._rank_activation(self.tensors["x"], factors)
+        return self._rank_activation(x := self.tensors["x"], factors, self.grouping(x))
 
     def _rank_activation(
-        self, matrix: Operand, factors: Sequence[tuple[Operand, Operand | None]]
+        self,
+        matrix: Operand,
+        factors: Sequence[tuple[Operand, Operand | None]],
+        routing: Grouping | None,
     ) -> Operand:
         """``(matrix * keep) @ a.T`` for each a, side by side."""
-        totals = [self.work.new_rows(a.shape[0], a.dtype) for a, _ in factors]
+        totals = [self.work.new_rows(a.shape[-2], a.dtype) for a, _ in factors]
         pairs = zip(factors, totals)
         products = [Product(0, False, a.mT, total, keep) for (a, keep), total in pairs]
-        low_rank.multiply(self.work, matrix, products)
+        thin_products(self.work, matrix, products, routing)
         return low_rank.side_by_side(self.work, totals)
 
     def first_terms(self, together: bool) -> Terms:
@@ -73,7 +75,7 @@ class Forward:
         for place in self.adapted_places:
             columns, b = self.call.rank_columns(place), self.factors.b(place, scaled=True)
             ranks = self.rank_in.narrow(1, *columns)
-            terms.append(Term(places.index(place), ranks, b.narrow(1, *columns)))
+            terms.append(Term(places.index(place), ranks, b.narrow(-1, *columns)))
         if not together:
             return Terms(terms)
         return Terms(
@@ -110,7 +112,7 @@ class Forward:
         if "rank_out" in self.tensors:
             return self.tensors["rank_out"]
         factor = self.factors.a("out"), self.tensors.get("keep_out")
-        return self._rank_activation(self.value, [factor])
+        return self._rank_activation(self.value, [factor], self.grouping())
 
     @cached_property
     def y(self) -> Operand:
@@ -124,37 +126,3 @@ class Forward:
         )
         y = matmul(self.work, [product], store, self.grouping(), terms)
         return rows.by_token(y, weighted=True) if rows else y
-
-
-def few_tokens(work: Workspace) -> Operand | None:
-    """y of experts without a sort, if the rows are so few that reading the weights bounds it."""
-    call, tensors, (experts,) = work.call, work.call.tensors, work.call.sizes.stack
-    if not (call.sizes.features and call.sizes.outputs):
-        return None
-    if not select.routes_in_kernels(work.backend, work.activation(), experts):
-        return None
-    index, scale = work.program.dense(tensors["routing"]), tensors.get("scale")
-    weights, biases = (given(*(tensors.get(f"{k}_{p}") for p in call.first_places)) for k in "wb")
-    first, activation = [segment(tensors["x"], *weights)], Activate(biases)
-    value = new_results(work, first, activation)
-    scales = scale.view(work.rows) if scale and call.presorted else None
-    last, store = (
-        [segment(*given(value.value, tensors["w_out"]))],
-        Store(tensors.get("b_out"), scales),
-    )
-    results = new_results(work, last, store)
-    y = results.value if call.presorted else work.program.new(call.shape_of("y"), call.dtype)
-    assert y
-
-    def grouped(problem: GemmProblem, scales: Operand | None) -> GroupedGemmProblem:
-        return GroupedGemmProblem(**vars(problem), groups=experts, scales=scales)
-
-    problem = FewTokensProblem(
-        grouped(problem_of(work, first, activation, value), None),
-        grouped(problem_of(work, last, store, results), scales),
-        index,
-        None if call.presorted else scale,
-        y,
-        top_k=(*call.sizes.top_k, 1)[0],
-    )
-    return y if work.launch(problem) else None

@@ -4,7 +4,7 @@ import dataclasses
 import itertools
 import math
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 
@@ -12,6 +12,7 @@ from fused_act.backends import aten_grouped, select
 from fused_act.backends.architectures import architecture_of
 from fused_act.backends.grouping import GroupedGemmProblem
 from fused_act.backends.launches import largest
+from fused_act.backends.low_rank import Product
 from fused_act.backends.operands import Operand
 from fused_act.backends.problems import GemmProblem, Segment
 from fused_act.ops.checks import given
@@ -53,18 +54,23 @@ def gemm(
     terms: Terms = NO_TERMS,
 ) -> Results:
     """``epilogue(Σ a @ b.T + Σ terms)``"""
+    if routing and terms.together:  # which has no mask, and so is a segment like any other
+        segments, terms = [*segments, terms.together], NO_TERMS
     together = terms.together
     fits = not terms.each or (together and together.a.dtype == work.call.dtype)
     if fits and (results := _fused(work, [*segments, *given(together)], epilogue, routing)):
         return results
     if isinstance(epilogue, Store):
         return Results(_in_aten(work, segments, epilogue, routing, terms))
-    ((a, weights, *_),), rows = segments, routing and routing.rows
+    first, rows = segments[0], routing and routing.rows
     if isinstance(epilogue, Activate):
-        if routing:
-            a, routing = routing.rows.gathered(a), Grouping(routing.rows)  # once for both weights
-        pairs = itertools.zip_longest(weights, epilogue.biases)
-        bases = [matmul(work, [segment(a, w)], Store(bias), routing) for w, bias in pairs]
+        if rows:  # once for both weights
+            segments = [first._replace(a=rows.gathered(first.a)), *segments[1:]]
+            routing = Grouping(rows)
+        bases = [
+            matmul(work, [segment(each.a, each.b[i]) for each in segments], Store(bias), routing)
+            for i, bias in enumerate(epilogue.biases or (None,) * len(first.b))
+        ]
         return activate(work, bases, terms.each, in_place=True, keeps=epilogue.keeps_preactivations)
     # In float16, a gradient may overflow that is in range once its row's scale applies.
     is_wide = epilogue.scales is not None and work.call.dtype == torch.float16
@@ -84,28 +90,52 @@ def matmul(
     return product
 
 
-def wgrad(
-    work: Workspace, grad: Operand, x: Operand, routing: Grouping | None, transposed: bool
-) -> Operand:
-    """``grad.T @ x``, for each group. If the weight is ``transposed``, so is this in memory."""
-    if transposed:
-        return wgrad(work, x, grad, routing, False).mT
-    program, shape = work.program, (grad.shape[1], x.shape[1])
+def thin_products(
+    work: Workspace, matrix: Operand, products: Sequence[Product], routing: Grouping | None
+) -> None:
+    """For experts each is a grouped GEMM, and only one that is transposed takes a scale."""
     if routing is None:
-        return program.result_of(grad._replace(shape=shape), aten.mm.default, grad.mT, x)
+        low_rank.multiply(work, matrix, products)
+        return
+    for each in products:
+        if each.rank and each.transposed:
+            wgrad(work, matrix, each.factor, routing, each.total, each.scale)
+        elif each.rank:
+            matmul(work, [segment(matrix, each.factor.mT)], Store(ranks=each.total), routing)
+
+
+def wgrad(
+    work: Workspace,
+    grad: Operand,
+    x: Operand,
+    routing: Grouping | None,
+    result: Operand,
+    lora_scale: float | None = None,
+) -> None:
+    """Writes ``grad.T @ x``, for each group. A tile of tokens adds it to a weight's gradient.
+
+    The result or its transpose is a whole buffer. A factor's gradient has a ``lora_scale``.
+    """
+    if not result.is_contiguous:
+        grad, x, result = x, grad, result.mT
+    program, is_low_rank = work.program, lora_scale is not None
+    accumulates, alpha = work.call.is_tile and not is_low_rank, lora_scale if is_low_rank else 1.0
+    if routing is None:
+        if accumulates:
+            return program.call(aten_grouped.add_product, result, grad.mT, x, alpha, True)
+        return program.call(aten.mm.out, grad.mT, x, out=result)
     rows, bounds = routing.rows, routing.rows.routing.bounds
-    result = program.new((rows.routing.groups, *shape), grad.dtype)
-    along_k = Segment(grad.mT, (x.mT,), largest(work.rows))
-    problem = GemmProblem(work.identity(shape), (along_k,), (), (), (), (result.moved(0, -1),))
-    grouped = _grouped(work, problem, routing, [grad, x], along_k=True)
-    if not (grouped and work.launch(grouped)):
-        operands = [rows.gathered(t) if t == routing.gathered else t for t in (grad, x)]
-        if _calls_grouped_mm(work, rows, operands, rounds_once=True):
-            program.call(aten_grouped.grouped_wgrad, *operands, bounds, returns=[result])
-            rows.clear_empty_groups(result)
-        else:
-            program.call(aten_grouped.looped_wgrad, *operands, bounds, returns=[result])
-    return result
+    along_k, outputs = Segment(grad.mT, (x.mT,), largest(work.rows)), (result.moved(0, -1),)
+    problem = GemmProblem(work.identity(result.shape[1:]), (along_k,), (), (), (), outputs)
+    form = {"alpha": alpha, "accumulates": accumulates, "is_low_rank": is_low_rank}
+    grouped = _grouped(work, problem, routing, [grad, x, result], along_k=True, **form)
+    if grouped and work.launch(grouped):
+        return None
+    operands = [rows.gathered(t) if t == routing.gathered else t for t in (grad, x)]
+    if _calls_grouped_mm(work, [*operands, result], rounds_once=True) and alpha == 1:
+        program.call(aten_grouped.grouped_wgrad, *operands, bounds, returns=[result])
+        return rows.clear_empty_groups(result)
+    return program.call(aten_grouped.looped_wgrad, result, *operands, bounds, alpha, accumulates)
 
 
 def problem_of(
@@ -141,7 +171,7 @@ def new_results(work: Workspace, segments: Sequence[Segment], epilogue: Epilogue
     """The matrices that a fused kernel writes."""
     n, width = work.call.sizes.n, segments[0].b[0].shape[-2]
     if isinstance(epilogue, Store):
-        return Results(work.new_rows(width))
+        return Results(epilogue.ranks or work.new_rows(width))
     if isinstance(epilogue, Activate):
         kept = [work.new_rows(width) for _ in segments[0].b if epilogue.keeps_preactivations]
         return Results(work.new_rows(n), kept)
@@ -167,7 +197,9 @@ def _fused(
         if isinstance(epilogue, Differentiate):
             problem = _with_totals(work, problem, epilogue, results)
         return results if work.launch(problem) else None
-    grouped = _grouped(work, problem, routing, [each.a for each in segments] + weights)
+    is_low_rank = isinstance(epilogue, Store) and epilogue.ranks is not None
+    matrices = [each.a for each in segments] + weights
+    grouped = _grouped(work, problem, routing, matrices, is_low_rank=is_low_rank)
     if grouped is None or not select.choose(work.backend, grouped):
         return None
     laid_out = [each._replace(b=tuple(_laid_out(work, b) for b in each.b)) for each in segments]
@@ -188,22 +220,26 @@ def _grouped(
     problem: GemmProblem,
     routing: Grouping,
     matrices: Sequence[Operand],
-    along_k: bool = False,
+    **form: Any,
 ) -> GroupedGemmProblem | None:
-    """Its kernel is for the bucket's largest row count, and reads the real one from the routing."""
-    rows, pointwise, device = routing.rows.routing, problem.pointwise, work.call.device
-    if not rows.tiles:
+    """After a sort, its kernel is for the bucket's most rows, and reads their real number."""
+    rows, pointwise, device = routing.rows, problem.pointwise, work.call.device
+    (experts,), gathered = work.call.sizes.stack, routing.gathered and routing.gathered.name
+    if rows.unsorted:
+        form |= {"unsorted": rows.unsorted, "gathered": gathered}
+        return GroupedGemmProblem(**vars(problem), groups=experts, **form)
+    if not rows.routing.tiles:
         return None
     work.needs_python |= device.type == "cuda" and pointwise.dtype == torch.float32
     shape = torch.Size(map(int, map(largest, pointwise.shape)))
     problem = dataclasses.replace(problem, pointwise=dataclasses.replace(pointwise, shape=shape))
     return GroupedGemmProblem(
         **vars(problem),
-        groups=rows.groups,
-        along_k=along_k,
-        gathered=routing.gathered.name if routing.gathered and rows.tokens else None,
+        **form,
+        groups=experts,
+        gathered=gathered if rows.routing.tokens else None,
         tf32=work.settings.tf32 and pointwise.dtype == torch.float32,
-        suits_grouped_mm=aten_grouped.grouped_mm_takes(device, rows.groups, matrices),
+        suits_grouped_mm=aten_grouped.grouped_mm_takes(device, experts, matrices),
         may_wait=not work.settings.capturing,
     )
 
@@ -211,7 +247,7 @@ def _grouped(
 def _laid_out(work: Workspace, weight: Operand) -> Operand:
     """Without tensor cores, a K-major B is three times slower. Many rows repay a copy."""
     has_many_rows = largest(work.rows) >= _ROWS_FOR_A_COPY * weight.shape[0]
-    copies = weight.dtype == torch.float32 and not work.settings.tf32 and has_many_rows
+    copies = work.call.dtype == torch.float32 and not work.settings.tf32 and has_many_rows
     return work.program.copy_of(weight.mT).mT if copies and weight.strides[1] != 1 else weight
 
 
@@ -237,7 +273,8 @@ def _with_totals(
 ) -> GemmProblem:
     """A scalar's gradient is summed along the rows, and any other down the columns."""
     call, new, (biases, parameters) = work.call, work.program.new, _reduced(work, epilogue)
-    results.biases = [new(t.shape[1:], t.dtype) for t in epilogue.gradients if epilogue.biases]
+    dtype = work.total_dtype(call.dtype)
+    results.biases = [new(t.shape[1:], dtype) for t in epilogue.gradients if epilogue.biases]
     trainable = list(itertools.compress(given(*call.activation.learnable), epilogue.parameters))
     results.parameters = [new(each.shape, each.dtype) for each in trainable]
     names = dict.fromkeys(partials.name for _, partials in biases + parameters)
@@ -276,7 +313,7 @@ def _launch_with_partials(
         results.scales = program.result_of(like, aten.sum.dim_IntList, shares, [0])
     sums = [rows.tile_sums(each) for each in partials.values()]
     count = len(sums) - len(parameters)
-    results.biases = [program.converted(each, call.dtype) for each in sums[:count]]
+    results.biases = [program.converted(t, work.total_dtype(call.dtype)) for t in sums[:count]]
     trainable = itertools.compress(given(*call.activation.learnable), epilogue.parameters)
     results.parameters = [_total(work, *pair) for pair in zip(sums[count:], trainable)]
 
@@ -301,12 +338,12 @@ def _in_aten(
     # A low-rank term comes first, since a large matmul hides the reading of the total.
     first, *others = given(terms.together, *segments)
     a, (b,) = first[:2]
-    like = a._replace(shape=(a.shape[0], b.shape[0]))
+    total = program.new((a.shape[0], b.shape[0]), a.dtype)
     if bias is None:
-        total = program.result_of(like, aten.mm.default, a, b.mT)
+        program.call(aten.mm.out, a, b.mT, out=total)
     else:  # With a strided bias, cuBLAS takes another path, which rounds differently.
         bias = program.converted(bias if bias.is_contiguous else program.copy_of(bias), a.dtype)
-        total = program.result_of(like, aten.addmm.default, bias, a, b.mT)
+        program.call(aten.addmm.out, bias, a, b.mT, out=total)
     total = program.converted(total, work.call.dtype) if others else total
     for a, (b,), *_ in others:
         program.call(aten.addmm_.default, total, a, b.mT)
@@ -314,12 +351,10 @@ def _in_aten(
     return total
 
 
-def _calls_grouped_mm(
-    work: Workspace, rows: SortedRows, matrices: Sequence[Operand], rounds_once: bool
-) -> bool:
+def _calls_grouped_mm(work: Workspace, matrices: Sequence[Operand], rounds_once: bool) -> bool:
     """Otherwise a loop runs. As in stock code, F.grouped_mm's result is rounded before a bias."""
     device = work.call.device
-    takes = aten_grouped.grouped_mm_takes(device, rows.routing.groups, matrices)
+    takes = aten_grouped.grouped_mm_takes(device, work.call.sizes.stack[0], matrices)
     waits = not (takes and architecture_of(device).has_grouped_mm)
     work.needs_python |= waits and device.type == "cuda"
     return takes and (rounds_once or work.backend != "torch")
@@ -331,12 +366,12 @@ def _grouped_in_aten(
     program, rows = work.program, routing.rows
     a = [rows.gathered(each.a) if each.a == routing.gathered else each.a for each in segments]
     b = [each.b[0] for each in segments]
-    total = work.new_rows(b[0].shape[1], store.dtype)
+    total = store.ranks or work.new_rows(b[0].shape[1], store.dtype)
     operands = a, b, store.bias, rows.routing.bounds
-    if _calls_grouped_mm(work, rows, a + b, rounds_once=len(a) == 1 and store.bias is None):
+    if _calls_grouped_mm(work, a + b, rounds_once=len(a) == 1 and store.bias is None):
         program.call(aten_grouped.grouped_mm, *operands, returns=[total])
     else:
-        program.call(aten_grouped.looped_mm, *operands, total.dtype, returns=[total])
+        program.call(aten_grouped.looped_mm, total, *operands)
     if store.scales:
         program.call(aten.mul_.Tensor, total, store.scales.view(work.rows, 1))
     return total

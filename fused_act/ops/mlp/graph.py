@@ -3,6 +3,8 @@
     x, gate's and up's tensors ─ first half ─ pre ─ last half ─ y
                                    down's, the router's and the activation's tensors ─┘
 
+With ``recompute`` one node is both halves, so that a tile of tokens can go all the way back.
+
 As with F.linear, a weight's gradient and its input's come from one node, so no hook can update the
 weight in between. Each node has one output and computes only what this backward pass asks for,
 since pipelining's split backward needs both.
@@ -116,7 +118,7 @@ def graph_of(call: MlpCall[Tensor], options: dict[str, object], hooked: bool) ->
         results=tuple(call.wanted),
         presorted=call.presorted,
         saves_value=call.saves_value,
-        saves_bases=not call.is_plain("in", "up") and select.adds_terms_after_gemms(call.device),
+        saves_bases=not call.is_routed and select.adds_terms_after_gemms(call.device),
         recompute=bool(options.get("recompute")),
         hooked=hooked,
     )
@@ -124,7 +126,8 @@ def graph_of(call: MlpCall[Tensor], options: dict[str, object], hooked: bool) ->
     key = form, formula, options["activation"]
     if key not in _graphs:
         check = functools.partial(_check_formula, call.activation.op, formula)
-        steps = _over_bases(form) if "base_in" in tensors else _with_weights(form)
+        write = _in_one_node if form.recompute and "w_out" in tensors else _in_halves
+        steps = _over_bases(form) if "base_in" in tensors else write(form)
         _graphs[key] = Graph(steps, form.results, form.given, check)
     return _graphs[key]
 
@@ -152,13 +155,32 @@ def _over_bases(form: _Form) -> list[Pass | Placeholder | Node]:
     return [Pass(FORWARD, form.given, outputs), node]
 
 
-def _with_weights(form: _Form) -> list[Pass | Placeholder | Node]:
+def _in_one_node(form: _Form) -> list[Pass | Placeholder | Node]:
+    node = form.node(form.given, ("y",), ("x", *form.having(places=_FIRST), *_read_later(form)))
+    return _ending_with(Pass(_forward_op(form), form.given, ("y",)), node, form)
+
+
+def _forward_op(form: _Form) -> MlpOp:
+    """For a pass from x to y."""
+    return EXPERTS_FOR_BACKWARD if form.routing and not form.having("lora") else FORWARD
+
+
+def _ending_with(last: Pass, node: Node, form: _Form) -> list[Pass | Placeholder | Node]:
+    """A checkpoint stops recomputing once all is saved. So that pass comes later, as in eager."""
+    if not form.hooked:
+        return [last, node]
+    early = Placeholder("early y", (("x", 0, -1), ("w_out", -2, -1)))
+    later = Node((early.name,), ("y",), ("grad_y",))
+    return [early, node._replace(outputs=(early.name,)), last, later]
+
+
+def _in_halves(form: _Form) -> list[Pass | Placeholder | Node]:
     firsts, lasts, learnable = (
         form.having(places=_FIRST),
         form.having(places=["out"]),
         form.learnable,
     )
-    ranks = () if form.recompute else _rank_activations(form)
+    ranks = _rank_activations(form)
     first_ranks, last_ranks = (
         tuple(n for n in ranks if n == own) for own in ("rank_in", "rank_out")
     )
@@ -167,10 +189,9 @@ def _with_weights(form: _Form) -> list[Pass | Placeholder | Node]:
     steps: list[Pass | Placeholder | Node] = []
     # Otherwise the last matmul is a pass of its own, which compilers and checkpoints can see.
     is_one_pass = bool(form.routing) or ("lora_a_out" in lasts and not form.hooked)
-    if form.routing:
-        steps.append(Pass(EXPERTS_FOR_BACKWARD, form.given, ("y", *kept)))
-    elif is_one_pass:
-        steps.append(Pass(FORWARD, form.given, tuple(dict.fromkeys(("y", *kept, *ranks)))))
+    if is_one_pass:
+        outputs = tuple(dict.fromkeys(("y", *kept, *ranks)))
+        steps.append(Pass(_forward_op(form), form.given, outputs))
     elif "pre_in" in kept and not (form.having("lora") or learnable):
         steps.append(Pass(LINEAR_ACT_FOR_BACKWARD, ("x", *firsts), (*kept, "value")))
     else:
@@ -182,20 +203,13 @@ def _with_weights(form: _Form) -> list[Pass | Placeholder | Node]:
     if has_first_half := not {"x", *firsts}.isdisjoint(form.learning):
         steps += _first_half(form, first_ranks)
         shortcuts = tuple(gradient_name(name) for name in form.learning if name in ("b_in", "b_up"))
-        shortcuts += ("rank_in",) * bool(form.recompute and form.having("lora", places=_FIRST))
     inputs = *["pre"] * has_first_half, *lasts, "scale", *learnable
     last_half = form.node(inputs, form.results, (*kept, *read, *last_ranks), *shortcuts)
     if is_one_pass or not lasts:
         return [*steps, last_half]
 
     inputs = "value", *lasts, *["rank_out"] * ("lora_a_out" in lasts)
-    last_matmul = Pass(FORWARD, inputs, ("y",))
-    if not form.hooked:
-        return [*steps, last_matmul, last_half]
-    # A checkpoint stops recomputing once all is saved. So the last matmul comes later, as in eager.
-    steps.append(Placeholder("early y", (("x", 0, -1), ("w_out", -2, -1))))
-    steps += last_half._replace(outputs=("early y",)), last_matmul
-    return [*steps, Node(("early y",), ("y",), ("grad_y",))]
+    return [*steps, *_ending_with(Pass(FORWARD, inputs, ("y",)), last_half, form)]
 
 
 def _first_half(form: _Form, ranks: Names) -> tuple[Placeholder, Node]:
@@ -210,19 +224,24 @@ def _first_half(form: _Form, ranks: Names) -> tuple[Placeholder, Node]:
     return Placeholder("pre", (slots, len(weights), ("w_in", -2, -1))), node
 
 
+def _is_deep(form: _Form) -> bool:
+    """Whether a gradient passes the activation."""
+    return not AFTER_ACTIVATION.issuperset(form.learning)
+
+
+def _read_later(form: _Form) -> Names:
+    """The operands that the way back to the pre-activations reads."""
+    read = *form.having("lora", "keep", places=["out"]), *form.routing, *form.learnable
+    if form.routing:
+        return read + form.having(places=["out"])
+    return read + form.having("w_", places=["out"]) * _is_deep(form)
+
+
 def _needs_of_last_half(form: _Form) -> tuple[Names, Names]:
     """What it keeps of the first half's results, and which operands it reads."""
     places, factors = _FIRST[: 1 + ("w_up" in form.given)], form.having("lora", places=_FIRST)
-    is_deep = not AFTER_ACTIVATION.issuperset(form.learning)
-    read = *form.having("lora", "keep", places=["out"]), *form.routing, *form.learnable
-    if form.routing:
-        read += form.having(places=["out"])
-    elif is_deep:
-        read += form.having("w_", places=["out"])
-    if form.recompute:
-        return (), ("x", *form.having(places=_FIRST), *read)
-    if not form.routing and (form.saves_value or not is_deep):
-        return ("value",), read
+    if not form.routing and (form.saves_value or not _is_deep(form)):
+        return ("value",), _read_later(form)
     if factors and form.saves_bases:
-        return (*(f"base_{place}" for place in places), "rank_in"), (*factors, *read)
-    return tuple(f"pre_{place}" for place in places), read
+        return (*(f"base_{place}" for place in places), "rank_in"), (*factors, *_read_later(form))
+    return tuple(f"pre_{place}" for place in places), _read_later(form)

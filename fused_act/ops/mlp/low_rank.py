@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 import torch
 
+from fused_act.backends.aten_grouped import add_product
 from fused_act.backends.low_rank import (
     FactorCopiesProblem,
     FactorCopy,
@@ -48,11 +49,12 @@ class Factors:
         """(ranks, inputs), of the last adapter or of both first ones."""
         places, call = self._places_beside(place), self._call
         if (key := (f"a_{places[0]}", 1.0)) not in self._made:
-            shape = sum(map(call.rank, places)), call.shape_of(f"w_{place}")[-1]
+            *stack, _, inputs = call.shape_of(f"w_{place}")
+            shape = *stack, sum(map(call.rank, places)), inputs
             a = self._made[key] = self._work.program.new(shape, call.rank_dtype(place))
             for each in filter(call.rank, places):
-                source = call.tensors[f"lora_a_{each}"]
-                self._copies.append(FactorCopy(source.mT, a.narrow(0, *call.rank_columns(each)).mT))
+                own = a.narrow(-2, *call.rank_columns(each))
+                self._copies.append(FactorCopy(call.tensors[f"lora_a_{each}"].mT, own.mT))
         return self._made[key]
 
     def b(self, place: str, scaled: bool) -> Operand:
@@ -60,9 +62,10 @@ class Factors:
         call, lora = self._call, self._call.projection(place).lora
         scale = lora.scale if lora and scaled else 1.0
         if (key := (f"b_{place}", scale)) not in self._made:
-            shape = call.shape_of(f"w_{place}")[0], sum(map(call.rank, self._places_beside(place)))
+            ranks = sum(map(call.rank, self._places_beside(place)))
+            shape = *call.shape_of(f"w_{place}")[:-1], ranks
             b = self._made[key] = self._work.program.new(shape, call.rank_dtype(place))
-            source = lora.b if lora else b.narrow(1, 0, 0)
+            source = lora.b if lora else b.narrow(-1, 0, 0)
             self._copies.append(FactorCopy(source, b, call.rank_columns(place)[0], scale))
         return self._made[key]
 
@@ -75,7 +78,7 @@ class Factors:
             for source, target, first, scale in copies:
                 if source.shape != target.shape:
                     work.program.call(aten.zero_.default, target)
-                    target = target.narrow(1, first, source.shape[1])
+                    target = target.narrow(-1, first, source.shape[-1])
                 if scale == 1:
                     work.program.call(aten.copy_.default, target, source)
                 else:
@@ -130,6 +133,9 @@ def multiply(work: Workspace, matrix: Operand, products: Sequence[Product]) -> N
         program = work.program
         source = program.result_of(matrix, aten.mul.Tensor, matrix, keep) if keep else matrix
         source = program.converted(source, factor.dtype)
+        if transposed and work.call.is_tile:
+            program.call(add_product, total, source.mT, factor, scale, False)
+            continue
         is_direct = total.dtype == factor.dtype
         result = total if is_direct else program.new(total.shape, factor.dtype)
         operands = result, source.mT if transposed else source, factor

@@ -12,11 +12,12 @@ T = TypeVar("T")
 
 
 class LoRA(NamedTuple):
-    """Adds ``scale * (x @ a.T) @ b.T`` to a projection of ``linear_act`` or ``mlp``.
+    """Adds ``scale * (x @ a.T) @ b.T`` to a projection.
 
     Args:
-        a: (rank, in_features), as PEFT's ``lora_A`` has it, in any float dtype.
-        b: (out_features, rank).
+        a: (rank, in_features), as PEFT's ``lora_A`` has it, in any float dtype. For experts it is
+            a stack, (experts, rank, in_features).
+        b: (out_features, rank), or a stack of those.
         scale: Usually ``lora_alpha / rank``.
     """
 
@@ -102,8 +103,9 @@ OPERANDS = ("x", "routing", "scale", *(f"{part}_{p}" for p in PLACES for part in
 # What the forward computes on its way, and a later pass may be given:
 #   rank_in            x @ a.T, the rank-r activations of gate and up side by side
 #   base_in, base_up   the first projections without their low-rank terms
-#   pre_in, pre_up     the pre-activations. For experts, they have a row for each slot, sorted.
+#   pre_in, pre_up     the pre-activations
 #   value, rank_out    the activation, and its value @ a.T
+# For experts, each has a row for each slot, sorted.
 INTERMEDIATES = ("rank_in", "pre_in", "pre_up", "value", "rank_out")
 # A backward starts from the results' gradients, or from ``grad_pre``: (..., first projections,
 # width). ``pre`` has no numbers, and stands in autograd's graph for all pre-activations. Those two

@@ -7,12 +7,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fused_act.backends import devices
-from fused_act.backends.program import Program
+from fused_act.backends.program import Program, Run
 from fused_act.internals import pytorch
 from fused_act.ops.checks import ORDINARY, needs_gradient
 from fused_act.ops.family import LibraryOp, Redispatch
-from fused_act.ops.mlp import composite, programs
+from fused_act.ops.mlp import composite, programs, token_tiles
 from fused_act.ops.mlp.call import MlpCall
 from fused_act.ops.mlp.checks import checked_call
 from fused_act.ops.mlp.operands import (
@@ -160,7 +159,7 @@ class MlpOp(LibraryOp[MlpCall[Tensor]]):
     ) -> tuple[Program, bool]:
         """See ``programs.write``. ``names`` are those of the flat tensors."""
         call, settings = programs.in_one_dimension(checked), programs.settings_on(checked.device)
-        facts = *call.tensors.values(), *call.parameter_roles, call.device, settings
+        facts = *call.tensors.values(), *call.parameter_roles, call.device, call.is_tile, settings
         key = self, plan_key((), options), facts
         return _programs.get(key) or _programs.add(
             key, programs.write(call, names, settings, self.is_whole)
@@ -168,20 +167,12 @@ class MlpOp(LibraryOp[MlpCall[Tensor]]):
 
     def make_plan(self, tensors: Arguments, options: Options) -> Plan:
         call, names = self.describe(tensors, options), self.input_names(tensors)
-        run, device = (
-            self.program_for(call, names, options)[0].bind(call.sizes.leading),
-            call.device,
-        )
 
-        def prepared(name: str, tensor: Tensor | None) -> Tensor | None:
-            if tensor is None or name == "pre":
-                return tensor
-            is_streamed = programs.follows_tokens(name, tensor)
-            return programs.as_dense(tensor) if is_streamed else devices.moved(tensor, device)
+        def plan_of(call: MlpCall[Tensor]) -> Run:
+            program = self.program_for(call, names, options)[0]
+            return programs.with_any_inputs(program.bind(call.sizes.leading), call, names)
 
-        if all(prepared(*pair) is pair[1] for pair in zip(names, tensors)):
-            return run
-        return lambda tensors: run(list(map(prepared, names, tensors)))
+        return token_tiles.plan(call, names, plan_of) or plan_of(call)
 
 
 def is_unwatched(tensors: Sequence[Any]) -> bool:

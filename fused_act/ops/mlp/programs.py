@@ -7,14 +7,15 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from fused_act.backends import devices
 from fused_act.backends.operands import Operand, is_aligned
-from fused_act.backends.program import Argument, ByToken, Program, ProgramWriter, bucket_of
+from fused_act.backends.program import Argument, ByToken, Program, ProgramWriter, Run, bucket_of
 from fused_act.formula.isolation import in_clean_state
 from fused_act.internals import pytorch
 from fused_act.ops.mlp.backward import Backward
 from fused_act.ops.mlp.call import MlpCall
 from fused_act.ops.mlp.checks import check_offsets
-from fused_act.ops.mlp.forward import Forward, few_tokens
+from fused_act.ops.mlp.forward import Forward
 from fused_act.ops.mlp.operands import source_of
 from fused_act.ops.mlp.workspace import Settings, Workspace
 
@@ -35,9 +36,21 @@ def follows_tokens(name: str, tensor: Tensor) -> bool:
     return 0 < least_rank(name) <= tensor.ndim
 
 
-def as_dense(tensor: Tensor) -> Tensor:
-    is_dense = tensor.is_contiguous() and is_aligned(tensor)
-    return tensor if is_dense else tensor.clone(memory_format=torch.contiguous_format)
+def with_any_inputs(run: Run, call: MlpCall[Tensor], names: Sequence[str]) -> Run:
+    """Lays out the inputs as the program takes them, if those of this call are not."""
+    device = call.device
+
+    def prepared(name: str, tensor: Tensor | None) -> Tensor | None:
+        if tensor is None or name == "pre":
+            return tensor
+        if not follows_tokens(name, tensor):
+            return devices.moved(tensor, device)
+        is_dense = tensor.is_contiguous() and is_aligned(tensor)
+        return tensor if is_dense else tensor.clone(memory_format=torch.contiguous_format)
+
+    if all(prepared(*pair) is pair[1] for pair in call.tensors.items()):
+        return run
+    return lambda inputs, targets=(): run([*map(prepared, names, inputs)], targets)
 
 
 def settings_on(device: torch.device) -> Settings:
@@ -88,12 +101,10 @@ def _outputs(work: Workspace, is_inference: bool) -> list[Operand]:
         program.call(check_offsets, call.tensors["routing"], next(iter(call.tensors.values())))
     if call.is_routed and not (work.rows and call.sizes.stack[0]):
         return [_zeros(work, name) for name in call.wanted]
-    if call.is_routed and is_inference and (y := few_tokens(work)):
-        return [y]
     if any(name.startswith("grad_") for name in call.wanted):
         direction: Forward = Backward(work)
     else:
-        direction = Forward(work, keeps_preactivations="pre_in" in call.wanted)
+        direction = Forward(work, "pre_in" in call.wanted, is_inference)
     outputs = [direction.output(name) for name in call.wanted]
     direction.factors.fill()
     return outputs
@@ -107,6 +118,6 @@ def _zeros(work: Workspace, name: str) -> Operand:
 
 
 def _shaped(call: MlpCall[Operand], name: str, output: Operand) -> Argument:
-    if not least_rank(name) or (name.startswith("pre_") and call.is_routed):
+    if not least_rank(name) or (name.startswith(("pre_", "rank_")) and call.is_routed):
         return output
     return ByToken(output.view(*call.shape_of(name)))

@@ -1,7 +1,8 @@
 """The MLP in plain PyTorch, for autograd, torch.func, tensor subclasses and exporters."""
 
+import itertools
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import torch
@@ -75,7 +76,7 @@ def forward(
     mlp: Mlp[Tensor], activate: Activate, first: Matmuls = STOCK, last: Matmuls = STOCK
 ) -> Tensor:
     if mlp.routing is not None:
-        return _experts(mlp, mlp.routing, activate)
+        return _experts(mlp, mlp.routing, activate, first, last)
     value = activate([first.project(each, mlp.x) for each in mlp.firsts])
     return value if mlp.down is None else last.project(mlp.down, value)
 
@@ -93,9 +94,14 @@ class Groups:
     def gathered(self, x: Tensor) -> Tensor:
         return as_matrix(x)[self.order // max(self.ids.shape[-1], 1)]
 
-    def project(self, stack: Projection[Tensor], rows: Tensor) -> Tensor:
-        groups = zip(rows.split(self.counts), _each_expert(stack))
-        return torch.cat([F.linear(group, *projection) for group, projection in groups])
+    def each(
+        self,
+        function: Callable[[Projection[Tensor], Tensor], Tensor],
+        stack: Projection[Tensor],
+        rows: Tensor,
+    ) -> Tensor:
+        """A function of each expert's projection and rows."""
+        return torch.cat([*map(function, _each_expert(stack), rows.split(self.counts))])
 
     def combined(self, results: Tensor) -> Tensor:
         scaled = results * self.weights.flatten()[self.order, None]
@@ -111,7 +117,13 @@ class Groups:
         return F.pad(rows, (0, 0, 0, self.ids.numel() - len(rows)))
 
 
-def _experts(mlp: Mlp[Tensor], routing: ExpertChoice[Tensor], activate: Activate) -> Tensor:
+def _experts(
+    mlp: Mlp[Tensor],
+    routing: ExpertChoice[Tensor],
+    activate: Activate,
+    first: Matmuls,
+    last: Matmuls,
+) -> Tensor:
     """It calls ``activate`` once, unless the routing cannot be read."""
     assert mlp.down is not None
     assert mlp.down.weight is not None
@@ -121,16 +133,16 @@ def _experts(mlp: Mlp[Tensor], routing: ExpertChoice[Tensor], activate: Activate
     if _is_readable(routing.index) and experts:
         groups = Groups(mlp.x, routing, experts)
         rows = groups.gathered(mlp.x)
-        value = activate([groups.project(each, rows) for each in mlp.firsts])
-        return groups.combined(groups.project(mlp.down, value))
+        value = activate([groups.each(first.project, each, rows) for each in mlp.firsts])
+        return groups.combined(groups.each(last.project, mlp.down, value))
     # No shape depends on the routing: each expert computes every token, and masks the others'.
     x, (ids, weights) = mlp.x, _ids_and_weights(mlp.x, routing)
     total = x.new_zeros((*x.shape[:-1], outputs), dtype=weights.dtype)
-    for e, (*firsts, last) in enumerate(zip(*map(_each_expert, mlp.projections))):
+    for e, (*firsts, down) in enumerate(zip(*map(_each_expert, mlp.projections))):
         chosen = (ids == e).any(-1, keepdim=True)
-        inputs = [F.linear(torch.where(chosen, x, 0), *projection) for projection in firsts]
+        inputs = [first.project(each, torch.where(chosen, x, 0)) for each in firsts]
         value = activate([torch.where(chosen, t, 0) for t in inputs])
-        result = torch.where(chosen, F.linear(torch.where(chosen, value, 0), *last), 0)
+        result = torch.where(chosen, last.project(down, torch.where(chosen, value, 0)), 0)
         total = total + result * torch.where(ids == e, weights, 0).sum(-1, keepdim=True)
     return total.to(x.dtype)
 
@@ -155,11 +167,13 @@ def _ids_and_weights(x: Tensor, routing: ExpertChoice[Tensor]) -> tuple[Tensor, 
     return ids, (ones if scale is None else scale.reshape(-1, 1)).to(dtype)
 
 
-def _each_expert(stack: Projection[Tensor]) -> Iterator[tuple[Tensor, Tensor | None]]:
+def _each_expert(stack: Projection[Tensor]) -> list[Projection[Tensor]]:
     """Unbound at once, since each index's backward would fill a whole stack with zeros."""
-    weight, bias = stack.weight, stack.bias
-    assert weight is not None
-    return zip(weight.unbind(), [None] * weight.shape[0] if bias is None else bias.unbind())
+    weights, biases = (() if t is None else t.unbind() for t in (stack.weight, stack.bias))
+    adapters: Sequence[Adapter[Tensor]] = ()
+    if lora := stack.lora:
+        adapters = [Adapter(a, b, lora.scale) for a, b in zip(lora.a.unbind(), lora.b.unbind())]
+    return [Projection(*parts) for parts in itertools.zip_longest(weights, biases, adapters)]
 
 
 def _check_placements(mlp: Mlp[Tensor]) -> None:

@@ -4,14 +4,16 @@ import torch
 from torch import Tensor
 
 from fused_act.backends import select
-from fused_act.backends.aten_grouped import wide, wide_matmul
-from fused_act.backends.grouping import Routing
+from fused_act.backends.aten_grouped import add_product, wide
+from fused_act.backends.grouping import Routing, Unsorted
 from fused_act.backends.operands import Operand
 from fused_act.ops.mlp.workspace import Workspace
 
 
 class SortedRows:
     """A row for each slot, in the order of the experts. Presorted rows are their own tokens."""
+
+    unsorted: Unsorted | None = None
 
     def __init__(self, work: Workspace) -> None:
         program, call = work.program, work.call
@@ -44,6 +46,15 @@ class SortedRows:
         self._program.call(torch.ops.aten.fill_.Scalar, ones, 1)
         return ones
 
+    def scaled(self, matrix: Operand) -> Operand:
+        """Each row times its scale."""
+        if not (scales := self.routing.scales):
+            return matrix
+        result = self._program.new(matrix.shape, matrix.dtype)
+        column = scales.view(self._work.rows, 1)
+        self._program.call(torch.ops.aten.mul.out, matrix, column, out=result)
+        return result
+
     def gathered(self, by_token: Operand) -> Operand:
         """A sorted copy, for ATen's GEMMs."""
         if not (tokens := self.routing.tokens):
@@ -70,7 +81,8 @@ class SortedRows:
     def sums(self, matrix: Operand, of_tokens: bool = False) -> Operand:
         """Over each group. A matrix ``of_tokens`` is gathered, and weighted."""
         routing = self.routing if of_tokens else Routing(self.routing.bounds)
-        return self._program.converted(self._router.group_sums(matrix, routing), matrix.dtype)
+        sums = self._router.group_sums(matrix, routing)
+        return self._program.converted(sums, self._work.total_dtype(matrix.dtype))
 
     def tile_sums(self, partials: Operand) -> Operand:
         """(tiles, rows of each, N) -> (E, N)"""
@@ -87,6 +99,31 @@ class SortedRows:
         return self._program.result_of(
             tensors["scale"], _by_slot, *operands, tensors["scale"].dtype
         )
+
+
+class UnsortedRows(SortedRows):
+    """For a forward of a few rows, which stay in the order of their slots."""
+
+    def __init__(self, work: Workspace) -> None:
+        program, call = work.program, work.call
+        self._work, self._program, self._router = work, program, select.router_for(program, True)
+        self._index, scale = program.dense(call.tensors["routing"]), call.tensors.get("scale")
+        self.unsorted = Unsorted(self._index)
+        scales = scale.view(work.rows) if scale and call.presorted else None
+        self.routing = Routing(self._index, scales)  # Offsets show the tail as well as bounds do.
+
+    def by_token(self, results: Operand, weighted: bool) -> Operand:
+        call = self._work.call
+        if call.presorted:
+            return self.clear_tail(results)
+        return self._router.combine(results, self._index, call.tensors["scale"], *call.sizes.stack)
+
+
+def rows_for(work: Workspace, is_inference: bool) -> SortedRows:
+    sizes = work.call.sizes
+    may_spare = is_inference and sizes.features and sizes.outputs
+    spares = may_spare and select.spares_the_sort(work.backend, work.activation(), *sizes.stack)
+    return UnsortedRows(work) if spares else SortedRows(work)
 
 
 def _by_slot(
@@ -106,5 +143,7 @@ def _by_slot(
         total, routed = by_row[rows], rows >= 0
     if b_out is not None:
         biases = b_out.clone(memory_format=torch.contiguous_format)  # so strides change no bit
-        total = total + wide_matmul(grad, biases.T).gather(1, (ids * routed).long())
+        shares = by_row.new_empty((len(grad), len(biases)))
+        add_product(shares, grad, biases.T, 1.0, False)
+        total = total + shares.gather(1, (ids * routed).long())
     return torch.where(routed, total, 0).to(dtype)

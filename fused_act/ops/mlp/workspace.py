@@ -8,6 +8,7 @@ from typing import NamedTuple
 import torch
 
 from fused_act.backends import select
+from fused_act.backends.aten_grouped import wide
 from fused_act.backends.operands import Operand
 from fused_act.backends.problems import Candidate, PointwiseProblem
 from fused_act.backends.program import ProgramWriter
@@ -41,6 +42,10 @@ class Workspace:
 
     def new_rows(self, width: int, dtype: torch.dtype | None = None) -> Operand:
         return self.program.new((self.rows, width), dtype or self.call.dtype)
+
+    def total_dtype(self, dtype: torch.dtype) -> torch.dtype:
+        """For a gradient that is a sum over the tokens. A tile's share of it is not rounded."""
+        return wide(dtype) if self.call.is_tile else dtype
 
     def activation(
         self, output_mask: Sequence[bool] | None = None, scaled: bool = False

@@ -27,7 +27,6 @@ def fits(problem: GroupedGemmProblem) -> bool:
     return (
         architecture_of(problem.pointwise.device) is HOPPER
         and problem.pointwise.dtype.itemsize == 2
-        and not problem.is_low_rank  # for which its tiles are far too wide
         and not any(size % VECTOR for size in (n, m if problem.along_k else problem.k))
         and max(m, n, problem.k) < 2**30
         and all(problem.along_k or _segment_fits(problem, each) for each in problem.segments)
