@@ -3,6 +3,7 @@
 It draws the masks that PEFT's dropout would draw, and leaves the generator as that would.
 """
 
+import math
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -20,6 +21,8 @@ from fused_act.ops.mlp.operands import OPERANDS, Adapter, Mlp, Projection, mlp_i
 from fused_act.ops.mlp.reference import STOCK
 
 _Adapters = list[Adapter[Tensor] | None]
+# In elements: the part of a mask that is drawn at once, and the most that a thread takes of it.
+_PART, _VECTOR = 2**25, 16
 
 
 class LoraBlock(NamedTuple):
@@ -42,12 +45,12 @@ class LoraBlock(NamedTuple):
         def of_tensors(x: Tensor, *flat: Any) -> Tensor:
             whole = block._replace(terms=with_factors(block.terms, flat[:count]))
             named = {name: t for name, t in zip(OPERANDS, (x, *flat[count:])) if t is not None}
-            return whole._at(level, x, mlp_in(named, ()))
+            return whole._at(level, x, mlp_in(named, ()), level == BOTH)
 
         weights = operands.flat()[1:] if level != ALONE else ()
         return recomputed(of_tensors, x, *factors_of(self.terms), *weights)
 
-    def _at(self, level: int, x: Tensor, operands: Mlp[Tensor], recompute: bool = False) -> Tensor:
+    def _at(self, level: int, x: Tensor, operands: Mlp[Tensor], recompute: bool) -> Tensor:
         if level == ALONE:
             return self._over_bases(x)
         adapters = self._first_adapters(x)
@@ -94,19 +97,47 @@ def keep_mask(like: Tensor, p: float) -> Tensor:
     return F.dropout(torch.ones_like(like), p) != 0
 
 
-def _first_adapter(term: LoraTerm | None, x: Tensor) -> Adapter[Tensor] | None:
+def new_keep_mask(
+    shape: Sequence[int], dtype: torch.dtype, device: torch.device, p: float
+) -> Tensor:
+    """That of a contiguous tensor. A draw takes up to 9 bytes an element, so a long one has parts.
+
+    CUDA's threads stride over the elements, and so go on with the same numbers after whole strides.
+    """
+    may_split = device.type == "cuda" and not torch.compiler.is_compiling()
+    # An odd size makes the kernel take narrower vectors than a part of it would.
+    if not may_split or (size := math.prod(shape)) <= _PART or size % _VECTOR:
+        return keep_mask(torch.empty(shape, dtype=dtype, device=device), p)
+    gpu = torch.cuda.get_device_properties(device)
+    stride = gpu.multi_processor_count * gpu.max_threads_per_multi_processor * _VECTOR
+    keep = torch.empty(shape, dtype=torch.bool, device=device)
+    for part in keep.view(-1).split(_PART - _PART % stride):
+        part.copy_(keep_mask(torch.empty_like(part, dtype=dtype), p))
+    return keep
+
+
+def _adapter(term: LoraTerm | None, draw: Callable[[LoraTerm], Tensor]) -> Adapter[Tensor] | None:
     if term is None or not term.p:
         return None if term is None else Adapter(term.a, term.b, term.scale)
-    is_cast = term.dtype is not None and term.dtype != x.dtype
-    keep = keep_mask(torch.empty_like(x, dtype=term.dtype) if is_cast else x.detach(), term.p)
-    return Adapter(term.a, term.b, term.scale / (1 - term.p), keep)
+    return Adapter(term.a, term.b, term.scale / (1 - term.p), draw(term))
+
+
+def _first_adapter(term: LoraTerm | None, x: Tensor) -> Adapter[Tensor] | None:
+    def draw(term: LoraTerm) -> Tensor:
+        is_cast = term.dtype is not None and term.dtype != x.dtype
+        return keep_mask(torch.empty_like(x, dtype=term.dtype) if is_cast else x.detach(), term.p)
+
+    return _adapter(term, draw)
 
 
 def _last_adapter(term: LoraTerm | None, like: Tensor) -> Adapter[Tensor] | None:
     """``like`` has the value's rows, and its dtype if PEFT does not cast that."""
-    if term is not None and term.p:
-        like = like.new_empty((*like.shape[:-1], term.a.shape[1]), dtype=term.dtype or like.dtype)
-    return _first_adapter(term, like)
+
+    def draw(term: LoraTerm) -> Tensor:
+        shape = *like.shape[:-1], term.a.shape[1]
+        return new_keep_mask(shape, term.dtype or like.dtype, like.device, term.p)
+
+    return _adapter(term, draw)
 
 
 def _adapted(projection: Projection[Tensor] | None, lora: Adapter[Tensor] | None) -> Any:

@@ -7,7 +7,7 @@ import torch
 
 import fused_act as fa
 from fused_act.backends import select
-from fused_act.ops.mlp import sorted_rows
+from fused_act.ops.mlp import sorted_rows, token_tiles
 from tests.kernels import gemms
 from tests.support.plans import own_plans
 
@@ -15,9 +15,9 @@ interpreter = pytest.importorskip("tests.kernels.interpreter", reason="needs Tri
 GPUTarget = interpreter.GPUTarget
 
 
-def run(backend, tokens, sizes=(256, 128), trains=False, transposed=False, dtype=torch.bfloat16):
+def run(backend, tokens, trains=False, transposed=False, dtype=torch.bfloat16, rank=0, **options):
     """A call of gpt-oss's form if it is ``transposed``, and else of Qwen's. Nothing is computed."""
-    (hidden, width), experts = sizes, 16
+    hidden, width, experts = 256, 128, 16
 
     def leaf(*shape):
         return torch.empty(shape, dtype=dtype, requires_grad=trains)
@@ -27,8 +27,11 @@ def run(backend, tokens, sizes=(256, 128), trains=False, transposed=False, dtype
     weights += [leaf(*shape[:2]) for shape in shapes if transposed]
     routing = torch.zeros(tokens, 2, dtype=torch.int64), leaf(tokens, 2)
     form = {"activation": "swiglu_oai", "layout": "interleaved"} if transposed else {}
+    for name, (e, n, k) in zip(["lora_in", "lora_out"] * bool(rank), shapes):
+        form[name] = fa.LoRA(leaf(e, rank, k), leaf(n, rank, e).permute(2, 0, 1))
     with own_plans(), fa.backend(backend):
-        y = fa.moe(leaf(tokens, hidden), *routing, *weights, **{"activation": "swiglu", **form})
+        options = {"activation": "swiglu", **form, **options}
+        y = fa.moe(leaf(tokens, hidden), *routing, *weights, **options)
         if trains:
             y.backward(torch.empty_like(y))
 
@@ -64,6 +67,16 @@ def test_tritons_kernels_fit_and_use_tensor_cores(target, shared_kibibytes, tran
         assert target.backend == "hip" or "cp.async.cg" in kernel.asm["ptx"]
 
 
+def test_tritons_kernels_fit_with_the_widest_low_rank_terms(compiled):
+    kernels = compiled(GPUTarget("cuda", 89, 32))
+    run("triton", 4, dtype=gemms.FP16, rank=128)
+    run("triton", 300, trains=True, dtype=gemms.FP16, rank=128)
+    assert max(kernel.metadata.shared for kernel in kernels) <= 1024 * 99
+    for kernel in (k for k in kernels if re.search("few_tokens|grouped|weight_gradient", k.name)):
+        assert "mma" in kernel.asm["ptx"]
+        assert "cp.async.cg" in kernel.asm["ptx"]
+
+
 def test_a_pair_of_integers_is_not_computed_in_64_bits(compiled):
     """Triton 3.6 does so for the backward's masks at an odd width, and spoils its sums."""
     kernels = compiled(GPUTarget("cuda", 90, 32))
@@ -76,16 +89,29 @@ def test_a_pair_of_integers_is_not_computed_in_64_bits(compiled):
     assert not re.search(r"mul\.wide\.u32.*2147483648", backward.asm["ptx"])
 
 
-@pytest.mark.parametrize(
-    ("transposed", "dtype"), [(False, gemms.BF16), (True, gemms.BF16), (False, gemms.FP16)], ids=str
-)
-def test_hoppers_kernels_gather_and_keep_their_registers(
-    transposed, dtype, compiled, monkeypatch, tmp_path
-):
+@pytest.fixture
+def sass_on_hopper(compiled, monkeypatch, tmp_path):
     compiled(None)
     monkeypatch.setattr(select, "why_unavailable", lambda name, device: None)
     gemms.pretend_hopper(monkeypatch)
-    found = gemms.disassemble_launches(monkeypatch, tmp_path)
+    return gemms.disassemble_launches(monkeypatch, tmp_path)
+
+
+def test_hoppers_kernels_take_low_rank_terms_and_add_to_totals(sass_on_hopper, monkeypatch):
+    monkeypatch.setattr(token_tiles, "tokens_of_a_tile", lambda call: 256)
+    run("cute", 512, trains=True, rank=16, recompute=True)
+    # The forward's two, the first again, and then as below.
+    assert len(sass_on_hopper) == 7
+    assert all(sass.count("STL") <= 12 * (i == 3) for i, sass in enumerate(sass_on_hopper))
+    for i in (4, 6):
+        assert sass_on_hopper[i].count("LDG.E.64") == sass_on_hopper[i].count("STG.E.64") == 96
+
+
+@pytest.mark.parametrize(
+    ("transposed", "dtype"), [(False, gemms.BF16), (True, gemms.BF16), (False, gemms.FP16)], ids=str
+)
+def test_hoppers_kernels_gather_and_keep_their_registers(transposed, dtype, sass_on_hopper):
+    found = sass_on_hopper
     run("cute", 300, trains=True, transposed=transposed, dtype=dtype)
     # The first GEMM, the last, the activation's backward, and w_out's, x's and w_in's gradients.
     assert ["LDGSTS" in sass for sass in found] == [True, False, True, True, False, True]

@@ -9,7 +9,16 @@ import pytest
 import torch
 from torch.func import functional_call
 
-from tests.mlp.forms import HIDDEN, TOKENS, having, over, over_in_16_bits, weights_of
+from tests.mlp.forms import (
+    EXPERTS,
+    HIDDEN,
+    TOKENS,
+    adapted_layers,
+    having,
+    over,
+    over_in_16_bits,
+    weights_of,
+)
 from tests.mlp.observing import (
     assert_alike,
     assert_near,
@@ -93,7 +102,9 @@ def recomputed_flops(twins):
         if name.endswith("weight") and (not name.startswith("down") or "lora_A" in name)
     ]
     rows = TOKENS * (len(twins.stock.router.shift) if twins.form.has("experts") else 1)
-    return 2 * rows * sum(matrix.shape[-2:].numel() for matrix in matrices)
+    return (
+        2 * rows * sum(map(torch.numel, matrices)) // (EXPERTS if twins.form.has("experts") else 1)
+    )
 
 
 @over(having(but=["checkpoints"]))
@@ -106,7 +117,7 @@ def test_flops_are_those_of_the_unfused_layers(twins, where):
         again = recomputed_flops(twins) if module is twins.ours else 0
         counts["as it is"] = flops_of(step, module, x) - again
         counts["all"] = flops_of(step, module.requires_grad_(), x) - again
-        if twins.form.has("opaque") or (twins.form.has("recompute") and twins.form.has("lora")):
+        if twins.form.has("opaque") or (twins.form.has("recompute") and adapted_layers(module)):
             return counts  # What these leave out for a lone leaf is not what stock does.
         # The router's gradient costs the experts a GEMM, since they save no result.
         for name, leaf in leaves_of(module, x).items():

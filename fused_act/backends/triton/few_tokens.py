@@ -90,7 +90,9 @@ def few_tokens(
 
 def prepare(problem: GroupedGemmProblem, unsorted: Unsorted) -> Recipe:
     pointwise, experts, from_offsets = problem.pointwise, problem.groups, unsorted.top_k is None
-    tile = _TILE._replace(k=_TILE.k * 2 // pointwise.dtype.itemsize)  # as many bytes
+    tile = _TILE._replace(
+        k=_TILE.k * 2 // grouped.element_bytes(problem.segments[0])
+    )  # as many bytes
     rows, is_first = pointwise.shape[0], problem.gathered is not None
     build = overlapped_build(few_tokens, _THREADS, _STAGES, pointwise.device)
     # With fewer slots than experts, a slot's programs serve its expert if no earlier one's do.

@@ -204,14 +204,18 @@ def fused_act_weight_gradient(
 
 def _tile(problem: GroupedGemmProblem) -> GroupedTile:
     """A backward's epilogue needs the registers of half the accumulators."""
-    pointwise, first = problem.pointwise, problem.segments[0]
+    pointwise = problem.pointwise
     # The longest step whose stages fit 99 KiB of shared memory, or 64 KiB before Ampere and on AMD.
     size = 128 if driver.capability_of(pointwise.device) >= 80 else 64
-    k = size // max(first.a.dtype.itemsize, first.b[0].dtype.itemsize)
+    k = size // element_bytes(problem.segments[0])
     if problem.is_low_rank:
         m, n = (_covering(each, TILE_M) for each in pointwise.shape)
         return GroupedTile(m if problem.along_k else TILE_M, n, k)
     return GroupedTile(TILE_M, TILE_M // 2 if problem.is_backward else TILE_M, k)
+
+
+def element_bytes(segment: Segment) -> int:
+    return max(segment.a.dtype.itemsize, segment.b[0].dtype.itemsize)
 
 
 def _covering(size: int, most: int) -> int:
@@ -220,7 +224,7 @@ def _covering(size: int, most: int) -> int:
 
 def _depth(problem: GroupedGemmProblem, tile: GroupedTile, segment: Segment) -> int:
     """A low-rank term takes short steps, each of no more bytes than the first segment's."""
-    widening = segment.b[0].dtype.itemsize // problem.segments[0].b[0].dtype.itemsize
+    widening = element_bytes(segment) // element_bytes(problem.segments[0])
     is_term = widening > 1 or segment.k < problem.segments[0].k
     return _covering(segment.k, tile.k // widening) if is_term else tile.k
 

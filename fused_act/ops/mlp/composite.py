@@ -33,8 +33,6 @@ def outputs(call: MlpCall[Tensor]) -> list[Tensor]:
 def plain_matmuls(call: MlpCall[Tensor]) -> list[str]:
     """The outputs that are one call of ATen, which compilers and checkpoints should see."""
     tensors, own = call.tensors, set[str]()
-    if call.is_self_contained:  # which may run in tiles
-        return []
     if "grad_pre" in tensors and call.is_plain("in", "up"):
         own = {"w_in", "w_up", "b_in", "b_up", *["x"] * (call.sizes.firsts == 1)}
     elif "grad_y" in tensors and call.is_plain("out"):

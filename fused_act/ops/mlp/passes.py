@@ -120,10 +120,11 @@ class MlpOp(LibraryOp[MlpCall[Tensor]]):
         """A plain matmul stays ATen's own op, which compilers and checkpoints know."""
         named = self.named(tensors)
         is_plain = not any(name.startswith(("routing", "lora")) for name in named)
-        if "wanted" in options and (
-            plain := composite.plain_matmuls(self.describe(tensors, options))
-        ):
-            return self._with_plain_matmuls(tensors, options, plain)
+        if "wanted" in options:
+            if (call := self.describe(tensors, options)).is_self_contained:  # and may take tiles
+                return redispatch()
+            if plain := composite.plain_matmuls(call):
+                return self._with_plain_matmuls(tensors, options, plain)
         if is_plain and self is not BACKWARD:
             count = len(self.fields)
             arguments = *tensors[:count], *[list(tensors[count:])] * self.takes_learnable

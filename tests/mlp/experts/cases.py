@@ -183,13 +183,16 @@ class Mixture:
         shapes = zip(kind.learnable, [(n,), ()])
         return t | {name: torch.rand(shape, device=device).add(0.5) for name, shape in shapes}
 
+    def terms(self, t):
+        return {}
+
     def ours(self, t):
         kind = KINDS[self.kind]
         activation = kind.activation
         if kind.learnable:
             activation = activation.bind(**{name: t[name] for name in kind.learnable})
         w_in, b_in = t["w"], t.get("b")
-        options = {"activation": activation, "recompute": self.recompute}
+        options = {"activation": activation, "recompute": self.recompute, **self.terms(t)}
         if "w_up" in t:
             w_in, b_in = (w_in, t["w_up"]), (b_in, t["b_up"]) if "b_up" in t else None
         elif kind.arity == 2:

@@ -60,10 +60,8 @@ def test_a_selective_checkpoint_can_save_the_documented_op(twins):
             results = observing.step(module, x.detach().requires_grad_(), around(module))
         return total(), results
 
-    saving, x = (
-        observing.selective([torch.ops.fused_act._experts_for_backward.default]),
-        twins.input(),
-    )
+    name = "_mlp_forward_pass" if twins.form.has("adapted") else "_experts_for_backward"
+    saving, x = observing.selective([getattr(torch.ops.fused_act, name).default]), twins.input()
     observing.assert_near(observe(twins.ours, x, saving), observe(twins.ours, x, lambda m: m), 0)
 
 
