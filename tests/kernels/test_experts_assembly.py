@@ -104,7 +104,7 @@ def test_hoppers_kernels_take_low_rank_terms_and_add_to_totals(sass_on_hopper, m
     assert len(sass_on_hopper) == 7
     assert all(sass.count("STL") <= 12 * (i == 3) for i, sass in enumerate(sass_on_hopper))
     for i in (4, 6):
-        assert sass_on_hopper[i].count("LDG.E.64") == sass_on_hopper[i].count("STG.E.64") == 96
+        assert sass_on_hopper[i].count("REDG.E.ADD.F32x2") == 96
 
 
 @pytest.mark.parametrize(

@@ -8,7 +8,7 @@ import torch
 import fused_act as fa
 from fused_act.nn import lora_block
 from fused_act.ops.mlp import token_tiles
-from tests.mlp.experts.cases import poisoned_memory  # noqa: F401
+from tests.mlp.experts.cases import Mixture, poisoned_memory, transposed  # noqa: F401
 from tests.mlp.forms import HIDDEN, WIDTH, having, over, weights_of
 from tests.mlp.observing import (
     assert_alike,
@@ -58,12 +58,12 @@ def with_recompute(twins):
 @over(TILED)
 @pytest.mark.usefixtures("poisoned_memory")
 def test_every_gradient_is_stocks_at_any_length(twins, tiles):
-    def transposed(module, x):
+    def strided(module, x):
         return step(module, x, lambda x: module(x.transpose(0, 1)))
 
     for leading in [(0,), (1,), (TILE - 1,), (TILE,), (TILE + 1,), (3, 43)]:
         assert_alike(twins, step, x=twins.input(*leading))
-    assert_alike(twins, transposed, x=twins.input(3, 43))
+    assert_alike(twins, strided, x=twins.input(3, 43))
     assert set(tiles) == {TILE, 1}
 
 
@@ -78,8 +78,16 @@ def test_a_forward_without_gradients_takes_tiles(twins, tiles):
 def test_our_kernels_add_up_the_tiles(twins, kernels, tiles, request):
     request.getfixturevalue(kernels)
     twins = with_recompute(twins).to(torch.bfloat16)
-    assert_alike(twins, step, 0.06, twins.input(2 * TILE + (TILE if HAS_GPU else 0)))
+    assert_alike(twins, step, 0.06, twins.input(2 * TILE))
     assert tiles
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("stored", [dict, transposed])
+def test_the_experts_totals_take_each_part_once(stored, tiles, device):
+    """Each gradient has an odd number of the GEMM's tiles, whose CTAs work in pairs."""
+    mixture = Mixture(recompute=True)
+    mixture.check(stored(mixture.tensors(device, counts=(90, 0, 60, 42), sizes=(328, 168, 328))))
 
 
 @over(["pair", "learnable", "lora", "moe_pair", "moe_lora", "grouped_mlp"])

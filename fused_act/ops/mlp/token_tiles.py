@@ -11,6 +11,7 @@ from collections.abc import Callable, Iterator, Sequence
 import torch
 from torch import Tensor
 
+from fused_act.backends import devices
 from fused_act.backends.aten_grouped import wide
 from fused_act.backends.launches import largest
 from fused_act.backends.program import Run, bucket_of
@@ -20,9 +21,9 @@ from fused_act.ops.mlp.programs import follows_tokens, least_rank
 from fused_act.ops.plans import Arguments, Plan
 
 # A tile's intermediates. A GPU needs large GEMMs to fill its last wave.
-BYTES_ON_A_GPU, BYTES_ELSEWHERE = 448 * 2**20, 64 * 2**20
+BYTES_ON_A_GPU, BYTES_ELSEWHERE = 560 * 2**20, 64 * 2**20
 # Each tile reads every weight, and reads and writes its total. Fewer rows would wait for that.
-LEAST_ROWS_OF_A_WEIGHT = 1024
+LEAST_ROWS_OF_A_WEIGHT = 2048
 STEP = 128  # tokens. So tiles are aligned, and all counts of a bucket have as many tiles.
 
 
@@ -38,9 +39,11 @@ def tokens_of_a_tile(call: MlpCall[Tensor]) -> int | None:
     top_k, experts = math.prod(sizes.top_k), math.prod(sizes.stack)
     if not (token_bytes := row * top_k * size) or not experts:
         return None
-    budget = BYTES_ON_A_GPU if call.device.type == "cuda" else BYTES_ELSEWHERE
+    budget = BYTES_ON_A_GPU if (is_gpu := call.device.type == "cuda") else BYTES_ELSEWHERE
     tokens = max(budget // token_bytes, LEAST_ROWS_OF_A_WEIGHT * experts // top_k)
-    tokens = max(tokens - tokens % STEP, STEP)
+    # With a tile of rows for each SM, a GEMM of any width has whole waves.
+    wave = STEP * (devices.processors_of(call.device) if is_gpu and not call.is_routed else 1)
+    tokens = max(tokens - tokens % (wave if tokens > wave else STEP), STEP)
     summed = sum(math.prod(call.shape_of(name)) for name in call.wanted if not least_rank(name))
     spared = (largest(bucket_of(math.prod(sizes.leading))) - tokens) * token_bytes
     return tokens if spared > summed * (wide(call.dtype).itemsize - size) else None

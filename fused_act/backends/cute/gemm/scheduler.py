@@ -115,6 +115,8 @@ class DepthGroupScheduler(_PairScheduler):
         within = Uint32(number) - Uint32(group.expert) * self._padded
         own = cutlass.min(within, self._count - 1)
         down, row, height, across = _rasterised(own, self._raster_group, *tiles)
+        # A repeated tile moves past the edge, or it would be added to a running total twice.
+        down = cutlass.select_(within < self._count, Int32(down), Int32(tiles[0]))
         m, n = (_uniform(Int32(down)), _uniform(Int32(across)))[:: self._order]
         return TilePlace(m, n, group, self._shares(row, height, within >= self._count))
 
