@@ -64,6 +64,7 @@ def is_experts(kind: type) -> bool:
     return _dispatcher_of(kind) is not None
 
 
+@constant_under_dynamo
 def is_dispatcher(forward: object) -> bool:
     return _home_of(forward) == EXPERTS_MODULE
 

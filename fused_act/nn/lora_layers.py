@@ -63,10 +63,8 @@ def parts_of(layer: Any, x: Tensor | None, is_last: bool) -> tuple[Any, LoraTerm
     a, a_bias, b, b_bias = tensors
     if a_bias is not None or b_bias is not None:
         return "its adapter has a bias"
-    if not (_is_float_matrix(a, x) and _is_float_matrix(b, x) and a.dtype == b.dtype):
-        return "its adapter's weights are not plain matrices of one dtype"
-    if not isinstance(adapter.scaling, (int, float)):
-        return "its scaling is not a number"
+    if reason := why_not_a_term(a, b, adapter.scaling, x):
+        return reason
     if (p := nn_modules.plain_dropout_rate(adapter.dropout)) is None or not 0 <= p < 1:
         return "its lora_dropout has a hook, or is not a plain dropout"
     # The last mask is drawn before the last base layer runs, and PEFT draws it afterwards.
@@ -80,14 +78,21 @@ def parts_of(layer: Any, x: Tensor | None, is_last: bool) -> tuple[Any, LoraTerm
     return base, LoraTerm(a, b, adapter.scaling, p, dtype, (adapter.a, adapter.b))
 
 
+def why_not_a_term(a: Any, b: Any, scaling: object, x: Tensor | None) -> str | None:
+    if not (_is_float_matrix(a, x) and _is_float_matrix(b, x) and a.dtype == b.dtype):
+        return "its adapter's weights are not plain matrices of one dtype"
+    return None if isinstance(scaling, (int, float)) else "its scaling is not a number"
+
+
 def is_opaque(weight: Tensor | None, x: Tensor | None) -> bool:
     """Whether only F.linear can use it. FSDP's DTensor is a plain tensor again in a call."""
     return is_wrapper(weight) and (x is not None or not any_dtensor([weight]))
 
 
-def _is_float_matrix(weight: Tensor, x: Tensor | None) -> bool:
-    is_dense = weight.layout == torch.strided and not is_opaque(weight, x)
-    return is_dense and weight.ndim == 2 and weight.dtype in FLOAT_DTYPES
+def _is_float_matrix(weight: Tensor | None, x: Tensor | None) -> bool:
+    if weight is None or weight.layout != torch.strided or is_opaque(weight, x):
+        return False
+    return weight.ndim == 2 and weight.dtype in FLOAT_DTYPES
 
 
 def _keeps_dtype(x: Tensor) -> bool:

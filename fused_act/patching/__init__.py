@@ -6,6 +6,7 @@ import warnings
 
 from torch import nn
 
+from fused_act.internals import peft
 from fused_act.internals.nn_modules import HAS_TABLES
 from fused_act.matching import LeftAlone
 from fused_act.patching import experts_interface, kernel_gaps, survey, swap  # noqa: F401
@@ -51,13 +52,16 @@ def patch(model: nn.Module, *, recompute: bool = False) -> Report:
     report, recomputes = Report(), False
     if not HAS_TABLES:  # which has had its warning
         return report
+    wrappers_of = dict[nn.Module, list[nn.Module]]()
     for name, module in model.named_modules():
+        wrappers, inner = peft.unwrapped(module)
+        wrappers_of.setdefault(inner, wrappers)  # The outermost comes first.
         if not survey.is_candidate(module):
             if row := why_no_candidate(module):
                 report.skipped[name] = row
             continue
         try:
-            outcome = outcome_of(module, swap.install(module, recompute))
+            outcome = outcome_of(module, swap.install(module, recompute), wrappers_of[module])
         except LeftAlone as reason:
             if row := why_skipped(module, reason):
                 report.skipped[name] = row

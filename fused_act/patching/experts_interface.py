@@ -43,16 +43,28 @@ _compiled = ModuleType(f"{__name__}.compiled")
 
 
 def _experts_forward(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
-    if is_dynamo_compiling():
-        patched, loop = getattr(_compiled, name) if (name := _recognise_traced()) else (None, None)
-    else:
-        patched, loop = _recognise(module)
+    patched, loop = _look_up(module)
     inputs = huggingface.experts_inputs(args, kwargs)
     if patched is not None and inputs and (y := patched.run(module, _NAME, inputs)) is not None:
         return y
     if loop is not None:
         return loop(module, *args, **kwargs)
     return _default_forward(huggingface.experts_interface(), module, *args, **kwargs)
+
+
+def experts_patch_of(module: nn.Module) -> PatchedExperts | None:
+    """The one that its class's forward would try, if that leads here."""
+    if not huggingface.is_dispatcher(type(module).forward):
+        return None
+    is_ours = huggingface.implementation_of(module) == _NAME
+    is_ours = is_ours and huggingface.experts_interface().get(_NAME) is _experts_forward
+    return _look_up(module)[0] if is_ours else None
+
+
+def _look_up(module: nn.Module) -> tuple[PatchedExperts | None, Callable[..., Tensor] | None]:
+    if not is_dynamo_compiling():
+        return _recognise(module)
+    return getattr(_compiled, name) if (name := _recognise_traced()) else (None, None)
 
 
 def _default_forward(interface: Any, /, *args: Any, **kwargs: Any) -> Any:

@@ -11,7 +11,7 @@ from fused_act.matching import LeftAlone
 from fused_act.nn.fusion import ALONE, BOTH, FIRST, fusion_level, is_plain, regular_level
 from fused_act.nn.lora_layers import is_opaque, parts_of
 from fused_act.ops.checks import FLOAT_DTYPES, ORDINARY
-from fused_act.patching import survey
+from fused_act.patching import experts_lora, survey
 from fused_act.patching.forward import FusedForward, Patched, PatchedForward
 from fused_act.patching.fused_call import Fusion
 from fused_act.patching.rules import Untraceable
@@ -28,8 +28,8 @@ class Outcome(NamedTuple):
     needs_registry: bool = False
 
 
-def outcome_of(module: nn.Module, patched: Patched) -> Outcome:
-    """Raises ``LeftAlone`` if no op of ours would run."""
+def outcome_of(module: nn.Module, patched: Patched, wrappers: list[nn.Module]) -> Outcome:
+    """Raises ``LeftAlone`` if no op of ours would run. The wrappers are PEFT's, around it."""
     if nn_modules.has_global_hooks():
         raise LeftAlone("a global module hook must see its children: it is fused once that is gone")
     if not patched.by_mode[module.training].guards.hold(module):
@@ -39,7 +39,7 @@ def outcome_of(module: nn.Module, patched: Patched) -> Outcome:
     if isinstance(patched, PatchedForward):
         return _outcome_of_mlp(module, patched)
     assert isinstance(patched, PatchedExperts)
-    return _outcome_of_experts(module, patched)
+    return _outcome_of_experts(module, patched, wrappers)
 
 
 def why_skipped(module: nn.Module, reason: LeftAlone) -> str | None:
@@ -79,7 +79,9 @@ def _for_both_modes(
     return now + f"; in {'evaluation' if module.training else 'training'}, {other}" * (other != now)
 
 
-def _outcome_of_experts(module: nn.Module, patched: PatchedExperts) -> Outcome:
+def _outcome_of_experts(
+    module: nn.Module, patched: PatchedExperts, wrappers: list[nn.Module]
+) -> Outcome:
     if not patched.replaces(implementation := huggingface.implementation_of(module)):
         raise LeftAlone(
             f"its {implementation!r} implementation is not known to compute what fa.moe does: "
@@ -93,7 +95,13 @@ def _outcome_of_experts(module: nn.Module, patched: PatchedExperts) -> Outcome:
     if not patched.keeps_precision(implementation, stack.dtype, autocast=False):
         raise LeftAlone(f"its forward multiplies {stack.dtype} weights in another dtype")
     label = _for_both_modes(module, patched, lambda fused: fused.fusions[0].match.label)
-    text = f"{label}, with the experts' projections and routing"
+    text, adapters = f"{label}, with the experts' projections", None
+    if wrappers:
+        adapters = experts_lora.adapters_of(wrappers, module, patched, None)
+    if isinstance(adapters, str):
+        text += f" and routing (PEFT merges its LoRA into a copy: {adapters})"
+    else:
+        text += ", routing and LoRA" if adapters else " and routing"
     if not patched.keeps_precision(implementation, stack.dtype, autocast=True):
         text += " (not under autocast, which its forward overrides)"
     return Outcome(text, patched.recompute)

@@ -1,5 +1,7 @@
 """Runs transformers' stacked experts as one ``fa.moe``, with the activation traced from them."""
 
+from collections.abc import Sequence
+
 import torch
 from torch import Tensor, nn
 
@@ -17,6 +19,8 @@ from fused_act.patching.kernel_gaps import declines
 from fused_act.patching.tracing import Forward, Trace
 
 _ID_DTYPES = (torch.int64, torch.int32)
+_Loras = Sequence[functional.LoRA | None]  # of the two stacks
+_NO_LORA = None, None
 
 
 class PatchedExperts(Patched):
@@ -65,7 +69,9 @@ class PatchedExperts(Patched):
             self._interface.get(implementation) is expected
         )
 
-    def run(self, module: nn.Module, implementation: str, inputs: Tensors) -> Tensor | None:
+    def run(
+        self, module: nn.Module, implementation: str, inputs: Tensors, loras: _Loras = _NO_LORA
+    ) -> Tensor | None:
         """Takes x, the ids and the weights. Returns None to leave the call to transformers."""
         serves = not declines(inputs[0], self.recompute) and self.replaces(implementation)
         if (fused := as_in_forward(self.for_call(module) if serves else None, module)) is None:
@@ -87,26 +93,31 @@ class PatchedExperts(Patched):
         if not self.keeps_precision(implementation, dtype, autocast):
             return None
         if not autocast:
-            return self._moe(inputs, stacks, bound) if x.dtype == dtype else None
+            return self._moe(inputs, stacks, loras, bound) if x.dtype == dtype else None
         if implementation in huggingface.IGNORING_AUTOCAST:
             with torch.autocast(kind, enabled=False):
-                return self._moe((x.to(dtype), ids, weights), stacks, bound).to(x.dtype)
+                return self._moe((x.to(dtype), ids, weights), stacks, loras, bound).to(x.dtype)
         is_cast = x.dtype == dtype or torch.float64 not in (x.dtype, dtype)
-        return self._moe(inputs, stacks, bound).to(x.dtype) if is_cast else None
+        return self._moe(inputs, stacks, loras, bound).to(x.dtype) if is_cast else None
 
-    def _moe(self, inputs: Tensors, stacks: Tensors, bound: Bound) -> Tensor:
+    def _moe(self, inputs: Tensors, stacks: Tensors, loras: _Loras, bound: Bound) -> Tensor:
         if self.transposed:  # not .mT, which the TorchScript exporter to ONNX lacks
             stacks = stacks[0].transpose(1, 2), stacks[1].transpose(1, 2), *stacks[2:]
-        layout = bound._options.get("layout", "gate_up")
         return functional.moe(
-            *inputs, *stacks, activation=bound, layout=layout, recompute=self.recompute
+            *inputs,
+            *stacks,
+            activation=bound,
+            layout=bound._options.get("layout", "gate_up"),
+            recompute=self.recompute,
+            lora_in=loras[0],
+            lora_out=loras[1],
         )
 
     def _on_replica(self, replica: nn.Module, *inputs: Tensor) -> Tensor:
         width = self.input_width(replica)
         if (bound := _bind(self.by_mode[replica.training], replica, inputs[0], width)) is None:
             raise LeftAlone("its activation does not fit its weights")
-        return self._moe(inputs, nn_modules.tensors(replica, self.names), bound)
+        return self._moe(inputs, nn_modules.tensors(replica, self.names), _NO_LORA, bound)
 
 
 def _bind(fused: FusedForward, module: nn.Module, x: Tensor, width: int) -> Bound | None:

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 from torch import nn
 
-from fused_act.internals import huggingface, nn_modules
+from fused_act.internals import huggingface, nn_modules, peft
 from fused_act.nn.experts_layer import Experts
 from fused_act.nn.mlps import MLP, GatedMLP
 
@@ -15,6 +15,7 @@ _CONTAINERS = (nn.ModuleList, nn.ModuleDict)
 
 def features_of(module: nn.Module) -> tuple[int, int] | None:
     """The in and out features of nn.Linear, its LoRA and quantised forms, and GPT-2's Conv1D."""
+    _, module = peft.unwrapped(module)  # whose wrappers have features, be it a router or experts
     for names in (("in_features", "out_features"), ("nx", "nf")):
         inputs, outputs = (getattr(module, name, None) for name in names)
         if isinstance(inputs, int) and isinstance(outputs, int):
@@ -43,7 +44,7 @@ def is_candidate(module: nn.Module) -> bool:
     """Whether its forward may hold an activation between projections."""
     if huggingface.is_experts(type(module)):
         return True
-    fusable = next(_projections(module), None) is not None
+    fusable = next(_projections(module), None) is not None and not peft.unwrapped(module)[0]
     return fusable and not isinstance(module, (MLP, GatedMLP, *_CONTAINERS))
 
 

@@ -14,7 +14,7 @@ from torch.compiler import is_dynamo_compiling
 from torch.nn.utils.parametrize import is_parametrized
 
 from fused_act.formula.isolation import in_clean_state
-from fused_act.internals import cpython, huggingface
+from fused_act.internals import cpython, dynamo, huggingface
 from fused_act.matching import LeftAlone, first_line
 from fused_act.ops.checkpoints import as_in_forward
 from fused_act.patching.forward import Patched, PatchedForward
@@ -63,6 +63,20 @@ def _experts_forward(base: type[nn.Module]) -> Callable[..., Any]:
         return inherited(self, *args, **kwargs)
 
     return dispatch
+
+
+def experts_patch_of(module: nn.Module) -> PatchedExperts | None:
+    """The one that its class's forward would try first."""
+    kind: Any = type(module)
+    patched = module.__dict__.get(_ATTRIBUTE)
+    if not isinstance(patched, PatchedExperts) or not _is_dispatch(kind.forward):
+        return None
+    return patched if patched.original is kind._unpatched.forward else None
+
+
+@dynamo.constant_under_dynamo
+def _is_dispatch(forward: object) -> bool:
+    return cpython.file_of(forward) == cpython.file_of(_experts_forward)
 
 
 @functools.cache

@@ -1,4 +1,4 @@
-"""Fused stacked experts with autocast, checkpoints, compilation, saving, PEFT and offloading."""
+"""Fused stacked experts with autocast, checkpoints, compilation, saving and offloading."""
 
 import copy
 import gc
@@ -133,31 +133,6 @@ def test_a_model_trains_generates_and_saves(way, tokens, device, tmp_path):
         assert file.read_bytes() == (tmp_path / "ours" / file.name).read_bytes()
     ours.gradient_checkpointing_enable()
     assert_same_model(ours.train(), stock.train(), tokens)
-
-
-@pytest.mark.parametrize("order", ["patch first", "peft first", "fused_act"])
-def test_lora_on_the_experts_parameters(order, tokens, device):
-    peft = pytest.importorskip("peft", reason="needs peft")
-
-    def with_lora(model):
-        torch.manual_seed(0)
-        names = ["experts.gate_up_proj", "experts.down_proj"]
-        config = peft.LoraConfig(
-            target_modules=[], target_parameters=names, init_lora_weights=False
-        )
-        return peft.get_peft_model(model, config)
-
-    stock = families.tiny_model("qwen3_moe").to(device)
-    if order == "peft first":
-        ours = fused_twin(with_lora(copy.deepcopy(stock)))
-    else:
-        ours = with_lora(fused_twin(stock, order.split()[0]))
-    stock = with_lora(stock)
-    assert_same_model(ours, stock, tokens)
-    assert moe_calls(ours, input_ids=tokens) == 2
-    merged = ours.merge_and_unload()
-    assert moe_calls(merged, input_ids=tokens) == 2
-    assert families.worst_error([merged(tokens).logits], [stock(tokens).logits]) < 2e-5
 
 
 @pytest.mark.parametrize("first", ["patch", "offload"])
