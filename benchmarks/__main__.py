@@ -11,7 +11,7 @@ from benchmarks.common.page import DOCS, PARTS, write_section
 
 
 def parse(arguments: list[str]) -> argparse.Namespace:
-    listing = [f"  {name:<13}{part.summary}" for name, part in PARTS.items()]
+    listing = [f"  {name:<14}{part.summary}" for name, part in PARTS.items()]
     parser = argparse.ArgumentParser(
         prog="python -m benchmarks",
         description=__doc__,
@@ -22,8 +22,13 @@ def parse(arguments: list[str]) -> argparse.Namespace:
     add("parts", nargs="*", metavar="part", help="default: all of them")
     add("--output", type=Path, default=DOCS, metavar="DIR", help="update a copy of the page in DIR")
     add("--jobs", type=int, default=0, help="compiling processes, 4 to 6 GiB of GPU memory each")
-    add("--turns", type=int, default=15, help="mlp, experts, lora: timings (default: 15)")
-    filtered = "mlp, models, host, experts, lora, elementwise, compiled, cpu"
+    add(
+        "--turns",
+        type=int,
+        default=15,
+        help="mlp, experts, lora, experts-lora: timings (default: 15)",
+    )
+    filtered = "mlp, models, host, experts, lora, experts-lora, long, elementwise, compiled, cpu"
     add("--only", action="append", default=[], help=f"{filtered}: rows with this text")
     options = parser.parse_args(arguments)
     options.parts = options.parts or list(PARTS)

@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from benchmarks.common.timing import Step, Timer, Times, medians
+from benchmarks.common.timing import Step, Timer, Times, host_timer, medians
 
 
 def finish(device: str) -> None:
@@ -56,3 +56,24 @@ def mebibytes(step: Step, device: str) -> tuple[float, float, Any]:
     result, after = step(), torch.cuda.memory_stats()
     held, peak = (after[f"requested_bytes.all.{name}"] - before for name in ("current", "peak"))
     return held / 2**20, peak / 2**20, result
+
+
+def side_by_side(
+    steps: Mapping[str, Step], exact: str, device: str, turns: int, calls: int
+) -> dict[str, dict[str, str]]:
+    """A row of cells for each step. Its error is against `exact`, if it has as many results."""
+    expected, rows = steps[exact](), {}
+    for name, step in steps.items():
+        step()  # the first also compiles, and allocates what is kept
+        _, peak, results = mebibytes(step, device)
+        rows[name] = {"peak, MiB": f"{peak:.0f}"}
+        if name != exact and len(results) == len(expected):
+            errors = [(a - b).norm() / b.norm() for a, b in zip(results, expected)]
+            rows[name]["error"] = f"{torch.stack([e.float() for e in errors]).max():.4f}"
+    timers = {name: host_timer(s, calls, False, device == "cuda") for name, s in steps.items()}
+    times = medians(timers, turns)
+    first = next(iter(times.values()))
+    return {
+        name: {"ms": f"{time / 1e3:.2f}", "over the first": f"{time / first:.3f}"} | rows[name]
+        for name, time in times.items()
+    }

@@ -51,6 +51,19 @@ PARTS = {
         "an MLP with PEFT's adapters, stock and patched",
         ("nvidia-cutlass-dsl", "peft"),
     ),
+    "experts-lora": Part(
+        "models.experts_lora",
+        "LoRA on experts",
+        "an expert block with PEFT's adapters, over the frozen one",
+        ("nvidia-cutlass-dsl", "transformers", "peft"),
+        needs_registry=True,
+    ),
+    "long": Part(
+        "models.long",
+        "Long sequences",
+        "time and memory with recompute=True",
+        ("nvidia-cutlass-dsl", "transformers"),
+    ),
     "elementwise": Part(
         "pointwise.elementwise", "Elementwise ops", "every op's kernel time, and the plot", _LIGER
     ),

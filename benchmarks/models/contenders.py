@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import nn
+from torch.utils.checkpoint import checkpoint
 
 import fused_act as fa
 from benchmarks.models.cases import Case
@@ -33,12 +34,26 @@ def _use_liger(llama: Any) -> None:
         layer.mlp.forward = types.MethodType(LigerSwiGLUMLP.forward, layer.mlp)
 
 
+def _tile_with_liger(mlp: Any, tiles: int) -> None:
+    from liger_kernel.ops.tiled_mlp import apply_tiled_mlp
+    from liger_kernel.transformers.swiglu import LigerSwiGLUMLP
+
+    mlp.forward = functools.partial(apply_tiled_mlp, LigerSwiGLUMLP.forward, mlp, num_shards=tiles)
+
+
+def _checkpoint(block: Any) -> None:
+    block.forward = functools.partial(checkpoint, block.forward, use_reentrant=False)
+
+
+TILED = {f"Liger, {n} tiles": functools.partial(_tile_with_liger, tiles=n) for n in (4, 8, 16)}
 _CHANGES: dict[str, Callable[[nn.Module], Any]] = {
     "stock": lambda model: None,
     "stock again": lambda model: None,
     "patched": _patch,
     "with recompute": functools.partial(fa.patch, recompute=True),
     "Liger": _use_liger,
+    "in a checkpoint": _checkpoint,
+    **TILED,
 }
 
 

@@ -110,9 +110,10 @@ def llama(
     layers: int = 4,
     hidden: int = 2048,
     intermediate: int = 8192,
+    vocabulary: int = _VOCABULARY,
 ) -> Any:
     config = transformers.LlamaConfig(
-        vocab_size=scale.pick(_VOCABULARY, 64),
+        vocab_size=scale.pick(vocabulary, 64),
         hidden_size=scale.pick(hidden, 32),
         intermediate_size=scale.pick(intermediate, 64),
         num_hidden_layers=scale.layers(layers),
@@ -130,6 +131,22 @@ def llama_training(
     if checkpointing:
         model.gradient_checkpointing_enable({"use_reentrant": False})
     return _next_token_training(model, scale.pick((4, 2048), (2, 8)), dtype == float32)
+
+
+def long_llama_training(scale: Scale) -> Setup:
+    """With a small vocabulary, or the loss would set the peak."""
+    model = llama(scale, hidden=4096, intermediate=14336, vocabulary=1024)
+    model.gradient_checkpointing_enable({"use_reentrant": False})
+    return _next_token_training(model, scale.pick((4, 16384), (2, 8)))
+
+
+def long_mlp(scale: Scale, tokens: int = 65536, training: bool = True) -> Setup:
+    tokens, hidden, intermediate = scale.pick((tokens, 4096, 14336), (32, 32, 64))
+    mlp = gated_mlp(hidden, intermediate).bfloat16()
+    if training:
+        return _without_loss(mlp, (tokens, hidden))
+    x = torch.randn(tokens, hidden, dtype=bfloat16)
+    return _inference(mlp, lambda m: [m(x)])
 
 
 def llama_selective_checkpointing(scale: Scale) -> Setup:

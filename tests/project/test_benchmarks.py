@@ -23,6 +23,7 @@ from benchmarks.experts import rows as experts_rows
 from benchmarks.experts import tables as experts_tables
 from benchmarks.experts.inputs import Shape
 from benchmarks.mlp import lora_rows
+from benchmarks.models import experts_lora, long
 from benchmarks.models import steps as model_steps
 from benchmarks.models.cases import CASES, HOST_BOUND, WORKLOADS, Case
 from benchmarks.models.contenders import contenders
@@ -42,11 +43,12 @@ def test_a_part_rewrites_only_its_own_section(name: str, tmp_path: Path) -> None
     before, title = sections(page.DOCS), page.PARTS[name].title
     page.write_section(tmp_path, name, "a card, torch 0", ["### A table", "new figures"])
     after = sections(tmp_path)
-    assert list(after) == list(before)
-    assert [key for key in after if after[key] != before[key]] == [title]
+    assert list(after) == list(before | {title: ""})
+    assert [key for key in after if after[key].strip() != before.get(key, "").strip()] == [title]
     assert "Measured on a card, torch 0." in after[title]
     assert after[title].endswith("\n\n### A table\n\nnew figures\n")
-    assert f"\n## {title}\n" in (page.DOCS / "performance.md").read_text(encoding="utf-8")
+    if title in before:  # Once its figures are published, they link to their method.
+        assert f"\n## {title}\n" in (page.DOCS / "performance.md").read_text(encoding="utf-8")
 
 
 def test_an_output_folder_collects_the_latest_run_of_each_part(tmp_path: Path) -> None:
@@ -255,6 +257,27 @@ def test_loras_table_is_full() -> None:
     assert bare == ["cuBLAS alone, µs", "4"]
     assert stock[1] == patched[1] == "1.750"  # seven gradients over four GEMMs
     assert 2 <= float(patched[2]) < 4 <= float(stock[2])
+
+
+def errors_in(table: str) -> list[float | None]:
+    """Each row's, once it is known to have a time."""
+    rows = [line.strip("| ").split(" | ") for line in table.splitlines()[2:]]
+    assert all(float(row[1]) > 0 for row in rows)
+    return [float(row[4]) if row[4:] else None for row in rows]
+
+
+@pytest.mark.parametrize("case", long.CONTENDERS, ids=str)
+def test_a_long_sequences_contenders_agree(case: Case, monkeypatch: pytest.MonkeyPatch) -> None:
+    names = [name for name in long.CONTENDERS[case] if "Liger" not in name]  # which needs a GPU
+    monkeypatch.setitem(long.CONTENDERS, case, names)
+    errors = errors_in(long.measure(case, Scale.TINY, "cpu"))
+    assert errors == [None, *[pytest.approx(0, abs=0.03)] * (len(names) - 1)]
+
+
+@pytest.mark.parametrize("row", experts_lora.ROWS[::2], ids=str)
+def test_lora_on_experts_has_pefts_gradients(row: experts_lora.Row) -> None:
+    errors = errors_in(experts_lora.measure(row, 1, Scale.TINY, "cpu"))
+    assert errors == [None, None, pytest.approx(0, abs=0.03)]
 
 
 def test_the_cpus_tables_are_full() -> None:
