@@ -32,7 +32,7 @@ TILED = having("recompute", but=["opaque"])
 @pytest.fixture
 def tiles(monkeypatch):
     """Makes them small. Yields a list that gets each one's tokens."""
-    sizes, real, usual = [], token_tiles._Tiling.tiles, token_tiles.tokens_of_a_tile
+    sizes, real, usual = [], token_tiles._TokenTiles.tiles, token_tiles.tokens_of_a_tile
 
     def noting(*arguments):
         for rows, inputs in real(*arguments):
@@ -43,7 +43,7 @@ def tiles(monkeypatch):
         is_long = call.is_self_contained and call.sizes.rows > TILE * (*call.sizes.top_k, 1)[0]
         return TILE if is_long else usual(call)
 
-    monkeypatch.setattr(token_tiles._Tiling, "tiles", noting)
+    monkeypatch.setattr(token_tiles._TokenTiles, "tiles", noting)
     monkeypatch.setattr(token_tiles, "tokens_of_a_tile", small)
     with own_plans():
         yield sizes

@@ -56,7 +56,7 @@ def plan(
     if (size := tokens_of_a_tile(call)) is None:
         return None
     leading, wanted, device = call.sizes.leading, call.wanted, call.device
-    tiling = _Tiling(names, leading, size, call.presorted)
+    tiling = _TokenTiles(names, leading, size, call.presorted)
     runs: dict[int, Run] = {}
     for rows, inputs in tiling.tiles([*map(call.tensors.get, names)]):
         if (count := rows.stop - rows.start) not in runs:
@@ -94,7 +94,7 @@ def plan(
 
 
 @dataclasses.dataclass(frozen=True)
-class _Tiling:
+class _TokenTiles:
     names: Sequence[str]
     leading: Sequence[int]
     size: int
