@@ -221,13 +221,17 @@ struct FusedAct : torch::autograd::Function<FusedAct> {
     for (size_t i = 0; i < node.incoming.size(); ++i) slots[node.incoming[i]] = grads[i];
     size_t slot = node.graph->operands;
     for (const auto& option : ctx->saved_data["options"].toTupleRef().elements()) {
-      c10::List<double> numbers;
-      if (option.isTuple()) {
-        for (const auto& each : option.toTupleRef().elements()) numbers.push_back(each.toDouble());
-      }
-      slots[slot++] = option.isTuple() ? c10::IValue(std::move(numbers)) : option;
+      slots[slot++] = option.isTuple() ? as_list(option.toTupleRef().elements()) : option;
     }
     return slots;
+  }
+
+  static c10::IValue as_list(c10::ArrayRef<c10::IValue> numbers) {
+    const bool are_ints = !numbers.empty() && numbers[0].isInt();
+    c10::impl::GenericList list(are_ints ? c10::TypePtr(c10::IntType::get())
+                                         : c10::TypePtr(c10::FloatType::get()));
+    for (const auto& each : numbers) list.push_back(each);
+    return list;
   }
 
   static void compute(const Graph& graph, Slots& slots, c10::ArrayRef<size_t> wanted) {

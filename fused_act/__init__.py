@@ -18,6 +18,7 @@ from fused_act.functional import moe as moe
 from fused_act.ops.definition import define as define
 from fused_act.ops.mlp import released as _released  # noqa: F401
 from fused_act.ops.mlp.operands import LoRA as LoRA
+from fused_act.ops.mlp.quantized_weight import QuantizedWeight as QuantizedWeight
 from fused_act.ops.names import Activation as Activation
 from fused_act.patching import Report as Report
 from fused_act.patching import patch as patch
@@ -36,7 +37,17 @@ else:
     from fused_act.backends.select import backend as backend
 
     __all__ = ["act_quant", "backend", "define", "linear_act", "mlp", "nn", "patch", "unpatch"]
-    __all__ += ["Activation", "LoRA", "Report", "grouped_mlp", "moe"]
+    __all__ += ["Activation", "LoRA", "QuantizedWeight", "Report", "grouped_mlp", "moe"]
     __all__ += _activations.__all__
-    for _public in (act_quant, backend, grouped_mlp, linear_act, mlp, moe, LoRA, Report):
+    for _public in (
+        act_quant,
+        backend,
+        grouped_mlp,
+        linear_act,
+        mlp,
+        moe,
+        LoRA,
+        QuantizedWeight,
+        Report,
+    ):
         _public.__module__ = __name__

@@ -12,12 +12,14 @@ from fused_act.internals import nn_modules
 from fused_act.ops.checkpoints import as_in_forward
 from fused_act.ops.checks import check_is_tensor, given
 from fused_act.ops.mlp import entry
-from fused_act.ops.mlp.operands import Adapter, ExpertChoice, LoRA, Mlp, Projection
+from fused_act.ops.mlp.operands import Adapter, BlockScale, ExpertChoice, LoRA, Mlp, Projection
+from fused_act.ops.mlp.quantized_weight import QuantizedWeight, normalized
 from fused_act.ops.names import DEFAULT_LAYOUT, Activation, keywords, resolve_with_layout
 from fused_act.ops.pointwise.signature import Layout
 from fused_act.ops.quantize import ACT_QUANT
 
-_Weight = Tensor | Sequence[Tensor]
+_OneWeight = Tensor | QuantizedWeight
+_Weight = _OneWeight | Sequence[_OneWeight]
 _Bias = Tensor | Sequence[Tensor | None] | None
 _LoRAs = LoRA | Sequence[LoRA | None] | None
 
@@ -35,6 +37,7 @@ def linear_act(
 
     Args:
         weight: Has nn.Linear's shape. For a gated activation it is packed, or a (gate, up) pair.
+            Here and in the other functions, any weight may be a ``QuantizedWeight``.
         bias: Likewise.
         activation: An op, ``op.bind(...)``, a layer of ``fa.nn``, one of torch's activations, a
             name, or None for the identity.
@@ -47,7 +50,7 @@ def linear_act(
 def mlp(
     x: Tensor,
     w_in: _Weight,
-    w_out: Tensor,
+    w_out: _OneWeight,
     b_in: _Bias = None,
     b_out: Tensor | None = None,
     *,
@@ -73,7 +76,7 @@ def moe(
     expert_ids: Tensor,
     expert_weights: Tensor,
     w_in: _Weight,
-    w_out: Tensor,
+    w_out: _OneWeight,
     b_in: _Bias = None,
     b_out: Tensor | None = None,
     *,
@@ -112,7 +115,7 @@ def grouped_mlp(
     x: Tensor,
     offsets: Tensor,
     w_in: _Weight,
-    w_out: Tensor,
+    w_out: _OneWeight,
     b_in: _Bias = None,
     b_out: Tensor | None = None,
     *,
@@ -182,33 +185,46 @@ def _run(
     name: str,
     x: Tensor,
     first: tuple[_Weight, _Bias, _LoRAs],
-    last: tuple[Tensor, Tensor | None, LoRA | None] | None,
+    last: tuple[_OneWeight, Tensor | None, LoRA | None] | None,
     routing: ExpertChoice[Tensor] | None,
     activation: Activation,
     layout: Layout,
     recompute: bool,
 ) -> Tensor:
     w_in, b_in, lora_in = first
-    packed = isinstance(w_in, Tensor) or isinstance(b_in, Tensor)
+    packed = isinstance(w_in, (Tensor, QuantizedWeight)) or isinstance(b_in, Tensor)
     bound, layout = resolve_with_layout(name, activation, layout, packed, stacklevel=3)
     check_is_tensor(name, "x", x)
     weights, biases = _weights_and_biases(name, w_in, b_in, layout, routing is not None)
     adapters = _first_adapters(name, lora_in, len(weights))
-    mlp = Mlp(x, Projection(weights[0], biases[0], adapters[0]), None, None, routing)
+    mlp = Mlp(x, _projection(name, weights[0], biases[0], adapters[0]), None, None, routing)
     if len(weights) == 2:
         if bound is None:
             raise ValueError(f"{name}: a (gate, up) pair needs a gated activation, not None.")
-        mlp.up = Projection(weights[1], biases[1], adapters[1])
+        mlp.up = _projection(name, weights[1], biases[1], adapters[1])
     if last is not None:
         w_out, b_out, lora_out = last
-        check_is_tensor(name, "w_out", w_out)
+        check_is_tensor(name, "w_out", _data_of(w_out))
         if b_out is not None:
             check_is_tensor(name, "b_out", b_out)
-        mlp.down = Projection(w_out, b_out, _adapter(name, lora_out))
-    if routing is None and as_in_forward(nn_modules.linear_is_watched()):
+        mlp.down = _projection(name, w_out, b_out, _adapter(name, lora_out))
+    if routing is None and not mlp.has_fp8 and as_in_forward(nn_modules.linear_is_watched()):
         return entry.run_unfused(mlp, bound, layout, recompute)
     result: Tensor = entry.run(mlp, bound, layout, recompute)
     return result
+
+
+def _data_of(weight: Any) -> Any:
+    return weight.data if isinstance(weight, QuantizedWeight) else weight
+
+
+def _projection(
+    name: str, weight: _OneWeight, bias: Tensor | None, lora: Adapter[Tensor] | None
+) -> Projection[Tensor]:
+    if not isinstance(weight, QuantizedWeight):
+        return Projection(weight, bias, lora)
+    data, scale, block = normalized(name, weight)
+    return Projection(data, bias, lora, None, BlockScale(scale, block))
 
 
 def _first_adapters(name: str, loras: _LoRAs, weights: int) -> Sequence[Adapter[Tensor] | None]:
@@ -245,15 +261,15 @@ def _weights_and_biases(
     """Returns one or two of each. If their forms differ, the bias is converted: it is small."""
     weights, biases = _one_or_two(name, "weight", weight), _one_or_two(name, "bias", bias)
     for tensor in weights:
-        check_is_tensor(name, "a weight", tensor)
+        check_is_tensor(name, "a weight", _data_of(tensor))
     if not (present := given(*biases)):
         return weights, [None] * len(weights)
     for tensor in present:
         check_is_tensor(name, "a bias", tensor)
     biases = [torch.zeros_like(present[0]) if b is None else b for b in biases]
     # The op reports a weight of the wrong rank.
-    if len(biases) != len(weights) and weights[0].ndim == 2 + stacked:
-        biases = _regrouped(name, biases, weights[0].shape[: 1 + stacked], len(weights), layout)
+    if len(biases) != len(weights) and (first := _data_of(weights[0])).ndim == 2 + stacked:
+        biases = _regrouped(name, biases, first.shape[: 1 + stacked], len(weights), layout)
     return weights, (biases * 2)[: len(weights)]
 
 
@@ -272,7 +288,9 @@ def _regrouped(
 
 
 def _one_or_two(name: str, label: str, value: Any) -> list[Any]:
-    if not isinstance(value, (tuple, list, torch.nn.ParameterList)):
+    if not isinstance(value, (tuple, list, torch.nn.ParameterList)) or isinstance(
+        value, QuantizedWeight
+    ):
         return [value]
     if len(value) != 2:
         raise ValueError(

@@ -1,5 +1,6 @@
 """Runs a formula through ATen: on any device, in float64, and differentiably."""
 
+import dataclasses
 import functools
 from collections.abc import Callable, Iterator
 
@@ -64,7 +65,8 @@ def _run_pointwise(problem: PointwiseProblem, inputs: Tensors, outputs: Tensors)
 
 
 def _run_quantize(problem: QuantizeProblem, inputs: Tensors, outputs: Tensors) -> None:
-    (value,), (_, scale) = evaluate(problem.pointwise, inputs), outputs
+    (q, scale), pointwise = outputs, problem.pointwise
+    (value,) = evaluate(dataclasses.replace(pointwise, shape=q.shape), inputs)  # of any bucket
     if problem.padded_rows > problem.rows:
         scale.as_strided((problem.groups * problem.padded_rows,), (1,)).zero_()
     for output, result in zip(outputs, quantize(problem, value, inputs, _next_power_of_two)):
@@ -78,6 +80,9 @@ def quantize(
     next_power_of_two: Callable[[torch.Tensor], torch.Tensor],
 ) -> tuple[torch.Tensor, torch.Tensor]:
     """The scaled value, which is yet to be rounded, and the scales."""
+    width = problem.pointwise.shape[-1]
+    if padding := problem.group_size and -width % problem.group_size:  # only inside an MLP
+        value = F.pad(value, (0, padding))
     groups = value.float().unflatten(-1, (problem.groups, problem.group_size or value.shape[-1]))
     if problem.static:
         scales = inputs[-1].float()
@@ -88,7 +93,8 @@ def quantize(
         scales = next_power_of_two(scales) if problem.power_of_two else scales
     inverse = (scales.reshape(()) if problem.static else scales.unsqueeze(-1)).reciprocal()
     # Only some versions of torch saturate in the cast.
-    return (groups * inverse).clamp(-problem.largest, problem.largest).flatten(-2), scales
+    scaled = (groups * inverse).clamp(-problem.largest, problem.largest).flatten(-2)
+    return scaled[..., :width] if padding else scaled, scales
 
 
 def _next_power_of_two(scales: torch.Tensor) -> torch.Tensor:

@@ -9,6 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from fused_act.backends import devices
+from fused_act.backends.fp8_weights import Block, dequantize
 from fused_act.backends.grouping import Routing
 from fused_act.backends.operands import Operand
 from fused_act.backends.problems import VECTOR
@@ -127,15 +128,22 @@ def looped_mm(
     weights: Sequence[Tensor],
     bias: Tensor | None,
     bounds: Tensor,
+    scales: Sequence[Tensor],
+    blocks: Sequence[Block],
 ) -> None:
-    """The same. A low-rank segment is the last, and is taken first, lest the total swallow it."""
+    """The same. Any FP8 weights come first, with their scales, and are dequantised one by one.
+
+    A low-rank segment is the last, and is taken first, lest the total swallow it.
+    """
     groups = _groups(bounds)
     result[groups[-1].stop :] = 0
     for e, group in enumerate(groups):
         if group.start < group.stop:
             total = result[group] if bias is None else result[group].copy_(bias[e])
-            for i, (a, b) in enumerate(zip(rows[::-1], weights[::-1])):
-                add_product(total, a[group], b[e].T, 1.0, i > 0 or bias is not None)
+            for i in reversed(range(len(rows))):
+                a, b = rows[i][group], weights[i][e]
+                b = dequantize(b, scales[i][e], blocks[i], a.dtype) if i < len(scales) else b
+                add_product(total, a, b.T, 1.0, i < len(rows) - 1 or bias is not None)
 
 
 def grouped_wgrad(a: Tensor, b: Tensor, bounds: Tensor) -> Tensor:

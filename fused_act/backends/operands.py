@@ -80,6 +80,12 @@ class Operand(NamedTuple):
         strides = [stride for size, stride in zip(self.shape, self.strides) if size != 1]
         return self._replace(shape=(length,), strides=(strides[0] if strides else 0,))
 
+    def as_stack(self) -> "Operand":
+        """A matrix becomes a stack of one."""
+        if len(self.shape) == 3:
+            return self
+        return self._replace(shape=(1, *self.shape), strides=(0, *self.strides))
+
     def on_meta(self) -> torch.Tensor:
         """A tensor with this layout and alignment."""
         span = sum(size * stride for size, stride in zip(self.shape, self.strides))

@@ -8,7 +8,7 @@ from typing import Any, Literal, NamedTuple
 
 import torch
 
-from fused_act.backends.launches import Recipe, largest
+from fused_act.backends.launches import Recipe, ceil_div, largest
 from fused_act.backends.operands import Operand, is_aligned
 from fused_act.backends.program import Run, runner_of
 from fused_act.formula.lowering import Target
@@ -18,6 +18,8 @@ LAYOUTS = ("gate_up", "up_gate", "interleaved")
 PRECISIONS = ("accurate", "fast")
 FP8_DTYPES = (torch.float8_e4m3fn, torch.float8_e5m2, torch.float8_e4m3fnuz)
 GROUP_SIZES = (32, 64, 128)
+E4M3 = torch.float8_e4m3fn  # of a GEMM's FP8 operands
+SCALE_BLOCK = 128  # their rows or columns that share a scale
 MIN_AMAX = 1e-10  # keeps the scale of an all-zero group positive
 VECTOR = 8  # the elements in 16 bytes of the narrowest dtype
 
@@ -228,9 +230,9 @@ class QuantizeProblem(NamedTuple):
     pointwise: PointwiseProblem
     dtype: torch.dtype
     group_size: int | None  # None for a whole row
-    static: bool
-    power_of_two: bool
-    column_major: bool
+    static: bool = False
+    power_of_two: bool = False
+    column_major: bool = False
 
     @property
     def largest(self) -> float:
@@ -238,7 +240,7 @@ class QuantizeProblem(NamedTuple):
 
     @property
     def groups(self) -> int:
-        return self.pointwise.shape[-1] // self.group_size if self.group_size else 1
+        return ceil_div(self.pointwise.shape[-1], self.group_size) if self.group_size else 1
 
     @property
     def rows(self) -> int:

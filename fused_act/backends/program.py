@@ -196,6 +196,7 @@ class ProgramWriter:
         self._slots = {name: slot for slot, name in enumerate(inputs)}
         self._buffers: dict[int, Allocate] = {}
         self._steps: list[Launch | HostCall] = []
+        self._fills: dict[int, Callable[[], None]] = {}
 
     def new(self, shape: Sequence[int], dtype: torch.dtype, name: str | None = None) -> Operand:
         """A dense buffer. It needs a ``name`` only if kernels look for it under one."""
@@ -216,7 +217,7 @@ class ProgramWriter:
 
         for step in recipe.steps:
             places = itertools.starmap(locate, (*step.sources, *step.targets))
-            self._steps.append(Launch(step, list(places)))
+            self._append(Launch(step, list(places)))
 
     def call(
         self,
@@ -229,7 +230,18 @@ class ProgramWriter:
         """The tensors that the function returns become the new buffers in ``returns``."""
         named = {name: self._argument(value) for name, value in keywords.items()}
         results = [self._slots[each.name] for each in returns]
-        self._steps.append(HostCall(function, self._argument(list(arguments)), named, results))
+        self._append(HostCall(function, self._argument(list(arguments)), named, results))
+
+    def on_demand(self, fill: Callable[[], None], *buffers: Operand) -> None:
+        """``fill`` writes the steps that make these buffers, just before any step uses one."""
+        self._fills |= {self._slots[each.name]: fill for each in buffers}
+
+    def _append(self, step: Launch | HostCall) -> None:
+        for slot in _slots_of(step):
+            if fill := self._fills.get(slot):
+                self._fills = {key: each for key, each in self._fills.items() if each is not fill}
+                fill()
+        self._steps.append(step)
 
     def result_of(
         self, like: Operand, function: Callable[..., Any], /, *arguments: Any, **keywords: Any

@@ -13,6 +13,7 @@ import torch
 from fused_act.backends import devices, grouping
 from fused_act.backends.architectures import Architecture, architecture_of
 from fused_act.backends.aten_grouped import AtenRouter
+from fused_act.backends.fp8_weights import Fp8CopyProblem
 from fused_act.backends.grouping import GroupedGemmProblem, Router
 from fused_act.backends.launches import largest
 from fused_act.backends.low_rank import FactorCopiesProblem, LowRankProblem
@@ -39,8 +40,9 @@ _variable_is_set = environment_test(VARIABLE)
 _warned: set[tuple[str, torch.device]] = set()
 # What an A100's tensor cores do while the host launches one GEMM. Without them it is a sixteenth.
 _FLOPS_OF_A_LAUNCH = 2**31
+_FEW_FP8_TOKENS = 128
 
-AnyProblem = Problem | LowRankProblem | FactorCopiesProblem
+AnyProblem = Problem | LowRankProblem | FactorCopiesProblem | Fp8CopyProblem
 
 
 # Dynamo can guard on a thread-local, but not on a ContextVar.
@@ -204,20 +206,28 @@ def _backends_for(requested: str, problem: AnyProblem) -> list[str]:
         is_tritons = requested == "triton" or problem.unsorted or problem.is_low_rank
         return [] if not problem.k else ["triton"] if is_tritons else ["cute", "triton"]
     if isinstance(problem, GemmProblem) and (
-        (requested == "auto" and not architecture_of(pointwise.device).tuning)
+        (requested == "auto" and not (architecture_of(pointwise.device).tuning or _is_fp8(problem)))
         or (problem.totals and _why_not("triton", pointwise))  # whose kernel adds them up
     ):
         return []
-    if isinstance(problem, (LowRankProblem, FactorCopiesProblem)):
+    if isinstance(problem, (LowRankProblem, FactorCopiesProblem, Fp8CopyProblem)):
         return ["triton"]  # whichever backend has the GEMMs
     return list(_MODULES) if requested == "auto" else [requested, "torch"]
 
 
+def _is_fp8(problem: GemmProblem) -> bool:
+    return bool(problem.segments[0].b_scales)
+
+
 def _gains(name: str, offer: Candidate, problem: AnyProblem) -> bool:
     """Whether the kernel has been shown to beat what stock PyTorch runs on that architecture."""
-    if isinstance(problem, (PointwiseProblem, QuantizeProblem, FactorCopiesProblem)):
+    if isinstance(
+        problem, (PointwiseProblem, QuantizeProblem, FactorCopiesProblem, Fp8CopyProblem)
+    ):
         return True
     architecture = architecture_of(problem.pointwise.device)
+    if isinstance(problem, GemmProblem) and _is_fp8(problem):  # ATen would copy the weights.
+        return architecture.has_tensor_cores
     if isinstance(problem, GroupedGemmProblem):
         if problem.unsorted or problem.is_low_rank:
             return architecture.has_tensor_cores
@@ -268,6 +278,16 @@ def spares_the_sort(requested: str, problem: PointwiseProblem, groups: int) -> b
         and routes_in_kernels(requested, problem, groups)
         and not _why_not("triton", problem)
     )
+
+
+def spares_the_cast(requested: str, tokens: int) -> bool:
+    """Whether a dense GEMM leaves its tokens in 16 bits, since reading FP8 weights bounds it."""
+    return tokens <= _FEW_FP8_TOKENS and requested != "cute"
+
+
+def cast_for(requested: str, problem: QuantizeProblem) -> Candidate:
+    """A GEMM's operand is quantised by Triton's kernel, whichever backend has the GEMM."""
+    return kernel_for("auto" if requested == "cute" else requested, problem)
 
 
 def router_for(program: ProgramWriter, in_kernels: bool) -> Router:

@@ -22,15 +22,17 @@ def _flops(op: MlpOp, *arguments: Any, out_val: object = None, **options: Any) -
     call = op.describe(op.flatten(arguments), settle(options))
     given, wanted = call.tensors, {*call.wanted}
     needed = {source_of(name) for name in wanted if name.startswith("grad_")}
-    matrices = _going_forward(given, wanted, needed) + _going_back(given, needed)
+    is_first_half = "grad_pre" in given or (call.is_lone_projection and bool(needed))
+    matrices = _going_forward(given, wanted, needed, is_first_half) + _going_back(given, needed)
     # The zeros that pad a rank do not count.
     shapes = [call.shape_of(name) for name in matrices if name in given or name in needed]
     return 2 * call.sizes.rows * sum(math.prod(shape[-2:]) for shape in shapes)
 
 
-def _going_forward(given: _Given, wanted: set[str], needed: set[str]) -> list[str]:
+def _going_forward(
+    given: _Given, wanted: set[str], needed: set[str], is_first_half: bool
+) -> list[str]:
     """The matrices of whatever the pass needs of the forward, and is not given."""
-    is_first_half = "grad_pre" in given
     has_first = is_first_half or not given.keys().isdisjoint(("pre_in", "value"))
     runs_first = not has_first and "x" in given and bool(needed - {"b_out"} or not needed)
     matrices = ["w_in", "w_up"] * runs_first

@@ -41,11 +41,12 @@ class LoraBlock(NamedTuple):
             return self._at(level, x, operands, recompute)
         # The masks are drawn again too. The function that repeats it must hold no tensor.
         block, count = self._replace(terms=with_factors(self.terms)), 2 * len(self.terms)
+        blocks = operands.fp8_blocks if level != ALONE else []
 
         def of_tensors(x: Tensor, *flat: Any) -> Tensor:
             whole = block._replace(terms=with_factors(block.terms, flat[:count]))
             named = {name: t for name, t in zip(OPERANDS, (x, *flat[count:])) if t is not None}
-            return whole._at(level, x, mlp_in(named, ()), level == BOTH)
+            return whole._at(level, x, mlp_in(named, (), False, blocks), level == BOTH)
 
         weights = operands.flat()[1:] if level != ALONE else ()
         return recomputed(of_tensors, x, *factors_of(self.terms), *weights)
@@ -141,7 +142,7 @@ def _last_adapter(term: LoraTerm | None, like: Tensor) -> Adapter[Tensor] | None
 
 
 def _adapted(projection: Projection[Tensor] | None, lora: Adapter[Tensor] | None) -> Any:
-    return projection and Projection(projection.weight, projection.bias, lora)
+    return projection and Projection(projection.weight, projection.bias, lora, None, projection.fp8)
 
 
 def _are_alike(projected: Sequence[Any], x: Tensor) -> bool:

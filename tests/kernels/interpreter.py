@@ -24,7 +24,7 @@ from fused_act.backends.triton import driver, overlap
 from fused_act.formula.primitives import PRIMITIVES
 
 _ELEMENTS = {"fp16": tl.float16, "bf16": tl.bfloat16, "fp32": tl.float32, "fp64": tl.float64}
-_ELEMENTS |= {"i8": tl.int8, "i32": tl.int32, "i64": tl.int64}
+_ELEMENTS |= {"i8": tl.int8, "u8": tl.uint8, "i32": tl.int32, "i64": tl.int64}
 _FLOAT8 = {"fp8e4nv": torch.float8_e4m3fn, "fp8e5": torch.float8_e5m2}
 _ELEMENTS |= {name: tl.dtype(name) for name in _FLOAT8}
 _SCALARS = {
@@ -79,7 +79,10 @@ def _to_or_from_bfloat16(otherwise):
 
 
 def _to_float8(builder, source, target, rounding):
-    """As cvt.rn.satfinite."""
+    """As cvt.rn.satfinite, or the way back."""
+    if dtype := _FLOAT8.get(source.dtype.scalar.name):
+        data = torch.tensor(source.data).view(dtype).half().numpy()
+        return interpreter.TensorHandle(data, target.scalar)
     dtype = _FLOAT8[target.scalar.name]
     clamped = torch.tensor(source.data).clamp(-torch.finfo(dtype).max, torch.finfo(dtype).max)
     return interpreter.TensorHandle(clamped.to(dtype).view(torch.uint8).numpy(), target.scalar)

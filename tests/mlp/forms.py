@@ -71,6 +71,10 @@ class Tanh(nn.Tanh):
     arity, ours = 1, "tanh"
 
 
+class Identity(nn.Identity):
+    arity, ours = 1, None
+
+
 class Adapted(nn.Linear):
     """LoRA without PEFT, under PEFT's names."""
 
@@ -95,6 +99,12 @@ def factors_of(layer):
 
 def _term_of(layer):
     return getattr(layer, "term", None)
+
+
+def _weight_of(layer):
+    if isinstance(layer, _Frozen):
+        return layer.quantized
+    return layer.matrices if isinstance(layer, Stack) else layer.weight
 
 
 def _one_or_pair(items):
@@ -139,11 +149,11 @@ class Dense(_Projections):
         if self.options is None:
             value = self.activate([layer(x) for layer in self.first])
             return value if down is None else down(value)
-        weight = _one_or_pair([layer.weight for layer in self.first])
+        weight = _one_or_pair([*map(_weight_of, self.first)])
         bias = _one_or_pair([layer.bias for layer in self.first])
         if down is None:
             return fa.linear_act(x, weight, bias, **self.keywords())
-        return fa.mlp(x, weight, down.weight, bias, down.bias, **self.keywords())
+        return fa.mlp(x, weight, _weight_of(down), bias, down.bias, **self.keywords())
 
 
 class Stack(nn.Module):
@@ -186,6 +196,48 @@ class AdaptedStack(Stack):
         return super().forward(rows, ids) + (rows[:, None] @ a[ids].mT @ b[ids].mT)[:, 0] * scale
 
 
+def in_fp8(module):
+    """Freezes each projection's weight in FP8. The stock forward dequantises it.
+
+    The blocks are small and end short. Casting the module changes no byte, and no scale's value.
+    """
+    for layer in (*module.first, *filter(None, [module.down])):
+        weight, block = layer.weight, (16, 8) if layer is module.down else (8, None)
+        is_transposed = getattr(layer, "transposed", False)
+        data, scale, _ = fa.QuantizedWeight.quantize(weight.mT if is_transposed else weight, block)
+        del layer.weight
+        layer.__class__, layer.block, layer.transposed = _FROZEN[type(layer)], block, False
+        data = data.view(torch.uint8)
+        layer.register_buffer("data", data.mT.contiguous().mT if is_transposed else data)
+        layer.register_buffer("scale", scale.log2().round().exp2())
+    return module
+
+
+class _Frozen:
+    @property
+    def quantized(self):
+        data = self.data.view(torch.float8_e4m3fn)
+        return fa.QuantizedWeight(data, self.scale.float(), self.block)
+
+    @property
+    def weight(self):
+        data, rows, columns = self.quantized.data, self.block[0], self.block[1] or 10**6
+        i, j = (torch.arange(size, device=data.device) for size in data.shape[-2:])
+        return data.to(self.scale.dtype) * self.scale[..., i[:, None] // rows, j // columns]
+
+
+class FrozenLinear(_Frozen, nn.Linear): ...
+
+
+class FrozenAdapted(_Frozen, Adapted): ...
+
+
+class FrozenStack(_Frozen, AdaptedStack): ...
+
+
+_FROZEN = {nn.Linear: FrozenLinear, Adapted: FrozenAdapted, AdaptedStack: FrozenStack}
+
+
 class Router(nn.Module):
     """It gives only the weights. Having no matmul, it keeps its precision and counts no FLOPs."""
 
@@ -226,9 +278,9 @@ class Mixture(_Projections):
             ids = self.routing[position % 5]
         if self.options is None:
             return self._by_slot(rows, ids, weights.flatten(0, -2)).view(x.shape)
-        w_in = _one_or_pair([stack.matrices for stack in self.first])
+        w_in = _one_or_pair([*map(_weight_of, self.first)])
         b_in = _one_or_pair([stack.bias for stack in self.first])
-        layers = w_in, self.down.matrices, b_in, self.down.bias
+        layers = w_in, _weight_of(self.down), b_in, self.down.bias
         if not self.presorted:
             return fa.moe(x, ids.view(weights.shape), weights, *layers, **self.keywords())
         scale = weights.flatten()
@@ -298,6 +350,7 @@ class Form:
 
     typical      stands for its family where a test is slow
     adapted      its experts have LoRA
+    fp8          its weights are frozen in FP8
     first_only   has no last projection
     opaque       its first base layers must be called
     checkpoints  it recomputes through a checkpoint, whose limits it shares
@@ -354,6 +407,17 @@ FORMS = {
     "moe_lora_pair": Form("experts adapted", lambda: Mixture(lora=True)),
     "grouped_mlp_lora_recompute": Form(
         "experts adapted recompute", lambda: Mixture(GptOss, "interleaved", *[True] * 4)
+    ),
+    "fp8": Form("fp8", lambda: in_fp8(Dense())),
+    "fp8_linear": Form(
+        "fp8 lora first_only", lambda: in_fp8(Dense(Identity, last=False, lora=True))
+    ),
+    "fp8_lora_recompute": Form(
+        "fp8 lora recompute", lambda: in_fp8(Dense(GptOss, "interleaved", lora=True))
+    ),
+    "fp8_moe_lora": Form(
+        "fp8 experts adapted unbiased typical",
+        lambda: in_fp8(Mixture(SwiGLU, "gate_up", False, True, lora=True)),
     ),
 }
 if not importlib.util.find_spec("peft"):

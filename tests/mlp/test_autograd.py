@@ -98,8 +98,8 @@ def recomputed_flops(twins):
         return 0
     matrices = [
         weight
-        for name, weight in weights_of(twins.stock).items()
-        if name.endswith("weight") and (not name.startswith("down") or "lora_A" in name)
+        for name, weight in twins.stock.state_dict().items()
+        if name.endswith(("weight", "data")) and (not name.startswith("down") or "lora_A" in name)
     ]
     rows = TOKENS * (len(twins.stock.router.shift) if twins.form.has("experts") else 1)
     return (
@@ -140,12 +140,13 @@ def test_the_meta_device(twins, dtype):
 
 @over(having(but=["checkpoints"]))
 def test_a_weight_that_changed_in_place_is_noticed_by_the_backward(twins):
-    name = next(name for name in weights_of(twins.ours) if name.endswith("weight"))
+    state = twins.ours.state_dict()
+    name = next(name for name in state if name.endswith(("weight", "scale")))
     names = [name, *(name for name in weights_of(twins.ours) if "lora_B" in name)]
     # An opaque base saves what it likes, and after it the last b is saved as a scaled copy.
     for name in names[1:-1] if twins.form.has("opaque") else names:
         value = twins.ours(twins.input().requires_grad_())
-        twins.ours.get_parameter(name).detach().add_(1)
+        state[name].add_(1)
         with pytest.raises(RuntimeError, match="modified by an inplace operation"):
             value.sum().backward()
 
@@ -187,7 +188,10 @@ def test_offloading_frees_what_was_saved(twins):
                 offloaded.append(weakref.ref(tensor.untyped_storage()))
             return tensor.detach().clone()
 
-        offloaded, held_anyway = [], [t.untyped_storage() for t in (x, *module.parameters())]
+        offloaded, held_anyway = (
+            [],
+            [t.untyped_storage() for t in (x, *module.state_dict().values())],
+        )
         with torch.autograd.graph.saved_tensors_hooks(pack, lambda tensor: tensor):
             value = 2 * module(x)
         return any(storage() is not None for storage in offloaded), gradients(module, x, value)

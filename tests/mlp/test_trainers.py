@@ -250,7 +250,7 @@ def check_biases_follow_hooks(twins, change):
 
 
 @each_change
-@over(having(but=["unbiased", "opaque"]))
+@over(having(but=["unbiased", "opaque", "fp8"]))
 def test_a_hooks_change_of_a_gradient_reaches_a_bias_as_it_does_the_weight(twins, change):
     check_biases_follow_hooks(twins, change)
 

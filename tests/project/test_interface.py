@@ -56,6 +56,7 @@ def test_exports():
         [
             "Activation",
             "LoRA",
+            "QuantizedWeight",
             "Report",
             "act_quant",
             "backend",

@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from functools import partial
 
+from fused_act.backends.fp8_weights import Fp8CopyProblem
 from fused_act.backends.grouping import GroupedGemmProblem
 from fused_act.backends.low_rank import FactorCopiesProblem, LowRankProblem
 from fused_act.backends.problems import Candidate, GemmProblem, Problem, QuantizeProblem
@@ -12,6 +13,7 @@ from fused_act.backends.triton import (
     factor_copies,
     few_tokens,
     fp8,
+    fp8_weights,
     grouped,
     pointwise,
     strips,
@@ -20,13 +22,19 @@ from fused_act.backends.triton import (
 )
 
 
-def candidates(problem: Problem | LowRankProblem | FactorCopiesProblem) -> Iterator[Candidate]:
+def candidates(
+    problem: Problem | LowRankProblem | FactorCopiesProblem | Fp8CopyProblem,
+) -> Iterator[Candidate]:
     if isinstance(problem, LowRankProblem):
         if strips.fits(problem):
             yield Candidate(partial(terms.prepare, problem))
     elif isinstance(problem, FactorCopiesProblem):
         if all(each.source.dtype.itemsize <= 4 for each in problem.copies):
             yield Candidate(partial(factor_copies.prepare, problem))
+    elif isinstance(problem, Fp8CopyProblem):
+        yield Candidate(partial(fp8_weights.prepare, problem))
+    elif isinstance(problem, GemmProblem) and problem.segments[0].a_scale:
+        return  # Its GEMMs dequantise the weights, and leave the other operand as it is.
     elif isinstance(problem, GroupedGemmProblem) and problem.unsorted:
         yield Candidate(partial(few_tokens.prepare, problem, problem.unsorted))
     elif isinstance(problem, GroupedGemmProblem):
@@ -37,7 +45,7 @@ def candidates(problem: Problem | LowRankProblem | FactorCopiesProblem) -> Itera
             yield Candidate(partial(decode.prepare, problem), microseconds)
     elif isinstance(problem, QuantizeProblem):
         if driver.converts_to(problem.dtype, problem.pointwise.device):
-            yield Candidate(partial(fp8.prepare, problem))
+            yield Candidate(partial(fp8.prepare, problem), recipe=partial(fp8.recipe, problem))
     elif problem.shape and any(role.one_per for role in problem.output_roles):
         direct = partial(sums.recipe_if_direct, problem)
         yield Candidate(partial(sums.prepare, problem), sums_gradients=True, recipe=direct)

@@ -24,6 +24,7 @@ from fused_act.formula import cache
 
 POINTER_TYPES = {
     torch.bool: "*i8",
+    torch.uint8: "*u8",
     torch.int32: "*i32",
     torch.int64: "*i64",
     torch.float16: "*fp16",

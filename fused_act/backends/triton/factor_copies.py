@@ -7,7 +7,6 @@ import triton.language as tl
 
 from fused_act.backends.launches import Grid, Recipe, ceil_div
 from fused_act.backends.low_rank import FactorCopiesProblem
-from fused_act.backends.operands import Operand
 from fused_act.backends.triton import launch
 from fused_act.backends.triton.driver import Build, Constant, Dynamic
 from fused_act.backends.triton.launch import extent
@@ -43,16 +42,10 @@ def _copy_rows(source, target, strides, sizes, scale, TILE):
         tl.store(target + column * strides[5], values, exists & (column < width))
 
 
-def _as_stack(matrix: Operand) -> Operand:
-    if len(matrix.shape) == 3:
-        return matrix
-    return matrix._replace(shape=(1, *matrix.shape), strides=(0, *matrix.strides))
-
-
 def prepare(problem: FactorCopiesProblem) -> Recipe:
     copies = problem.copies
-    sources = [_as_stack(each.source) for each in copies]
-    targets = [_as_stack(each.target) for each in copies]
+    sources = [each.source.as_stack() for each in copies]
+    targets = [each.target.as_stack() for each in copies]
     tiles = [_ACROSS_EXPERTS if each.strides[0] == 1 else _TILE for each in sources]
     arguments = (
         tuple(launch.strides(s) + launch.strides(t) for s, t in zip(sources, targets)),

@@ -1,5 +1,7 @@
 """The forward kernel's form that rounds to FP8, by a scale for each group, each row or all."""
 
+from functools import partial
+
 import triton
 import triton.language as tl
 
@@ -148,6 +150,10 @@ def _whole_rows(width: int) -> tuple[tiling.Bucket, int, int]:
 
 
 def prepare(fp8: QuantizeProblem) -> Runner:
+    return runner_for(partial(recipe, fp8), fp8.pointwise.device)
+
+
+def recipe(fp8: QuantizeProblem, inputs: Tensors, outputs: Tensors) -> Recipe:
     problem, width = fp8.pointwise, fp8.pointwise.shape[-1]
     by_row = not fp8.group_size and not fp8.static
     if by_row:
@@ -158,18 +164,15 @@ def prepare(fp8: QuantizeProblem) -> Runner:
     padding = (fp8.rows, fp8.padded_rows) if fp8.padded_rows > fp8.rows else ()
     constants = chunks, fp8.group_size or columns, fp8.largest, MIN_AMAX, fp8.power_of_two
 
-    def recipe(inputs: Tensors, outputs: Tensors) -> Recipe:
-        operands, (q, scales) = inputs[: len(problem.input_roles)], outputs
-        tiles = tiling.tile_rows(tiling.in_rows(problem, operands, [q], [Role()]), size, columns)
-        arguments = (
-            *launch.shared_arguments(problem, tiles, inputs, outputs),
-            () if fp8.static else tuple(map(launch.offset, scales.view(fp8.rows, -1).stride())),
-            tuple(Dynamic("i64", 1, row) for row in padding),
-            Dynamic("fp32", 1, 1.0),
-            *map(Constant, constants),
-        )
-        grid = tiles.grid._replace(width=1) if by_row else tiles.grid
-        build, places = driver.Build(quantize, tiles.threads), in_order(inputs, outputs)
-        return Recipe([driver.step(arguments, build, grid, problem.device, *places)])
-
-    return runner_for(recipe, problem.device)
+    operands, (q, scales) = inputs[: len(problem.input_roles)], outputs
+    tiles = tiling.tile_rows(tiling.in_rows(problem, operands, [q], [Role()]), size, columns)
+    arguments = (
+        *launch.shared_arguments(problem, tiles, inputs, outputs),
+        () if fp8.static else tuple(map(launch.offset, scales.view(fp8.rows, -1).stride())),
+        tuple(Dynamic("i64", 1, row) for row in padding),
+        Dynamic("fp32", 1, 1.0),
+        *map(Constant, constants),
+    )
+    grid = tiles.grid._replace(width=1) if by_row else tiles.grid
+    build, places = driver.Build(quantize, tiles.threads), in_order(inputs, outputs)
+    return Recipe([driver.step(arguments, build, grid, problem.device, *places)])

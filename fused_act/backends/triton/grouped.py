@@ -10,10 +10,11 @@ import triton.language as tl
 
 from fused_act.backends.grouping import TILE_M, GroupedGemmProblem, max_tiles
 from fused_act.backends.launches import Grid, Recipe, Step, ceil_div
-from fused_act.backends.problems import Operand, Segment
+from fused_act.backends.problems import Operand, Scale, Segment
 from fused_act.backends.tiling import next_power_of_two
 from fused_act.backends.triton import driver, launch
 from fused_act.backends.triton.driver import Build, Constant, Dynamic
+from fused_act.backends.triton.fp8_weights import as_loaded, dequantized, layout_of, scales_at
 from fused_act.backends.triton.launch import count, extent
 
 # mypy: disable-error-code="no-untyped-def, assignment"
@@ -53,12 +54,12 @@ def work_on_tile(
     """Multiplies the ``sources`` rows by an expert's weights, and writes the ``targets`` rows.
 
     Only the first segment has its own ``sources``. A low-rank one's B may be wider than its A.
-    After FIRST others, the inputs are each segment's A and its PARTS B, the biases, what the
-    forward saved, the activation's tensor parameters and any scales. The outputs are matrices,
-    then partial column sums, then partial row sums.
+    After FIRST others, which end with any FP8 weights' scales, the inputs are each segment's A and
+    its PARTS B, the biases, what the forward saved, the activation's tensor parameters and any
+    rows' scales. The outputs are matrices, then partial column sums, then partial row sums.
     """
     expert, row_tile, column_tile = place
-    strides, output_strides, scalars, n, ks = layout
+    strides, output_strides, scalars, n, ks, _ = layout
     FIRST: tl.constexpr = len(inputs) - len(strides)
     PARTS: tl.constexpr = FORM.parts
     INTERLEAVED: tl.constexpr = FORM.interleaved
@@ -81,14 +82,13 @@ def work_on_tile(
         a = inputs[FIRST + at] + a_row * strides[at][0] + step[None, :]
         for start in range(0, k, step.shape[0]):
             a_tile = tl.load(a + start, inside[:, None] & (step < k - start)[None, :], 0.0)
-            a_tile = a_tile.to(inputs[FIRST + at + 1].dtype.element_ty)
-            depth = (start + step)[:, None]
-            needed = (depth < k) & (b_column < n * (1 + INTERLEAVED))
-            b = _element(inputs[FIRST + at + 1], strides[at + 1], b_column, depth, expert)
-            first = tl.dot(a_tile, tl.load(b, needed, 0.0), first, PRECISION)
+            where = expert, b_column, start, step[:, None], k, n * (1 + INTERLEAVED)
+            b_tile = _weights(inputs, layout, at + 1, at // (1 + PARTS) * PARTS, where)
+            a_tile = a_tile.to(b_tile.dtype)
+            first = tl.dot(a_tile, b_tile, first, PRECISION)
             if PARTS == 2:
-                b = _element(inputs[FIRST + at + 2], strides[at + 2], b_column, depth, expert)
-                second = tl.dot(a_tile, tl.load(b, needed, 0.0), second, PRECISION)
+                b_tile = _weights(inputs, layout, at + 2, at // (1 + PARTS) * PARTS + 1, where)
+                second = tl.dot(a_tile, b_tile, second, PRECISION)
     if INTERLEAVED:
         parts = tl.split(tl.reshape(first, (sources.shape[0], COLUMNS, 2)))
     else:
@@ -132,9 +132,19 @@ def work_on_tile(
 
 
 @triton.jit
-def _element(stack, strides, column, depth, expert):
-    offset = column.to(tl.int64) * strides[0] + depth.to(tl.int64) * strides[1]
-    return stack + expert * strides[2] + offset
+def _weights(inputs, layout, PLACE: tl.constexpr, NUMBER: tl.constexpr, where):
+    """A (depth, column) tile of the B with that place among the operands, and that number."""
+    expert, column, start, step, k, n = where
+    strides, scale_layouts = layout[0][PLACE], layout[5]
+    FIRST: tl.constexpr = len(inputs) - len(layout[0])
+    offset = column.to(tl.int64) * strides[0] + (start + step).to(tl.int64) * strides[1]
+    needed = (start + step < k) & (column < n)
+    tile = tl.load(inputs[FIRST + PLACE] + expert * strides[2] + offset, needed, 0.0)
+    if len(scale_layouts) > NUMBER:
+        values = inputs[FIRST - len(scale_layouts) + NUMBER]
+        scales = scales_at(values, scale_layouts[NUMBER], expert, column, start, step)
+        tile = dequantized(tile, scales, inputs[FIRST].dtype.element_ty)
+    return tile
 
 
 @triton.jit(repr=launch.named_after_math("_grouped"))
@@ -253,9 +263,10 @@ def tile_step(
 ) -> Step:
     """For a kernel that takes the first five arguments of ``work_on_tile``, and then others."""
     pointwise, interleaved = problem.pointwise, problem.interleaves_b
-    sources: list[Operand] = []
+    sources, scales = list[Operand](), list[Scale]()
     for each in problem.segments:
         sources += each.a, *([each.interleaved_b] if interleaved else each.b)
+        scales += [s._replace(step=1) for s in each.b_scales[:1]] if interleaved else each.b_scales
     sources += [*problem.biases, *problem.saved, *problem.parameters]
     sources += filter(None, [problem.scales])
     sums, own = problem.column_sums + problem.row_sums, problem.accumulators
@@ -268,8 +279,9 @@ def tile_step(
         tuple(map(launch.strides, sources)),
         tuple(output_strides),
         tuple(Dynamic("fp32", 1, scalar) for scalar in pointwise.scalars),
-        extent(pointwise.shape[1]),
-        tuple(extent(segment.k) for segment in problem.segments),
+        extent(pointwise.shape[1], dtype=problem.segments[0].b[0].dtype),
+        tuple(extent(each.k, dtype=each.b[0].dtype) for each in problem.segments),
+        tuple(map(layout_of, scales)),
     )
     form = TileForm(
         parts=1 if interleaved else problem.accumulators,
@@ -285,7 +297,8 @@ def tile_step(
         results=tuple(results),
     )
     math = Constant(launch.function_of(pointwise))
-    operands = [*routing, *sources], outputs
+    inputs = *routing, *(each.values for each in scales), *sources
+    operands = [as_loaded(each, pointwise.device) for each in inputs], outputs
     arguments = layout, math, Constant(form), *others
     return launch.step_over(build, grid, pointwise.device, *operands, *arguments)
 

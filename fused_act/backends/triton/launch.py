@@ -68,13 +68,13 @@ def count(value: int) -> Dynamic:
     return Dynamic("i32", 1, value)
 
 
-def extent(value: int, kind: str = "i32") -> Dynamic:
+def extent(value: int, kind: str = "i32", dtype: torch.dtype = torch.bfloat16) -> Dynamic:
     """A size or stride of which the compiler knows whether it makes whole vectors."""
-    return Dynamic(kind, math.gcd(VECTOR, value), value)
+    return Dynamic(kind, math.gcd(VECTOR * (1 + (dtype.itemsize == 1)), value), value)
 
 
 def strides(operand: Operand, kind: str = "i64") -> tuple[Constant | Dynamic, ...]:
-    return tuple(Constant(1) if s == 1 else extent(s, kind) for s in operand.strides)
+    return tuple(Constant(1) if s == 1 else extent(s, kind, operand.dtype) for s in operand.strides)
 
 
 def step_over(

@@ -10,7 +10,7 @@ import torch
 
 from fused_act.backends.low_rank import Product, Term
 from fused_act.backends.operands import Operand
-from fused_act.ops.mlp import low_rank
+from fused_act.ops.mlp import fp8, low_rank
 from fused_act.ops.mlp.epilogue import (
     Differentiate,
     Results,
@@ -41,6 +41,8 @@ class Backward(Forward):
             gradients: Sequence[Operand] = self._by_projection(
                 packed.view(work.rows, packed.shape[-2] * packed.shape[-1])
             )
+        elif call.is_lone_projection:
+            gradients = [self.tensors["grad_value"]]
         else:
             gradients = self._last_half()
         self._first_half(gradients)
@@ -178,7 +180,7 @@ class Backward(Forward):
             a, keep = self.factors.a("out").mT, self.tensors.get("keep_out")
             terms = Terms([Term(0, u, a, keep)], None if keep else segment(u, a))
         if grad := self.tensors.get("grad_y"):
-            dgrad = [segment(grad, self.tensors["w_out"].mT)]
+            dgrad = [segment(grad, fp8.weight_of(work, "out").mT)]
             results = gemm(work, dgrad, epilogue, self.grouping(grad), terms)
         else:
             term = next(iter(terms.each), None)
@@ -211,7 +213,7 @@ class Backward(Forward):
 
     def _input_gradient(self, gradients: Sequence[Operand], us: dict[str, Operand]) -> Operand:
         work, terms, dtype = self.work, NO_TERMS, self.call.dtype_of("x")
-        dgrads = [segment(grad, weight.mT) for grad, weight in zip(gradients, self.of_firsts("w"))]
+        dgrads = [segment(grad, weight.mT) for grad, weight in zip(gradients, self.first_weights)]
         if us:
             a, masks = self.factors.a("in").mT, self.of_firsts("keep")
             each = [

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from fused_act.backends.launches import times
-from fused_act.backends.problems import VECTOR, PointwiseProblem, Role
+from fused_act.backends.problems import E4M3, VECTOR, PointwiseProblem, Role
 from fused_act.formula.variants import Math
 from fused_act.ops.encoding import DecodedActivation
 from fused_act.ops.mlp.operands import INTERMEDIATES, PLACES, Projection, projection_in, source_of
@@ -60,6 +60,7 @@ class MlpCall(Generic[S]):
     presorted: bool
     lora_scales: Sequence[float]
     lora_dtype: torch.dtype | None  # autocast's
+    fp8_blocks: Sequence[int] = ()
     parameter_roles: Sequence[Role] = ()
     is_tile: bool = False  # of a call with more tokens. See token_tiles.py.
 
@@ -73,6 +74,13 @@ class MlpCall(Generic[S]):
         tensors, names = self.tensors, {*map(source_of, (*self.tensors, *self.wanted))}
         has_ends = "x" in tensors and "w_in" in tensors and "y" in names
         return has_ends and names.isdisjoint((*INTERMEDIATES, "pre", "base_in"))
+
+    @property
+    def is_lone_projection(self) -> bool:
+        """Whether it has no activation and no last projection, so that nothing need be saved."""
+        names = map(source_of, self.tensors)
+        has_more = any(name in ("y", "base_in", "pre") or name.endswith("_out") for name in names)
+        return self.activation.formula.name == "_identity" and not has_more
 
     @property
     def first_places(self) -> tuple[str, ...]:
@@ -90,11 +98,12 @@ class MlpCall(Generic[S]):
         return self.activation.formula.saves_output and not self.is_routed
 
     def projection(self, place: str) -> Projection[S]:
-        return projection_in(self.tensors, place, self.lora_scales)
+        return projection_in(self.tensors, place, self.lora_scales, self.fp8_blocks)
 
     def is_plain(self, *places: str) -> bool:
-        """Whether each of these projections is one dense GEMM."""
-        return not self.is_routed and not any(f"lora_a_{p}" in self.tensors for p in places)
+        """Whether each of these projections is one dense GEMM, as ATen has it."""
+        parts = (f"{part}_{place}" for part in ("lora_a", "fp8_scale") for place in places)
+        return not self.is_routed and self.tensors.keys().isdisjoint(parts)
 
     def rank(self, place: str) -> int:
         """A rank-r activation's rows are padded to whole vectors."""
@@ -149,7 +158,9 @@ class MlpCall(Generic[S]):
             return self.rank_dtype(name.removeprefix("rank_"))
         if name.startswith("keep_"):
             return torch.bool
-        has_its_own = name.startswith(("x", "scale", "routing", "lora", "learnable"))
+        if name.startswith("w_") and f"fp8_scale_{name[2:]}" in self.tensors:
+            return E4M3
+        has_its_own = name.startswith(("x", "scale", "routing", "lora", "learnable", "fp8"))
         return self.tensors[name].dtype if has_its_own and name in self.tensors else self.dtype
 
     def allocate(self) -> list[Tensor]:

@@ -6,10 +6,18 @@ from collections.abc import Mapping, Sequence
 import torch
 from torch import Tensor
 
-from fused_act.ops.checks import FLOAT_DTYPES, check_float, check_strided, on_two_devices
+from fused_act.backends.problems import E4M3
+from fused_act.ops.checks import (
+    FLOAT_DTYPES,
+    check_float,
+    check_strided,
+    needs_gradient,
+    on_two_devices,
+)
 from fused_act.ops.encoding import DecodedActivation
 from fused_act.ops.mlp.call import MlpCall, Sizes
-from fused_act.ops.mlp.operands import PLACES
+from fused_act.ops.mlp.operands import PLACES, block_in
+from fused_act.ops.mlp.quantized_weight import check_quantized
 from fused_act.ops.plans import Options
 from fused_act.ops.pointwise.calls import parameter_roles
 
@@ -40,13 +48,15 @@ def checked_call(
         raise ValueError(f"{name}: lora_scales needs a number for each of {PLACES}.")
     if lora_dtype not in (None, *FLOAT_DTYPES):
         raise TypeError(f"{name}: lora_dtype must be one of {FLOAT_DTYPES}, not {lora_dtype}.")
-    checker = _Checker(name, tensors, presorted)
+    checker, blocks = _Checker(name, tensors, presorted), options.get("fp8_blocks") or ()
+    checker.check_fp8(blocks)
     dtype, device = checker.dtype_and_device()
     if op is None:
         checker.check_first_projections()
     sizes = checker.sizes(activation)
     scales = scales or [1.0] * len(PLACES)
-    call = MlpCall(tensors, wanted, activation, sizes, dtype, device, presorted, scales, lora_dtype)
+    form = presorted, scales, lora_dtype, blocks
+    call = MlpCall(tensors, wanted, activation, sizes, dtype, device, *form)
     checker.check_shapes(call)
     if not learnable:
         return call
@@ -70,22 +80,50 @@ class _Checker:
     def label(self, key: str) -> str:
         if key.startswith("lora_"):
             return f"{_ADAPTERS[key[7:]]}'s {key[5]}"
+        if key.startswith("fp8_scale_"):
+            return f"{self.label(f'w_{key[10:]}')}'s scale"
         return _LABELS.get(self.name, {}).get(key, key)
 
     def first_of(self, *keys: str) -> Tensor | None:
         return next((self.tensors[key] for key in keys if key in self.tensors), None)
 
+    @property
+    def fp8_parts(self) -> list[str]:
+        places = [place for place in PLACES if f"fp8_scale_{place}" in self.tensors]
+        return [f"{part}_{place}" for place in places for part in ("w", "fp8_scale")]
+
+    def check_fp8(self, blocks: Sequence[int]) -> None:
+        name, tensors, parts = self.name, self.tensors, self.fp8_parts
+        for place in (place for place in PLACES if f"w_{place}" in parts):
+            weight, scale = tensors.get(key := f"w_{place}"), tensors[f"fp8_scale_{place}"]
+            if weight is None or len(blocks) != 2 * len(PLACES) or min(blocks) < 0:
+                raise ValueError(f"{name}: fp8_scale_{place} needs {key}, and six fp8_blocks.")
+            check_quantized(name, self.label(key), weight, scale, block_in(blocks, place))
+            if needs_gradient((weight, scale)):
+                raise ValueError(
+                    f"{name}: {self.label(key)} is FP8 and frozen, but its data or its scale "
+                    "requires grad. Detach both, and train a LoRA instead."
+                )
+        if "w_up" in tensors and ("w_in" in parts) != ("w_up" in parts):
+            raise TypeError(f"{name}: only one of gate and up is FP8. Quantise both, or neither.")
+
     def dtype_and_device(self) -> tuple[torch.dtype, torch.device]:
         """A base layer that is called may give another dtype than x has."""
         name, tensors = self.name, self.tensors
         own = (*_IN_OWN_DTYPES, "x") if "base_in" in tensors else _IN_OWN_DTYPES
-        alike = [key for key in tensors if not key.startswith(own)]
+        fp8 = self.fp8_parts
+        alike = [key for key in tensors if not key.startswith(own) and key not in fp8]
         if not alike:
             raise TypeError(f"{name}: x must be a tensor, not None.")
         dtype, first = tensors[alike[0]].dtype, next(iter(tensors))
         for key, tensor in tensors.items():
-            if key == "routing" or key.startswith("keep"):
+            if key == "routing" or key.startswith("keep") or key in fp8:
                 check_strided(name, tensor)
+            elif key.startswith("w_") and tensor.dtype == E4M3:
+                raise TypeError(
+                    f"{name}: {self.label(key)} is FP8, and so needs its scale. Pass "
+                    "fa.QuantizedWeight(data, scale, block)."
+                )
             elif not key.startswith("learnable"):
                 check_float(name, self.label(key), tensor)
             if key in alike and tensor.dtype != dtype:
@@ -147,7 +185,7 @@ class _Checker:
         else:
             width = _last_size(first_of("pre_in", "base_in", "grad_pre"), None)
         if width is None:
-            firsts, n = activation.formula.arity, _last_size(first_of("value"), 0)
+            firsts, n = activation.formula.arity, _last_size(first_of("value", "grad_value"), 0)
             width = n
         elif packed is not None:
             n = width

@@ -113,7 +113,7 @@ class _Values:
             return self._last.project(down, self.value)
         if "pre_in" in self._tensors:
             return self.groups.combined(self.groups.each(self._last.project, down, self.value))
-        mlp = mlp_in(self._tensors, call.lora_scales, call.presorted)
+        mlp = mlp_in(self._tensors, call.lora_scales, call.presorted, call.fp8_blocks)
         return reference.forward(mlp, call.activation.forward, self._first, self._last)
 
 
@@ -132,6 +132,8 @@ def _gradients(call: MlpCall[Tensor]) -> Named:
         return {source_of(name): t.zero_() for name, t in zip(call.wanted, call.allocate())}
     if "grad_pre" in tensors:
         return _first_half(call, needed)
+    if call.is_lone_projection:
+        return _first_half(_with(call, {"grad_pre": tensors["grad_value"].unsqueeze(-2)}), needed)
     if call.is_self_contained:
         return _pulled_back(call, needed, {"y": tensors["grad_y"]})
     if "base_in" in tensors and "x" in tensors:  # over base layers

@@ -18,10 +18,10 @@ from fused_act.backends.select import ambient_backend
 from fused_act.internals import dynamo
 from fused_act.ops import autocast
 from fused_act.ops.checkpoints import recomputed
-from fused_act.ops.checks import is_wrapper
+from fused_act.ops.checks import any_dtensor, is_wrapper
 from fused_act.ops.definition import Bound
 from fused_act.ops.mlp import reference, whole
-from fused_act.ops.mlp.operands import OPERANDS, Adapter, Mlp, Projection, mlp_in
+from fused_act.ops.mlp.operands import OPERANDS, PLACES, Adapter, Mlp, Projection, mlp_in
 from fused_act.ops.mlp.reference import STOCK, Activate
 from fused_act.ops.mlp.whole import ANY_MLP, WholeMlpOp
 from fused_act.ops.names import keywords
@@ -51,7 +51,9 @@ def run(
     if accepts is not None and not accepts(mlp):
         return None
     has_lora, is_wrapped = mlp.has_lora, _has_wrapper(mlp)
-    if not is_wrapped and (bound is not None or has_lora or mlp.routing is not None):
+    if is_wrapped and mlp.has_fp8:
+        _refuse_sharded_fp8(mlp)
+    if not is_wrapped and (bound is not None or has_lora or mlp.routing is not None or mlp.has_fp8):
         return call_op(mlp, keywords(bound, layout), recompute)[0]
     if not has_lora or mlp.routing is not None:
         return run_unfused(mlp, bound, layout, recompute)
@@ -65,12 +67,26 @@ def run(
     return _recomputed(over_bases, mlp) if recompute else over_bases(mlp)
 
 
+def _refuse_sharded_fp8(mlp: Mlp[Tensor]) -> None:
+    for each in mlp.projections:
+        if each.fp8 is not None and any_dtensor([each.weight, each.fp8.values]):
+            raise TypeError(
+                "A QuantizedWeight cannot hold DTensors, since a shard may cut a block. Pass this "
+                "rank's own data and scale, cut at a multiple of the block."
+            )
+
+
+def _form_of(mlp: Mlp[Tensor]) -> tuple[list[float], bool, list[int]]:
+    """All but its tensors, as ``mlp_in`` takes it."""
+    return mlp.lora_scales, mlp.routing is not None and mlp.routing.presorted, mlp.fp8_blocks
+
+
 def _recomputed(function: Callable[[Mlp[Tensor]], Tensor], mlp: Mlp[Tensor]) -> Tensor:
-    scales, presorted = mlp.lora_scales, mlp.routing is not None and mlp.routing.presorted
+    form = _form_of(mlp)
 
     def of_tensors(*flat: Tensor | None) -> Tensor:
         named = {name: each for name, each in zip(OPERANDS, flat) if each is not None}
-        return function(mlp_in(named, scales, presorted))
+        return function(mlp_in(named, *form))
 
     return recomputed(of_tensors, mlp.x, *mlp.flat()[1:])
 
@@ -96,25 +112,32 @@ def _run_eagerly(
         form = (("presorted", mlp.routing.presorted),)
     if mlp.has_lora and isinstance(mlp.x, Tensor):
         form += ("lora_scales", tuple(mlp.lora_scales)), ("lora_dtype", whole.lora_dtype_for(mlp.x))
+    fp8: tuple[str, ...] = ()
+    if mlp.has_fp8:
+        form += (("fp8_blocks", tuple(mlp.fp8_blocks)),)
+        pairs = zip(PLACES, (mlp.gate, mlp.up, mlp.down))
+        fp8 = tuple([f"fp8_scale_{place}" for place, each in pairs if each and each.fp8])
     # The repr tells 0.0 from −0.0. A new definition has a new signature.
     own, casts = repr(bound._options) if bound._options else "", mlp.gate.base is None
-    key = signature, own, layout, recompute, form, casts, ambient_backend()
+    key = signature, own, layout, recompute, form, casts, fp8, ambient_backend()
     if (function := _functions.get(key)) is None:
         options = settle({**keywords(bound, layout), **dict(form), "recompute": recompute})
-        function = _functions.add(key, _eager_function(options, casts))
+        function = _functions.add(key, _eager_function(options, casts, fp8))
     return function(mlp.flat())
 
 
-def _eager_function(options: dict[str, Any], casts: bool) -> _EagerFunction:
+def _eager_function(options: dict[str, Any], casts: bool, fp8: Sequence[str]) -> _EagerFunction:
     if module := registry.load().module:
-        native: _EagerFunction = module.eager_function(eager_call(module, options, casts))
+        native: _EagerFunction = module.eager_function(eager_call(module, options, casts, fp8))
         return native
     return functools.partial(ANY_MLP.run_eagerly, options)
 
 
-def eager_call(module: Any, options: dict[str, Any], casts: bool = True) -> Any:
-    """What the registry needs to call ``_any_mlp`` with these options."""
-    cast = [casts and whole.is_cast(name) for name in OPERANDS]
+def eager_call(
+    module: Any, options: dict[str, Any], casts: bool = True, fp8: Sequence[str] = ()
+) -> Any:
+    """What the registry needs to call ``_any_mlp`` with these options, and those FP8 scales."""
+    cast = [casts and whole.is_cast(name, fp8) for name in OPERANDS]
     return module.eager_call(ANY_MLP.overloads[0].name(), {**options, "learnable": []}, cast)
 
 
@@ -125,6 +148,8 @@ def call_op(mlp: Mlp[Any], options: dict[str, Any], recompute: bool = False) -> 
     op = _op_for(mlp, len(learnable) > 0)
     if mlp.has_lora:
         options["lora_scales"] = mlp.lora_scales
+    if mlp.has_fp8:
+        options["fp8_blocks"] = mlp.fp8_blocks
     if mlp.down is not None:
         options["recompute"] = recompute
     if op is ANY_MLP and mlp.routing is not None:
@@ -140,6 +165,8 @@ def call_op(mlp: Mlp[Any], options: dict[str, Any], recompute: bool = False) -> 
 
 def _op_for(mlp: Mlp[Any], is_learnable: bool) -> WholeMlpOp:
     """A public one where that can hold the call, since profiles and exported programs show it."""
+    if mlp.has_fp8:
+        return ANY_MLP
     if mlp.routing is not None and not mlp.has_lora:
         return whole.GROUPED_MLP if mlp.routing.presorted else whole.MOE
     if mlp.routing is not None or mlp.gate.base is not None:
@@ -214,8 +241,8 @@ def _checked_experts(mlp: Mlp[Tensor], options: dict[str, Any]) -> Mlp[Tensor]:
     if kind in autocast.KEYS and torch.is_autocast_enabled(kind):
         tensors = [*ANY_MLP.cast(tensors, kind)]
     options |= {"activation": options["activation"] or "linear", "presorted": mlp.routing.presorted}
-    ANY_MLP.describe(tensors, options)
-    return mlp_in(ANY_MLP.named(tensors), mlp.lora_scales, mlp.routing.presorted)
+    ANY_MLP.describe(tensors, options | {"fp8_blocks": mlp.fp8_blocks})
+    return mlp_in(ANY_MLP.named(tensors), *_form_of(mlp))
 
 
 def activation_of(bound: Bound | None, layout: str) -> Activate:

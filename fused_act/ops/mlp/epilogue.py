@@ -1,5 +1,6 @@
 """What follows a GEMM's K loop, and how it runs where the GEMM's kernel cannot take it."""
 
+import functools
 import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -11,10 +12,10 @@ from fused_act.backends import select
 from fused_act.backends.aten_grouped import wide
 from fused_act.backends.low_rank import Product, Term
 from fused_act.backends.operands import Operand
-from fused_act.backends.problems import PointwiseProblem
+from fused_act.backends.problems import PointwiseProblem, Scale
 from fused_act.backends.program import ByToken
 from fused_act.ops.checks import given
-from fused_act.ops.mlp import low_rank
+from fused_act.ops.mlp import fp8, low_rank
 from fused_act.ops.mlp.sorted_rows import SortedRows
 from fused_act.ops.mlp.workspace import Workspace
 
@@ -37,6 +38,8 @@ class Activate:
 
     biases: Sequence[Operand] = ()
     keeps_preactivations: bool = False
+    # The scale of an FP8 weight, if that is all that multiplies the value.
+    next_scale: Scale | None = None
 
 
 @dataclass(frozen=True)
@@ -93,12 +96,22 @@ def _by_part(work: Workspace, terms: Sequence[Term]) -> list[Term]:
     return [terms[0]._replace(matrix=i, factor=half) for i, half in enumerate(halves)]
 
 
-def value_of(work: Workspace, inputs: Sequence[Operand], scales: Operand | None = None) -> Operand:
+def value_of(
+    work: Workspace,
+    inputs: Sequence[Operand],
+    scales: Operand | None = None,
+    next_scale: Scale | None = None,
+) -> Operand:
+    """With a ``next_scale`` it is computed on demand, as it is or straight into FP8."""
     activation, value = work.call.activation, work.new_rows(work.call.sizes.n)
     keywords = {**activation.options, **({"row_scale": scales} if scales else {})}
-    work.program.call(
-        activation.op._overload, *_by_token(work, inputs), returns=[value], **keywords
-    )
+    op, operands = activation.op._overload, _by_token(work, inputs)
+    fill = functools.partial(work.program.call, op, *operands, returns=[value], **keywords)
+    if next_scale and not work.call.parameter_roles:
+        work.program.on_demand(fill, value)
+        fp8.quantize_as(work, value, fp8.group_for([next_scale]), work.activation(), inputs)
+    else:
+        fill()
     return value
 
 
@@ -108,6 +121,7 @@ def activate(
     terms: Sequence[Term],
     in_place: bool = False,
     keeps: bool = False,
+    next_scale: Scale | None = None,
 ) -> Results:
     """Adds the terms and activates. If it ``keeps`` the sums, they replace the bases."""
     if terms and not work.call.parameter_roles:
@@ -116,7 +130,8 @@ def activate(
         value = stored[len(parts)] = work.new_rows(work.call.sizes.n)
         if low_rank.in_one_pass(work, work.activation(), parts, own, stored):
             return Results(value, bases)
-    return Results(value_of(work, _with_terms(work, bases, terms, in_place)), bases)
+    sums = _with_terms(work, bases, terms, in_place)
+    return Results(value_of(work, sums, next_scale=next_scale), bases)
 
 
 def _with_terms(

@@ -1,13 +1,16 @@
 """The forward. A quantity is computed when first asked for, unless the pass is given it."""
 
+import itertools
 from collections.abc import Sequence
 from functools import cached_property
 
 from fused_act.backends.low_rank import Product, Term
 from fused_act.backends.operands import Operand
+from fused_act.backends.problems import Scale
 from fused_act.ops.checks import given
-from fused_act.ops.mlp import low_rank
+from fused_act.ops.mlp import fp8, low_rank
 from fused_act.ops.mlp.epilogue import Activate, Results, Store, activate, value_of
+from fused_act.ops.mlp.fp8 import Scaled
 from fused_act.ops.mlp.gemm import Grouping, gemm, matmul, segment, thin_products
 from fused_act.ops.mlp.low_rank import NO_TERMS, Factors, Terms
 from fused_act.ops.mlp.sorted_rows import rows_for
@@ -36,6 +39,19 @@ class Forward:
     def of_firsts(self, part: str) -> list[Operand]:
         """The gate's and the up's, or the only one, if the pass has that part of them."""
         return given(*(self.tensors.get(f"{part}_{place}") for place in self.call.first_places))
+
+    @property
+    def first_weights(self) -> list[fp8.Weight]:
+        places = [place for place in self.call.first_places if f"w_{place}" in self.tensors]
+        return [fp8.weight_of(self.work, place) for place in places]
+
+    @property
+    def _next_scale(self) -> Scale | None:
+        """That of the last weight, if it is FP8 and nothing else needs the value."""
+        call = self.call
+        if "y" not in call.wanted or "value" in call.wanted or call.rank("out"):
+            return None
+        return last.scale if isinstance(last := fp8.weight_of(self.work, "out"), Scaled) else None
 
     def grouping(self, gathered: Operand | None = None) -> Grouping | None:
         return Grouping(self.rows, gathered) if self.rows else None
@@ -85,10 +101,9 @@ class Forward:
     @cached_property
     def bases(self) -> Sequence[Operand]:
         """The first projections without their terms."""
-        x, firsts = self.tensors.get("x"), map(self.call.projection, self.call.first_places)
         return self.of_firsts("base") or [
-            matmul(self.work, [segment(*given(x, each.weight))], Store(each.bias))
-            for each in firsts
+            matmul(self.work, [segment(self.tensors["x"], weight)], Store(bias))
+            for weight, bias in itertools.zip_longest(self.first_weights, self.of_firsts("b"))
         ]
 
     @cached_property
@@ -97,8 +112,11 @@ class Forward:
             return Results(value_of(self.work, saved), saved)
         if "base_in" in self.tensors or "base_in" in self.call.wanted:
             return activate(self.work, self.bases, self.first_terms(together=False).each)
-        x, epilogue = self.tensors["x"], Activate(self.of_firsts("b"), self._keeps)
-        terms, weights = self.first_terms(together=True), self.of_firsts("w")
+        x, epilogue = (
+            self.tensors["x"],
+            Activate(self.of_firsts("b"), self._keeps, self._next_scale),
+        )
+        terms, weights = self.first_terms(together=True), self.first_weights
         return gemm(self.work, [segment(x, *weights)], epilogue, self.grouping(x), terms)
 
     @cached_property
@@ -116,7 +134,7 @@ class Forward:
 
     @cached_property
     def y(self) -> Operand:
-        product, terms = segment(self.value, self.tensors["w_out"]), NO_TERMS
+        product, terms = segment(self.value, fp8.weight_of(self.work, "out")), NO_TERMS
         if self.call.rank("out"):
             b = self.factors.b("out", scaled=True)
             terms = Terms([Term(0, self.rank_out, b)], segment(self.rank_out, b))

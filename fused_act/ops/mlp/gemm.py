@@ -8,15 +8,15 @@ from typing import Any, NamedTuple
 
 import torch
 
-from fused_act.backends import aten_grouped, select
+from fused_act.backends import aten_grouped, fp8_weights, select
 from fused_act.backends.architectures import architecture_of
 from fused_act.backends.grouping import GroupedGemmProblem
 from fused_act.backends.launches import largest
 from fused_act.backends.low_rank import Product
 from fused_act.backends.operands import Operand
-from fused_act.backends.problems import GemmProblem, Segment
+from fused_act.backends.problems import GemmProblem, Scale, Segment
 from fused_act.ops.checks import given
-from fused_act.ops.mlp import low_rank
+from fused_act.ops.mlp import fp8, low_rank
 from fused_act.ops.mlp.epilogue import (
     Activate,
     Differentiate,
@@ -26,6 +26,7 @@ from fused_act.ops.mlp.epilogue import (
     activate,
     differentiate,
 )
+from fused_act.ops.mlp.fp8 import Scaled
 from fused_act.ops.mlp.low_rank import NO_TERMS, Terms
 from fused_act.ops.mlp.sorted_rows import SortedRows
 from fused_act.ops.mlp.workspace import Workspace
@@ -41,9 +42,10 @@ class Grouping(NamedTuple):
     gathered: Operand | None = None  # an operand that has a row for each token instead
 
 
-def segment(a: Operand, *b: Operand) -> Segment:
+def segment(a: Operand, *b: fp8.Weight) -> Segment:
     """Adds ``a @ b.T`` to each b's accumulator. A packed b has two."""
-    return Segment(a, b, a.shape[1])
+    data = tuple(each.data if isinstance(each, Scaled) else each for each in b)
+    return Segment(a, data, a.shape[1], None, tuple(t.scale for t in b if isinstance(t, Scaled)))
 
 
 def gemm(
@@ -58,8 +60,11 @@ def gemm(
         segments, terms = [*segments, terms.together], NO_TERMS
     together = terms.together
     fits = not terms.each or (together and together.a.dtype == work.call.dtype)
-    if fits and (results := _fused(work, [*segments, *given(together)], epilogue, routing)):
-        return results
+    is_sorted = routing is not None and not routing.rows.unsorted
+    for form in fp8.forms(work, segments, is_sorted) if fits else ():
+        own = routing._replace(gathered=form[0].a) if routing and routing.gathered else routing
+        if results := _fused(work, [*form, *given(together)], epilogue, own):
+            return results
     if isinstance(epilogue, Store):
         return Results(_in_aten(work, segments, epilogue, routing, terms))
     first, rows = segments[0], routing and routing.rows
@@ -68,14 +73,19 @@ def gemm(
             segments = [first._replace(a=rows.gathered(first.a)), *segments[1:]]
             routing = Grouping(rows)
         bases = [
-            matmul(work, [segment(each.a, each.b[i]) for each in segments], Store(bias), routing)
+            matmul(work, [_of_one(each, i) for each in segments], Store(bias), routing)
             for i, bias in enumerate(epilogue.biases or (None,) * len(first.b))
         ]
-        return activate(work, bases, terms.each, in_place=True, keeps=epilogue.keeps_preactivations)
+        keeps = epilogue.keeps_preactivations
+        return activate(work, bases, terms.each, True, keeps, epilogue.next_scale)
     # In float16, a gradient may overflow that is in range once its row's scale applies.
     is_wide = epilogue.scales is not None and work.call.dtype == torch.float16
     grad = matmul(work, segments, Store(dtype=torch.float32 if is_wide else None), routing)
     return differentiate(work, grad, next(iter(terms.each), None), epilogue, rows)
+
+
+def _of_one(whole: Segment, i: int) -> Segment:
+    return whole._replace(b=whole.b[i : i + 1], b_scales=whole.b_scales[i : i + 1])
 
 
 def matmul(
@@ -147,7 +157,21 @@ def problem_of(
         moved = [each.moved(0, -1) if work.call.is_routed else each for each in operands]
         return work.parts(moved, 0) if isinstance(epilogue, Activate) else tuple(moved)
 
-    sums = tuple(each._replace(b=stacked(each.b)) for each in segments)
+    def scales(each: Segment) -> tuple[Scale, ...]:
+        own = [
+            s._replace(values=s.values.moved(0, -1)) if work.call.is_routed else s
+            for s in each.b_scales
+        ]
+        layout = work.call.layout if isinstance(epilogue, Activate) else None
+        if not (own and layout):
+            return tuple(own)
+        half = each.b[0].shape[-2] // 2
+        firsts = {"gate_up": (0, half), "up_gate": (half, 0), "interleaved": (0, 1)}[layout]
+        return tuple(
+            own[0]._replace(first_row=i, step=1 + (layout == "interleaved")) for i in firsts
+        )
+
+    sums = tuple(each._replace(b=stacked(each.b), b_scales=scales(each)) for each in segments)
     parameters = tuple(
         t.as_vector(work.call.sizes.n) for t in given(*work.call.activation.learnable)
     )
@@ -184,24 +208,44 @@ def _fused(
 ) -> Results | None:
     """None if no kernel of ours takes it."""
     if isinstance(epilogue, Store):
-        if epilogue.dtype or not (routing or segments[1:]):  # cuBLAS is as good at one dense GEMM
+        # cuBLAS is as good at one dense GEMM.
+        if epilogue.dtype or not (routing or segments[1:] or any(s.b_scales for s in segments)):
             return None
     elif any(role.one_per == "channel" for role in work.call.parameter_roles) or (
         isinstance(epilogue, Differentiate) and epilogue.missing_terms
     ):
         return None
-    weights = [b for each in segments for b in each.b]
-    results = new_results(work, segments, epilogue)
+    results, scale = new_results(work, segments, epilogue), getattr(epilogue, "next_scale", None)
+    if results.value and segments[0].a_scale and scale and (group := fp8.group_for([scale])):
+        value = fp8.new_scaled(work, results.value, group)
+        narrow = dataclasses.replace(results, value=value.data)
+        if _launch(work, segments, epilogue, routing, narrow, value.scale.values):
+            fp8.stands_for(work, value, results.value)
+            return results
+    return results if _launch(work, segments, epilogue, routing, results) else None
+
+
+def _launch(
+    work: Workspace,
+    segments: Sequence[Segment],
+    epilogue: Epilogue,
+    routing: Grouping | None,
+    results: Results,
+    value_scales: Operand | None = None,
+) -> bool:
     problem = problem_of(work, segments, epilogue, results)
+    if value_scales:
+        scales = *[None] * (len(problem.outputs) - 1), value_scales
+        problem = dataclasses.replace(problem, output_scales=scales)
     if routing is None:
         if isinstance(epilogue, Differentiate):
             problem = _with_totals(work, problem, epilogue, results)
-        return results if work.launch(problem) else None
+        return work.launch(problem) is not None
     is_low_rank = isinstance(epilogue, Store) and epilogue.ranks is not None
-    matrices = [each.a for each in segments] + weights
+    matrices = [matrix for each in segments for matrix in (each.a, *each.b)]
     grouped = _grouped(work, problem, routing, matrices, is_low_rank=is_low_rank)
     if grouped is None or not select.choose(work.backend, grouped):
-        return None
+        return False
     laid_out = [each._replace(b=tuple(_laid_out(work, b) for b in each.b)) for each in segments]
     grouped = dataclasses.replace(
         grouped,
@@ -212,7 +256,7 @@ def _fused(
         _launch_with_partials(work, grouped, epilogue, routing.rows, results)
     else:
         work.launch(grouped)
-    return results
+    return True
 
 
 def _grouped(
@@ -247,7 +291,11 @@ def _grouped(
 def _laid_out(work: Workspace, weight: Operand) -> Operand:
     """Without tensor cores, a K-major B is three times slower. Many rows repay a copy."""
     has_many_rows = largest(work.rows) >= _ROWS_FOR_A_COPY * weight.shape[0]
-    copies = work.call.dtype == torch.float32 and not work.settings.tf32 and has_many_rows
+    copies = (
+        work.call.dtype == weight.dtype == torch.float32
+        and not work.settings.tf32
+        and has_many_rows
+    )
     return work.program.copy_of(weight.mT).mT if copies and weight.strides[1] != 1 else weight
 
 
@@ -334,6 +382,8 @@ def _in_aten(
 ) -> Operand:
     if routing:
         return _grouped_in_aten(work, segments, store, routing)
+    if segments and segments[0].b_scales:
+        return _fp8_in_aten(work, segments, store, terms)
     program, bias = work.program, store.bias
     # A low-rank term comes first, since a large matmul hides the reading of the total.
     first, *others = given(terms.together, *segments)
@@ -344,11 +394,33 @@ def _in_aten(
     else:  # With a strided bias, cuBLAS takes another path, which rounds differently.
         bias = program.converted(bias if bias.is_contiguous else program.copy_of(bias), a.dtype)
         program.call(aten.addmm.out, bias, a, b.mT, out=total)
-    total = program.converted(total, work.call.dtype) if others else total
+    total = program.converted(total, others[0].a.dtype) if others else total
     for a, (b,), *_ in others:
         program.call(aten.addmm_.default, total, a, b.mT)
     low_rank.add_terms(work, [total], () if terms.together else terms.each)
     return total
+
+
+def _fp8_in_aten(
+    work: Workspace, segments: Sequence[Segment], store: Store, terms: Terms
+) -> Operand:
+    if terms.each:  # without which a kernel may take it
+        total = matmul(work, segments, store)
+        low_rank.add_terms(work, [total], terms.each)
+        return total
+    if all(fp8.has_scaled_mm(work, each) for each in segments):
+        forms = [fp8.for_tensor_cores(work, each) for each in segments]
+        operands = [
+            t
+            for f in forms
+            if f.a_scale
+            for t in (f.a, f.a_scale.values, *f.b, f.b_scales[0].values)
+        ]
+        total, by_block = work.new_rows(segments[0].b[0].shape[0]), bool(segments[0].b_scales[0].k)
+        work.program.call(fp8_weights.scaled_mm, operands, store.bias, by_block, returns=[total])
+        return total
+    total = _in_aten(work, [fp8.dequantized(work, each) for each in segments], store, None, terms)
+    return work.program.converted(total, work.call.dtype)
 
 
 def _calls_grouped_mm(work: Workspace, matrices: Sequence[Operand], rounds_once: bool) -> bool:
@@ -364,14 +436,17 @@ def _grouped_in_aten(
     work: Workspace, segments: Sequence[Segment], store: Store, routing: Grouping
 ) -> Operand:
     program, rows = work.program, routing.rows
-    a = [rows.gathered(each.a) if each.a == routing.gathered else each.a for each in segments]
+    a = [fp8.by_the_recipe(work, each) for each in segments]
+    a[0] = rows.gathered(a[0]) if routing.gathered else a[0]
     b = [each.b[0] for each in segments]
     total = store.ranks or work.new_rows(b[0].shape[1], store.dtype)
     operands = a, b, store.bias, rows.routing.bounds
     if _calls_grouped_mm(work, a + b, rounds_once=len(a) == 1 and store.bias is None):
         program.call(aten_grouped.grouped_mm, *operands, returns=[total])
     else:
-        program.call(aten_grouped.looped_mm, total, *operands)
+        scales = [each for segment in segments for each in segment.b_scales]
+        blocks = tuple((each.rows, each.k) for each in scales)
+        program.call(aten_grouped.looped_mm, total, *operands, [s.values for s in scales], blocks)
     if store.scales:
         program.call(aten.mul_.Tensor, total, store.scales.view(work.rows, 1))
     return total

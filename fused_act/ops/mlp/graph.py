@@ -127,6 +127,7 @@ def graph_of(call: MlpCall[Tensor], options: dict[str, object], hooked: bool) ->
     if key not in _graphs:
         check = functools.partial(_check_formula, call.activation.op, formula)
         write = _in_one_node if form.recompute and "w_out" in tensors else _in_halves
+        write = _lone_projection if call.is_lone_projection else write
         steps = _over_bases(form) if "base_in" in tensors else write(form)
         _graphs[key] = Graph(steps, form.results, form.given, check)
     return _graphs[key]
@@ -155,6 +156,12 @@ def _over_bases(form: _Form) -> list[Pass | Placeholder | Node]:
     return [Pass(FORWARD, form.given, outputs), node]
 
 
+def _lone_projection(form: _Form) -> list[Pass | Placeholder | Node]:
+    ranks = _rank_activations(form)
+    node = form.node(form.given, form.results, _read_by_first_half(form, ranks))
+    return [Pass(FORWARD, form.given, (*form.results, *ranks)), node]
+
+
 def _in_one_node(form: _Form) -> list[Pass | Placeholder | Node]:
     node = form.node(form.given, ("y",), ("x", *form.having(places=_FIRST), *_read_later(form)))
     return _ending_with(Pass(_forward_op(form), form.given, ("y",)), node, form)
@@ -162,7 +169,7 @@ def _in_one_node(form: _Form) -> list[Pass | Placeholder | Node]:
 
 def _forward_op(form: _Form) -> MlpOp:
     """For a pass from x to y."""
-    return EXPERTS_FOR_BACKWARD if form.routing and not form.having("lora") else FORWARD
+    return EXPERTS_FOR_BACKWARD if form.routing and not form.having("lora", "fp8") else FORWARD
 
 
 def _ending_with(last: Pass, node: Node, form: _Form) -> list[Pass | Placeholder | Node]:
@@ -188,14 +195,18 @@ def _in_halves(form: _Form) -> list[Pass | Placeholder | Node]:
 
     steps: list[Pass | Placeholder | Node] = []
     # Otherwise the last matmul is a pass of its own, which compilers and checkpoints can see.
-    is_one_pass = bool(form.routing) or ("lora_a_out" in lasts and not form.hooked)
+    is_one_pass = bool(
+        form.routing or (form.having("lora", "fp8", places=["out"]) and not form.hooked)
+    )
     if is_one_pass:
         outputs = tuple(dict.fromkeys(("y", *kept, *ranks)))
         steps.append(Pass(_forward_op(form), form.given, outputs))
-    elif "pre_in" in kept and not (form.having("lora") or learnable):
+    elif "pre_in" in kept and not (form.having("lora", "fp8") or learnable):
         steps.append(Pass(LINEAR_ACT_FOR_BACKWARD, ("x", *firsts), (*kept, "value")))
     else:
-        inputs = tuple(name for name in form.given if name not in ("w_out", "b_out"))
+        inputs = tuple(
+            name for name in form.given if name not in ("w_out", "b_out", "fp8_scale_out")
+        )
         outputs = "value", *kept, *first_ranks, *["rank_out"] * ("lora_a_out" in lasts)
         steps.append(Pass(FORWARD, inputs, tuple(dict.fromkeys(outputs))))
 
@@ -213,15 +224,23 @@ def _in_halves(form: _Form) -> list[Pass | Placeholder | Node]:
 
 
 def _first_half(form: _Form, ranks: Names) -> tuple[Placeholder, Node]:
-    weights, factors = form.having("w_", places=_FIRST), form.having("lora", "keep", places=_FIRST)
     slots = ("routing", 0, None) if form.routing and not form.presorted else ("x", 0, -1)
+    sizes = slots, len(form.having("w_", places=_FIRST)), ("w_in", -2, -1)
+    node = form.node(("x", *form.having(places=_FIRST)), ("pre",), _read_by_first_half(form, ranks))
+    return Placeholder("pre", sizes), node
+
+
+def _read_by_first_half(form: _Form, ranks: Names) -> list[str]:
+    weights, factors = (
+        form.having("w_", "fp8", places=_FIRST),
+        form.having("lora", "keep", places=_FIRST),
+    )
     saved = [*factors, *ranks, *form.routing]
     if form.routing or factors or not set(weights).isdisjoint(form.learning):
         saved.append("x")
     if form.routing or "x" in form.learning:
         saved += weights
-    node = form.node(("x", *form.having(places=_FIRST)), ("pre",), saved)
-    return Placeholder("pre", (slots, len(weights), ("w_in", -2, -1))), node
+    return saved
 
 
 def _is_deep(form: _Form) -> bool:
@@ -234,7 +253,7 @@ def _read_later(form: _Form) -> Names:
     read = *form.having("lora", "keep", places=["out"]), *form.routing, *form.learnable
     if form.routing:
         return read + form.having(places=["out"])
-    return read + form.having("w_", places=["out"]) * _is_deep(form)
+    return read + form.having("w_", "fp8", places=["out"]) * _is_deep(form)
 
 
 def _needs_of_last_half(form: _Form) -> tuple[Names, Names]:

@@ -7,6 +7,8 @@ from typing import Any, Generic, NamedTuple, TypeVar
 import torch
 from torch import Tensor
 
+from fused_act.backends.fp8_weights import Block
+
 # A tensor, or while a program is written, an ``Operand``.
 T = TypeVar("T")
 
@@ -37,6 +39,14 @@ class Adapter(Generic[T]):
 
 
 @dataclass
+class BlockScale(Generic[T]):
+    """That of an FP8 weight, with a number for each block."""
+
+    values: T
+    block: Block
+
+
+@dataclass
 class Projection(Generic[T]):
     """``x @ weight.T + bias``, and any adapter's term. Experts have a stack of each."""
 
@@ -44,11 +54,13 @@ class Projection(Generic[T]):
     bias: T | None = None
     lora: Adapter[T] | None = None
     base: T | None = None  # what that call of a first projection gave
+    fp8: BlockScale[T] | None = None
 
     def flat(self) -> tuple[T | None, ...]:
+        scale = None if self.fp8 is None else self.fp8.values
         if (lora := self.lora) is None:
-            return self.weight, self.bias, None, None, None, self.base
-        return self.weight, self.bias, lora.a, lora.b, lora.keep, self.base
+            return self.weight, self.bias, None, None, None, scale, self.base
+        return self.weight, self.bias, lora.a, lora.b, lora.keep, scale, self.base
 
 
 @dataclass
@@ -88,6 +100,17 @@ class Mlp(Generic[T]):
         adapters = (each.lora if each else None for each in (self.gate, self.up, self.down))
         return [1.0 if each is None else float(each.scale) for each in adapters]
 
+    @property
+    def has_fp8(self) -> bool:
+        up, down = self.up, self.down
+        return bool(self.gate.fp8 or (up and up.fp8) or (down and down.fp8))
+
+    @property
+    def fp8_blocks(self) -> list[int]:
+        """As the ops take them: two numbers for each projection, with 0 for a whole dimension."""
+        scales = (each.fp8 if each else None for each in (self.gate, self.up, self.down))
+        return [size or 0 for each in scales for size in (each.block if each else (None, None))]
+
     def flat(self) -> tuple[T | None, ...]:
         """In the order of ``OPERANDS``."""
         routing, up, down = self.routing, self.up, self.down
@@ -97,7 +120,7 @@ class Mlp(Generic[T]):
 
 
 PLACES = ("in", "up", "out")  # of the gate, up and down projections
-_PARTS = ("w", "b", "lora_a", "lora_b", "keep", "base")
+_PARTS = ("w", "b", "lora_a", "lora_b", "keep", "fp8_scale", "base")
 _ABSENT = (None,) * len(_PARTS)
 OPERANDS = ("x", "routing", "scale", *(f"{part}_{p}" for p in PLACES for part in _PARTS))[:-1]
 # What the forward computes on its way, and a later pass may be given:
@@ -116,16 +139,30 @@ BACKWARD_INPUTS = (
 )
 
 
-def projection_in(tensors: Mapping[str, T], place: str, scales: Sequence[float]) -> Projection[T]:
+def projection_in(
+    tensors: Mapping[str, T], place: str, scales: Sequence[float], blocks: Sequence[int] = ()
+) -> Projection[T]:
     """The parts that a pass was not given are None."""
-    weight, bias, a, b, keep, base = (tensors.get(f"{part}_{place}") for part in _PARTS)
-    lora = None if a is None else Adapter(a, b, scales[PLACES.index(place)], keep)
-    return Projection(weight, bias, lora, base)  # type: ignore[arg-type]
+    weight, bias, a, b, keep, values, base = (tensors.get(f"{part}_{place}") for part in _PARTS)
+    i = PLACES.index(place)
+    lora = None if a is None else Adapter(a, b, scales[i], keep)
+    fp8 = None if values is None else BlockScale(values, block_in(blocks, place))
+    return Projection(weight, bias, lora, base, fp8)  # type: ignore[arg-type]
 
 
-def mlp_in(tensors: Mapping[str, T], scales: Sequence[float], presorted: bool = False) -> Mlp[T]:
+def block_in(blocks: Sequence[int], place: str) -> Block:
+    first = 2 * PLACES.index(place)
+    return blocks[first] or None, blocks[first + 1] or None
+
+
+def mlp_in(
+    tensors: Mapping[str, T],
+    scales: Sequence[float],
+    presorted: bool = False,
+    blocks: Sequence[int] = (),
+) -> Mlp[T]:
     """For the operands of a whole MLP."""
-    gate, up, down = (projection_in(tensors, place, scales) for place in PLACES)
+    gate, up, down = (projection_in(tensors, place, scales, blocks) for place in PLACES)
     up_, down_ = (each if any(t is not None for t in each.flat()) else None for each in (up, down))
     mlp = Mlp(tensors["x"], gate, up_, down_)
     if "routing" in tensors:

@@ -29,7 +29,8 @@ ACTIVATION = (
     "str? backend=None"
 )
 ANY_FORM = (
-    f"{ACTIVATION}, float[]? lora_scales=None, ScalarType? lora_dtype=None, bool presorted=False"
+    f"{ACTIVATION}, float[]? lora_scales=None, ScalarType? lora_dtype=None, bool presorted=False, "
+    "int[]? fp8_blocks=None"
 )
 LINEAR_ACT_TENSORS = (
     "Tensor x, Tensor weight, Tensor? bias=None, Tensor? up_weight=None, Tensor? up_bias=None"
@@ -119,7 +120,7 @@ class MlpOp(LibraryOp[MlpCall[Tensor]]):
     def watched(self, tensors: Arguments, options: Options, redispatch: Redispatch) -> list[Tensor]:
         """A plain matmul stays ATen's own op, which compilers and checkpoints know."""
         named = self.named(tensors)
-        is_plain = not any(name.startswith(("routing", "lora")) for name in named)
+        is_plain = not any(name.startswith(("routing", "lora", "fp8")) for name in named)
         if "wanted" in options:
             if (call := self.describe(tensors, options)).is_self_contained:  # and may take tiles
                 return redispatch()

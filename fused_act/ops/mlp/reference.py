@@ -9,10 +9,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from fused_act.backends.fp8_weights import dequantize
 from fused_act.internals import pytorch
 from fused_act.ops.checks import any_dtensor
 from fused_act.ops.mlp.checks import check_offsets, check_shape
-from fused_act.ops.mlp.operands import Adapter, ExpertChoice, Mlp, Projection
+from fused_act.ops.mlp.operands import Adapter, BlockScale, ExpertChoice, Mlp, Projection
 
 Activate = Callable[[Sequence[Tensor]], Tensor]
 
@@ -55,7 +56,9 @@ class Matmuls(NamedTuple):
         if projection.weight is None:
             assert projection.base is not None
             return projection.base
-        return self.linear(x, projection.weight, projection.bias)
+        weight, fp8 = projection.weight, projection.fp8
+        weight = weight if fp8 is None else dequantize(weight, fp8.values, fp8.block, x.dtype)
+        return self.linear(x, weight, projection.bias)
 
     def project(self, projection: Projection[Tensor], x: Tensor) -> Tensor:
         base, lora = self.base(projection, x), projection.lora
@@ -173,7 +176,11 @@ def _each_expert(stack: Projection[Tensor]) -> list[Projection[Tensor]]:
     adapters: Sequence[Adapter[Tensor]] = ()
     if lora := stack.lora:
         adapters = [Adapter(a, b, lora.scale) for a, b in zip(lora.a.unbind(), lora.b.unbind())]
-    return [Projection(*parts) for parts in itertools.zip_longest(weights, biases, adapters)]
+    scales = (
+        [BlockScale(each, fp8.block) for each in fp8.values.unbind()] if (fp8 := stack.fp8) else ()
+    )
+    parts = itertools.zip_longest(weights, biases, adapters, (), scales)
+    return list(itertools.starmap(Projection, parts))
 
 
 def _check_placements(mlp: Mlp[Tensor]) -> None:

@@ -1,6 +1,6 @@
 """The ops that are a whole MLP, which autograd records. All but one are public."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -28,9 +28,11 @@ from fused_act.ops.plans import Arguments, Options, PlanCache, plan_key
 _graphs = PlanCache[Graph]()
 
 
-def is_cast(name: str) -> bool:
-    """By autocast. The adapters and the router's weights keep their precision."""
-    return name == "x" or name.startswith(("w_", "b_"))
+def is_cast(name: str, given: Collection[str] = ()) -> bool:
+    """By autocast. The adapters, the router's weights and FP8 weights keep their precision."""
+    if name.startswith("w_"):
+        return f"fp8_scale_{name[2:]}" not in given
+    return name == "x" or name.startswith("b_")
 
 
 class WholeMlpOp(MlpOp):
@@ -62,9 +64,11 @@ class WholeMlpOp(MlpOp):
 
     def cast(self, tensors: Arguments, device_type: str) -> Arguments:
         """A base layer that is called casts for itself."""
-        if "base_in" in self.named(tensors):
+        if "base_in" in (named := self.named(tensors)):
             return tensors
-        own = [t if is_cast(name) else None for name, t in zip(self.input_names(tensors), tensors)]
+        own = [
+            named.get(name) if is_cast(name, named) else None for name in self.input_names(tensors)
+        ]
         cast = autocast.cast_for_matmul(own, device_type)
         return [old if new is None else new for old, new in zip(tensors, cast)]
 

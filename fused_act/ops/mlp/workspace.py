@@ -2,8 +2,8 @@
 
 import dataclasses
 from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import NamedTuple
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
 
 import torch
 
@@ -31,6 +31,7 @@ class Workspace:
     call: MlpCall[Operand]  # Its tokens have one dimension.
     settings: Settings
     needs_python: bool = False  # whether a step depends on a setting that only Python knows
+    copies: dict[Any, Any] = field(default_factory=dict)  # of matrices, in FP8 or out of it
 
     @property
     def backend(self) -> str:

@@ -1,0 +1,100 @@
+"""Dequantises FP8 weights in registers, on any GPU, and copies them to another dtype or layout."""
+
+from typing import Any
+
+import torch
+import triton
+import triton.language as tl
+
+from fused_act.backends.fp8_weights import Fp8CopyProblem
+from fused_act.backends.launches import Grid, Recipe, ceil_div
+from fused_act.backends.operands import Operand
+from fused_act.backends.problems import E4M3, Scale
+from fused_act.backends.triton import driver, launch
+from fused_act.backends.triton.driver import Build, Constant
+from fused_act.backends.triton.launch import count, extent
+
+# mypy: disable-error-code="no-untyped-def"
+
+_TILE, _THREADS = 128, 256
+
+
+@triton.jit
+def scales_at(values, layout, expert, row, first, step):
+    """Those of the given rows, at the columns ``first + step``. Both broadcast as they are given.
+
+    The layout is what ``layout_of`` gives. The columns of one step mostly share a block.
+    """
+    row_stride, column_stride, stack_stride, last_row, last_column, FORM = layout
+    offset = expert * stack_stride + row * 0
+    if FORM[0]:
+        offset += tl.minimum((FORM[2] + row * FORM[3]) // FORM[0], last_row) * row_stride
+    if FORM[1]:
+        column = first if FORM[1] % step.numel == 0 else first + step
+        offset += tl.minimum(column // FORM[1], last_column) * column_stride
+    scales = tl.load(values + offset)
+    if scales.dtype == tl.uint8:  # e8m0
+        scales = (scales.to(tl.int32) << 23).to(tl.float32, bitcast=True)
+    return scales.to(tl.float32)
+
+
+@triton.jit
+def dequantized(data, scales, dtype: tl.constexpr):
+    """The data are FP8, or its bytes where the GPU has no such type."""
+    if data.dtype == tl.uint8:
+        bits = data.to(tl.uint16)
+        half = ((bits & 0x7F) << 7 | (bits & 0x80) << 8).to(tl.float16, bitcast=True)
+        values = tl.where(bits & 0x7F == 0x7F, float("nan"), half.to(tl.float32) * 256)
+    else:
+        values = data.to(tl.float16).to(tl.float32)
+    return (values * scales).to(dtype)
+
+
+def as_loaded(operand: Operand, device: torch.device) -> Operand:
+    """Bytes, if Triton has no type for it."""
+    is_known = operand.dtype.itemsize > 1 or (
+        operand.dtype == E4M3 and driver.converts_to(E4M3, device)
+    )
+    return operand if is_known else operand._replace(dtype=torch.uint8)
+
+
+def layout_of(scale: Scale) -> tuple[Any, ...]:
+    """Any stack must be the last dimension of its values."""
+    values, form = scale.values, (scale.rows or 0, scale.k or 0, scale.first_row, scale.step)
+    strides = (launch.offset(each) for each in (*values.strides, 0)[:3])
+    return *strides, *(count(size - 1) for size in values.shape[:2]), tuple(map(Constant, form))
+
+
+@triton.jit
+def fused_act_copy_fp8(inputs, outputs, strides, scale_layouts, rows, columns, TILE: tl.constexpr):
+    across, expert = tl.cdiv(columns, TILE), tl.program_id(1).to(tl.int64)
+    row = tl.program_id(0) // across * TILE + tl.arange(0, TILE)[:, None]
+    first, step = tl.program_id(0) % across * TILE, tl.arange(0, TILE)[None, :]
+    inside = (row < rows) & (first + step < columns)
+    i, j = row.to(tl.int64), (first + step).to(tl.int64)
+    data = tl.load(inputs[0] + expert * strides[0] + i * strides[1] + j * strides[2], inside)
+    if len(inputs) > 1:
+        scales = scales_at(inputs[1], scale_layouts[0], expert, row, first, step)
+        data = dequantized(data, scales, outputs[0].dtype.element_ty)
+    tl.store(outputs[0] + expert * strides[3] + i * strides[4] + j * strides[5], data, inside)
+
+
+def prepare(problem: Fp8CopyProblem) -> Recipe:
+    device, scale = problem.pointwise.device, problem.scale
+    source, target = (as_loaded(each.as_stack(), device) for each in problem[1:3])
+    scales = [scale._replace(values=scale.values.as_stack().moved(0, -1))] if scale else []
+    experts, rows, columns = source.shape
+    grid = Grid(ceil_div(rows, _TILE) * ceil_div(columns, _TILE), experts)
+    sources = [source, *(as_loaded(each.values, device) for each in scales)]
+    strides, layouts = (
+        launch.strides(source) + launch.strides(target),
+        tuple(map(layout_of, scales)),
+    )
+    others = (
+        strides,
+        layouts,
+        *(extent(size, dtype=E4M3) for size in (rows, columns)),
+        Constant(_TILE),
+    )
+    build = Build(fused_act_copy_fp8, _THREADS)
+    return Recipe([launch.step_over(build, grid, device, sources, [target], *others)])
