@@ -25,13 +25,15 @@ def scales_at(values, layout, expert, row, first, step):
 
     The layout is what ``layout_of`` gives. The columns of one step mostly share a block.
     """
-    row_stride, column_stride, stack_stride, last_row, last_column, FORM = layout
+    row_stride, column_stride, stack_stride, last_row, last_column = layout[0]
+    ROWS: tl.constexpr = layout[1]
+    COLUMNS: tl.constexpr = layout[2]
     offset = expert * stack_stride + row * 0
-    if FORM[0]:
-        offset += tl.minimum((FORM[2] + row * FORM[3]) // FORM[0], last_row) * row_stride
-    if FORM[1]:
-        column = first if FORM[1] % step.numel == 0 else first + step
-        offset += tl.minimum(column // FORM[1], last_column) * column_stride
+    if ROWS:
+        offset += tl.minimum((layout[3] + row * layout[4]) // ROWS, last_row) * row_stride
+    if COLUMNS:
+        column = first if COLUMNS % step.numel == 0 else first + step
+        offset += tl.minimum(column // COLUMNS, last_column) * column_stride
     scales = tl.load(values + offset)
     if scales.dtype == tl.uint8:  # e8m0
         scales = (scales.to(tl.int32) << 23).to(tl.float32, bitcast=True)
@@ -62,7 +64,7 @@ def layout_of(scale: Scale) -> tuple[Any, ...]:
     """Any stack must be the last dimension of its values."""
     values, form = scale.values, (scale.rows or 0, scale.k or 0, scale.first_row, scale.step)
     strides = (launch.offset(each) for each in (*values.strides, 0)[:3])
-    return *strides, *(count(size - 1) for size in values.shape[:2]), tuple(map(Constant, form))
+    return (*strides, *(count(size - 1) for size in values.shape[:2])), *map(Constant, form)
 
 
 @triton.jit

@@ -135,14 +135,15 @@ def work_on_tile(
 def _weights(inputs, layout, PLACE: tl.constexpr, NUMBER: tl.constexpr, where):
     """A (depth, column) tile of the B with that place among the operands, and that number."""
     expert, column, start, step, k, n = where
-    strides, scale_layouts = layout[0][PLACE], layout[5]
+    strides = layout[0][PLACE]
+    SCALES: tl.constexpr = len(layout[5])
     FIRST: tl.constexpr = len(inputs) - len(layout[0])
     offset = column.to(tl.int64) * strides[0] + (start + step).to(tl.int64) * strides[1]
     needed = (start + step < k) & (column < n)
     tile = tl.load(inputs[FIRST + PLACE] + expert * strides[2] + offset, needed, 0.0)
-    if len(scale_layouts) > NUMBER:
-        values = inputs[FIRST - len(scale_layouts) + NUMBER]
-        scales = scales_at(values, scale_layouts[NUMBER], expert, column, start, step)
+    if NUMBER < SCALES:
+        values = inputs[FIRST - SCALES + NUMBER]
+        scales = scales_at(values, layout[5][NUMBER], expert, column, start, step)
         tile = dequantized(tile, scales, inputs[FIRST].dtype.element_ty)
     return tile
 
