@@ -37,6 +37,9 @@ class Tuning(NamedTuple):
     """The tiles of the fused GEMMs, and costs fitted to one GPU. Time is in microseconds."""
 
     gemm_tiles: Mapping[GemmTile, float]  # with a CTA's time for one step of the K loop
+    promoted_tiles: Mapping[GemmTile, float]  # the same, for FP8 that is added up in float32
+    # Of a store, an activation and a derivative, in an FP8 tile of 256 columns that hides none.
+    open_epilogues: tuple[float, float, float]
     gemm_bandwidth: float  # in bytes, at which that kernel reads the weights
     gemm_overheads: tuple[float, float]  # of a forward and a backward: launch and last epilogue
     l2_bytes: float  # of weights that stay in L2 during a GEMM
@@ -88,6 +91,12 @@ COOPERATIVE = GemmTile(128, 256, 2, cooperative=True)
 # Fitted to an H200, and checked on an H100.
 H200 = Tuning(
     gemm_tiles={WIDE: 0.52, SQUARE: 0.36, SQUARE._replace(cluster=1): 0.40, COOPERATIVE: 0.685},
+    promoted_tiles={
+        COOPERATIVE: 0.75,
+        GemmTile(128, 128, 1, cooperative=True): 0.43,
+        GemmTile(128, 64, 1, cooperative=True): 0.31,
+    },
+    open_epilogues=(1.5, 2.3, 9.0),
     gemm_bandwidth=3.9e6,
     gemm_overheads=(3.4, 7.5),
     l2_bytes=13e6,

@@ -116,12 +116,6 @@ class GroupedGemmProblem(GemmProblem):
         """Whether gate and up alternate in one weight, which can then be read as a whole."""
         return self.accumulators == 2 and self.pointwise.layout == "interleaved"
 
-    @property
-    def is_plain(self) -> bool:
-        """Whether the epilogue only rounds and stores."""
-        math = self.pointwise.math
-        return math.variant.formula.name == "_identity" and not (math.scaled or self.is_backward)
-
     def partials(self, per_tile: int, tile_n: int) -> dict[str, tuple[int, ...]]:
         """The buffers' shapes, for a kernel that writes so many rows of column sums for a tile."""
         m, n = self.pointwise.shape

@@ -18,6 +18,8 @@ LAYOUTS = ("gate_up", "up_gate", "interleaved")
 PRECISIONS = ("accurate", "fast")
 FP8_DTYPES = (torch.float8_e4m3fn, torch.float8_e5m2, torch.float8_e4m3fnuz)
 GROUP_SIZES = (32, 64, 128)
+E4M3 = torch.float8_e4m3fn  # of a GEMM's FP8 operands
+SCALE_BLOCK = 128  # their rows or columns that share a scale
 MIN_AMAX = 1e-10  # keeps the scale of an all-zero group positive
 VECTOR = 8  # the elements in 16 bytes of the narrowest dtype
 
@@ -209,6 +211,12 @@ class GemmProblem:
         return not self.is_backward and len(self.outputs) > 1
 
     @property
+    def is_plain(self) -> bool:
+        """Whether the epilogue only rounds and stores."""
+        math = self.pointwise.math
+        return math.variant.formula.name == "_identity" and not (math.scaled or self.is_backward)
+
+    @property
     def is_sum_of_products(self) -> bool:
         """Whether it only adds up several GEMMs, as for the input's gradient of gate and up."""
         return (
@@ -219,7 +227,8 @@ class GemmProblem:
 
     @property
     def weight_bytes(self) -> int:
-        return self.accumulators * self.pointwise.shape[1] * self.k * self.pointwise.dtype.itemsize
+        row = sum(each.k * b.dtype.itemsize for each in self.segments for b in each.b)
+        return self.pointwise.shape[1] * row
 
 
 class QuantizeProblem(NamedTuple):

@@ -11,6 +11,7 @@ from fused_act.backends.cute.dsl import Counts, Declaration
 
 DTYPES = {
     torch.int32: cutlass.Int32,
+    torch.float8_e4m3fn: cutlass.Float8E4M3FN,
     torch.float16: cutlass.Float16,
     torch.bfloat16: cutlass.BFloat16,
     torch.float32: cutlass.Float32,

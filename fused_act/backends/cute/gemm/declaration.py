@@ -10,10 +10,10 @@ import torch
 from fused_act.backends import devices
 from fused_act.backends.architectures import GemmTile
 from fused_act.backends.cute import dsl
-from fused_act.backends.cute.gemm import grouped_tiles, tiles
+from fused_act.backends.cute.gemm import grouped_tiles, scaling, tiles
 from fused_act.backends.grouping import GroupedGemmProblem
 from fused_act.backends.launches import Place, Recipe
-from fused_act.backends.problems import GemmProblem, Operand, Segment
+from fused_act.backends.problems import SCALE_BLOCK, GemmProblem, Operand, Scale, Segment
 
 # An operand has a matrix or vector for each group, or the groups divide its rows or its columns.
 Grouping = Literal["stacked", "rows", "columns"]
@@ -31,12 +31,24 @@ class KernelOperand(NamedTuple):
     grouping: Grouping | None = None
     gathered: bool = False  # its sorted rows are looked up by their tokens
     results: tuple[int, ...] = ()  # those of the math that it stores or reduces
+    scales: "KernelOperand | None" = None  # which it writes beside an FP8 output
+
+
+class KernelScale(NamedTuple):
+    """Row i of an FP8 operand has row ``(first_row + i * step) // rows`` of the scales."""
+
+    operand: KernelOperand  # with a stride of 0 wherever one number serves all
+    rows: int
+    first_row: int
+    step: int
 
 
 class SegmentOperands(NamedTuple):
     a: KernelOperand
     b: tuple[KernelOperand, ...]
     depth: int = tiles.TILE_K
+    scales: tuple[KernelScale, ...] = ()
+    promoted: bool = False
 
 
 @dataclass(frozen=True)
@@ -54,7 +66,7 @@ class GemmDeclaration:
 
 
 class _DenseDeclarer:
-    # How the groups divide the (M, N) matrices, and the biases.
+    # How the groups divide the (M, N) matrices, and the biases and B's scales.
     matrices: Grouping | None = None
     biases: Grouping | None = None
 
@@ -81,27 +93,65 @@ class _DenseDeclarer:
         a, n = self.operand("a", segment.a), self.problem.pointwise.shape[1]
         transposed = not segment.b_is_dense_along(1, n)
         b = tuple(self.operand("b", each, transposed=transposed) for each in segment.b)
-        return SegmentOperands(a, b, tiles.depth(self.problem, segment))
+        return self.with_scales(segment, a, b)
+
+    def with_scales(
+        self, segment: Segment, a: KernelOperand, b: tuple[KernelOperand, ...]
+    ) -> SegmentOperands:
+        depth, promoted = tiles.depth(self.problem, segment), scaling.promotes(self.problem)
+        if not segment.a_scale:
+            return SegmentOperands(a, b, depth, (), promoted)
+        # A whole tensor's scale is read as a block's or as a row's, whichever costs the loop less.
+        rows = SCALE_BLOCK if promoted else 1
+        a_scale = self._scale(segment.a_scale, 1, None)
+        b_scales = [self._scale(each, rows, self.biases) for each in segment.b_scales]
+        return SegmentOperands(a, b, depth, (a_scale, *b_scales), promoted)
+
+    def _scale(self, scale: Scale, default_rows: int, grouping: Grouping | None) -> KernelScale:
+        (down, across, *stack), rows = scale.values.strides, scale.rows or default_rows
+        down, across = down if scale.rows else 0, across if scale.k else 0
+        skipped, first_row = divmod(scale.first_row if scale.rows else 0, rows)
+        offset = scale.values.offset + skipped * down * scale.values.dtype.itemsize
+        values = scale.values._replace(offset=offset, strides=(down, across, *stack))
+        step = scale.step if scale.rows else 1
+        return KernelScale(self._scales(values, grouping), rows, first_row, step)
+
+    def _scales(self, values: Operand, grouping: Grouping | None = None) -> KernelOperand:
+        declared = self.operand("scales", values, grouping=grouping)
+        self.integers[f"{declared.name}_across"] = values.strides[1]
+        return declared
 
     def stored(self) -> Iterable[int | None]:
         """Which result each output is. None stands for a rounded accumulator."""
         problem = self.problem
+        if problem.is_plain and len(problem.outputs) == 1 and not any(problem.output_scales):
+            return [None]  # which is spared unpacking the rounded words and rounding them again
         accumulators = [None] * problem.accumulators * problem.stores_preactivations
         return *accumulators, *problem.stored_results
 
     def _matrices(
-        self, kind: str, halves: Iterable[Operand], results: Iterator[int | None]
+        self,
+        kind: str,
+        halves: Iterable[Operand],
+        results: Iterator[int | None],
+        scales: Iterable[Operand | None] = (),
     ) -> Iterator[KernelOperand]:
         """An interleaved gate and up move together, from the gate's address."""
-        for half in halves:
+        for half, written in itertools.zip_longest(halves, scales):
             if (parts := half.strides[1]) == 1 or not half.offset:
                 own = tuple(i for i in itertools.islice(results, parts) if i is not None)
-                yield self.operand(kind, half, parts=parts, grouping=self.matrices, results=own)
+                layout = {"parts": parts, "grouping": self.matrices, "results": own}
+                if written:
+                    yield self.operand("quantized", half, scales=self._scales(written), **layout)
+                else:
+                    yield self.operand(kind, half, **layout)
 
     def epilogue(self) -> Iterator[KernelOperand]:
         problem, operand = self.problem, self.operand
         yield from self._matrices("saved", problem.saved, iter(()))
-        yield from self._matrices("output", problem.outputs, iter(self.stored()))
+        yield from self._matrices(
+            "output", problem.outputs, iter(self.stored()), problem.output_scales
+        )
         yield from (operand("parameter", p, scalar=not p.strides[0]) for p in problem.parameters)
         yield from (operand("bias", bias, grouping=self.biases) for bias in problem.biases)
         for i, partials in problem.column_sums:
@@ -152,11 +202,7 @@ class _GroupedDeclarer(_DenseDeclarer):
         whole = segment._replace(b=grouped_tiles.weights_of(problem, segment))
         transposed = not whole.b_is_dense_along(1, problem.pointwise.shape[1])
         b = tuple(self.operand("b", b, transposed=transposed, grouping="stacked") for b in whole.b)
-        return SegmentOperands(a, b, tiles.depth(problem, segment))
-
-    def stored(self) -> Iterable[int | None]:
-        """A plain GEMM is spared unpacking its rounded words and rounding them again."""
-        return [None] if self.problem.is_plain else super().stored()
+        return self.with_scales(segment, a, b)
 
     def epilogue(self) -> Iterator[KernelOperand]:
         if self.problem.accumulates:

@@ -11,7 +11,14 @@ import cutlass
 from cutlass import Int32, cute
 
 from fused_act.backends.cute import arithmetic
-from fused_act.backends.cute.gemm import broadcasts, fragments, reductions, running_totals, staged
+from fused_act.backends.cute.gemm import (
+    broadcasts,
+    fragments,
+    quantized,
+    reductions,
+    running_totals,
+    staged,
+)
 from fused_act.backends.cute.gemm.arguments import NamedArguments
 from fused_act.backends.cute.gemm.declaration import GemmDeclaration
 from fused_act.backends.cute.gemm.fragments import ROWS, Words
@@ -28,6 +35,7 @@ KINDS: dict[str, type[OperandKind]] = {
     "row_sum": reductions.RowReductions,
     "total": running_totals.RunningTotals,
     "output": staged.StoredMatrices,
+    "quantized": quantized.QuantizedMatrices,
 }
 
 
@@ -92,16 +100,19 @@ class Epilogue:
     def _work_off(self, queue: Any) -> None:
         # Registers cannot be indexed, so the queue moves up instead. That keeps the code of a long
         # formula within the instruction cache.
-        for strip in cutlass.range(self.chunks.strips, unroll=1):
-            self._work_on_strip(queue, strip)
-            if strip < self.chunks.strips - 1:
-                _move_up(queue, self.chunks.strips)
+        together, passes = self.chunks.together, self.chunks.strips // self.chunks.together
+        for number in cutlass.range(passes, unroll=1):
+            for i in cutlass.range_constexpr(together):
+                self._work_on_strip(queue, number * together + i, i * self.chunks.in_strip)
+            if number < passes - 1:
+                _move_up(queue, passes)
 
-    def _work_on_strip(self, queue: Any, strip: Any) -> None:
+    def _work_on_strip(self, queue: Any, strip: Any, first: int) -> None:
         chunks, column = self.chunks, self._tile.first_column(strip)
         self._each("start_strip", column)
         for down in range(chunks.in_strip):
-            words = [fragments.items(queue[None, part, down]) for part in range(queue.shape[1])]
+            parts = range(queue.shape[1])
+            words = [fragments.items(queue[None, part, first + down]) for part in parts]
             chunk = Chunk(strip * chunks.in_strip + down, down, column, words)
             others = list(itertools.chain(*self._each("load", chunk)))
             own = [fragments.unpacked(part, chunks.dtype) for part in words]
@@ -124,7 +135,7 @@ def _side_by_side(words: Words, tile_n: int) -> Words:
     return ordered
 
 
-def _move_up(queue: Any, strips: int) -> None:
-    done = cute.size(queue) // strips
+def _move_up(queue: Any, passes: int) -> None:
+    done = cute.size(queue) // passes
     for i in range(done, cute.size(queue)):
         queue[i - done] = queue[i]

@@ -16,7 +16,8 @@ from fused_act.backends.cute.gemm.groups import Group
 
 HELD_ROWS = 128
 LINE = 128  # the bytes of a row in one swizzle
-_ROWS_AT_ONCE, _COLUMNS = 16, LINE // tma.ELEMENT_BYTES
+_WORD = 2  # the bytes of a column, which in FP8 is a pair of elements
+_ROWS_AT_ONCE, _COLUMNS = 16, LINE // _WORD
 _AMONG_EIGHT = (32 - 8) << 8 | 31  # has a shuffle count its lanes in runs of eight
 _COPY = (
     "{ .reg .pred zeros, issued; setp.lt.s32 zeros, {$r2}, {$r3}; setp.lt.s32 issued, {$r4}, {$r5};"
@@ -64,7 +65,7 @@ class Gather:
         )
 
     def column_address(self, first_column: Any) -> Any:
-        offset = Int64(first_column + self._own_column) * tma.ELEMENT_BYTES
+        offset = Int64(first_column + self._own_column) * _WORD
         return self._matrix.address + offset
 
     def row_addresses(self, tokens: Any) -> list[Any]:

@@ -8,6 +8,7 @@ from fused_act.backends.architectures import (
     GemmTile,
     architecture_of,
 )
+from fused_act.backends.cute.gemm import scaling
 from fused_act.backends.cute.gemm.tiles import WARPS
 from fused_act.backends.grouping import GroupedGemmProblem
 from fused_act.backends.problems import VECTOR, Operand, Segment
@@ -29,13 +30,16 @@ def fits(problem: GroupedGemmProblem) -> bool:
         and problem.pointwise.dtype.itemsize == 2
         and not any(size % VECTOR for size in (n, m if problem.along_k else problem.k))
         and max(m, n, problem.k) < 2**30
+        and scaling.fits(problem)
+        and not (problem.along_k and scaling.is_fp8(problem.segments[0]))
+        and not any(each.a.name == problem.gathered for each in problem.segments[1:])
         and all(problem.along_k or _segment_fits(problem, each) for each in problem.segments)
     )
 
 
 def _segment_fits(problem: GroupedGemmProblem, segment: Segment) -> bool:
     whole, n = segment._replace(b=weights_of(problem, segment)), problem.pointwise.shape[1]
-    return (
+    return scaling.is_fp8(segment) or (
         all(each.dtype == problem.pointwise.dtype for each in (segment.a, *segment.b))
         and not segment.k % VECTOR
         and (whole.b_is_dense_along(0, n) or whole.b_is_dense_along(1, n))
@@ -45,6 +49,8 @@ def _segment_fits(problem: GroupedGemmProblem, segment: Segment) -> bool:
 
 def choose(problem: GroupedGemmProblem) -> GemmTile:
     """The square tile loads more for its work, and was slower at nearly every shape tried."""
+    if scaling.promotes(problem) or any(problem.output_scales):
+        return COOPERATIVE
     if problem.is_backward:
         # Column sums would spill beside the wide tile's accumulators.
         return SQUARE if problem.column_sums or problem.parameters else WIDE
@@ -54,4 +60,5 @@ def choose(problem: GroupedGemmProblem) -> GemmTile:
 
 def partials(problem: GroupedGemmProblem) -> dict[str, tuple[int, ...]]:
     """Each warp writes column sums of its own."""
-    return problem.partials(WARPS, choose(problem).n)
+    tile = choose(problem)
+    return problem.partials(WARPS * tile.sharers, tile.n)

@@ -10,7 +10,6 @@ from typing import Any, NamedTuple
 from cutlass import Int64, cute
 
 from fused_act.backends.cute.gemm.declaration import Grouping
-from fused_act.backends.problems import VECTOR
 
 _WINDOW = 2**30
 _UNBOUNDED = 2**31 - 1
@@ -25,10 +24,10 @@ class Group(NamedTuple):
     first_tile: Any  # among those of all groups along M
 
 
-def windowed(grouping: Grouping, width: Any, stride: Any) -> Any:
+def windowed(grouping: Grouping, width: Any, stride: Any, vector: int) -> Any:
     """Runs on the host, and gives the layout of a matrix whose sorted rows have that width."""
     order = 1 if grouping == "rows" else -1
-    back = cute.assume(Int64(2**64 // _WINDOW) - stride, VECTOR)
+    back = cute.assume(Int64(2**64 // _WINDOW) - stride, vector)
     shape, strides = (_WINDOW, width)[::order], (stride, 1)[::order]
     return cute.make_layout((*shape, _UNBOUNDED, _UNBOUNDED), stride=(*strides, back, stride))
 

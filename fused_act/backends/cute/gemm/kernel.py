@@ -3,7 +3,7 @@
 A CTA has three or four warpgroups, and the scheduler gives it its tiles. The last warpgroup, the
 producer, runs the loader. The others take turns at the mainloop, each with a whole tile of its own,
 so that epilogues run while another consumer has the tensor cores. Cooperative consumers instead
-split every tile.
+split every tile, as FP8 with promotion needs.
 """
 
 from typing import Any
@@ -13,13 +13,14 @@ from cutlass import Int32, cute
 
 from fused_act.backends.architectures import HOPPER
 from fused_act.backends.cute import compilation
-from fused_act.backends.cute.gemm import loader, tiles, tma
+from fused_act.backends.cute.gemm import loader, scales, tiles, tma
 from fused_act.backends.cute.gemm.arguments import GemmShape, NamedArguments
 from fused_act.backends.cute.gemm.declaration import GemmDeclaration
 from fused_act.backends.cute.gemm.epilogue import Epilogue
 from fused_act.backends.cute.gemm.kinds import WarpTile
 from fused_act.backends.cute.gemm.mainloop import Mainloop
 from fused_act.backends.cute.gemm.pipeline import KernelSegment, Pipeline
+from fused_act.backends.cute.gemm.promotion import PromotingMainloop
 from fused_act.backends.cute.gemm.scheduler import (
     DepthGroupScheduler,
     RowGroupScheduler,
@@ -40,9 +41,9 @@ class GemmKernel:
         self._declared, self.tile = declared, declared.tile
         self.segments = tuple(KernelSegment(*each, self.tile) for each in declared.segments)
         self.grouping = self.segments[0].a.grouping  # whether groups divide A's rows or its columns
-        self.stage_bytes = (self.tile.m + self.tile.n) * tiles.TILE_K * tma.ELEMENT_BYTES
-        # Groups make short K loops, so memory that no stage can use goes to their stores.
-        most = _MAX_STORE_SLOTS if self.grouping else 1
+        self.stage_bytes = (self.tile.m + self.tile.n) * tiles.STEP_BYTES
+        # Groups and FP8 make short K loops, so memory that no stage can use goes to their stores.
+        most = _MAX_STORE_SLOTS if self.grouping or self.segments[0].scales else 1
         epilogues = [Epilogue(declared, slots) for slots in range(most, 0, -1)]
         self.epilogue = max(epilogues, key=self._stages_beside)
         self.stages = self._stages_beside(self.epilogue)
@@ -63,6 +64,7 @@ class GemmKernel:
             loader.bind(segment, arguments, m, b_rows, k) for segment, k in zip(self.segments, ks)
         ]
         tensors = self.epilogue.bind(arguments, m, n)
+        factors = [scales.bind(segment, arguments) for segment in self.segments]
         fields = [
             name for name in ("tiles", "tile_bounds", "bounds") if name in arguments.addresses
         ]
@@ -70,8 +72,9 @@ class GemmKernel:
         kind = {None: "gemm", "rows": "grouped_gemm", "columns": "weight_gradient"}[self.grouping]
         name = f"{self._declared.arithmetic.math.name}_{kind}"
         compilation.name_in_profiles(GemmKernel._kernel, name)
-        shape = GemmShape(m, n, ks, Int32(named["raster_group"]))
-        self._kernel(maps, tensors, shape, scalars, routing).launch(
+        words = tuple(segment.words(k) for segment, k in zip(self.segments, ks))
+        shape = GemmShape(m, n, words, Int32(named["raster_group"]))
+        self._kernel(maps, factors, tensors, shape, scalars, routing).launch(
             grid=[Int32(named["ctas"])],
             block=[32 * WARPS * (self.tile.consumers + 1)],
             cluster=[self.tile.cluster, 1, 1],
@@ -82,17 +85,26 @@ class GemmKernel:
         )
 
     @cute.kernel
-    def _kernel(self, maps: Any, tensors: Any, shape: Any, scalars: Any, routing: Any) -> None:
-        _Cta(self, maps, tensors, shape, scalars, routing).run()
+    def _kernel(
+        self, maps: Any, factors: Any, tensors: Any, shape: Any, scalars: Any, routing: Any
+    ) -> None:
+        _Cta(self, maps, factors, tensors, shape, scalars, routing).run()
 
 
 class _Cta:
     """The device's code."""
 
     def __init__(
-        self, gemm: GemmKernel, maps: Any, tensors: Any, shape: Any, scalars: Any, routing: Any
+        self,
+        gemm: GemmKernel,
+        maps: Any,
+        factors: Any,
+        tensors: Any,
+        shape: Any,
+        scalars: Any,
+        routing: Any,
     ) -> None:
-        self._maps, self._routing = maps, routing
+        self._maps, self._factors, self._routing = maps, factors, routing
         self._gemm, self._shape, gathers = gemm, shape, gemm.segments[0].gathers
         self._epilogue, self._tensors, self._scalars = gemm.epilogue, tensors, scalars
         self._warp = cute.arch.make_warp_uniform(cute.arch.warp_idx())
@@ -115,7 +127,8 @@ class _Cta:
         self._pipeline = Pipeline(
             gemm.stages, gemm.stage_bytes, tile.cluster, tile.sharers, fillers, start, barriers
         )
-        self._mainloop = Mainloop(self._pipeline, gemm.segments, self._share)
+        mainloop = PromotingMainloop if gemm.segments[0].promoted else Mainloop
+        self._mainloop = mainloop(self._pipeline, gemm.segments, self._share)
 
     @cute.jit
     def run(self) -> None:
@@ -191,6 +204,7 @@ class _Cta:
         tma.wait_for_stores()
 
     def _work_on_tile(self, number: Any, position: Any, finished: Any) -> None:
+        self._mainloop.begin(position)
         place, shape = self._scheduler.locate(number), self._shape
         row, column, group, _ = place
         if self._gemm.grouping == "rows":
@@ -206,19 +220,22 @@ class _Cta:
             finished,
         )
         self._epilogue.start(tile, tensors, self._scalars)
-        accumulators = self._mainloop.make_accumulators()
-        self._multiply_in_turn(accumulators, number, self._scheduler.steps_of(place), position)
+        steps, segments = self._scheduler.steps_of(place), zip(self._gemm.segments, self._factors)
+        own = [scales.TileScales(*each, tile, group) for each in segments]
+        start = self._pipeline.at(position)
+        self._await_turn(number)
+        accumulators = self._mainloop.multiply(steps, own, start, lambda: self._hand_over(number))
         self._epilogue.finish(accumulators)
 
     @cute.jit
-    def _multiply_in_turn(self, accumulators: Any, number: Any, steps: Any, position: Any) -> None:
-        stage, phase = position % self._pipeline.stages, position // self._pipeline.stages
+    def _await_turn(self, number: Any) -> None:
         if (number > self._scheduler.first) & (self._turns > 1):
             cute.arch.barrier(**_turn_of(self._turn))
-        stage = self._mainloop.multiply(accumulators, steps, stage, phase)
+
+    @cute.jit
+    def _hand_over(self, number: Any) -> None:
         if (number + self._scheduler.stride < self._scheduler.end) & (self._turns > 1):
             cute.arch.barrier_arrive(**_turn_of((self._turn + 1) % self._turns))
-        self._mainloop.finish(stage)
 
 
 def _turn_of(consumer: Any) -> dict[str, Any]:

@@ -18,13 +18,21 @@ class Chunking:
     def __init__(self, gemm: GemmDeclaration, store_slots: int) -> None:
         self.store_slots, self.dtype = store_slots, gemm.dtype
         self.tile_m = gemm.tile.m // gemm.tile.sharers  # of one consumer
+        self.sharers = gemm.tile.sharers
         self.tile_n = gemm.tile.n // gemm.accumulators  # of one accumulator
         self.is_backward = gemm.arithmetic.math.output_mask is not None
         # Whether gate and up alternate in the accumulators' columns.
         self.interleaved = len(gemm.segments[0].b) < gemm.accumulators
         # Whole 128-byte lines where they fit: half lines made the backward up to 13% slower.
         self.box = tma.Box(gemm.dtype, *((16, 32) if self.tile_n % 64 else (8, 64)))
+        # Nothing hides a promoted GEMM's epilogue. One that only stores takes fewer, larger chunks.
+        stored = [each.kind for each in gemm.operands if each.kind in ("output", "quantized")]
+        is_store = gemm.arithmetic.math.variant.formula.name == "_identity" and stored == ["output"]
+        if hurries := gemm.segments[0].promoted and is_store:
+            self.box = self.box._replace(rows=ROWS)
         self.strips = self.tile_n // self.box.columns
+        # The strips in one pass through the epilogue's code. An FP8 output's scale covers two.
+        self.together = self.strips if hurries else 2 if "quantized" in stored else 1
         self.in_strip = self.tile_m // WARPS // self.box.rows
         self.count = self.strips * self.in_strip
 
@@ -90,7 +98,7 @@ class OperandKind:
         """May change the accumulators in place."""
 
     def start_strip(self, column: Any) -> None:
-        """It is traced once, so only tensors of registers carry anything to the next strip."""
+        """A pass is traced once, so only tensors of registers carry anything to the next one."""
 
     def load(self, chunk: Chunk) -> list[Lanes]:
         """Its operands of the math."""

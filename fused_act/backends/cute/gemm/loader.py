@@ -22,8 +22,11 @@ def bind(segment: KernelSegment, arguments: NamedArguments, m: Any, n: Any, k: A
     def source(operand: KernelOperand, box: tma.Box, size: Any) -> Any:
         if not operand.gathered:
             return box.tensor_map(arguments.matrix(operand, size, k))
-        row_bytes = Int32(arguments.integers[operand.name] * tma.ELEMENT_BYTES)
-        width, tokens = size if operand.transposed else k, arguments.indices("tokens")
+        row_bytes = Int32(arguments.integers[operand.name] * operand.dtype.itemsize)
+        width, tokens = (
+            size if operand.transposed else segment.words(k),
+            arguments.indices("tokens"),
+        )
         return GatheredMatrix(arguments.addresses[operand.name], row_bytes, width, tokens)
 
     b = [source(each, segment.b_box, n) for each in segment.b]

@@ -1,5 +1,6 @@
 """The K loop: one warpgroup multiplies the pipeline's stages into a tile of accumulators."""
 
+from collections.abc import Callable
 from typing import Any
 
 import cutlass
@@ -9,8 +10,9 @@ from cutlass.cute.nvgpu import OperandMajorMode, warpgroup
 from fused_act.backends.cute.compilation import DTYPES
 from fused_act.backends.cute.gemm.fragments import MMA_M
 from fused_act.backends.cute.gemm.pipeline import KernelSegment, Pipeline
+from fused_act.backends.cute.gemm.scales import FinalScales, TileScales
 
-_MMA_K = 16
+_MMA_K_BYTES = 32
 
 
 class Mainloop:
@@ -20,50 +22,78 @@ class Mainloop:
         """``share`` says which part of the tile's rows this warpgroup has, if it has not all."""
         self._pipeline, self._segments, self._share = pipeline, segments, share
 
-    def make_accumulators(self) -> Any:
-        first = self._segments[0]
-        shape = _mma(first).partition_shape_C((first.tile.m // first.tile.sharers, first.tile.n))
-        return cute.make_rmem_tensor(shape, Float32)
+    def begin(self, position: Any) -> None:
+        """What can be done before the tile is located, and before this consumer's turn."""
 
-    def multiply(self, accumulators: Any, steps: list[Any], stage: Any, phase: Any) -> Any:
-        """Issues each segment's steps. Returns the last stage, which ``finish`` must be given."""
-        self._await(stage, phase)
-        self._issue(accumulators, 0, stage, range(self._slices(0)), overwrite=True)
+    def multiply(
+        self,
+        steps: list[Any],
+        scales: list[TileScales],
+        start: tuple[Any, Any],
+        hand_over: Callable[[], None],
+    ) -> Any:
+        """Gives the accumulators. It calls ``hand_over`` as soon as its last wgmma is issued."""
+        accumulators, (stage, phase) = self._registers(), start
+        # Only the first segment can be FP8. Its scales must apply before any other is added.
+        final = FinalScales(scales[0]) if self._segments[0].scales else None
         for i, count in enumerate(steps):
-            stage, phase = self._accumulate(accumulators, i, count, stage, phase)
-        return stage
-
-    def finish(self, stage: Any) -> None:
-        warpgroup.wait_group(0)
-        self._pipeline.release(stage)
+            if starts := i == 0 or (i == 1 and final is not None):
+                self._await(stage, phase)
+                self._issue(accumulators, i, stage, self._slices(i), overwrite=i == 0)
+            stage, phase = self._accumulate(accumulators, i, int(starts), count, stage, phase)
+            if is_last := i == len(steps) - 1:
+                hand_over()
+            if is_last or (i == 0 and final):
+                warpgroup.wait_group(0)
+                self._pipeline.release(stage)
+                stage, phase = self._pipeline.advance(stage, phase)
+            if i == 0 and final:
+                final.apply(accumulators)
+        return accumulators
 
     @cute.jit
-    def _accumulate(self, accumulators: Any, i: int, steps: Any, stage: Any, phase: Any) -> Any:
-        """Segment ``i``, less the tile's first step. It starts and ends with a stage in flight."""
-        for _ in cutlass.range(int(i == 0), steps, unroll=1):
+    def _accumulate(
+        self, accumulators: Any, i: int, first: int, steps: Any, stage: Any, phase: Any
+    ) -> Any:
+        """Segment ``i`` from step ``first``. It starts and ends with a stage in flight."""
+        for _ in cutlass.range(first, steps, unroll=1):
             previous = stage
             stage, phase = self._pipeline.advance(stage, phase)
             self._await(stage, phase)
             # Releasing the previous stage after this one's first slice, not its last, gives the
             # producer a head start. With the backward's four stages that is worth 1 to 2%.
-            self._issue(accumulators, i, stage, range(1))
+            self._issue(accumulators, i, stage, self._slices(i)[:1])
             warpgroup.wait_group(1)
             self._pipeline.release(previous)
-            self._issue(accumulators, i, stage, range(1, self._slices(i)))
+            self._issue(accumulators, i, stage, self._slices(i)[1:])
         return stage, phase
 
-    def _slices(self, i: int) -> int:
-        return self._segments[i].depth // _MMA_K
+    def _registers(self, width: int | None = None) -> Any:
+        """For this consumer's rows, and so many of the tile's columns."""
+        first = self._segments[0]
+        shape = first.tile.m // first.tile.sharers, width or first.tile.n
+        return cute.make_rmem_tensor(_mma(first, shape[1]).partition_shape_C(shape), Float32)
+
+    def _slices(self, i: int) -> range:
+        segment = self._segments[i]
+        return range(segment.depth * segment.a.dtype.itemsize // _MMA_K_BYTES)
 
     def _await(self, stage: Any, phase: Any) -> None:
         cute.arch.mbarrier_wait(self._pipeline.full(stage), phase)
         warpgroup.fence()
 
     def _issue(
-        self, accumulators: Any, i: int, stage: Any, slices: range, overwrite: bool = False
+        self,
+        target: Any,
+        i: int,
+        stage: Any,
+        slices: range,
+        overwrite: bool = False,
+        piece: int = 0,
     ) -> None:
-        segment = self._segments[i]
-        mma, address = _mma(segment), self._pipeline.address(stage)
+        """A target that is narrower than the tile gets that piece of its columns."""
+        segment, width = self._segments[i], 2 * cute.size(target, mode=[0])
+        mma, address = _mma(segment, width), self._pipeline.address(stage)
         own = mma.get_slice(0)
         rows = segment.a_box._replace(rows=segment.tile.m // segment.tile.sharers)
         a = mma.make_fragment_A(own.partition_A(rows.shared(address + self._share * rows.bytes)))
@@ -71,19 +101,22 @@ class Mainloop:
         b = mma.make_fragment_B(own.partition_B(b))
         for k in slices:
             mma.set(warpgroup.Field.ACCUMULATE, k > 0 or not overwrite)
-            cute.gemm(mma, accumulators, a[None, None, k], b[None, None, k], accumulators)
+            columns = cute.append_ones(b[None, piece, k], up_to_rank=2)
+            cute.gemm(mma, target, a[None, None, k], columns, target)
         warpgroup.commit_group()
 
 
-def _mma(segment: KernelSegment) -> Any:
-    operation = warpgroup.MmaF16BF16Op(
-        DTYPES[segment.a.dtype],
+def _mma(segment: KernelSegment, width: int) -> Any:
+    dtype = DTYPES[segment.a.dtype]
+    arguments = (
         Float32,
-        (MMA_M, segment.tile.n, _MMA_K),
+        (MMA_M, width, _MMA_K_BYTES // segment.a.dtype.itemsize),
         warpgroup.OperandSource.SMEM,
         *(
             OperandMajorMode.MN if operand.transposed else OperandMajorMode.K
             for operand in (segment.a, segment.b[0])
         ),
     )
-    return cute.make_tiled_mma(operation)
+    if segment.scales:
+        return cute.make_tiled_mma(warpgroup.MmaF8Op(dtype, dtype, *arguments))
+    return cute.make_tiled_mma(warpgroup.MmaF16BF16Op(dtype, *arguments))

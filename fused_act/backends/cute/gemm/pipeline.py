@@ -8,8 +8,8 @@ from cutlass import Int32, cute
 
 from fused_act.backends.architectures import GemmTile
 from fused_act.backends.cute.gemm import tma
-from fused_act.backends.cute.gemm.declaration import KernelOperand
-from fused_act.backends.cute.gemm.tiles import TILE_K, WARPS
+from fused_act.backends.cute.gemm.declaration import KernelOperand, KernelScale
+from fused_act.backends.cute.gemm.tiles import WARPS, step_of
 
 
 class KernelSegment(NamedTuple):
@@ -18,18 +18,21 @@ class KernelSegment(NamedTuple):
     a: KernelOperand  # (M, K)
     b: tuple[KernelOperand, ...]  # each (N, K): one, or the gate's and the up's
     depth: int  # of a step, beyond which its boxes are known to hold zeros
+    scales: tuple[KernelScale, ...]  # in FP8: A's, and then each B's
+    promoted: bool  # each step's product is scaled and added in float32
     tile: GemmTile
 
     @property
     def a_box(self) -> tma.Box:
         """A gathered B cannot be multicast, so the cluster then lies along N and shares A."""
         cluster = self.tile.cluster if self.b[0].gathered else 1
-        return tma.Box(self.a.dtype, self.tile.m, TILE_K, self.a.transposed, cluster)
+        return tma.Box(self.a.dtype, self.tile.m, step_of(self.a.dtype), self.a.transposed, cluster)
 
     @property
     def b_box(self) -> tma.Box:
         b, n = self.b[0], self.tile.n // len(self.b)
-        return tma.Box(b.dtype, n, TILE_K, b.transposed, 1 if b.gathered else self.tile.cluster)
+        cluster = 1 if b.gathered else self.tile.cluster
+        return tma.Box(b.dtype, n, step_of(b.dtype), b.transposed, cluster)
 
     @property
     def boxes(self) -> list[tuple[KernelOperand, tma.Box, int]]:
@@ -37,6 +40,10 @@ class KernelSegment(NamedTuple):
         a_box, b_box = self.a_box, self.b_box
         b = [(each, b_box, a_box.bytes + i * b_box.bytes) for i, each in enumerate(self.b)]
         return [(self.a, a_box, 0), *b]
+
+    def words(self, k: Any) -> Any:
+        """A length along K in units of 16 bits, of which every step has as many."""
+        return k // 2 if self.scales else k
 
     @property
     def gathers(self) -> bool:
@@ -68,6 +75,10 @@ class Pipeline:
 
     def empty(self, stage: Any) -> Any:
         return tma.barrier_at(self.barriers, self.stages + stage)
+
+    def at(self, position: Any) -> tuple[Any, Any]:
+        """The stage and the phase, for a position within two rounds."""
+        return position % self.stages, position // self.stages
 
     def advance(self, stage: Any, phase: Any) -> tuple[Any, Any]:
         wraps = stage == self.stages - 1

@@ -20,14 +20,15 @@ class ColumnReductions(OperandKind):
     """A row of partials for each warp along M. It sums a strip's chunks, which share columns."""
 
     def _height(self, m: Any) -> Any:
-        return WARPS * ((m - 1) // self.chunks.tile_m + 1)
+        sharers = self.chunks.sharers
+        return WARPS * sharers * ((m - 1) // (sharers * self.chunks.tile_m) + 1)
 
     def bind(self, operand: KernelOperand, arguments: NamedArguments, m: Any, n: Any) -> Any:
         return arguments.partials(operand, self._height(m), n, arguments.integers[operand.name])
 
     def part_of(self, operand: KernelOperand, tensor: Any, group: groups.Group) -> Any:
         shape = self._height(group.size), tensor.shape[1]
-        return groups.moved(tensor, (WARPS * group.first_tile, 0), shape)
+        return groups.moved(tensor, (WARPS * self.chunks.sharers * group.first_tile, 0), shape)
 
     def start_strip(self, column: Any) -> None:
         self._sums = [[Float32(0)] * (self.chunks.box.columns // 4) for _ in self.operands]
@@ -77,8 +78,10 @@ class RowReductions(OperandKind):
     def finish_tile(self) -> None:
         for sums, partials in zip(self._sums, self.tensors):
             first, lane = self.tile.first_row(0), cute.arch.lane_idx()
-            (total,) = _scattered(fragments.items(sums), (1, 2))
-            own = first + lane // 4 + lane % 2 * 8 + lane // 2 % 2 * fragments.MMA_M
+            # With one block of rows, two lanes get each sum, and both write it.
+            blocks = self.chunks.tile_m // fragments.MMA_M
+            (total,) = _scattered(fragments.items(sums) * (2 // blocks), (1, 2))
+            own = first + lane // 4 + lane % 2 * 8 + lane // 2 % blocks * fragments.MMA_M
             _write_inside(partials, self.tile.place[1], own, total)
 
 

@@ -1,5 +1,9 @@
 """Which problems Hopper's GEMM takes, with which of its tiles, and in what estimated time."""
 
+from collections.abc import Mapping
+
+import torch
+
 from fused_act.backends import devices
 from fused_act.backends.architectures import (
     H200,
@@ -8,10 +12,12 @@ from fused_act.backends.architectures import (
     GemmTile,
     architecture_of,
 )
+from fused_act.backends.cute.gemm import scaling
 from fused_act.backends.launches import ceil_div
-from fused_act.backends.problems import VECTOR, GemmProblem, Segment
+from fused_act.backends.problems import E4M3, SCALE_BLOCK, VECTOR, GemmProblem, Segment
 
-TILE_K = 64  # one step of the K loop, and one 128-byte swizzle
+STEP_BYTES = 128  # of a row in one step of the K loop, which is one swizzle
+TILE_K = STEP_BYTES // 2  # a step in 16 bits
 WARPS = 4  # of a warpgroup
 TILES = (*(tile for tile in H200.gemm_tiles if not tile.cooperative), THREE_CONSUMERS)
 
@@ -22,10 +28,12 @@ def fits(problem: GemmProblem) -> bool:
     return (
         architecture_of(problem.pointwise.device) is HOPPER
         and problem.pointwise.dtype.itemsize == 2
-        and all(operand.dtype.itemsize == 2 for operand in problem.saved + problem.outputs)
+        and all(operand.dtype.itemsize == 2 for operand in problem.saved)
+        and all(output.dtype.itemsize == 2 or output.dtype == E4M3 for output in problem.outputs)
+        and scaling.fits(problem)
         and not n % VECTOR
         and max(m, n, problem.k) < 2**30
-        and all(_segment_fits(segment, n) for segment in problem.segments)
+        and all(scaling.is_fp8(each) or _segment_fits(each, n) for each in problem.segments)
     )
 
 
@@ -39,10 +47,14 @@ def _segment_fits(segment: Segment, n: int) -> bool:
     )
 
 
+def step_of(dtype: torch.dtype) -> int:
+    return STEP_BYTES // dtype.itemsize
+
+
 def depth(problem: GemmProblem, segment: Segment) -> int:
     """How much of a step is multiplied. A low-rank term may fill only a quarter or a half."""
-    is_term = segment.k < problem.segments[0].k
-    return next((k for k in (16, 32) if is_term and segment.k <= k), TILE_K)
+    is_term = segment.k < problem.segments[0].k and not scaling.is_fp8(segment)
+    return next((k for k in (16, 32) if is_term and segment.k <= k), step_of(segment.a.dtype))
 
 
 def ctas_needed(problem: GemmProblem, tile: GemmTile) -> int:
@@ -62,7 +74,7 @@ def choose(problem: GemmProblem) -> GemmTile:
 def _waits_for_epilogues(problem: GemmProblem) -> bool:
     """Whether a third consumer is worth its shared memory, and 80 of each consumer's registers."""
     waves = ctas_needed(problem, THREE_CONSUMERS) / devices.processors_of(problem.pointwise.device)
-    if problem.parameters:
+    if problem.parameters or scaling.is_fp8(problem.segments[0]):
         return False
     if problem.is_backward:
         return problem.k <= (1024 if len(problem.saved) == 1 else 640) and waves >= 8
@@ -71,11 +83,19 @@ def _waits_for_epilogues(problem: GemmProblem) -> bool:
     return is_plain and problem.k <= 1024 and waves >= 4
 
 
+def offered(problem: GemmProblem) -> Mapping[GemmTile, float]:
+    """The tiles that can serve, each with its time for one step."""
+    if not scaling.is_fp8(problem.segments[0]):
+        times = H200.gemm_tiles.items()
+        return {t: time for t, time in times if problem.is_sum_of_products or not t.cooperative}
+    # A tile must hold all the columns that share an output's scale.
+    columns = problem.accumulators * (SCALE_BLOCK if any(problem.output_scales) else 32)
+    times = (H200.promoted_tiles if scaling.promotes(problem) else H200.gemm_tiles).items()
+    return {tile: time for tile, time in times if not tile.n % columns}
+
+
 def _fastest(problem: GemmProblem) -> GemmTile:
-    offered = [
-        tile for tile in H200.gemm_tiles if problem.is_sum_of_products or not tile.cooperative
-    ]
-    return min(offered, key=lambda tile: _microseconds_with(tile, problem))
+    return min(offered(problem), key=lambda tile: _microseconds_with(tile, problem))
 
 
 def raster_group(problem: GemmProblem, tile: GemmTile) -> int:
@@ -90,7 +110,8 @@ def raster_group(problem: GemmProblem, tile: GemmTile) -> int:
 
 def column_partials(problem: GemmProblem) -> int:
     """The rows of a buffer of column sums: one for each warp of each tile along M."""
-    return WARPS * ceil_div(problem.m_bucket, choose(problem).m)
+    tile = choose(problem)
+    return WARPS * tile.sharers * ceil_div(problem.m_bucket, tile.m)
 
 
 def row_partials(problem: GemmProblem) -> int:
@@ -106,11 +127,14 @@ def microseconds(problem: GemmProblem) -> float:
 def _microseconds_with(tile: GemmTile, problem: GemmProblem) -> float:
     m = problem.m_bucket
     waves = ceil_div(ctas_needed(problem, tile), devices.processors_of(problem.pointwise.device))
-    steps = sum(ceil_div(segment.k, TILE_K) for segment in problem.segments)
-    step = H200.gemm_tiles[tile]
+    steps = sum(ceil_div(segment.k, step_of(segment.a.dtype)) for segment in problem.segments)
+    step = offered(problem)[tile]
     if tile.n == 128 and steps >= 64 and m > 512 and not problem.is_backward:
         step *= 1.1  # an H100 runs such long loops of the smallest tile up to 40% slower
     loop = max(waves * steps * step, problem.weight_bytes / H200.gemm_bandwidth)
-    # TMA is slow to fill the rows past M with zeros.
-    loop *= 1 + -m % tile.m / (m + -m % tile.m)
+    # TMA is slow to fill the rows past M with zeros. Promotion hides most of that.
+    loop *= 1 + -m % tile.m / (m + -m % tile.m) / (3 if scaling.promotes(problem) else 1)
+    if tile.cooperative and scaling.is_fp8(problem.segments[0]):
+        work = 2 if problem.is_backward else 0 if problem.is_plain else 1
+        loop += waves * H200.open_epilogues[work] * tile.n / 256
     return (1.08 * loop if problem.is_backward else loop) + H200.gemm_overheads[problem.is_backward]

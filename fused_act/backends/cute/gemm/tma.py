@@ -9,7 +9,6 @@ from cutlass.cute.nvgpu import cpasync, warpgroup
 
 from fused_act.backends.cute.compilation import DTYPES
 
-ELEMENT_BYTES = 2
 BARRIER_BYTES = 8
 # Where every swizzle pattern repeats.
 ALIGNMENT = 1024
@@ -26,7 +25,7 @@ class Box(NamedTuple):
 
     @property
     def bytes(self) -> int:
-        return self.rows * self.columns * ELEMENT_BYTES
+        return self.rows * self.columns * self.dtype.itemsize
 
     def shared(self, address: Any, count: int = 1) -> Any:
         """``count`` boxes that follow each other in shared memory, as one tensor of more rows."""
@@ -87,7 +86,8 @@ class Box(NamedTuple):
 
     @property
     def _swizzle_bytes(self) -> int:
-        return 64 if (self.rows if self.transposed else self.columns) * ELEMENT_BYTES % 128 else 128
+        dense = self.rows if self.transposed else self.columns
+        return 64 if dense * self.dtype.itemsize % 128 else 128
 
     def _layout(self, count: int) -> Any:
         name = f"{'MN' if self.transposed else 'K'}_SW{self._swizzle_bytes}"
