@@ -211,6 +211,12 @@ class GemmProblem:
         return not self.is_backward and len(self.outputs) > 1
 
     @property
+    def is_plain(self) -> bool:
+        """Whether the epilogue only rounds and stores."""
+        math = self.pointwise.math
+        return math.variant.formula.name == "_identity" and not (math.scaled or self.is_backward)
+
+    @property
     def is_sum_of_products(self) -> bool:
         """Whether it only adds up several GEMMs, as for the input's gradient of gate and up."""
         return (
@@ -221,7 +227,8 @@ class GemmProblem:
 
     @property
     def weight_bytes(self) -> int:
-        return self.accumulators * self.pointwise.shape[1] * self.k * self.pointwise.dtype.itemsize
+        row = sum(each.k * b.dtype.itemsize for each in self.segments for b in each.b)
+        return self.pointwise.shape[1] * row
 
 
 class QuantizeProblem(NamedTuple):
