@@ -36,8 +36,9 @@ class AtenRouter:
         like = results._replace(shape=(rows.shape[0], results.shape[1]))
         return self._program.result_of(like, _combine, results, rows, weights)
 
-    def clear_tail(self, matrix: Operand, bounds: Operand) -> None:
-        self._program.call(_clear_tail, matrix, bounds)
+    def clear_tail(self, matrices: Sequence[Operand], bounds: Operand) -> None:
+        for matrix in matrices:
+            self._program.call(_clear_tail, matrix, bounds)
 
     def clear_empty_groups(self, stack: Operand, bounds: Operand) -> None:
         self._program.call(_clear_empty_groups, stack, bounds)

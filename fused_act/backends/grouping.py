@@ -4,6 +4,7 @@ A slot is one of a token's top-k choices. Sorted by expert, the slots become row
 rows are its group. Rows past the last group are neither read nor written.
 """
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple, Protocol
 
@@ -56,7 +57,7 @@ class Router(Protocol):
         With ``experts`` nothing was sorted, and ``rows`` are the ids.
         """
 
-    def clear_tail(self, matrix: Operand, bounds: Operand) -> None:
+    def clear_tail(self, matrices: Sequence[Operand], bounds: Operand) -> None:
         """Zeroes the rows past the last group."""
 
     def clear_empty_groups(self, stack: Operand, bounds: Operand) -> None:

@@ -40,7 +40,7 @@ _variable_is_set = environment_test(VARIABLE)
 _warned: set[tuple[str, torch.device]] = set()
 # What an A100's tensor cores do while the host launches one GEMM. Without them it is a sixteenth.
 _FLOPS_OF_A_LAUNCH = 2**31
-_FEW_FP8_TOKENS = 128
+_FEW_FP8_TOKENS = 32
 
 AnyProblem = Problem | LowRankProblem | FactorCopiesProblem | Fp8CopyProblem
 
@@ -280,9 +280,10 @@ def spares_the_sort(requested: str, problem: PointwiseProblem, groups: int) -> b
     )
 
 
-def spares_the_cast(requested: str, tokens: int) -> bool:
-    """Whether a dense GEMM leaves its tokens in 16 bits, since reading FP8 weights bounds it."""
-    return tokens <= _FEW_FP8_TOKENS and requested != "cute"
+def spares_the_cast(requested: str, tokens: int, device: torch.device) -> bool:
+    """Whether a dense GEMM of FP8 weights takes its tokens in 16 bits, with no launch before it."""
+    most = _FEW_FP8_TOKENS if devices.capability_of(device) >= 89 else 4 * _FEW_FP8_TOKENS
+    return tokens <= most and requested != "cute"
 
 
 def cast_for(requested: str, problem: QuantizeProblem) -> Candidate:

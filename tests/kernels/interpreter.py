@@ -90,6 +90,7 @@ def _to_float8(builder, source, target, rounding):
 
 def _dot_in_float32(otherwise):
     def dot(builder, a, b, *rest):
+        a, b = (_to_float8(builder, x, tl.float16, None) if x.dtype.is_fp8() else x for x in (a, b))
         return otherwise(builder, *(builder.cast_impl(x, tl.float32) for x in (a, b)), *rest)
 
     return dot

@@ -33,8 +33,8 @@ def candidates(
             yield Candidate(partial(factor_copies.prepare, problem))
     elif isinstance(problem, Fp8CopyProblem):
         yield Candidate(partial(fp8_weights.prepare, problem))
-    elif isinstance(problem, GemmProblem) and problem.segments[0].a_scale:
-        return  # Its GEMMs dequantise the weights, and leave the other operand as it is.
+    elif isinstance(problem, GroupedGemmProblem) and problem.segments[0].a_scale:
+        return  # Its grouped GEMMs take the rows as they come.
     elif isinstance(problem, GroupedGemmProblem) and problem.unsorted:
         yield Candidate(partial(few_tokens.prepare, problem, problem.unsorted))
     elif isinstance(problem, GroupedGemmProblem):

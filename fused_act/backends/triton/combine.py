@@ -1,5 +1,7 @@
 """The passes over sorted rows that follow a grouped GEMM. Each sum has a fixed order."""
 
+from collections.abc import Sequence
+
 import torch
 import triton
 import triton.language as tl
@@ -58,17 +60,18 @@ def fused_act_token_sums(
 
 @triton.jit
 def fused_act_clear_tail(
-    inputs, outputs, rows, width, count, COUNT: tl.constexpr, ROWS: tl.constexpr
+    inputs, outputs, rows, widths, count, COUNT: tl.constexpr, ROWS: tl.constexpr
 ):
     """The tail starts at the largest of the offsets."""
     index = tl.arange(0, COUNT)
     end = tl.max(tl.load(inputs[0] + index, index < count, 0), 0).to(tl.int64)
     first = tl.program_id(0).to(tl.int64) * ROWS
     for row in range(tl.maximum(first, end), tl.minimum(first + ROWS, rows)):
-        for start in range(0, width, 1024):
-            column = start + tl.arange(0, 1024)
-            zeros = tl.zeros((1024,), outputs[0].dtype.element_ty)
-            tl.store(outputs[0] + row * width + column, zeros, column < width)
+        for i in tl.static_range(len(outputs)):
+            for start in range(0, widths[i], 1024):
+                column = start + tl.arange(0, 1024)
+                zeros = tl.zeros((1024,), outputs[i].dtype.element_ty)
+                tl.store(outputs[i] + row * widths[i] + column, zeros, column < widths[i])
 
 
 @triton.jit
@@ -122,12 +125,12 @@ def token_sums(
     return launch.step_over(build, grid, device, sources, [total], *sizes, *constants)
 
 
-def cleared_tail(device: torch.device, matrix: Operand, offsets: Operand) -> Step:
-    (rows, width), (groups,) = matrix.shape, offsets.shape
+def cleared_tail(device: torch.device, matrices: Sequence[Operand], offsets: Operand) -> Step:
+    rows, (groups,) = matrices[0].shape[0], offsets.shape
     build, grid = Build(fused_act_clear_tail, _THREADS), Grid(rows, 1, _TAIL_ROWS)
-    sizes = count(rows), extent(width), count(groups)
+    sizes = count(rows), tuple(extent(each.shape[1]) for each in matrices), count(groups)
     constants = Constant(next_power_of_two(groups)), Constant(_TAIL_ROWS)
-    return launch.step_over(build, grid, device, [offsets], [matrix], *sizes, *constants)
+    return launch.step_over(build, grid, device, [offsets], matrices, *sizes, *constants)
 
 
 def cleared_empty_groups(device: torch.device, stack: Operand, bounds: Operand) -> Step:

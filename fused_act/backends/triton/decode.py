@@ -4,8 +4,8 @@ The time is that of reading the weights once. A program streams a tile of their 
 gate's and up's alternate, through all of K. Fixed rules choose the tile. Small weights also take
 a few tiles of tokens, for which cuBLAS and a second launch would cost the host three times as much.
 
-FP8 weights are dequantised in registers. They take the last projection here too, whose K is split
-among several programs, since it has too few rows to occupy the GPU.
+FP8 weights take the last projection here too. Its K is split among several programs, since it has
+too few rows to occupy the GPU.
 """
 
 import dataclasses
@@ -19,12 +19,20 @@ from fused_act.backends import devices
 from fused_act.backends.architectures import H200, DecodeTile, architecture_of
 from fused_act.backends.launches import Grid, Recipe, Step, ceil_div
 from fused_act.backends.operands import VECTOR_BYTES, Operand
-from fused_act.backends.problems import GemmProblem
+from fused_act.backends.problems import SCALE_BLOCK, GemmProblem
 from fused_act.backends.tiling import next_power_of_two
 from fused_act.backends.triton import launch
 from fused_act.backends.triton.driver import Constant, Dynamic
-from fused_act.backends.triton.fp8_weights import as_loaded, dequantized, layout_of, scales_at
-from fused_act.backends.triton.overlap import overlapped_build, wait_for_previous
+from fused_act.backends.triton.fp8_weights import (
+    as_loaded,
+    dequantized,
+    layout_of,
+    quantized,
+    scaled_product,
+    scales_at,
+    uses_fp8_cores,
+)
+from fused_act.backends.triton.overlap import let_next_start, overlapped_build, wait_for_previous
 
 # mypy: disable-error-code="no-untyped-def, assignment"
 # ruff: noqa: RUF005
@@ -34,9 +42,10 @@ _THREADS = 128
 _LEAST_MEMORY = DecodeTile(64, 64, 3)
 # Up to 32 tokens two of these are resident, and are up to 2% faster where they fill whole waves.
 _TWO_RESIDENT = DecodeTile(64, 128, 4)
-_FP8_TILE = DecodeTile(64, 128, 4)
+_FP8_TILE, _DEQUANTIZING_TILE = DecodeTile(128, SCALE_BLOCK, 4), DecodeTile(64, 128, 3)
+_EARLY = tl.constexpr(True)
 # A split of K aims at so many programs for each SM, each with at least so many steps.
-_RESIDENT, _LEAST_STEPS = 3, 4
+_RESIDENT, _LEAST_STEPS = 2, 4
 _SUM_COLUMNS = 512
 TILES = (*dict.fromkeys(H200.decode_tiles), _TWO_RESIDENT)
 
@@ -57,6 +66,7 @@ def decode(
     PARTS: tl.constexpr,
     BIASES: tl.constexpr,
     SPLITS: tl.constexpr,
+    FP8_CORES: tl.constexpr,
     TILE_M: tl.constexpr,
     TILE_N: tl.constexpr,
     TILE_K: tl.constexpr,
@@ -86,8 +96,8 @@ def decode(
     x = inputs[0] + token * input_strides[0] + step
 
     wait_for_previous(OVERLAPPED)
+    let_next_start(OVERLAPPED and len(scale_layouts) > 0 and _EARLY)
     # Hopper's fast instruction needs 64 rows on its left: with fewer tokens, the weights go there.
-    # So do those that are dequantised, since only the left may come from registers.
     SWAPPED: tl.constexpr = TILE_M < 64 or len(scale_layouts) > 0
     acc = tl.full((TILE_N, TILE_M) if SWAPPED else (TILE_M, TILE_N), 0, tl.float32)
     begin = split * span if SPLITS > 1 else 0
@@ -95,14 +105,23 @@ def decode(
         inside = step < k - start
         x_tile = tl.load(x + start, (token < m) & inside, 0.0)
         w_tile = tl.load(weights + start, inside, 0.0)
-        if len(scale_layouts) > 0:
+        if len(scale_layouts) == 0:
+            acc = tl.dot(w_tile, x_tile.T, acc) if SWAPPED else tl.dot(x_tile, w_tile.T, acc)
+        else:
             own = source.to(tl.int32)[:, None]
             scales = scales_at(inputs[SCALES], scale_layouts[0], 0, own, start, step)
             if PARTS == 2:
                 ups = scales_at(inputs[SCALES + 1], scale_layouts[1], 0, own, start, step)
                 scales = tl.where(row[:, None] % 2 == 0, scales, ups)
-            w_tile = dequantized(w_tile, scales, x.dtype.element_ty)
-        acc = tl.dot(w_tile, x_tile.T, acc) if SWAPPED else tl.dot(x_tile, w_tile.T, acc)
+            if len(scale_layouts) > PARTS:
+                ids = tl.program_id(1) * TILE_M + tl.arange(0, TILE_M)
+                xs = scales_at(inputs[SCALES + PARTS], scale_layouts[PARTS], 0, ids, start, step)
+                acc += scaled_product(w_tile, scales, x_tile, xs)
+            elif FP8_CORES:
+                x_fp8, xs = quantized(x_tile)
+                acc += scaled_product(w_tile, scales, x_fp8, xs)
+            else:
+                acc = tl.dot(dequantized(w_tile, scales, x.dtype.element_ty), x_tile.T, acc)
     if SWAPPED:
         acc = acc.T
     parts = tl.split(tl.reshape(acc, (TILE_M, COLUMNS, 2))) if PARTS == 2 else (acc,)
@@ -152,6 +171,8 @@ def fits(problem: GemmProblem) -> bool:
     return (
         not problem.is_backward
         and len(problem.segments) == 1
+        and not problem.output_scales
+        and (not segment.a_scale or uses_fp8_cores(problem))
         and problem.pointwise.dtype.itemsize == 2
         and (problem.m_bucket <= _TILE_M or _is_one_wave(problem) or _has_few_fp8_tokens(problem))
         and not any(size % whole for size in (problem.k, *(b.strides[0] for b in segment.b)))
@@ -161,7 +182,11 @@ def fits(problem: GemmProblem) -> bool:
 
 
 def _has_few_fp8_tokens(problem: GemmProblem) -> bool:
-    return bool(problem.segments[0].b_scales) and problem.m_bucket <= _MAX_TOKENS
+    """Hopper's GEMM takes more of them, unless its tiles would leave most SMs idle."""
+    segment, m = problem.segments[0], problem.m_bucket
+    tiles = ceil_div(m, 2 * _TILE_M) * _programs(problem, 128)
+    is_narrow = 2 * tiles <= devices.processors_of(problem.pointwise.device)
+    return bool(segment.b_scales) and m <= _MAX_TOKENS and (is_narrow or not segment.a_scale)
 
 
 def _is_one_wave(problem: GemmProblem) -> bool:
@@ -187,7 +212,7 @@ def _programs(problem: GemmProblem, tile_n: int) -> int:
 def choose(problem: GemmProblem) -> DecodeTile:
     device = problem.pointwise.device
     if problem.segments[0].b_scales:
-        return _FP8_TILE._replace(stages=_FP8_TILE.stages - (problem.m_bucket > 32))
+        return _FP8_TILE if uses_fp8_cores(problem) else _DEQUANTIZING_TILE
     if not (tuning := architecture_of(device).tuning):
         return _LEAST_MEMORY
     share = ceil_div(_programs(problem, 64), devices.processors_of(device))
@@ -226,7 +251,8 @@ def _step(problem: GemmProblem, tile: DecodeTile, span: int, splits: int) -> Ste
     (m, n), device = pointwise.shape, pointwise.device
     build = overlapped_build(decode, _THREADS, tile.stages, device)
     matrices, vectors = (segment.a, *segment.b), (*problem.biases, *problem.parameters)
-    others = *vectors, *(each.values for each in segment.b_scales)
+    scales = [*segment.b_scales, *filter(None, [segment.a_scale])]
+    others = *vectors, *(each.values for each in scales)
     sources = [*matrices, *(each._replace(aligned=False) for each in others)]
 
     def size(value: int, kind: str = "i64") -> Dynamic:
@@ -235,14 +261,16 @@ def _step(problem: GemmProblem, tile: DecodeTile, span: int, splits: int) -> Ste
     arguments = (
         (size(problem.k), *(size(part.strides[0]) for part in (*segment.b, *vectors))),
         tuple((size(part.strides[0]), Constant(part.strides[1])) for part in problem.outputs),
-        tuple(map(layout_of, segment.b_scales)),
+        tuple(map(layout_of, scales)),
         tuple(Dynamic("fp32", 1, scalar) for scalar in pointwise.scalars),
         Dynamic("i32", 1, m),
         size(n),
         size(problem.k, "i32"),
         Dynamic("i32", tile.k, span if splits > 1 else 0),
         Constant(launch.function_of(pointwise)),
-        *map(Constant, (problem.accumulators, len(problem.biases), splits)),
+        *map(
+            Constant, (problem.accumulators, len(problem.biases), splits, uses_fp8_cores(problem))
+        ),
         Constant(min(max(16, next_power_of_two(problem.m_bucket)), _TILE_M)),
         *map(Constant, (tile.n, tile.k, build.overlapped)),
     )

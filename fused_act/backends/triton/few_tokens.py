@@ -9,9 +9,11 @@ import triton.language as tl
 
 from fused_act.backends.grouping import FEW_ROWS, FEW_TILE_M, GroupedGemmProblem, Unsorted
 from fused_act.backends.launches import Grid, Recipe, ceil_div, largest
+from fused_act.backends.problems import SCALE_BLOCK
 from fused_act.backends.tiling import next_power_of_two
 from fused_act.backends.triton import grouped, launch
 from fused_act.backends.triton.driver import Constant
+from fused_act.backends.triton.fp8_weights import uses_fp8_cores
 from fused_act.backends.triton.grouped import GroupedTile, work_on_tile
 from fused_act.backends.triton.launch import count
 from fused_act.backends.triton.overlap import let_next_start, overlapped_build, wait_for_previous
@@ -22,6 +24,7 @@ _THREADS = 128
 _RUN = tl.constexpr(32)  # slots
 # The best of ten, for both GEMMs and from 1 to 64 tokens. Three programs are resident on Hopper.
 _TILE, _STAGES = GroupedTile(FEW_TILE_M, 64, 128), 4
+_FP8_TILE = GroupedTile(FEW_TILE_M, 128, SCALE_BLOCK)
 
 
 @triton.jit
@@ -93,6 +96,7 @@ def prepare(problem: GroupedGemmProblem, unsorted: Unsorted) -> Recipe:
     tile = _TILE._replace(
         k=_TILE.k * 2 // grouped.element_bytes(problem.segments[0])
     )  # as many bytes
+    tile = _FP8_TILE if uses_fp8_cores(problem) else tile
     rows, is_first = pointwise.shape[0], problem.gathered is not None
     build = overlapped_build(few_tokens, _THREADS, _STAGES, pointwise.device)
     # With fewer slots than experts, a slot's programs serve its expert if no earlier one's do.

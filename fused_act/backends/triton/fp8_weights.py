@@ -1,4 +1,8 @@
-"""Dequantises FP8 weights in registers, on any GPU, and copies them to another dtype or layout."""
+"""How Triton's GEMMs multiply FP8 weights, and the kernel that copies or dequantises them.
+
+Dequantising a weight in registers works on any GPU, but takes as long as reading it in 16 bits. So
+where FP8's tensor cores can serve, a step quantises its few rows of the other operand instead.
+"""
 
 from typing import Any
 
@@ -9,7 +13,7 @@ import triton.language as tl
 from fused_act.backends.fp8_weights import Fp8CopyProblem
 from fused_act.backends.launches import Grid, Recipe, ceil_div
 from fused_act.backends.operands import Operand
-from fused_act.backends.problems import E4M3, Scale
+from fused_act.backends.problems import E4M3, MIN_AMAX, SCALE_BLOCK, GemmProblem, Scale
 from fused_act.backends.triton import driver, launch
 from fused_act.backends.triton.driver import Build, Constant
 from fused_act.backends.triton.launch import count, extent
@@ -17,6 +21,7 @@ from fused_act.backends.triton.launch import count, extent
 # mypy: disable-error-code="no-untyped-def"
 
 _TILE, _THREADS = 128, 256
+_LARGEST, _MIN_AMAX = tl.constexpr(torch.finfo(E4M3).max), tl.constexpr(MIN_AMAX)
 
 
 @triton.jit
@@ -25,15 +30,15 @@ def scales_at(values, layout, expert, row, first, step):
 
     The layout is what ``layout_of`` gives. The columns of one step mostly share a block.
     """
-    row_stride, column_stride, stack_stride, last_row, last_column = layout[0]
+    row_stride, column_stride, stack_stride, rows, columns = layout[0]
     ROWS: tl.constexpr = layout[1]
     COLUMNS: tl.constexpr = layout[2]
     offset = expert * stack_stride + row * 0
     if ROWS:
-        offset += tl.minimum((layout[3] + row * layout[4]) // ROWS, last_row) * row_stride
+        offset += tl.minimum((layout[3] + row * layout[4]) // ROWS, rows - 1) * row_stride
     if COLUMNS:
         column = first if COLUMNS % step.numel == 0 else first + step
-        offset += tl.minimum(column // COLUMNS, last_column) * column_stride
+        offset += tl.minimum(column // COLUMNS, columns - 1) * column_stride
     scales = tl.load(values + offset)
     if scales.dtype == tl.uint8:  # e8m0
         scales = (scales.to(tl.int32) << 23).to(tl.float32, bitcast=True)
@@ -52,6 +57,33 @@ def dequantized(data, scales, dtype: tl.constexpr):
     return (values * scales).to(dtype)
 
 
+@triton.jit
+def quantized(rows):
+    """A step's rows in FP8, and their scales. As integers, magnitudes put NaN last."""
+    values = rows.to(tl.float32)
+    amax = tl.max(values.to(tl.int32, bitcast=True) & 0x7FFFFFFF, 1).to(tl.float32, bitcast=True)
+    amax = tl.maximum(amax, _MIN_AMAX, tl.PropagateNan.ALL)
+    return (values * (_LARGEST / amax[:, None])).to(tl.float8e4nv), amax * (1 / _LARGEST)
+
+
+@triton.jit
+def scaled_product(weights, weight_scales, rows, row_scales):
+    """``weights @ rows.T``, since Hopper's fast instruction needs 64 rows on its left."""
+    return tl.dot(weights, rows.T) * (weight_scales * row_scales[None, :])
+
+
+def uses_fp8_cores(problem: GemmProblem) -> bool:
+    """Whether it may, in steps of ``SCALE_BLOCK``."""
+    segment, pointwise = problem.segments[0], problem.pointwise
+    return (
+        bool(segment.b_scales)
+        and driver.capability_of(pointwise.device) >= 89
+        and pointwise.dtype.itemsize == 2
+        and all(b.strides[1] == 1 for b in segment.b)
+        and not any((each.k or 0) % SCALE_BLOCK for each in segment.b_scales)
+    )
+
+
 def as_loaded(operand: Operand, device: torch.device) -> Operand:
     """Bytes, if Triton has no type for it."""
     is_known = operand.dtype.itemsize > 1 or (
@@ -64,7 +96,7 @@ def layout_of(scale: Scale) -> tuple[Any, ...]:
     """Any stack must be the last dimension of its values."""
     values, form = scale.values, (scale.rows or 0, scale.k or 0, scale.first_row, scale.step)
     strides = (launch.offset(each) for each in (*values.strides, 0)[:3])
-    return (*strides, *(count(size - 1) for size in values.shape[:2])), *map(Constant, form)
+    return (*strides, *(count(size) for size in values.shape[:2])), *map(Constant, form)
 
 
 @triton.jit

@@ -14,7 +14,15 @@ from fused_act.backends.problems import Operand, Scale, Segment
 from fused_act.backends.tiling import next_power_of_two
 from fused_act.backends.triton import driver, launch
 from fused_act.backends.triton.driver import Build, Constant, Dynamic
-from fused_act.backends.triton.fp8_weights import as_loaded, dequantized, layout_of, scales_at
+from fused_act.backends.triton.fp8_weights import (
+    as_loaded,
+    dequantized,
+    layout_of,
+    quantized,
+    scaled_product,
+    scales_at,
+    uses_fp8_cores,
+)
 from fused_act.backends.triton.launch import count, extent
 
 # mypy: disable-error-code="no-untyped-def, assignment"
@@ -39,6 +47,7 @@ class TileForm:
     biases: int
     scaled: int
     columns: int
+    fp8_cores: bool  # for the first segment
     depths: tuple[int, ...]  # of each segment's steps
     precision: str
     saved: int
@@ -80,15 +89,21 @@ def work_on_tile(
         k, step = ks[at // (1 + PARTS)], tl.arange(0, FORM.depths[at // (1 + PARTS)])
         a_row = (targets if at else sources).to(tl.int64)[:, None]
         a = inputs[FIRST + at] + a_row * strides[at][0] + step[None, :]
-        for start in range(0, k, step.shape[0]):
-            a_tile = tl.load(a + start, inside[:, None] & (step < k - start)[None, :], 0.0)
-            where = expert, b_column, start, step[:, None], k, n * (1 + INTERLEAVED)
-            b_tile = _weights(inputs, layout, at + 1, at // (1 + PARTS) * PARTS, where)
-            a_tile = a_tile.to(b_tile.dtype)
-            first = tl.dot(a_tile, b_tile, first, PRECISION)
-            if PARTS == 2:
-                b_tile = _weights(inputs, layout, at + 2, at // (1 + PARTS) * PARTS + 1, where)
-                second = tl.dot(a_tile, b_tile, second, PRECISION)
+        columns = expert, b_column, n * (1 + INTERLEAVED), k
+        if FORM.fp8_cores and at == 0:
+            first, second = _on_fp8_cores(inputs, layout, a, inside, columns, step, PARTS)
+        else:
+            for start in range(0, k, step.shape[0]):
+                a_tile = tl.load(a + start, inside[:, None] & (step < k - start)[None, :], 0.0)
+                where = columns, start, step[:, None]
+                b_tile = _as_multiplied(inputs, layout, at + 1, at // (1 + PARTS) * PARTS, where)
+                a_tile = a_tile.to(b_tile.dtype)
+                first = tl.dot(a_tile, b_tile, first, PRECISION)
+                if PARTS == 2:
+                    b_tile = _as_multiplied(
+                        inputs, layout, at + 2, at // (1 + PARTS) * PARTS + 1, where
+                    )
+                    second = tl.dot(a_tile, b_tile, second, PRECISION)
     if INTERLEAVED:
         parts = tl.split(tl.reshape(first, (sources.shape[0], COLUMNS, 2)))
     else:
@@ -133,19 +148,44 @@ def work_on_tile(
 
 @triton.jit
 def _weights(inputs, layout, PLACE: tl.constexpr, NUMBER: tl.constexpr, where):
-    """A (depth, column) tile of the B with that place among the operands, and that number."""
-    expert, column, start, step, k, n = where
-    strides = layout[0][PLACE]
-    SCALES: tl.constexpr = len(layout[5])
+    """A tile of the B with that place among the operands and that number, and any scales of it."""
+    columns, start, step = where
+    expert, column, n, k = columns
     FIRST: tl.constexpr = len(inputs) - len(layout[0])
+    SCALES: tl.constexpr = len(layout[5])
+    strides, scales = layout[0][PLACE], 1.0
     offset = column.to(tl.int64) * strides[0] + (start + step).to(tl.int64) * strides[1]
     needed = (start + step < k) & (column < n)
     tile = tl.load(inputs[FIRST + PLACE] + expert * strides[2] + offset, needed, 0.0)
     if NUMBER < SCALES:
         values = inputs[FIRST - SCALES + NUMBER]
         scales = scales_at(values, layout[5][NUMBER], expert, column, start, step)
-        tile = dequantized(tile, scales, inputs[FIRST].dtype.element_ty)
+    return tile, scales
+
+
+@triton.jit
+def _as_multiplied(inputs, layout, PLACE: tl.constexpr, NUMBER: tl.constexpr, where):
+    tile, scales = _weights(inputs, layout, PLACE, NUMBER, where)
+    if tile.dtype.primitive_bitwidth == 8:
+        tile = dequantized(tile, scales, inputs[len(inputs) - len(layout[0])].dtype.element_ty)
     return tile
+
+
+@triton.jit
+def _on_fp8_cores(inputs, layout, a, inside, columns, step, PARTS: tl.constexpr):
+    """The first segment's two accumulators, which are transposed until the loop ends."""
+    expert, column, n, k = columns
+    first = tl.zeros((column.shape[1], a.shape[0]), tl.float32)
+    second, column = first, tl.reshape(column, (column.shape[1], 1))
+    for start in range(0, k, step.shape[0]):
+        rows, scales = quantized(tl.load(a + start, inside[:, None] & (step < k - start), 0.0))
+        where = (expert, column, n, k), start, step[None, :]
+        tile, own = _weights(inputs, layout, 1, 0, where)
+        first += scaled_product(tile, own, rows, scales)
+        if PARTS == 2:
+            tile, own = _weights(inputs, layout, 2, 1, where)
+            second += scaled_product(tile, own, rows, scales)
+    return first.T, second.T
 
 
 @triton.jit(repr=launch.named_after_math("_grouped"))
@@ -290,6 +330,7 @@ def tile_step(
         biases=len(problem.biases),
         scaled=int(bool(problem.scales)),
         columns=tile.n // problem.accumulators,
+        fp8_cores=problem.unsorted is not None and uses_fp8_cores(problem),
         depths=tuple(_depth(problem, tile, each) for each in problem.segments),
         precision=_precision(problem),
         saved=len(problem.saved),

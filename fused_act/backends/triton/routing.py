@@ -1,5 +1,6 @@
 """Sorts the slots by expert with a stable counting sort, and divides the groups into tiles."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -176,8 +177,8 @@ class TritonRouter:
         self._run(combine.token_sums(self._device, results, rows, weights, total, experts))
         return total
 
-    def clear_tail(self, matrix: Operand, bounds: Operand) -> None:
-        self._run(combine.cleared_tail(self._device, matrix, bounds))
+    def clear_tail(self, matrices: Sequence[Operand], bounds: Operand) -> None:
+        self._run(combine.cleared_tail(self._device, matrices, bounds))
 
     def clear_empty_groups(self, stack: Operand, bounds: Operand) -> None:
         self._run(combine.cleared_empty_groups(self._device, stack, bounds))

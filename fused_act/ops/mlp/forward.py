@@ -31,10 +31,9 @@ class Forward:
         part, _, place = name.partition("_")
         if part in ("pre", "base"):
             kept = self.bases if part == "base" else self.activated.preactivations
-            found = kept[self.call.first_places.index(place)]
-        else:
-            found = getattr(self, name)
-        return self.rows.clear_tail(found) if self.rows and name != "y" else found
+            return kept[self.call.first_places.index(place)]
+        found: Operand = getattr(self, name)
+        return found
 
     def of_firsts(self, part: str) -> list[Operand]:
         """The gate's and the up's, or the only one, if the pass has that part of them."""

@@ -72,7 +72,7 @@ def forms(
 
 def _has_few_tokens(work: Workspace, segment: Segment) -> bool:
     is_k_major = all(b.strides[-1] == 1 for b in segment.b)
-    return is_k_major and select.spares_the_cast(work.backend, largest(work.rows))
+    return is_k_major and select.spares_the_cast(work.backend, largest(work.rows), work.call.device)
 
 
 def has_scaled_mm(work: Workspace, segment: Segment) -> bool:

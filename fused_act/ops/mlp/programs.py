@@ -106,6 +106,10 @@ def _outputs(work: Workspace, is_inference: bool) -> list[Operand]:
     else:
         direction = Forward(work, "pre_in" in call.wanted, is_inference)
     outputs = [direction.output(name) for name in call.wanted]
+    if direction.rows and (
+        kept := [t for n, t in zip(call.wanted, outputs) if _is_sorted(call, n)]
+    ):
+        direction.rows.clear_tail(*kept)
     direction.factors.fill()
     return outputs
 
@@ -117,7 +121,11 @@ def _zeros(work: Workspace, name: str) -> Operand:
     return work.program.zeros(shape, dtype)
 
 
+def _is_sorted(call: MlpCall[Operand], name: str) -> bool:
+    return call.is_routed and name.startswith(("pre_", "rank_"))
+
+
 def _shaped(call: MlpCall[Operand], name: str, output: Operand) -> Argument:
-    if not least_rank(name) or (name.startswith(("pre_", "rank_")) and call.is_routed):
+    if not least_rank(name) or _is_sorted(call, name):
         return output
     return ByToken(output.view(*call.shape_of(name)))

@@ -70,10 +70,10 @@ class SortedRows:
             return self.clear_tail(results)
         return self._router.combine(results, self.routing.rows, self._weights if weighted else None)
 
-    def clear_tail(self, matrix: Operand) -> Operand:
+    def clear_tail(self, *matrices: Operand) -> Operand:
         """No GEMM writes the rows past the last group, but a hook or a check for NaN reads them."""
-        self._router.clear_tail(matrix, self.routing.bounds)
-        return matrix
+        self._router.clear_tail(matrices, self.routing.bounds)
+        return matrices[0]
 
     def clear_empty_groups(self, stack: Operand) -> None:
         self._router.clear_empty_groups(stack, self.routing.bounds)

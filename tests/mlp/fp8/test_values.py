@@ -24,7 +24,7 @@ from tests.support.plans import own_plans
 
 pytestmark = pytest.mark.usefixtures("poisoned_memory")
 # For the kernels for few tokens, and for the others. Triton's interpreter is slow.
-TOKENS = [1, 17, 300] if HAS_GPU else [3, 130]
+TOKENS = [1, 17, 70, 300] if HAS_GPU else [3, 130]
 any_backend = backend_fixture("any_backend", "torch", "auto", *KERNEL_BACKENDS)
 second = fa.define(lambda gate, up: up + 0 * gate, name="fp8_second")
 first = fa.define(lambda gate, up: gate + 0 * up, name="fp8_first")
@@ -70,7 +70,7 @@ def test_gate_and_up_use_the_blocks_that_they_are_stored_in(layout, any_backend,
         gate, up = (rows[0::2], rows[1::2]) if layout == "interleaved" else rows.chunk(2)
         gate, up = (up, gate) if layout == "up_gate" else (gate, up)
     options = {} if layout == "pair" else {"layout": layout}
-    for tokens in TOKENS[-2:]:
+    for tokens in TOKENS[-3:]:
         x = exact_rows(tokens, 64, device)
         for activation, half in (first, gate), (second, up):
             value = fa.linear_act(x, weight, activation=activation, **options)
@@ -80,7 +80,7 @@ def test_gate_and_up_use_the_blocks_that_they_are_stored_in(layout, any_backend,
 def test_a_scale_is_not_rounded_to_a_power_of_two(any_backend, device):
     scale = torch.tensor([[1.01], [1.99]], device=device) / 64
     weight = fa.QuantizedWeight(torch.ones(256, 128, device=device).to(E4M3), scale)
-    for tokens in TOKENS[-2:]:
+    for tokens in TOKENS[-3:]:
         x = torch.full((tokens, 128), 7.0, device=device, dtype=torch.bfloat16)
         y = fa.linear_act(x, weight, activation=None)
         assert error_of(y, x.double() @ expanded(weight).T) < 2**-8
@@ -195,7 +195,7 @@ def test_the_experts_error_is_no_more_than_the_references(lora, any_backend, dev
 
 def test_zeros_stay_zeros_and_nothing_infinite_is_saturated(any_backend, device):
     weights = [random_weight(*s, block=BLOCK, device=device) for s in [(256, 128), (128, 128)]]
-    for tokens in TOKENS[-2:]:
+    for tokens in TOKENS[-3:]:
         x = torch.randn(tokens + 2, 128, device=device, dtype=torch.bfloat16)
         x[0], x[1, 5], x[2, 77] = 0, torch.nan, torch.inf
         y = fa.mlp(x, *weights, activation="swiglu")
