@@ -199,10 +199,11 @@ class AdaptedStack(Stack):
 def in_fp8(module):
     """Freezes each projection's weight in FP8. The stock forward dequantises it.
 
-    The blocks are small and end short. Casting the module changes no byte, and no scale's value.
+    The blocks end short, and are too small for FP8's tensor cores, so only the weights are rounded.
+    Casting the module changes no byte, and no scale's value.
     """
     for layer in (*module.first, *filter(None, [module.down])):
-        weight, block = layer.weight, (16, 8) if layer is module.down else (8, None)
+        weight, block = layer.weight, (16, 8) if layer is module.down else (20, 12)
         is_transposed = getattr(layer, "transposed", False)
         data, scale, _ = fa.QuantizedWeight.quantize(weight.mT if is_transposed else weight, block)
         del layer.weight
@@ -221,7 +222,7 @@ class _Frozen:
 
     @property
     def weight(self):
-        data, rows, columns = self.quantized.data, self.block[0], self.block[1] or 10**6
+        data, rows, columns = self.quantized.data, *self.block
         i, j = (torch.arange(size, device=data.device) for size in data.shape[-2:])
         return data.to(self.scale.dtype) * self.scale[..., i[:, None] // rows, j // columns]
 

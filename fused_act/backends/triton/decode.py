@@ -32,7 +32,7 @@ from fused_act.backends.triton.fp8_weights import (
     scales_at,
     uses_fp8_cores,
 )
-from fused_act.backends.triton.overlap import let_next_start, overlapped_build, wait_for_previous
+from fused_act.backends.triton.overlap import overlapped_build, wait_for_previous
 
 # mypy: disable-error-code="no-untyped-def, assignment"
 # ruff: noqa: RUF005
@@ -43,9 +43,8 @@ _LEAST_MEMORY = DecodeTile(64, 64, 3)
 # Up to 32 tokens two of these are resident, and are up to 2% faster where they fill whole waves.
 _TWO_RESIDENT = DecodeTile(64, 128, 4)
 _FP8_TILE, _DEQUANTIZING_TILE = DecodeTile(128, SCALE_BLOCK, 4), DecodeTile(64, 128, 3)
-_EARLY = tl.constexpr(True)
 # A split of K aims at so many programs for each SM, each with at least so many steps.
-_RESIDENT, _LEAST_STEPS = 2, 4
+_RESIDENT, _LEAST_STEPS = 2, 8
 _SUM_COLUMNS = 512
 TILES = (*dict.fromkeys(H200.decode_tiles), _TWO_RESIDENT)
 
@@ -96,7 +95,6 @@ def decode(
     x = inputs[0] + token * input_strides[0] + step
 
     wait_for_previous(OVERLAPPED)
-    let_next_start(OVERLAPPED and len(scale_layouts) > 0 and _EARLY)
     # Hopper's fast instruction needs 64 rows on its left: with fewer tokens, the weights go there.
     SWAPPED: tl.constexpr = TILE_M < 64 or len(scale_layouts) > 0
     acc = tl.full((TILE_N, TILE_M) if SWAPPED else (TILE_M, TILE_N), 0, tl.float32)

@@ -24,7 +24,7 @@ _THREADS = 128
 _RUN = tl.constexpr(32)  # slots
 # The best of ten, for both GEMMs and from 1 to 64 tokens. Three programs are resident on Hopper.
 _TILE, _STAGES = GroupedTile(FEW_TILE_M, 64, 128), 4
-_FP8_TILE = GroupedTile(FEW_TILE_M, 128, SCALE_BLOCK)
+_FP8_TILE, _FP8_STAGES = GroupedTile(FEW_TILE_M, 128, SCALE_BLOCK), 3
 
 
 @triton.jit
@@ -96,9 +96,9 @@ def prepare(problem: GroupedGemmProblem, unsorted: Unsorted) -> Recipe:
     tile = _TILE._replace(
         k=_TILE.k * 2 // grouped.element_bytes(problem.segments[0])
     )  # as many bytes
-    tile = _FP8_TILE if uses_fp8_cores(problem) else tile
+    tile, stages = (_FP8_TILE, _FP8_STAGES) if uses_fp8_cores(problem) else (tile, _STAGES)
     rows, is_first = pointwise.shape[0], problem.gathered is not None
-    build = overlapped_build(few_tokens, _THREADS, _STAGES, pointwise.device)
+    build = overlapped_build(few_tokens, _THREADS, stages, pointwise.device)
     # With fewer slots than experts, a slot's programs serve its expert if no earlier one's do.
     by_slot = not from_offsets and largest(rows) < experts
     grid = Grid(grouped.column_tiles(problem, tile), rows if by_slot else experts)

@@ -77,7 +77,8 @@ def uses_fp8_cores(problem: GemmProblem) -> bool:
     segment, pointwise = problem.segments[0], problem.pointwise
     return (
         bool(segment.b_scales)
-        and driver.capability_of(pointwise.device) >= 89
+        and driver.capability_of(pointwise.device) > 0
+        and driver.converts_to(E4M3, pointwise.device)
         and pointwise.dtype.itemsize == 2
         and all(b.strides[1] == 1 for b in segment.b)
         and not any((each.k or 0) % SCALE_BLOCK for each in segment.b_scales)
