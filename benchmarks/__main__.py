@@ -26,9 +26,11 @@ def parse(arguments: list[str]) -> argparse.Namespace:
         "--turns",
         type=int,
         default=15,
-        help="mlp, experts, lora, experts-lora: timings (default: 15)",
+        help="mlp, experts, lora, experts-lora, fp8: timings (default: 15)",
     )
-    filtered = "mlp, models, host, experts, lora, experts-lora, long, elementwise, compiled, cpu"
+    filtered = (
+        "mlp, models, host, experts, lora, experts-lora, long, fp8, elementwise, compiled, cpu"
+    )
     add("--only", action="append", default=[], help=f"{filtered}: rows with this text")
     options = parser.parse_args(arguments)
     options.parts = options.parts or list(PARTS)

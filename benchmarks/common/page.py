@@ -64,6 +64,12 @@ PARTS = {
         "time and memory with recompute=True",
         ("nvidia-cutlass-dsl", "transformers"),
     ),
+    "fp8": Part(
+        "mlp.fp8",
+        "FP8 weights",
+        "MLPs and experts, over bfloat16 (Hopper)",
+        ("nvidia-cutlass-dsl",),
+    ),
     "elementwise": Part(
         "pointwise.elementwise", "Elementwise ops", "every op's kernel time, and the plot", _LIGER
     ),

@@ -23,6 +23,7 @@ from benchmarks.experts import rows as experts_rows
 from benchmarks.experts import tables as experts_tables
 from benchmarks.experts.inputs import Shape
 from benchmarks.mlp import lora_rows
+from benchmarks.mlp import fp8
 from benchmarks.models import experts_lora, long
 from benchmarks.models import steps as model_steps
 from benchmarks.models.cases import CASES, HOST_BOUND, WORKLOADS, Case
@@ -272,6 +273,12 @@ def test_a_long_sequences_contenders_agree(case: Case, monkeypatch: pytest.Monke
     monkeypatch.setitem(long.CONTENDERS, case, names)
     errors = errors_in(long.measure(case, Scale.TINY, "cpu"))
     assert errors == [None, *[pytest.approx(0, abs=0.03)] * (len(names) - 1)]
+
+
+@pytest.mark.parametrize("row", {row.kind: row for row in fp8.ROWS}.values(), ids=str)
+def test_fp8_weights_are_timed_beside_their_own_values(row: fp8.Row) -> None:
+    steps = fp8.steps_of(row._replace(shape=(4, 32, 16, 8)[: len(row.shape)]), "cpu")
+    assert fp8.errors_of(steps) == {"fused_act": pytest.approx(0, abs=0.01)}
 
 
 @pytest.mark.parametrize("row", experts_lora.ROWS[::2], ids=str)
