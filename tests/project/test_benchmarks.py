@@ -22,8 +22,7 @@ from benchmarks.compiled import cases as compiled_cases
 from benchmarks.experts import rows as experts_rows
 from benchmarks.experts import tables as experts_tables
 from benchmarks.experts.inputs import Shape
-from benchmarks.mlp import lora_rows
-from benchmarks.mlp import fp8
+from benchmarks.mlp import fp8, lora_rows
 from benchmarks.models import experts_lora, long
 from benchmarks.models import steps as model_steps
 from benchmarks.models.cases import CASES, HOST_BOUND, WORKLOADS, Case

@@ -11,9 +11,9 @@ from fused_act.ops.checks import given
 from fused_act.ops.mlp import fp8, low_rank
 from fused_act.ops.mlp.epilogue import Activate, Results, Store, activate, value_of
 from fused_act.ops.mlp.fp8 import Scaled
-from fused_act.ops.mlp.gemm import Grouping, gemm, matmul, segment, thin_products
+from fused_act.ops.mlp.gemm import gemm, matmul, segment, thin_products
 from fused_act.ops.mlp.low_rank import NO_TERMS, Factors, Terms
-from fused_act.ops.mlp.sorted_rows import rows_for
+from fused_act.ops.mlp.sorted_rows import Grouping, rows_for
 from fused_act.ops.mlp.workspace import Workspace
 
 

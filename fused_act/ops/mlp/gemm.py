@@ -1,25 +1,16 @@
 """The one GEMM: dense, grouped or gathered, as a fused kernel or as ATen's matmuls."""
 
-import dataclasses
-import itertools
-import math
 from collections.abc import Sequence
-from typing import Any, NamedTuple
 
 import torch
 
-from fused_act.backends import aten_grouped, fp8_weights, select
-from fused_act.backends.architectures import architecture_of
-from fused_act.backends.grouping import GroupedGemmProblem
-from fused_act.backends.launches import largest
 from fused_act.backends.low_rank import Product
 from fused_act.backends.operands import Operand
-from fused_act.backends.problems import GemmProblem, Scale, Segment
+from fused_act.backends.problems import Segment
 from fused_act.ops.checks import given
-from fused_act.ops.mlp import fp8, low_rank
+from fused_act.ops.mlp import aten_gemm, fp8, fused_gemm, low_rank
 from fused_act.ops.mlp.epilogue import (
     Activate,
-    Differentiate,
     Epilogue,
     Results,
     Store,
@@ -28,18 +19,8 @@ from fused_act.ops.mlp.epilogue import (
 )
 from fused_act.ops.mlp.fp8 import Scaled
 from fused_act.ops.mlp.low_rank import NO_TERMS, Terms
-from fused_act.ops.mlp.sorted_rows import SortedRows
+from fused_act.ops.mlp.sorted_rows import Grouping
 from fused_act.ops.mlp.workspace import Workspace
-
-aten = torch.ops.aten
-_ROWS_FOR_A_COPY = 32  # of each expert
-
-
-class Grouping(NamedTuple):
-    """Each expert's rows meet its own weights and biases."""
-
-    rows: SortedRows
-    gathered: Operand | None = None  # an operand that has a row for each token instead
 
 
 def segment(a: Operand, *b: fp8.Weight) -> Segment:
@@ -63,10 +44,14 @@ def gemm(
     is_sorted = routing is not None and not routing.rows.unsorted
     for form in fp8.forms(work, segments, is_sorted) if fits else ():
         own = routing._replace(gathered=form[0].a) if routing and routing.gathered else routing
-        if results := _fused(work, [*form, *given(together)], epilogue, own):
+        if results := fused_gemm.run(work, [*form, *given(together)], epilogue, own):
             return results
+    if isinstance(epilogue, Store) and terms.each and any(each.b_scales for each in segments):
+        total = matmul(work, segments, epilogue)  # which a kernel may take without the terms
+        low_rank.add_terms(work, [total], terms.each)
+        return Results(total)
     if isinstance(epilogue, Store):
-        return Results(_in_aten(work, segments, epilogue, routing, terms))
+        return Results(aten_gemm.run(work, segments, epilogue, routing, terms))
     first, rows = segments[0], routing and routing.rows
     if isinstance(epilogue, Activate):
         if rows:  # once for both weights
@@ -128,325 +113,5 @@ def wgrad(
     """
     if not result.is_contiguous:
         grad, x, result = x, grad, result.mT
-    program, is_low_rank = work.program, lora_scale is not None
-    accumulates, alpha = work.call.is_tile and not is_low_rank, lora_scale if is_low_rank else 1.0
-    if routing is None:
-        if accumulates:
-            return program.call(aten_grouped.add_product, result, grad.mT, x, alpha, True)
-        return program.call(aten.mm.out, grad.mT, x, out=result)
-    rows, bounds = routing.rows, routing.rows.routing.bounds
-    along_k, outputs = Segment(grad.mT, (x.mT,), largest(work.rows)), (result.moved(0, -1),)
-    problem = GemmProblem(work.identity(result.shape[1:]), (along_k,), (), (), (), outputs)
-    form = {"alpha": alpha, "accumulates": accumulates, "is_low_rank": is_low_rank}
-    grouped = _grouped(work, problem, routing, [grad, x, result], along_k=True, **form)
-    if grouped and work.launch(grouped):
-        return None
-    operands = [rows.gathered(t) if t == routing.gathered else t for t in (grad, x)]
-    if _calls_grouped_mm(work, [*operands, result], rounds_once=True) and alpha == 1:
-        program.call(aten_grouped.grouped_wgrad, *operands, bounds, returns=[result])
-        return rows.clear_empty_groups(result)
-    return program.call(aten_grouped.looped_wgrad, result, *operands, bounds, alpha, accumulates)
-
-
-def problem_of(
-    work: Workspace, segments: Sequence[Segment], epilogue: Epilogue, results: Results
-) -> GemmProblem:
-    """Without reductions. A stacked operand has the stride of its experts last."""
-
-    def stacked(operands: Sequence[Operand]) -> tuple[Operand, ...]:
-        moved = [each.moved(0, -1) if work.call.is_routed else each for each in operands]
-        return work.parts(moved, 0) if isinstance(epilogue, Activate) else tuple(moved)
-
-    def scales(each: Segment) -> tuple[Scale, ...]:
-        own = [
-            s._replace(values=s.values.moved(0, -1)) if work.call.is_routed else s
-            for s in each.b_scales
-        ]
-        layout = work.call.layout if isinstance(epilogue, Activate) else None
-        if not (own and layout):
-            return tuple(own)
-        half = each.b[0].shape[-2] // 2
-        firsts = {"gate_up": (0, half), "up_gate": (half, 0), "interleaved": (0, 1)}[layout]
-        return tuple(
-            own[0]._replace(first_row=i, step=1 + (layout == "interleaved")) for i in firsts
-        )
-
-    sums = tuple(each._replace(b=stacked(each.b), b_scales=scales(each)) for each in segments)
-    parameters = tuple(
-        t.as_vector(work.call.sizes.n) for t in given(*work.call.activation.learnable)
-    )
-    value = given(results.value)
-    if isinstance(epilogue, Store):
-        pointwise = work.identity(value[0].shape, scaled=epilogue.scales is not None)
-        return GemmProblem(pointwise, sums, stacked(given(epilogue.bias)), (), (), tuple(value))
-    if isinstance(epilogue, Activate):
-        outputs = *work.parts(results.preactivations), *value
-        return GemmProblem(
-            work.activation(), sums, stacked(epilogue.biases), (), parameters, outputs
-        )
-    pointwise, outputs = (
-        epilogue.problem(work, bool(value)),
-        (*work.parts(epilogue.gradients), *value),
-    )
-    return GemmProblem(pointwise, sums, (), work.parts(epilogue.saved), parameters, outputs)
-
-
-def new_results(work: Workspace, segments: Sequence[Segment], epilogue: Epilogue) -> Results:
-    """The matrices that a fused kernel writes."""
-    n, width = work.call.sizes.n, segments[0].b[0].shape[-2]
-    if isinstance(epilogue, Store):
-        return Results(epilogue.ranks or work.new_rows(width))
-    if isinstance(epilogue, Activate):
-        kept = [work.new_rows(width) for _ in segments[0].b if epilogue.keeps_preactivations]
-        return Results(work.new_rows(n), kept)
-    value = work.new_rows(n) if epilogue.computes_value(work) else None
-    return Results(value, products_left=epilogue.products)
-
-
-def _fused(
-    work: Workspace, segments: Sequence[Segment], epilogue: Epilogue, routing: Grouping | None
-) -> Results | None:
-    """None if no kernel of ours takes it."""
-    if isinstance(epilogue, Store):
-        # cuBLAS is as good at one dense GEMM.
-        if epilogue.dtype or not (routing or segments[1:] or any(s.b_scales for s in segments)):
-            return None
-    elif any(role.one_per == "channel" for role in work.call.parameter_roles) or (
-        isinstance(epilogue, Differentiate) and epilogue.missing_terms
-    ):
-        return None
-    results, scale = new_results(work, segments, epilogue), getattr(epilogue, "next_scale", None)
-    if results.value and segments[0].a_scale and scale and (group := fp8.group_for([scale])):
-        value = fp8.new_scaled(work, results.value, group)
-        narrow = dataclasses.replace(results, value=value.data)
-        if _launch(work, segments, epilogue, routing, narrow, value.scale.values):
-            fp8.stands_for(work, value, results.value)
-            return results
-    return results if _launch(work, segments, epilogue, routing, results) else None
-
-
-def _launch(
-    work: Workspace,
-    segments: Sequence[Segment],
-    epilogue: Epilogue,
-    routing: Grouping | None,
-    results: Results,
-    value_scales: Operand | None = None,
-) -> bool:
-    problem = problem_of(work, segments, epilogue, results)
-    if value_scales:
-        scales = *[None] * (len(problem.outputs) - 1), value_scales
-        problem = dataclasses.replace(problem, output_scales=scales)
-    if routing is None:
-        if isinstance(epilogue, Differentiate):
-            problem = _with_totals(work, problem, epilogue, results)
-        return work.launch(problem) is not None
-    is_low_rank = isinstance(epilogue, Store) and epilogue.ranks is not None
-    matrices = [matrix for each in segments for matrix in (each.a, *each.b)]
-    grouped = _grouped(work, problem, routing, matrices, is_low_rank=is_low_rank)
-    if grouped is None or not select.choose(work.backend, grouped):
-        return False
-    laid_out = [each._replace(b=tuple(_laid_out(work, b) for b in each.b)) for each in segments]
-    grouped = dataclasses.replace(
-        grouped,
-        segments=problem_of(work, laid_out, epilogue, results).segments,
-        scales=None if isinstance(epilogue, Activate) else epilogue.scales,
-    )
-    if isinstance(epilogue, Differentiate):
-        _launch_with_partials(work, grouped, epilogue, routing.rows, results)
-    else:
-        work.launch(grouped)
-    return True
-
-
-def _grouped(
-    work: Workspace,
-    problem: GemmProblem,
-    routing: Grouping,
-    matrices: Sequence[Operand],
-    **form: Any,
-) -> GroupedGemmProblem | None:
-    """After a sort, its kernel is for the bucket's most rows, and reads their real number."""
-    rows, pointwise, device = routing.rows, problem.pointwise, work.call.device
-    (experts,), gathered = work.call.sizes.stack, routing.gathered and routing.gathered.name
-    if rows.unsorted:
-        form |= {"unsorted": rows.unsorted, "gathered": gathered}
-        return GroupedGemmProblem(**vars(problem), groups=experts, **form)
-    if not rows.routing.tiles:
-        return None
-    work.needs_python |= device.type == "cuda" and pointwise.dtype == torch.float32
-    shape = torch.Size(map(int, map(largest, pointwise.shape)))
-    problem = dataclasses.replace(problem, pointwise=dataclasses.replace(pointwise, shape=shape))
-    return GroupedGemmProblem(
-        **vars(problem),
-        **form,
-        groups=experts,
-        gathered=gathered if rows.routing.tokens else None,
-        tf32=work.settings.tf32 and pointwise.dtype == torch.float32,
-        suits_grouped_mm=aten_grouped.grouped_mm_takes(device, experts, matrices),
-        may_wait=not work.settings.capturing,
-    )
-
-
-def _laid_out(work: Workspace, weight: Operand) -> Operand:
-    """Without tensor cores, a K-major B is three times slower. Many rows repay a copy."""
-    has_many_rows = largest(work.rows) >= _ROWS_FOR_A_COPY * weight.shape[0]
-    copies = (
-        work.call.dtype == weight.dtype == torch.float32
-        and not work.settings.tf32
-        and has_many_rows
-    )
-    return work.program.copy_of(weight.mT).mT if copies and weight.strides[1] != 1 else weight
-
-
-def _partials(name: str, width: int) -> Operand:
-    """The kernel's tile decides how many rows it has."""
-    return Operand.dense(name, (2, width), torch.float32)
-
-
-def _reduced(
-    work: Workspace, epilogue: Differentiate
-) -> tuple[list[tuple[int, Operand]], list[tuple[int, Operand]]]:
-    """The partial sums of the biases' gradients and of the parameters', with the results to sum."""
-    call, arity = work.call, work.call.activation.formula.arity
-    widths = [each.shape[1] for each in epilogue.gradients if epilogue.biases]
-    biases = [_partials(f"bias partials {i}", width) for i, width in enumerate(widths)]
-    count = sum(epilogue.parameters)
-    parameters = [_partials(f"parameter partials {i}", call.sizes.n) for i in range(count)]
-    return list(enumerate(work.parts(biases))), list(enumerate(parameters, arity))
-
-
-def _with_totals(
-    work: Workspace, problem: GemmProblem, epilogue: Differentiate, results: Results
-) -> GemmProblem:
-    """A scalar's gradient is summed along the rows, and any other down the columns."""
-    call, new, (biases, parameters) = work.call, work.program.new, _reduced(work, epilogue)
-    dtype = work.total_dtype(call.dtype)
-    results.biases = [new(t.shape[1:], dtype) for t in epilogue.gradients if epilogue.biases]
-    trainable = list(itertools.compress(given(*call.activation.learnable), epilogue.parameters))
-    results.parameters = [new(each.shape, each.dtype) for each in trainable]
-    names = dict.fromkeys(partials.name for _, partials in biases + parameters)
-    totals = zip(names, (*results.biases, *results.parameters))
-    is_scalar = [math.prod(each.shape) == 1 for each in trainable]
-    return dataclasses.replace(
-        problem,
-        column_sums=(*biases, *(each for each, one in zip(parameters, is_scalar) if not one)),
-        row_sums=tuple(itertools.compress(parameters, is_scalar)),
-        totals={name: (total.name, total.dtype) for name, total in totals},
-    )
-
-
-def _launch_with_partials(
-    work: Workspace,
-    problem: GroupedGemmProblem,
-    epilogue: Differentiate,
-    rows: SortedRows,
-    results: Results,
-) -> None:
-    """Each tile writes partial sums, which are then added up by group or by row."""
-    program, call, (biases, parameters) = work.program, work.call, _reduced(work, epilogue)
-    by_row = _partials("row partials", problem.pointwise.shape[0])
-    scale_result = call.activation.formula.arity + len(parameters)
-    row_sums = ((scale_result, by_row),) if epilogue.scale_gradient else ()
-    problem = dataclasses.replace(problem, column_sums=(*biases, *parameters), row_sums=row_sums)
-    kernel = select.choose(work.backend, problem)
-    assert kernel
-    partials = {
-        key: program.new(shape, torch.float32, key) for key, shape in kernel.partials.items()
-    }
-    program.launch(kernel.prepare())
-    if row_sums:
-        shares = partials.pop(by_row.name).narrow(1, 0, work.rows)
-        like = shares._replace(shape=(work.rows,))
-        results.scales = program.result_of(like, aten.sum.dim_IntList, shares, [0])
-    sums = [rows.tile_sums(each) for each in partials.values()]
-    count = len(sums) - len(parameters)
-    results.biases = [program.converted(t, work.total_dtype(call.dtype)) for t in sums[:count]]
-    trainable = itertools.compress(given(*call.activation.learnable), epilogue.parameters)
-    results.parameters = [_total(work, *pair) for pair in zip(sums[count:], trainable)]
-
-
-def _total(work: Workspace, by_group: Operand, parameter: Operand) -> Operand:
-    dims = [0, 1] if math.prod(parameter.shape) == 1 else [0]
-    like = parameter._replace(dtype=by_group.dtype)
-    total = work.program.result_of(like, aten.sum.dim_IntList, by_group, dims)
-    return work.program.converted(total, parameter.dtype)
-
-
-def _in_aten(
-    work: Workspace,
-    segments: Sequence[Segment],
-    store: Store,
-    routing: Grouping | None,
-    terms: Terms,
-) -> Operand:
-    if routing:
-        return _grouped_in_aten(work, segments, store, routing)
-    if segments and segments[0].b_scales:
-        return _fp8_in_aten(work, segments, store, terms)
-    program, bias = work.program, store.bias
-    # A low-rank term comes first, since a large matmul hides the reading of the total.
-    first, *others = given(terms.together, *segments)
-    a, (b,) = first[:2]
-    total = program.new((a.shape[0], b.shape[0]), a.dtype)
-    if bias is None:
-        program.call(aten.mm.out, a, b.mT, out=total)
-    else:  # With a strided bias, cuBLAS takes another path, which rounds differently.
-        bias = program.converted(bias if bias.is_contiguous else program.copy_of(bias), a.dtype)
-        program.call(aten.addmm.out, bias, a, b.mT, out=total)
-    total = program.converted(total, others[0].a.dtype) if others else total
-    for a, (b,), *_ in others:
-        program.call(aten.addmm_.default, total, a, b.mT)
-    low_rank.add_terms(work, [total], () if terms.together else terms.each)
-    return total
-
-
-def _fp8_in_aten(
-    work: Workspace, segments: Sequence[Segment], store: Store, terms: Terms
-) -> Operand:
-    if terms.each:  # without which a kernel may take it
-        total = matmul(work, segments, store)
-        low_rank.add_terms(work, [total], terms.each)
-        return total
-    if all(fp8.has_scaled_mm(work, each) for each in segments):
-        forms = [fp8.for_tensor_cores(work, each) for each in segments]
-        operands = [
-            t
-            for f in forms
-            if f.a_scale
-            for t in (f.a, f.a_scale.values, *f.b, f.b_scales[0].values)
-        ]
-        total, by_block = work.new_rows(segments[0].b[0].shape[0]), bool(segments[0].b_scales[0].k)
-        work.program.call(fp8_weights.scaled_mm, operands, store.bias, by_block, returns=[total])
-        return total
-    total = _in_aten(work, [fp8.dequantized(work, each) for each in segments], store, None, terms)
-    return work.program.converted(total, work.call.dtype)
-
-
-def _calls_grouped_mm(work: Workspace, matrices: Sequence[Operand], rounds_once: bool) -> bool:
-    """Otherwise a loop runs. As in stock code, F.grouped_mm's result is rounded before a bias."""
-    device = work.call.device
-    takes = aten_grouped.grouped_mm_takes(device, work.call.sizes.stack[0], matrices)
-    waits = not (takes and architecture_of(device).has_grouped_mm)
-    work.needs_python |= waits and device.type == "cuda"
-    return takes and (rounds_once or work.backend != "torch")
-
-
-def _grouped_in_aten(
-    work: Workspace, segments: Sequence[Segment], store: Store, routing: Grouping
-) -> Operand:
-    program, rows = work.program, routing.rows
-    a = [fp8.by_the_recipe(work, each) for each in segments]
-    a[0] = rows.gathered(a[0]) if routing.gathered else a[0]
-    b = [each.b[0] for each in segments]
-    total = store.ranks or work.new_rows(b[0].shape[1], store.dtype)
-    operands = a, b, store.bias, rows.routing.bounds
-    if _calls_grouped_mm(work, a + b, rounds_once=len(a) == 1 and store.bias is None):
-        program.call(aten_grouped.grouped_mm, *operands, returns=[total])
-    else:
-        scales = [each for segment in segments for each in segment.b_scales]
-        blocks = tuple((each.rows, each.k) for each in scales)
-        program.call(aten_grouped.looped_mm, total, *operands, [s.values for s in scales], blocks)
-    if store.scales:
-        program.call(aten.mul_.Tensor, total, store.scales.view(work.rows, 1))
-    return total
+    if not (routing and fused_gemm.wgrad(work, grad, x, routing, result, lora_scale)):
+        aten_gemm.wgrad(work, grad, x, routing, result, lora_scale)

@@ -1,5 +1,7 @@
 """The experts' routing within a pass. Each pass sorts the ids again, which takes microseconds."""
 
+from typing import NamedTuple
+
 import torch
 from torch import Tensor
 
@@ -117,6 +119,13 @@ class UnsortedRows(SortedRows):
         if call.presorted:
             return self.clear_tail(results)
         return self._router.combine(results, self._index, call.tensors["scale"], *call.sizes.stack)
+
+
+class Grouping(NamedTuple):
+    """Each expert's rows meet its own weights and biases."""
+
+    rows: SortedRows
+    gathered: Operand | None = None  # an operand that has a row for each token instead
 
 
 def rows_for(work: Workspace, is_inference: bool) -> SortedRows:

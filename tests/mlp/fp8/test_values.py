@@ -239,3 +239,29 @@ def test_without_the_dsl_scaled_mm_serves(block, device, monkeypatch):
         assert_exact(y, x.double() @ expanded(weight).T)
         assert_exact(*torch.autograd.grad(y, x, grad), grad.double() @ expanded(weight))
     assert len(calls) == (1 if block == ROW else 2)
+
+
+def test_a_channel_that_jumps_overflows_nothing_and_spoils_no_other_block(any_backend, device):
+    """The last projection reads only the value's second block."""
+    gate, up, down = (
+        random_weight(*s, block=BLOCK, device=device) for s in [(256, 128)] * 2 + [(128, 256)]
+    )
+    gate.scale[0] *= 1000
+    up.scale[0] *= 1000
+    down.scale[:, 0] = 0
+    x = torch.randn(TOKENS[-1], 128, device=device, dtype=torch.bfloat16)
+    y = fa.mlp(x, (gate, up), down, activation="swiglu")
+    assert error_of(y, swiglu_mlp(x, (gate, up, down))) < 0.06
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("tokens", [1, 300])
+def test_a_cuda_graph_reads_the_weights_again(tokens, device):
+    weight, x = exact_weight(144, 192, block=BLOCK, device=device), exact_rows(tokens, 192, device)
+    fa.linear_act(x, weight, activation=None)
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        y = fa.linear_act(x, weight, activation=None)
+    for own, new in zip(weight[:2], exact_weight(144, 192, block=BLOCK, device=device)):
+        own.copy_(new)
+    graph.replay()
+    assert_exact(y, x.double() @ expanded(weight).T)
