@@ -103,7 +103,7 @@ class Mlp(Generic[T]):
     @property
     def has_fp8(self) -> bool:
         up, down = self.up, self.down
-        return bool(self.gate.fp8 or (up and up.fp8) or (down and down.fp8))
+        return (self.gate.fp8 or (up and up.fp8) or (down and down.fp8)) is not None
 
     @property
     def fp8_blocks(self) -> list[int]:
