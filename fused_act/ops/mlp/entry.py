@@ -105,7 +105,10 @@ def _has_wrapper(mlp: Mlp[Tensor]) -> bool:
 def _run_eagerly(
     mlp: Mlp[Tensor], bound: Bound | None, layout: str, recompute: bool
 ) -> Sequence[Tensor] | None:
-    if bound is None or (signature := bound._op._signature).learnable:
+    signature = None if bound is None else bound._op._signature
+    if signature is None and not mlp.has_fp8:  # which is F.linear
+        return None
+    if signature is not None and signature.learnable:
         return None
     form: tuple[Any, ...] = ()
     if mlp.routing is not None:
@@ -118,10 +121,11 @@ def _run_eagerly(
         pairs = zip(PLACES, (mlp.gate, mlp.up, mlp.down))
         fp8 = tuple([f"fp8_scale_{place}" for place, each in pairs if each and each.fp8])
     # The repr tells 0.0 from −0.0. A new definition has a new signature.
-    own, casts = repr(bound._options) if bound._options else "", mlp.gate.base is None
+    own, casts = repr(bound._options) if bound and bound._options else "", mlp.gate.base is None
     key = signature, own, layout, recompute, form, casts, fp8, ambient_backend()
     if (function := _functions.get(key)) is None:
-        options = settle({**keywords(bound, layout), **dict(form), "recompute": recompute})
+        options = {**keywords(bound, layout), **dict(form), "recompute": recompute}
+        options = settle(options | {"activation": options["activation"] or "linear"})
         function = _functions.add(key, _eager_function(options, casts, fp8))
     return function(mlp.flat())
 
