@@ -17,6 +17,7 @@ from fused_act.internals.dynamo import constant_under_dynamo
 
 EXPERTS_MODULE = "transformers.integrations.moe"
 FP8_MODULE = "transformers.integrations.finegrained_fp8"
+_FP8_KERNELS = FP8_MODULE, "transformers.integrations.deepgemm"
 MODELS_MODULE = "transformers.modeling_utils"
 GENERATION_MODULE = "transformers.generation.utils"
 _PARALLELISM = "transformers.distributed.", "transformers.integrations.tensor_parallel"
@@ -29,6 +30,7 @@ OUR_IMPLEMENTATION = "fused_act"
 IGNORING_AUTOCAST = ("grouped_mm", "auto")
 # The attributes that tell the generic implementations what stacked experts compute.
 EXPERTS_FLAGS = ("has_gate", "has_bias", "is_transposed", "has_post_expert_norm")
+GATE_METHOD = "_apply_gate"
 _EXPERTS_INPUTS = ("hidden_states", "top_k_index", "top_k_weights")
 
 
@@ -48,7 +50,7 @@ def _is_conv1d_forward(forward: object) -> bool:
     return is_theirs and cpython.attributes_read(forward) == _CONV1D_READS
 
 
-def _home_of(function: object) -> str:
+def home_of(function: object) -> str:
     """Its module's name, which ``functools.wraps`` does not copy."""
     return str(getattr(function, "__globals__", {}).get("__name__"))
 
@@ -61,17 +63,31 @@ def _dispatcher_of(kind: type) -> Any:
 
 def is_experts(kind: type) -> bool:
     """Whether its instances are stacked experts, which run the implementation that is set."""
-    return _dispatcher_of(kind) is not None
+    return _dispatcher_of(kind) is not None or is_fp8_experts(kind)
+
+
+@constant_under_dynamo
+def is_fp8_experts(kind: type) -> bool:
+    """That class gets a dispatcher for each instance that is loaded, and until then has none."""
+    return issubclass(kind, getattr(sys.modules.get(FP8_MODULE), "FP8Experts", ()))
 
 
 @constant_under_dynamo
 def is_dispatcher(forward: object) -> bool:
-    return _home_of(forward) == EXPERTS_MODULE
+    return home_of(forward) == EXPERTS_MODULE
+
+
+@constant_under_dynamo
+def is_stock_experts(forward: object) -> bool:
+    return home_of(forward) in (EXPERTS_MODULE, FP8_MODULE)
 
 
 def experts_loop(kind: type) -> Any:
     """The class's own forward, which is its "eager" implementation."""
-    return inspect.getclosurevars(_dispatcher_of(kind)).nonlocals["original_forward"]
+    forward = _dispatcher_of(kind) or getattr(kind, "_unpatched", kind).forward  # type: ignore[union-attr]
+    while is_dispatcher(forward):
+        forward = inspect.getclosurevars(forward).nonlocals["original_forward"]
+    return forward
 
 
 def experts_activation(experts: Any, x: Any) -> Any:
@@ -86,9 +102,10 @@ def experts_tensor_names(experts: torch.nn.Module) -> tuple[str, ...]:
 
 
 def why_experts_are_not_mlps(experts: torch.nn.Module) -> str | None:
-    closure = inspect.getclosurevars(_dispatcher_of(type(experts))).nonlocals
-    if closure.get("experts_interface", experts_interface()) is not experts_interface():
-        return "its experts are quantised, or have kernels of their own"
+    if not is_fp8_experts(type(experts)):
+        closure = inspect.getclosurevars(_dispatcher_of(type(experts))).nonlocals
+        if closure.get("experts_interface", experts_interface()) is not experts_interface():
+            return "its experts are quantised, or have kernels of their own"
     if not hasattr(experts, "has_gate"):
         return f"transformers {version()} does not say what its experts compute: upgrade it"
     if getattr(experts, "has_post_expert_norm", False):
@@ -130,12 +147,23 @@ def fp8_interface() -> Any:
     return sys.modules[FP8_MODULE].ALL_FP8_EXPERTS_FUNCTIONS
 
 
+def interface_of(experts: torch.nn.Module) -> Any:
+    return fp8_interface() if is_fp8_experts(type(experts)) else experts_interface()
+
+
 def generic_implementations() -> dict[str, Any]:
     """Those in plain PyTorch, as transformers wrote them, whatever the interface has by now."""
     own = vars(sys.modules[EXPERTS_MODULE])
     names = (name for name in ("grouped_mm", "batched_mm", "auto") if name in experts_interface())
     functions = {name: own.get(f"{name}_experts_forward") for name in names}
-    return {name: each for name, each in functions.items() if _home_of(each) == EXPERTS_MODULE}
+    return {name: each for name, each in functions.items() if home_of(each) == EXPERTS_MODULE}
+
+
+def fp8_implementations() -> dict[str, Any]:
+    """Those of FP8Experts that compute its loop's function. Mega MoE also communicates."""
+    names = "grouped_mm", "batched_mm", "auto", "deepgemm"
+    functions = {name: fp8_interface().get(name) for name in names}
+    return {name: each for name, each in functions.items() if home_of(each) in _FP8_KERNELS}
 
 
 def batched_implementation() -> Any:
@@ -190,13 +218,14 @@ def forward_holders(module: torch.nn.Module) -> list[tuple[object, str]]:
     names = [name for name in ("forward", "_old_forward") if name in vars(module)]
     places: list[tuple[object, str]] = [(module, name) for name in names]
     found, seen = [], set()
+    is_wrapped = is_experts(type(module)) or isinstance(module, torch.nn.Linear)
     for place in places:
         held = getattr(*place)
         if inspect.ismethod(held):
             found += [place] * (held.__self__ is module and held.__func__ is type(module).forward)
-        elif is_experts(type(module)) and id(held) not in seen:
+        elif is_wrapped and id(held) not in seen:
             seen.add(id(held))
-            if inspect.isfunction(held) and _home_of(held).startswith(_PARALLELISM):
+            if inspect.isfunction(held) and home_of(held).startswith(_PARALLELISM):
                 places += cpython.variables_of(held)
             elif type(held).__module__.startswith(_PARALLELISM):
                 places += [(held, name) for name in getattr(held, "__dict__", ())]

@@ -81,11 +81,14 @@ def tensors(module: nn.Module, names: Sequence[str]) -> Any:
 
 
 def plain_linear_tensors(
-    layers: Sequence[Any], transpose: Callable[[torch.Tensor], Any] | None = None
+    layers: Sequence[Any],
+    transpose: Callable[[torch.Tensor], Any] | None = None,
+    quantized: Callable[[Any], Any] | None = None,
 ) -> list[Any]:
     """Each layer's weight and bias, up to the first layer whose call does more than F.linear.
 
-    GPT-2's Conv1D counts only if ``transpose`` is given, and returns a view of its weight.
+    GPT-2's Conv1D counts only if ``transpose`` is given, and returns a view of its weight. Any
+    other layer counts if ``quantized`` returns a weight for it.
     """
     found: list[Any] = []
     traced = is_dynamo_compiling()
@@ -98,7 +101,10 @@ def plain_linear_tensors(
         kind = type(layer)
         is_linear = kind is Linear or is_plain_subclass(kind)
         if not (is_linear or (transpose and is_conv1d(kind))) or not is_untouched(layer):
-            break
+            if quantized is None or (weight := quantized(layer)) is None:
+                break
+            found += weight, layer.bias
+            continue
         state = layer.__dict__
         own: Any = () if traced or "weight" in state or "bias" in state else state["_parameters"]
         is_usual = "weight" in own and "bias" in own
@@ -194,7 +200,10 @@ def _is_torchs(function: object) -> bool:
 
 
 # Where nn.Linear, its quantised forms and GPT-2's Conv1D are defined.
-_DETERMINISTIC = Linear.__module__, "bitsandbytes.nn.modules", "transformers.pytorch_utils"
+_DETERMINISTIC = (
+    *(Linear.__module__, "bitsandbytes.nn.modules", "transformers.pytorch_utils"),
+    huggingface.FP8_MODULE,
+)
 _TORCH_SOURCES = os.path.dirname(torch.__file__) + os.sep
 _CALL, _FORWARD = (f if _is_torchs(f) else None for f in (Linear.__call__, Linear.forward))
 _ADDMM = torch.addmm if is_aten_binding(torch.addmm) else None
@@ -220,6 +229,11 @@ def modules_are_watched() -> bool:
 def children_of(module: nn.Module) -> dict[str, Any]:
     """Unlike ``named_children``, this has the entries that are None or repeat a module."""
     return module._modules
+
+
+def pre_hooks_of(module: nn.Module) -> dict[int, Any]:
+    """By their handles' ids."""
+    return module._forward_pre_hooks
 
 
 def descendant(module: Any, path: Sequence[str]) -> Any:

@@ -13,6 +13,7 @@ from torch.compiler import is_dynamo_compiling
 from fused_act.backends.problems import Tensors
 from fused_act.internals.nn_modules import modules_are_watched, plain_linear_tensors
 from fused_act.internals.peft import is_lora
+from fused_act.nn.fp8_layers import fp8_weight, plain_fp8_weight, projection_of
 from fused_act.nn.lora_layers import Terms, factors_of, is_opaque, take_apart, with_factors
 from fused_act.ops.autocast import cast_for_matmul
 from fused_act.ops.checkpoints import as_in_forward
@@ -33,18 +34,18 @@ def fusion_level(layers: Sequence[Any], x: Any = None) -> Choice:
     Only a layer that is one plain GEMM is fused. Reading any other layer's weight would bypass
     quantisation or offloading, and a hook on a layer must still fire.
     """
-    tensors, terms = plain_linear_tensors(layers, _transposed), None
+    tensors, terms = plain_linear_tensors(layers, _transposed, plain_fp8_weight), None
     unfused = len(layers) - len(tensors) // 2
     if unfused and _has_lora_to_fuse(layers, unfused, x):
         layers, terms = take_apart(layers, x)
-        tensors = plain_linear_tensors(layers, _transposed)
+        tensors = plain_linear_tensors(layers, _transposed, plain_fp8_weight)
         unfused = len(layers) - len(tensors) // 2
     if unfused > 1 or len(layers) == 1:
         return ALONE, None, layers, terms
     operands = _operands(x, tensors, len(layers) == 3)
     if terms is not None and (
         (unfused and terms[-1] is not None)
-        or any(is_opaque(tensor, x) for tensor in tensors)
+        or any(is_opaque(tensor, x) for tensor in tensors if isinstance(tensor, Tensor))
         or not has_regular_weights(operands)
     ):
         return ALONE, None, layers, terms
@@ -53,7 +54,7 @@ def fusion_level(layers: Sequence[Any], x: Any = None) -> Choice:
 
 def is_plain(layer: Any) -> bool:
     """Whether its call is one GEMM, which may be fused."""
-    return bool(plain_linear_tensors([layer], _transposed))
+    return bool(plain_linear_tensors([layer], _transposed, plain_fp8_weight))
 
 
 def _transposed(weight: Tensor) -> Tensor | None:
@@ -88,14 +89,14 @@ def level_of_call(layers: Sequence[Any], x: Any, *callers: object) -> Choice:
         tensors: list[Any] = []
         for layer in fused:
             weight = layer.weight if isinstance(layer, nn.Linear) else _transposed(layer.weight)
-            tensors += weight, layer.bias
+            tensors += fp8_weight(layer) or weight, layer.bias
         operands = _operands(x, tensors, len(layers) == 3)
     return earlier, operands, layers, terms
 
 
 def _operands(x: Any, tensors: list[Any], paired: bool) -> Mlp[Tensor]:
     """``tensors`` has a weight and a bias for each layer that is fused."""
-    return mlp_of(x, [*map(Projection, tensors[::2], tensors[1::2])], paired)
+    return mlp_of(x, [*map(projection_of, tensors[::2], tensors[1::2], (x, x, x))], paired)
 
 
 def mlp_of(x: Any, projections: list[Projection[Any]], paired: bool) -> Mlp[Any]:
@@ -106,6 +107,8 @@ def mlp_of(x: Any, projections: list[Projection[Any]], paired: bool) -> Mlp[Any]
 
 def has_regular_weights(mlp: Mlp[Any]) -> bool:
     """F.linear also takes a sparse weight or a vector, and a bias or a gate may broadcast."""
+    if mlp.up is not None and (mlp.up.fp8 is None) != (mlp.gate.fp8 is None):
+        return False
     weights: list[Any] = [each.weight for each in mlp.projections]
     return all(
         weight.layout == torch.strided

@@ -6,10 +6,10 @@ import warnings
 
 from torch import nn
 
-from fused_act.internals import peft
+from fused_act.internals import huggingface, peft
 from fused_act.internals.nn_modules import HAS_TABLES
 from fused_act.matching import LeftAlone
-from fused_act.patching import experts_interface, kernel_gaps, survey, swap  # noqa: F401
+from fused_act.patching import experts_interface, fp8_models, kernel_gaps, survey, swap  # noqa: F401
 from fused_act.patching.outcome import outcome_of, why_no_candidate, why_skipped
 
 _BUILD_THE_REGISTRY = "To fuse small calls too, build the registry: python -m fused_act build"
@@ -46,14 +46,25 @@ def patch(model: nn.Module, *, recompute: bool = False) -> Report:
     """Fuses a model's MLPs and stacked experts, in place, without changing what it computes.
 
     A block is recognised by its dataflow and checked numerically. Whatever cannot be shown equal is
-    left alone. With ``recompute``, an MLP saves only its input for backward.
+    left alone. With ``recompute``, an MLP saves only its input for backward. FP8 linear layers are
+    run by our GEMM too, wherever they are.
     """
     _check_is_module("patch", model)
     report, recomputes = Report(), False
     if not HAS_TABLES:  # which has had its warning
         return report
     wrappers_of = dict[nn.Module, list[nn.Module]]()
+    linears = fp8_models.take_linears(model)  # first, since their MLPs' rows depend on it
+    fused = {layer for layer, reason in linears.items() if reason is None}
     for name, module in model.named_modules():
+        if module in linears:
+            block = name.removesuffix(".base_layer").rpartition(".")[0]
+            if (why := linears[module]) is not None:
+                report.skipped[name] = why
+            elif block not in report._fusions:  # whose row speaks for it
+                report.patched.append(name)
+                report._fusions[name] = "a linear layer in FP8"
+            continue
         wrappers, inner = peft.unwrapped(module)
         wrappers_of.setdefault(inner, wrappers)  # The outermost comes first.
         if not survey.is_candidate(module):
@@ -66,14 +77,18 @@ def patch(model: nn.Module, *, recompute: bool = False) -> Report:
             if row := why_skipped(module, reason):
                 report.skipped[name] = row
             continue
+        fused.add(module)
         report.patched.append(name)
         report._fusions[name], recomputes = outcome.text, recomputes or outcome.recomputes
+        if huggingface.is_fp8_experts(type(module)):  # which are fused on any device
+            continue
         if device := kernel_gaps.device_without_kernels(module):
             calls = " in calls without gradients" * recompute
             report._fusions[name] += f" (no kernel on {device}: it runs its own forward{calls})"
             report._no_kernel_on |= {device}
         else:
             report._needs_registry |= outcome.needs_registry
+    fp8_models.allow_training(model, fused)
     if not report.patched:
         warnings.warn(f"fa.patch found nothing to fuse.\n{report}", stacklevel=2)
     elif recompute and not recomputes:
@@ -89,6 +104,7 @@ def unpatch(model: nn.Module) -> None:
     _check_is_module("unpatch", model)
     for module in model.modules():
         swap.remove(module)
+        fp8_models.release(module)
 
 
 def _check_is_module(name: str, model: object) -> None:

@@ -1,7 +1,6 @@
 """``experts_implementation="fused_act"``, which is registered once transformers is imported."""
 
 import contextlib
-import functools
 import threading
 import warnings
 import weakref
@@ -49,7 +48,7 @@ def _experts_forward(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
         return y
     if loop is not None:
         return loop(module, *args, **kwargs)
-    return _default_forward(huggingface.experts_interface(), module, *args, **kwargs)
+    return _default_forward(module, *args, **kwargs)
 
 
 def experts_patch_of(module: nn.Module) -> PatchedExperts | None:
@@ -57,7 +56,7 @@ def experts_patch_of(module: nn.Module) -> PatchedExperts | None:
     if not huggingface.is_dispatcher(type(module).forward):
         return None
     is_ours = huggingface.implementation_of(module) == _NAME
-    is_ours = is_ours and huggingface.experts_interface().get(_NAME) is _experts_forward
+    is_ours = is_ours and huggingface.interface_of(module).get(_NAME) is _experts_forward
     return _look_up(module)[0] if is_ours else None
 
 
@@ -67,8 +66,9 @@ def _look_up(module: nn.Module) -> tuple[PatchedExperts | None, Callable[..., Te
     return getattr(_compiled, name) if (name := _recognise_traced()) else (None, None)
 
 
-def _default_forward(interface: Any, /, *args: Any, **kwargs: Any) -> Any:
-    return huggingface.default_implementation(interface, _generation.decoding)(*args, **kwargs)
+def _default_forward(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+    interface, decoding = huggingface.interface_of(module), _generation.decoding
+    return huggingface.default_implementation(interface, decoding)(module, *args, **kwargs)
 
 
 def _recognise(module: nn.Module) -> _Recognised:
@@ -118,8 +118,7 @@ def _register(module: ModuleType) -> None:
 def _register_for_fp8(module: ModuleType) -> None:
     """Quantised experts have an interface of their own, which must know the name too."""
     if huggingface.takes_new_implementations():
-        interface = huggingface.fp8_interface()
-        interface.register(_NAME, functools.partial(_default_forward, interface))
+        huggingface.fp8_interface().register(_NAME, _experts_forward)
 
 
 _TRANSFORMERS.when_imported(huggingface.MODELS_MODULE, huggingface.explain_if_old)

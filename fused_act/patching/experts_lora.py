@@ -57,10 +57,19 @@ def _attempt(wrapper: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) 
     if patched is None or not (inputs := huggingface.experts_inputs(args, kwargs)):
         return None
     adapters = as_in_forward(adapters_of(wrappers, experts, patched, inputs[0]), wrapper)
-    if isinstance(adapters, str) or not adapters:
+    if not adapters:
         return None
-    loras = [_lora(adapters.get(name), patched.transposed) for name in patched.names[:2]]
-    return patched.run(experts, huggingface.implementation_of(experts), inputs, loras)
+    y = None
+    if not isinstance(adapters, str):
+        loras = [_lora(adapters.get(name), patched.transposed) for name in patched.names[:2]]
+        y = patched.run(experts, huggingface.implementation_of(experts), inputs, loras)
+    if y is None and patched.is_fp8:
+        why = adapters if isinstance(adapters, str) else "they have changed, or the call is unusual"
+        raise RuntimeError(
+            f"The LoRA of these FP8 experts cannot be fused: {why}. PEFT would add it to their FP8 "
+            "data without the scales, which gives wrong numbers."
+        )
+    return y
 
 
 def _lora(adapter: peft.StackAdapter | None, stacks_are_transposed: bool) -> LoRA | None:

@@ -15,6 +15,7 @@ from fused_act.internals.peft import is_lora
 from fused_act.internals.pytorch import is_exporting, selective_checkpoint
 from fused_act.matching import host_time
 from fused_act.matching.nodes import extract
+from fused_act.nn.fp8_layers import is_taken
 from fused_act.nn.fusion import ALONE, is_dense_float, regular_level
 from fused_act.ops.checks import ORDINARY
 from fused_act.patching import tracing, verify
@@ -45,6 +46,8 @@ class FusedForward(NamedTuple):
 
 class Patched:
     """What replaces a forward. Equal modules share one, so torch.compile makes one graph of all."""
+
+    is_fp8 = False  # experts, whose own forward needs kernels from the Hub
 
     def __init__(self, module: nn.Module, original: Forward, recompute: bool, traces: list[Trace]):
         self.original, self.recompute = original, recompute
@@ -90,7 +93,9 @@ class Patched:
     def for_call(self, module: nn.Module) -> FusedForward | None:
         """None if this call needs the module's own forward."""
         # Another process would lack an op that was made here.
-        if (not self._exportable and is_exporting()) or modules_are_watched():
+        if not self._exportable and is_exporting():
+            return None
+        if modules_are_watched() and not self.is_fp8:
             return None
         fused = self.by_mode[1 if module.training else 0]
         return fused if fused.guards.hold(module) else None
@@ -113,6 +118,8 @@ class PatchedForward(Patched):
         ]
         self._projections = {p for f in self._fusions if f.firsts for p in (*f.firsts, f.last) if p}
         self._savings = {host_time.Saving(f.steps, not f.fixed) for f in self._fusions}
+        # If so, its own forward would make one call of ours for each layer.
+        self._has_fp8 = _has_fp8(module)
 
     def loses(self, module: nn.Module, x: Any) -> bool:
         """Whether this eager call is so small that the host's time decides, and ours is longer."""
@@ -126,6 +133,7 @@ class PatchedForward(Patched):
             work < limit(self._savings, *call, has_lora=False)
             and not (x.is_cuda and torch.cuda.is_current_stream_capturing())
             and (not self._has_lora(module) or work < limit(self._savings, *call, has_lora=True))
+            and not self._has_fp8
         )
 
     def _has_lora(self, module: nn.Module) -> bool:
@@ -140,13 +148,18 @@ class PatchedForward(Patched):
         limit = host_time.eager_limit(
             self._savings, True, self.recompute, selective=False, has_lora=self._has_lora(module)
         )
-        return on_gpu and has_gemms and limit > 0 and registry.load().module is None
+        may_lose = on_gpu and has_gemms and limit > 0 and not self._has_fp8
+        return may_lose and registry.load().module is None
 
 
 def _key_of(module: nn.Module, traces: list[Trace]) -> list[object]:
     """With the classes that the registry expects of the projections."""
     classes = [expected_class(fetch(module, path)) for trace in traces for path in trace.leaves()]
-    return [*(trace.spelling() for trace in traces), *classes]
+    return [*(trace.spelling() for trace in traces), *classes, _has_fp8(module)]
+
+
+def _has_fp8(module: nn.Module) -> bool:
+    return any(map(is_taken, module.modules()))
 
 
 def _tensors_of_only_call(graph: Graph) -> Callable[[nn.Module], Tensors] | None:

@@ -1,13 +1,14 @@
 """What a module will run as it stands now, or why it is left alone, in the words of the report."""
 
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 from torch import nn
 
-from fused_act.internals import huggingface, nn_modules, peft
+from fused_act.internals import huggingface, nn_modules, peft, quantizers
 from fused_act.matching import LeftAlone
+from fused_act.nn.fp8_layers import is_taken
 from fused_act.nn.fusion import ALONE, BOTH, FIRST, fusion_level, is_plain, regular_level
 from fused_act.nn.lora_layers import is_opaque, parts_of
 from fused_act.ops.checks import FLOAT_DTYPES, ORDINARY
@@ -30,7 +31,7 @@ class Outcome(NamedTuple):
 
 def outcome_of(module: nn.Module, patched: Patched, wrappers: list[nn.Module]) -> Outcome:
     """Raises ``LeftAlone`` if no op of ours would run. The wrappers are PEFT's, around it."""
-    if nn_modules.has_global_hooks():
+    if nn_modules.has_global_hooks() and not patched.is_fp8:
         raise LeftAlone("a global module hook must see its children: it is fused once that is gone")
     if not patched.by_mode[module.training].guards.hold(module):
         if all(map(nn_modules.is_untouched, module.modules())):
@@ -56,6 +57,8 @@ def why_skipped(module: nn.Module, reason: LeftAlone) -> str | None:
 
 def why_no_candidate(module: nn.Module) -> str | None:
     """For a module without projections. None unless it seems to be an MLP all the same."""
+    if quantizers.has_mxfp4_experts(module):
+        return quantizers.FOUR_BITS
     if survey.has_mlp_of_parameters(module):
         stacked = " if they are grouped_mm" * any(p.ndim > 2 for p in module.parameters())
         fix = f"{_COMPILE}{stacked}, or " * _has_plain_weights(module)
@@ -90,16 +93,17 @@ def _outcome_of_experts(
     for name, stack in zip(patched.names, nn_modules.tensors(module, patched.names)):
         if is_opaque(stack, None):
             raise LeftAlone(f"its {name} is a {type(stack).__name__}")
-        if stack.dtype not in FLOAT_DTYPES:
+        if stack.dtype not in FLOAT_DTYPES and not patched.is_fp8:
             raise LeftAlone(f"its {name} is {stack.dtype}")
     if not patched.keeps_precision(implementation, stack.dtype, autocast=False):
         raise LeftAlone(f"its forward multiplies {stack.dtype} weights in another dtype")
     label = _for_both_modes(module, patched, lambda fused: fused.fusions[0].match.label)
-    text, adapters = f"{label}, with the experts' projections", None
+    text, adapters = f"{label}{' in FP8' * patched.is_fp8}, with the experts' projections", None
     if wrappers:
         adapters = experts_lora.adapters_of(wrappers, module, patched, None)
     if isinstance(adapters, str):
-        text += f" and routing (PEFT merges its LoRA into a copy: {adapters})"
+        result = "its LoRA raises" if patched.is_fp8 else "PEFT merges its LoRA into a copy"
+        text += f" and routing ({result}: {adapters})"
     else:
         text += ", routing and LoRA" if adapters else " and routing"
     if not patched.keeps_precision(implementation, stack.dtype, autocast=True):
@@ -136,7 +140,7 @@ def _can_recompute(layers: list[Any]) -> bool:
 
 def _describe(module: nn.Module, fusions: list[Fusion]) -> str:
     texts = [
-        f"{fusion.match.label}, {_describe_level(fusion, fusion.layers(module))}"
+        f"{_label(fusion, module)}, {_describe_level(fusion, fusion.layers(module))}"
         for fusion in fusions
         if not fusion.writes_for_a_hook(fusion_level(fusion.layers(module))[2])
     ]
@@ -145,11 +149,16 @@ def _describe(module: nn.Module, fusions: list[Fusion]) -> str:
     return "; ".join(texts)
 
 
+def _label(fusion: Fusion, module: nn.Module) -> str:
+    bases = fusion_level(fusion.layers(module))[2]
+    return fusion.match.label + " in FP8" * any(map(is_taken, bases))
+
+
 def _describe_level(fusion: Fusion, layers: list[Any]) -> str:
     level, _, bases, terms = fusion_level(layers)
     broadcasts = terms and len(set(map(survey.features_of, layers[:-1]))) > 1
     if level != regular_level(layers) or broadcasts:
-        return f"{_LEVELS[ALONE]} (a weight is sparse, or a projection broadcasts)"
+        return f"{_LEVELS[ALONE]} ({_why_irregular(bases)})"
     # A call gives a wrapped weight to F.linear.
     fused = bases if terms else bases[: {ALONE: 0, FIRST: -1, BOTH: None}[level]]
     obstacles, through_peft = [], dict[str, list[str]]()
@@ -161,7 +170,7 @@ def _describe_level(fusion: Fusion, layers: list[Any]) -> str:
             through_peft.setdefault(_why_through_peft(base, path == fusion.last), []).append(name)
         elif not is_plain(base):
             obstacles.append(_obstacle(name, base))
-        elif base in fused and is_opaque(base.weight, None):
+        elif base in fused and not is_taken(base) and is_opaque(base.weight, None):
             level, obstacles, fused = (
                 ALONE,
                 [f"{name}'s weight is a {type(base.weight).__name__}"],
@@ -170,6 +179,12 @@ def _describe_level(fusion: Fusion, layers: list[Any]) -> str:
     reasons = [f"PEFT runs {', '.join(names)}: {why}" for why, names in through_peft.items()]
     text = "; ".join(obstacles[:1] + reasons)
     return (_LEVELS_WITH_LORA if terms else _LEVELS)[level] + f" ({text})" * bool(text)
+
+
+def _why_irregular(bases: Sequence[Any]) -> str:
+    if len(set(map(is_taken, bases[:-1]))) > 1:
+        return "only one of gate and up is FP8"
+    return "a weight is sparse, or a projection broadcasts"
 
 
 def _why_through_peft(layer: nn.Module, is_last: bool) -> str:
@@ -182,7 +197,9 @@ def _obstacle(name: str, layer: object) -> str:
     kind = type(layer)
     if not isinstance(layer, nn.Module):
         return f"the input of {name} is cast to its weight's dtype"
-    if not nn_modules.is_plain_subclass(kind) and not nn_modules.is_conv1d(kind):
+    if quantizers.is_compressed(layer) and not is_taken(layer):
+        return f"compressed-tensors runs {name}"
+    if not (nn_modules.is_plain_subclass(kind) or nn_modules.is_conv1d(kind) or is_taken(layer)):
         return f"{name} is a {kind.__module__}.{kind.__name__}"
     if not nn_modules.is_untouched(layer):
         return f"{name} has a hook"

@@ -32,6 +32,8 @@ def implementations_that_agree(
     # The generic ones share one definition, and this one takes float64.
     if not _agrees(huggingface.batched_implementation(), fused, module):
         raise LeftAlone("transformers computes other numbers for it than fa.moe does")
+    if huggingface.is_fp8_experts(type(module)):  # whose own need a GPU, and kernels from the Hub
+        return huggingface.fp8_implementations() | {"eager": None}
     is_guarded = all(_reads_only_guarded(loop, module, each) for each in guards)
     return generic | ({"eager": None} if is_guarded and _agrees(loop, fused, module) else {})
 
@@ -96,6 +98,8 @@ def own_precision(module: nn.Module) -> list[list[torch.dtype]]:
 
     A comparison in float64 cannot show that. This needs a thread without autocast or modes.
     """
+    if huggingface.is_fp8_experts(type(module)):
+        return [[], []]
     return [
         [d for d in _DTYPES if any(_differs(module, d, autocast, mode) for mode in (False, True))]
         for autocast in (False, True)

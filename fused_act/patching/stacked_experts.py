@@ -1,14 +1,16 @@
 """Runs transformers' stacked experts as one ``fa.moe``, with the activation traced from them."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from fused_act import functional
 from fused_act.backends.problems import Tensors
-from fused_act.internals import huggingface, nn_modules
+from fused_act.internals import huggingface, nn_modules, quantizers
 from fused_act.matching import LeftAlone
+from fused_act.nn.fp8_layers import frozen, why_unreadable
 from fused_act.ops.checkpoints import as_in_forward
 from fused_act.ops.checks import FLOAT_DTYPES, ORDINARY, is_wrapper
 from fused_act.ops.definition import Bound
@@ -33,7 +35,8 @@ class PatchedExperts(Patched):
                 raise LeftAlone("its activation is not one elementwise function of gate and up")
         self.names = huggingface.experts_tensor_names(module)
         self.transposed = bool(module.is_transposed)
-        self._interface = huggingface.experts_interface()
+        self.is_fp8 = huggingface.is_fp8_experts(type(module))
+        self._interface = huggingface.interface_of(module)
         # Those that ``fa.moe`` may replace. The module's own loop is None, as in the interface.
         self._implementations = replicas.implementations_that_agree(
             module, [trace.guards for trace in traces], self._on_replica
@@ -43,6 +46,8 @@ class PatchedExperts(Patched):
     @staticmethod
     def traced(module: nn.Module, original: Forward, training: bool) -> Trace:
         if reason := huggingface.why_experts_are_not_mlps(module):
+            raise LeftAlone(reason)
+        if huggingface.is_fp8_experts(type(module)) and (reason := _why_not_fp8(module)):
             raise LeftAlone(reason)
         # Nothing can be called from inside a GEMM, so every child is inlined.
         trace = tracing.trace(
@@ -56,6 +61,10 @@ class PatchedExperts(Patched):
     def input_width(self, module: nn.Module) -> int:
         return replicas.stacked_sizes(module)[0]
 
+    def stands_for(self, forward: object) -> bool:
+        """Loading any other FP8 model wraps the forward of FP8Experts once more."""
+        return forward is self.original or (self.is_fp8 and huggingface.is_stock_experts(forward))
+
     def keeps_precision(self, implementation: str, dtype: torch.dtype, autocast: bool) -> bool:
         """Ours stands in for the loop too, which is the default of a model that upcasts in it."""
         is_loop = implementation in ("eager", huggingface.OUR_IMPLEMENTATION)
@@ -64,7 +73,7 @@ class PatchedExperts(Patched):
     def replaces(self, implementation: str) -> bool:
         expected = self._implementations.get(implementation, ABSENT)
         if expected is None:
-            return not nn_modules.linear_is_watched()
+            return self.is_fp8 or not nn_modules.linear_is_watched()
         return implementation == huggingface.OUR_IMPLEMENTATION or (
             self._interface.get(implementation) is expected
         )
@@ -73,7 +82,9 @@ class PatchedExperts(Patched):
         self, module: nn.Module, implementation: str, inputs: Tensors, loras: _Loras = _NO_LORA
     ) -> Tensor | None:
         """Takes x, the ids and the weights. Returns None to leave the call to transformers."""
-        serves = not declines(inputs[0], self.recompute) and self.replaces(implementation)
+        # transformers has no FP8 experts but those that need kernels from the Hub.
+        serves = self.is_fp8 or not declines(inputs[0], self.recompute)
+        serves = serves and self.replaces(implementation)
         if (fused := as_in_forward(self.for_call(module) if serves else None, module)) is None:
             return None
         stacks = nn_modules.tensors(module, self.names)
@@ -83,11 +94,14 @@ class PatchedExperts(Patched):
         device, dtype = stacks[0].device, stacks[0].dtype
         if x.device != device or stacks[0].shape[0] != module.num_experts:
             return None
+        if (bound := _bind(fused, module, x, stacks[0].shape[1 + self.transposed])) is None:
+            return None
+        if self.is_fp8:
+            fp8 = [frozen(quantizers.stack_of(module, name)) for name in self.names]
+            return self._moe(inputs, fp8, loras, bound).to(x.dtype) if all(fp8) else None
         for stack in stacks:
             if stack.dtype != dtype or dtype not in FLOAT_DTYPES:
                 return None
-        if (bound := _bind(fused, module, x, stacks[0].shape[1 + self.transposed])) is None:
-            return None
         kind = "cuda" if x.is_cuda else device.type  # which makes a new string each time
         autocast = kind != "meta" and torch.is_autocast_enabled(kind)
         if not self.keeps_precision(implementation, dtype, autocast):
@@ -100,7 +114,7 @@ class PatchedExperts(Patched):
         is_cast = x.dtype == dtype or torch.float64 not in (x.dtype, dtype)
         return self._moe(inputs, stacks, loras, bound).to(x.dtype) if is_cast else None
 
-    def _moe(self, inputs: Tensors, stacks: Tensors, loras: _Loras, bound: Bound) -> Tensor:
+    def _moe(self, inputs: Tensors, stacks: Sequence[Any], loras: _Loras, bound: Bound) -> Tensor:
         if self.transposed:  # not .mT, which the TorchScript exporter to ONNX lacks
             stacks = stacks[0].transpose(1, 2), stacks[1].transpose(1, 2), *stacks[2:]
         return functional.moe(
@@ -118,6 +132,12 @@ class PatchedExperts(Patched):
         if (bound := _bind(self.by_mode[replica.training], replica, inputs[0], width)) is None:
             raise LeftAlone("its activation does not fit its weights")
         return self._moe(inputs, nn_modules.tensors(replica, self.names), _NO_LORA, bound)
+
+
+def _why_not_fp8(module: nn.Module) -> str | None:
+    names = huggingface.experts_tensor_names(module)
+    reasons = (why_unreadable(quantizers.stack_of(module, name)) for name in names)
+    return quantizers.why_experts_are_unknown(type(module)) or next(filter(None, reasons), None)
 
 
 def _bind(fused: FusedForward, module: nn.Module, x: Tensor, width: int) -> Bound | None:

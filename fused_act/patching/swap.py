@@ -14,20 +14,21 @@ from torch.compiler import is_dynamo_compiling
 from torch.nn.utils.parametrize import is_parametrized
 
 from fused_act.formula.isolation import in_clean_state
-from fused_act.internals import cpython, dynamo, huggingface
+from fused_act.internals import cpython, dynamo, huggingface, nn_modules, quantizers
 from fused_act.matching import LeftAlone, first_line
+from fused_act.nn.fp8_layers import PLAN, PatchedLinear, fp8_weight, projection_of, why_unreadable
+from fused_act.nn.fusion import is_dense_float
 from fused_act.ops.checkpoints import as_in_forward
+from fused_act.ops.mlp import entry
+from fused_act.ops.mlp.operands import Mlp
 from fused_act.patching.forward import Patched, PatchedForward
 from fused_act.patching.kernel_gaps import declines
 from fused_act.patching.stacked_experts import PatchedExperts
 
-# Pickles hold this attribute, and refer to ``new_module``.
-_ATTRIBUTE = "_fused_act_plan"
-
 
 def _mlp_forward(base: type[nn.Module]) -> Callable[..., Any]:
     def dispatch(self: nn.Module, *args: Any, **kwargs: Any) -> Any:
-        patched, inherited = self.__dict__.get(_ATTRIBUTE), base.forward
+        patched, inherited = self.__dict__.get(PLAN), base.forward
         if (
             isinstance(patched, PatchedForward)
             and patched.original is inherited
@@ -52,10 +53,10 @@ def _mlp_forward(base: type[nn.Module]) -> Callable[..., Any]:
 
 def _experts_forward(base: type[nn.Module]) -> Callable[..., Any]:
     def dispatch(self: nn.Module, *args: Any, **kwargs: Any) -> Any:
-        patched, inherited = self.__dict__.get(_ATTRIBUTE), base.forward
+        patched, inherited = self.__dict__.get(PLAN), base.forward
         if (
             isinstance(patched, PatchedExperts)
-            and patched.original is inherited
+            and patched.stands_for(inherited)
             and (inputs := huggingface.experts_inputs(args, kwargs))
             and (y := patched.run(self, huggingface.implementation_of(self), inputs)) is not None
         ):
@@ -65,13 +66,22 @@ def _experts_forward(base: type[nn.Module]) -> Callable[..., Any]:
     return dispatch
 
 
+def _linear_forward(base: type[nn.Module]) -> Callable[..., Any]:
+    def dispatch(self: Any, input: Any) -> Any:
+        if not is_dense_float(input) or (weight := fp8_weight(self)) is None:
+            return base.forward(self, input)
+        return entry.run(Mlp(input, projection_of(weight, self.bias, input)), None, "gate_up")
+
+    return dispatch
+
+
 def experts_patch_of(module: nn.Module) -> PatchedExperts | None:
     """The one that its class's forward would try first."""
     kind: Any = type(module)
-    patched = module.__dict__.get(_ATTRIBUTE)
+    patched = module.__dict__.get(PLAN)
     if not isinstance(patched, PatchedExperts) or not _is_dispatch(kind.forward):
         return None
-    return patched if patched.original is kind._unpatched.forward else None
+    return patched if patched.stands_for(kind._unpatched.forward) else None
 
 
 @dynamo.constant_under_dynamo
@@ -82,6 +92,9 @@ def _is_dispatch(forward: object) -> bool:
 @functools.cache
 def _subclass(base: Any) -> type[nn.Module]:
     make = _experts_forward if huggingface.is_experts(base) else _mlp_forward
+    switch = {}
+    if nn_modules.is_plain_subclass(base) or quantizers.is_fp8_class(base):
+        make, switch = _linear_forward, quantizers.rounding_switch(lambda m: bool(fp8_weight(m)))
     dispatch = functools.wraps(base.forward)(make(base))
     # Dynamo allows each code object only a few graphs, and a model may have many kinds of block.
     cpython.rename_code(dispatch, f"{base.__name__}.forward")
@@ -91,18 +104,18 @@ def _subclass(base: Any) -> type[nn.Module]:
 
     def set_state(self: nn.Module, state: dict[str, Any]) -> None:
         base.__setstate__(self, state)
-        if request := vars(self).pop(_ATTRIBUTE, None):
+        if request := vars(self).pop(PLAN, None):
             recompute = request["recompute"] if isinstance(request, dict) else request.recompute
             with contextlib.suppress(LeftAlone):
                 install(self, recompute)
 
     members = {"forward": dispatch, "__reduce_ex__": reduce, "__setstate__": set_state}
     facts = {"__module__": base.__module__, "__qualname__": base.__qualname__, "_unpatched": base}
-    return type(base.__name__, (base,), members | facts)
+    return type(base.__name__, (base,), members | facts | switch)
 
 
 def new_module(base: Any, method: str = "forward") -> nn.Module:
-    """Pickles of 0.5.0 name the method that was replaced. Now the class decides."""
+    """Pickles refer to it. Those of 0.5.0 name the replaced method, which the class now decides."""
     return object.__new__(_subclass(base))
 
 
@@ -114,16 +127,28 @@ def recognise(module: nn.Module, recompute: bool) -> Patched:
         return in_clean_state(lambda: patch.of(module, _original_forward(kind), recompute))
 
 
-def install(module: nn.Module, recompute: bool) -> Patched:
+def _recognise_linear(layer: nn.Module, read: quantizers.Reader) -> PatchedLinear:
+    base = getattr(type(layer), "_unpatched", type(layer))
+    with _failures_leave_it_alone():
+        if reason := why_unreadable(read(layer)):
+            raise LeftAlone(reason)
+    return PatchedLinear(base, base.forward, read)
+
+
+def install(module: nn.Module, recompute: bool) -> Any:
+    """Returns what replaces its forward."""
     kind: Any = type(module)
-    vars(module).pop(_ATTRIBUTE, None)
+    vars(module).pop(PLAN, None)
     if isinstance(module, (torch.fx.GraphModule, torch.jit.ScriptModule)):
         raise LeftAlone("it is a graph already")
     if is_parametrized(module):  # Removing one expects the module to have the class that it made.
         raise LeftAlone("it has a parametrization of its own: remove that first")
-    if "forward" in vars(module) and not huggingface.forward_holders(module):
+    read = quantizers.reader_of(module)
+    # That of compressed-tensors calls whichever forward the class has by then.
+    is_followed = huggingface.forward_holders(module) or quantizers.is_compressed(module)
+    if "forward" in vars(module) and not is_followed:
         raise LeftAlone("something else has replaced its forward")
-    if huggingface.is_experts(kind) and not huggingface.is_dispatcher(_original_forward(kind)):
+    if huggingface.is_experts(kind) and not huggingface.is_stock_experts(_original_forward(kind)):
         raise LeftAlone(
             "its class has a forward of its own: use model.set_experts_implementation('fused_act')"
         )
@@ -131,17 +156,17 @@ def install(module: nn.Module, recompute: bool) -> Patched:
         kind.__reduce_ex__ is not object.__reduce_ex__ and not hasattr(kind, "_unpatched")
     ):
         raise LeftAlone("it has its own way to be pickled")
-    patched = recognise(module, recompute)
+    patched = _recognise_linear(module, read) if read else recognise(module, recompute)
     if not hasattr(kind, "_unpatched"):
         with _failures_leave_it_alone():
             _become(module, _subclass(kind))
-    vars(module)[_ATTRIBUTE] = patched
+    vars(module)[PLAN] = patched
     return patched
 
 
 def remove(module: nn.Module) -> None:
     """Under a later subclass, such as FSDP's, ours stays and calls the original forward."""
-    vars(module).pop(_ATTRIBUTE, None)
+    vars(module).pop(PLAN, None)
     if base := vars(type(module)).get("_unpatched"):
         _become(module, base)
 

@@ -24,7 +24,6 @@ from tests.patching.own_experts import (
     own,
     routed,
     step,
-    transformers,
     up_first,
     use,
 )
@@ -219,19 +218,6 @@ def test_quantised_weights_are_left_alone(device):
     patched.down_proj = nn.Parameter(patched.down_proj.detach().as_subclass(Quantised))
     assert_unfused(patched, stock)
     assert fa.patch(patched).skipped == {"": "its down_proj is a Quantised"}
-
-
-def test_fp8_experts_are_left_alone(monkeypatch):
-    fp8 = pytest.importorskip("transformers.integrations.finegrained_fp8")
-    model = families.tiny_model("qwen3_moe")
-    settings = transformers.FineGrainedFP8Config(weight_block_size=(16, 16))
-    fp8.replace_with_fp8_linear(model, ["lm_head"], settings, pre_quantized=True)
-    assert "quantised" in fa.patch(model).skipped["model.layers.0.mlp.experts"]
-    interface = fp8.ALL_FP8_EXPERTS_FUNCTIONS
-    default = "auto" if "auto" in interface else "grouped_mm"
-    monkeypatch.setitem(type(interface)._global_mapping, default, lambda *_: "their kernel")
-    model.set_experts_implementation("fused_act")
-    assert model.model.layers[0].mlp.experts(None, None, None) == "their kernel"
 
 
 @pytest.mark.filterwarnings("ignore:fused_act leaves")
