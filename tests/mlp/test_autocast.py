@@ -4,7 +4,8 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from tests.mlp.forms import HIDDEN, WIDTH, having, over_in_16_bits, weights_of
+from tests.mlp.forms import having, over_in_16_bits, weights_of
+from tests.mlp.modules import HIDDEN, WIDTH
 from tests.mlp.observing import IN_BF16, assert_alike, assert_as_accurate, gradients
 from tests.support.calls import Calls
 

@@ -9,16 +9,8 @@ import pytest
 import torch
 from torch.func import functional_call
 
-from tests.mlp.forms import (
-    EXPERTS,
-    HIDDEN,
-    TOKENS,
-    adapted_layers,
-    having,
-    over,
-    over_in_16_bits,
-    weights_of,
-)
+from tests.mlp.forms import adapted_layers, having, over, over_in_16_bits, weights_of
+from tests.mlp.modules import EXPERTS, HIDDEN, TOKENS
 from tests.mlp.observing import (
     assert_alike,
     assert_near,

@@ -5,7 +5,8 @@ import torch
 from torch.utils.checkpoint import CheckpointPolicy
 
 import fused_act as fa
-from tests.mlp.forms import HIDDEN, TOKENS, WIDTH, having, over, over_in_16_bits
+from tests.mlp.forms import having, over, over_in_16_bits
+from tests.mlp.modules import HIDDEN, TOKENS, WIDTH
 from tests.mlp.observing import (
     CHECKPOINTS,
     assert_alike,

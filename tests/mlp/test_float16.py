@@ -3,13 +3,8 @@
 import pytest
 import torch
 
-from tests.mlp.forms import (
-    adapted_layers,
-    factors_of,
-    having,
-    over,
-    over_in_16_bits,
-)
+from tests.mlp.forms import adapted_layers, having, over, over_in_16_bits
+from tests.mlp.modules import factors_of
 from tests.mlp.observing import (
     assert_as_accurate,
 )

@@ -9,7 +9,8 @@ import fused_act as fa
 from fused_act.nn import lora_block
 from fused_act.ops.mlp import token_tiles
 from tests.mlp.experts.cases import Mixture, poisoned_memory, transposed  # noqa: F401
-from tests.mlp.forms import HIDDEN, WIDTH, having, over, weights_of
+from tests.mlp.forms import having, over, weights_of
+from tests.mlp.modules import HIDDEN, WIDTH
 from tests.mlp.observing import (
     assert_alike,
     assert_near,

@@ -13,16 +13,8 @@ from torch import nn
 from torch.distributed.pipelining._backward import stage_backward_input, stage_backward_weight
 
 import fused_act as fa
-from tests.mlp.forms import (
-    HIDDEN,
-    TOKENS,
-    WIDTH,
-    adapted_layers,
-    factors_of,
-    having,
-    over,
-    weights_of,
-)
+from tests.mlp.forms import adapted_layers, having, over, weights_of
+from tests.mlp.modules import HIDDEN, TOKENS, WIDTH, factors_of
 from tests.mlp.observing import (
     CHECKPOINTS,
     IN_BF16,

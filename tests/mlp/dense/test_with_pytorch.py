@@ -8,7 +8,8 @@ import torch
 import torch.nn.functional as F
 
 import fused_act as fa
-from tests.mlp.forms import HIDDEN, TOKENS, WIDTH, Llama, over
+from tests.mlp.forms import over
+from tests.mlp.modules import HIDDEN, TOKENS, WIDTH, Llama
 from tests.mlp.observing import flops_of, saved_sizes
 from tests.support.calls import Calls
 from tests.support.oracle import random
