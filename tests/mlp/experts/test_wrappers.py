@@ -96,6 +96,10 @@ def test_dtensors_and_pending_collectives(op):
         with pytest.raises(ValueError, match=r"w_in\.to_local\(\)"):
             mixture.ours(others | {"w": by_expert})
 
+    data, scale, block = fa.QuantizedWeight.quantize(tensors["w"])
+    with pytest.raises(TypeError, match="may cut a block"):
+        mixture.ours(tensors | {"w": fa.QuantizedWeight(data, spread(scale, Replicate()), block)})
+
     pending = collectives.all_gather_tensor(by_expert.to_local(), 0, mesh(2))
     with Calls() as calls:
         torch.testing.assert_close(mixture.ours(tensors | {"w": pending}), expected)
