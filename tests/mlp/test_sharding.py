@@ -7,6 +7,8 @@ from torch import nn
 from torch.distributed.fsdp import fully_shard
 from torch.func import functional_call
 
+import fused_act as fa
+from fused_act.ops.mlp import token_tiles
 from tests.mlp.forms import FORMS, make_twins
 from tests.mlp.observing import (
     TOLERANCES,
@@ -16,7 +18,8 @@ from tests.mlp.observing import (
     step,
     trainable,
 )
-from tests.support.dtensors import S0, S1, R, spread, whole
+from tests.support.dtensors import S0, S1, R, collectives, spread, whole
+from tests.support.plans import own_plans
 from tests.support.ranks import mesh, on_ranks, pools  # noqa: F401
 
 pytestmark = pytest.mark.dispatch
@@ -47,6 +50,24 @@ def test_data_parallel_training(name, wrapper, tokens):
         assert_near(seeded(backward, model, inputs[rank]), expected[rank], TOLERANCE)
     averages = {name: p.grad / 2 for name, p in trainable(twins.stock).items()}
     assert_near({n: whole(p.grad) for n, p in trainable(twins.ours).items()}, averages, TOLERANCE)
+
+
+@on_ranks(2)
+def test_tiles_add_no_collective_to_projections_that_are_sharded_apart():
+    def run(least_rows):
+        model, twins = make_twins("patched_gated").ours, make_twins("patched_gated")
+        fa.patch(model, recompute=True)
+        for module in model.gate_proj, model.up_proj, model.down_proj, model:
+            WRAPPERS["fsdp"](module)
+        x = twins.input((100, 5000)[dist.get_rank()])
+        with pytest.MonkeyPatch.context() as patch, own_plans(), collectives() as counts:
+            patch.setattr(token_tiles, "BYTES_ELSEWHERE", 1)
+            patch.setattr(token_tiles, "LEAST_ROWS_OF_A_WEIGHT", least_rows)
+            found = seeded(step, model, x)
+        assert_near(found["x"], seeded(step, twins.stock, x)["x"], TOLERANCES[x.dtype])
+        return counts
+
+    assert run(128) == run(10**6) != {}
 
 
 def by_features(name):
