@@ -132,19 +132,34 @@ def looped_mm(
     scales: Sequence[Tensor],
     blocks: Sequence[Block],
 ) -> None:
-    """The same. Any FP8 weights come first, with their scales, and are dequantised one by one.
-
-    A low-rank segment is the last, and is taken first, lest the total swallow it.
-    """
+    """The same. Any FP8 weights come first, with their scales, and are dequantised one by one."""
     groups = _groups(bounds)
     result[groups[-1].stop :] = 0
     for e, group in enumerate(groups):
         if group.start < group.stop:
-            total = result[group] if bias is None else result[group].copy_(bias[e])
-            for i in reversed(range(len(rows))):
-                a, b = rows[i][group], weights[i][e]
-                b = dequantize(b, scales[i][e], blocks[i], a.dtype) if i < len(scales) else b
-                add_product(total, a, b.T, 1.0, i < len(rows) - 1 or bias is not None)
+            own = [each[e] for each in weights]
+            for i, (scale, block) in enumerate(zip(scales, blocks)):
+                own[i] = dequantize(own[i], scale[e], block, rows[i].dtype)
+            pairs = [(a[group], b.T) for a, b in zip(rows, own)]
+            _sum_of_products(result[group], pairs, None if bias is None else bias[e])
+
+
+def _sum_of_products(
+    result: Tensor, pairs: Sequence[tuple[Tensor, Tensor]], bias: Tensor | None
+) -> None:
+    (a, b), *others = pairs
+    if others or not a.dtype == b.dtype == result.dtype:
+        # cuBLAS rounds a product before it adds it to a 16-bit total.
+        total = result.to(wide(result.dtype)) if result.is_cuda else result
+        total = total if bias is None else total.copy_(bias)
+        # A low-rank term is the last, and is taken first, lest the total swallow it.
+        for i, (a, b) in enumerate(reversed(pairs)):
+            add_product(total, a, b, 1.0, i > 0 or bias is not None)
+        result.copy_(total)
+    elif bias is None:
+        torch.mm(a, b, out=result)
+    else:
+        torch.addmm(bias.contiguous(), a, b, out=result)
 
 
 def grouped_wgrad(a: Tensor, b: Tensor, bounds: Tensor) -> Tensor:
@@ -164,7 +179,7 @@ def _groups(bounds: Tensor) -> list[slice]:
 
 
 def add_product(total: Tensor, a: Tensor, b: Tensor, alpha: float, accumulates: bool) -> None:
-    """Adds ``alpha * a @ b`` to the total, or replaces that. It rounds once, for any dtypes."""
+    """Adds ``alpha * a @ b`` to the total, or replaces that. The dtypes may differ."""
     factors = {"alpha": alpha, "beta": int(accumulates)}
     if a.dtype == b.dtype == total.dtype:
         total.addmm_(a, b, **factors)

@@ -123,7 +123,8 @@ def test_each_tensor_may_learn_alone(twins, tiles):
 
 @over(["recompute", "peft_recompute", "grouped_mlp_lora_recompute"])
 @pytest.mark.usefixtures("no_compiled_graphs")
-def test_one_compiled_graph_takes_any_number_of_tiles(twins, tiles):
+def test_one_compiled_graph_takes_any_number_of_tiles(twins, tiles, monkeypatch):
+    monkeypatch.setattr("torch._inductor.config.fallback_random", True)  # for eager's dropout
     compiled = (recorder := Recorder()).compile(twins.ours, dynamic=True)
     for tokens in (11, 70, 129):
         x = twins.input(tokens)
@@ -145,8 +146,8 @@ def peak_of(function, device):
     """In bytes, above what was allocated before."""
     if device.type == "cuda":
         torch.cuda.reset_peak_memory_stats()
-        before, _ = torch.cuda.memory_allocated(), function()
-        return torch.cuda.max_memory_allocated() - before
+        before, _ = torch.cuda.memory_stats()["requested_bytes.all.current"], function()
+        return torch.cuda.memory_stats()["requested_bytes.all.peak"] - before
     with torch.profiler.profile(profile_memory=True) as profile:
         function()
     events = [e for e in profile.profiler.kineto_results.events() if e.name() == "[memory]"]

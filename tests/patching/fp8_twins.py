@@ -167,6 +167,7 @@ def save_qwen3(folder):
     twin = transformers.Qwen3MoeForCausalLM.from_pretrained(
         None, config=qwen3_config(), state_dict=dict(plain), dtype=DTYPE
     )
+    twin.name_or_path = str(folder)  # or PEFT would ask the Hub for its config
     save_file(plain | fp8, file, {"format": "pt"})
     config = json.loads((file := folder / "config.json").read_text())
     config["quantization_config"] = {

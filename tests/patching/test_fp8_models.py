@@ -195,9 +195,16 @@ def test_the_manuals_examples_generate_and_train(qwen3, device, tmp_path):
     with fp8_twins.stays_fp8():
         exec(serve.replace('"cuda"', repr(str(device))), names)
     assert names["tokens"].shape == (1, 16 + 8)
-    exec(tune, names)
-    losses = [entry["loss"] for entry in names["trainer"].state.log_history[:-1]]
-    assert losses[-1] < losses[0] - 0.3
+
+    def gain(names):
+        torch.manual_seed(1)
+        exec(tune, names)
+        losses = [entry["loss"] for entry in names["trainer"].state.log_history[:-1]]
+        return losses[0] - losses[-1]
+
+    twins_gain = gain(names | {"model": copy.deepcopy(qwen3[1]).to(device)})
+    assert twins_gain > 0.1
+    assert gain(names) == pytest.approx(twins_gain, rel=0.1)
     factors = {n: p for n, p in names["model"].named_parameters() if "lora_B" in n}
     assert len(factors) == 8 + 3 + 2 + 1  # attention, the MLP, the experts and their router
     assert all(factor.abs().max() > 0 for factor in factors.values())

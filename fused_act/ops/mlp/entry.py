@@ -98,6 +98,7 @@ def _has_wrapper(mlp: Mlp[Tensor]) -> bool:
     # The experts' op has rules for other tensors. A collective's pending result is a wrapper too,
     # but turns into a plain tensor for any op.
     weights = [each.weight for each in mlp.projections]
+    weights += [each.fp8.values for each in mlp.projections if each.fp8]
     weights += [t for each in mlp.projections if each.lora for t in (each.lora.a, each.lora.b)]
     return any(is_wrapper(w) and type(w).__name__ != "AsyncCollectiveTensor" for w in weights)
 

@@ -9,6 +9,7 @@ from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 import torch
+from torch import Tensor
 
 from fused_act.backends import fp8_weights, select
 from fused_act.backends.aten_grouped import wide
@@ -23,6 +24,7 @@ from fused_act.backends.problems import (
     Scale,
     Segment,
 )
+from fused_act.ops.mlp.quantized_weight import scale_shape
 from fused_act.ops.mlp.workspace import Workspace
 
 aten = torch.ops.aten
@@ -87,7 +89,7 @@ def for_tensor_cores(work: Workspace, segment: Segment) -> Segment:
         return segment
     a = quantized(work, segment.a, group_for(segment.b_scales))
     b = tuple(_k_major(work, each) for each in segment.b)
-    scales = tuple(s._replace(values=_in_float32(work, s.values)) for s in segment.b_scales)
+    scales = tuple(_as_kernels_take_it(work, *pair) for pair in zip(segment.b, segment.b_scales))
     return Segment(a.data, b, segment.k, a.scale, scales)
 
 
@@ -189,10 +191,21 @@ def _launch_copy(
     return work.launch(problem) is not None
 
 
-def _in_float32(work: Workspace, values: Operand) -> Operand:
-    if values.dtype == torch.float32:
-        return values
-    copy = work.program.new(values.shape, torch.float32)
-    fill = functools.partial(work.program.call, aten.copy_.default, copy, values)
-    work.program.on_demand(fill, copy)
-    return copy
+def _as_kernels_take_it(work: Workspace, weight: Operand, scale: Scale) -> Scale:
+    """In float32, and with each large block divided, as where gate and up have a scale each."""
+    sizes = scale.rows, scale.k
+    repeats = tuple(size // SCALE_BLOCK if size and not size % SCALE_BLOCK else 1 for size in sizes)
+    if repeats == (1, 1) and scale.values.dtype == torch.float32:
+        return scale
+    rows, k = (size and size // times for size, times in zip(sizes, repeats))
+    values = work.program.new(shape := scale_shape(weight.shape, (rows, k)), torch.float32)
+    operands = _repeated, scale.values, repeats, shape[-2:]
+    work.program.on_demand(lambda: work.program.call(*operands, returns=[values]), values)
+    return Scale(values, rows, k)
+
+
+def _repeated(values: Tensor, repeats: Sequence[int], shape: Sequence[int]) -> Tensor:
+    values = values.float()
+    for dim, times, size in zip((-2, -1), repeats, shape):
+        values = values if times == 1 else values.repeat_interleave(times, dim).narrow(dim, 0, size)
+    return values

@@ -41,6 +41,7 @@ def assert_exact(result, expected):
         (256, 1152, BLOCK, torch.float8_e8m0fnu),
         (48, 64, ROW, torch.bfloat16),
         (48, 576, TENSOR, torch.float32),
+        (400, 64, (256, None), torch.float32),
         (21, 75, (16, 32), torch.float16),
     ],
     ids=str,
