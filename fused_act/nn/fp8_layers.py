@@ -27,7 +27,7 @@ class PatchedLinear:
 
 
 def is_taken(layer: object) -> bool:
-    return isinstance(getattr(layer, "__dict__", {}).get(PLAN), PatchedLinear)
+    return isinstance(layer, nn.Module) and isinstance(layer.__dict__.get(PLAN), PatchedLinear)
 
 
 def fp8_weight(layer: nn.Module) -> QuantizedWeight | None:

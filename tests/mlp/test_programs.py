@@ -76,7 +76,7 @@ def test_nor_does_it_under_autocast(twins, monkeypatch):
 
 
 @each_mode
-@over([*having("typical"), "grouped_mlp"])
+@over([*having("typical", but=["adapted"] * (not HAS_GPU)), "grouped_mlp"])  # slow to interpret
 @pytest.mark.parametrize("kernels", ["on_triton", "on_hoppers_gemm"])
 def test_our_kernels_follow_the_token_count(twins, observe, kernels, request, monkeypatch):
     request.getfixturevalue(kernels)
