@@ -1,6 +1,7 @@
 """Long inputs run in tiles of tokens: with recompute=True, and in a forward without gradients."""
 
 import copy
+import weakref
 
 import pytest
 import torch
@@ -142,9 +143,20 @@ def test_a_checkpoint_that_ends_with_the_mlp_costs_no_further_gemm(twins):
     assert flops(checkpointed(twins.ours)) == flops(twins.ours)
 
 
+@over(["recompute", "moe_recompute"])
+def test_a_tiled_step_holds_no_tensor_afterwards(twins, tiles):
+    twins, x = twins.to("cpu"), torch.randn(70, HIDDEN)
+    found = seeded(step, twins.ours, x)
+    storages = [weakref.ref(each.untyped_storage()) for each in found.values()]
+    del found
+    assert tiles
+    assert all(storage() is None for storage in storages)
+
+
 def peak_of(function, device):
     """In bytes, above what was allocated before."""
     if device.type == "cuda":
+        torch.cuda.synchronize()  # Autograd's thread may still hold the last step's gradients.
         torch.cuda.reset_peak_memory_stats()
         before, _ = torch.cuda.memory_stats()["requested_bytes.all.current"], function()
         return torch.cuda.memory_stats()["requested_bytes.all.peak"] - before
