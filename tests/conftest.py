@@ -80,6 +80,13 @@ def no_compiled_graphs():
 
 
 @pytest.fixture
+def eagers_dropout():
+    # Not monkeypatch: it undoes by deleting, which hides the option from every later test.
+    with torch._inductor.config.patch(fallback_random=True):
+        yield
+
+
+@pytest.fixture
 def triton_runs(monkeypatch):
     pytest.importorskip("triton")
     from tests.kernels import interpreter

@@ -22,13 +22,7 @@ from tests.mlp.observing import (
 from tests.support.calls import Calls
 from tests.support.compilation import Recorder
 
-pytestmark = pytest.mark.usefixtures("no_compiled_graphs")
-
-
-@pytest.fixture(autouse=True)
-def _eagers_dropout():
-    with torch._inductor.config.patch(fallback_random=True):
-        yield
+pytestmark = pytest.mark.usefixtures("no_compiled_graphs", "eagers_dropout")
 
 
 def check_one_graph(twins, observe):

@@ -123,9 +123,8 @@ def test_each_tensor_may_learn_alone(twins, tiles):
 
 
 @over(["recompute", "peft_recompute", "grouped_mlp_lora_recompute"])
-@pytest.mark.usefixtures("no_compiled_graphs")
-def test_one_compiled_graph_takes_any_number_of_tiles(twins, tiles, monkeypatch):
-    monkeypatch.setattr("torch._inductor.config.fallback_random", True)  # for eager's dropout
+@pytest.mark.usefixtures("no_compiled_graphs", "eagers_dropout")
+def test_one_compiled_graph_takes_any_number_of_tiles(twins, tiles):
     compiled = (recorder := Recorder()).compile(twins.ours, dynamic=True)
     for tokens in (11, 70, 129):
         x = twins.input(tokens)
