@@ -26,11 +26,19 @@ class Fp8CopyProblem(NamedTuple):
 
 def dequantize(data: Tensor, scale: Tensor, block: Block, dtype: torch.dtype) -> Tensor:
     """It rounds once."""
-    factors = scale.to(wide := torch.promote_types(dtype, torch.float32))
-    for dim, size in zip((-2, -1), block):
-        if size not in (None, 1):
-            factors = factors.repeat_interleave(size, dim).narrow(dim, 0, data.shape[dim])
-    return (data.to(wide) * factors).to(dtype)
+    wide = torch.promote_types(dtype, torch.float32)
+    return (data.to(wide) * repeated_scales(scale, block, data.shape[-2:], wide)).to(dtype)
+
+
+def repeated_scales(
+    scale: Tensor, repeats: Block, shape: Sequence[int], dtype: torch.dtype
+) -> Tensor:
+    """Each number so many times down and across, cut to the shape."""
+    scale = scale.to(dtype)
+    for dim, times, size in zip((-2, -1), repeats, shape):
+        if times not in (None, 1):
+            scale = scale.repeat_interleave(times, dim).narrow(dim, 0, size)
+    return scale
 
 
 def scaled_mm_takes(segment: Segment, dtype: torch.dtype, device: torch.device) -> bool:

@@ -214,14 +214,14 @@ class GemmProblem:
     def is_plain(self) -> bool:
         """Whether the epilogue only rounds and stores."""
         math = self.pointwise.math
-        return math.variant.formula.name == "_identity" and not (math.scaled or self.is_backward)
+        return math.variant.formula.is_identity and not (math.scaled or self.is_backward)
 
     @property
     def is_sum_of_products(self) -> bool:
         """Whether it only adds up several GEMMs, as for the input's gradient of gate and up."""
         return (
             len(self.segments) > 1
-            and self.pointwise.math.variant.formula.name == "_identity"
+            and self.pointwise.math.variant.formula.is_identity
             and not (self.is_backward or self.biases or self.stores_preactivations)
         )
 

@@ -31,6 +31,10 @@ class Formula:
     def built_in(self) -> bool:
         return _is_built_in(self.function)
 
+    @property
+    def is_identity(self) -> bool:
+        return self.name == "_identity"
+
     def needs_output(self, *, scaled: bool) -> bool:
         """Whether the output is saved instead of the input. A row scale of 0 would erase it."""
         return self.saves_output and not scaled

@@ -222,7 +222,7 @@ def choose(problem: GemmProblem) -> DecodeTile:
 
 def _span(problem: GemmProblem, tile: DecodeTile) -> int:
     """The part of K that one program takes."""
-    is_product = problem.pointwise.math.variant.formula.name == "_identity"
+    is_product = problem.pointwise.math.variant.formula.is_identity
     if not (problem.segments[0].b_scales and is_product and len(problem.outputs) == 1):
         return problem.k
     programs = _programs(problem, tile.n) * ceil_div(problem.m_bucket, _TILE_M)

@@ -10,9 +10,7 @@ from fused_act.backends.operands import Operand
 from fused_act.backends.problems import Segment
 from fused_act.ops.checks import given
 from fused_act.ops.mlp import fp8, low_rank
-from fused_act.ops.mlp.epilogue import (
-    Store,
-)
+from fused_act.ops.mlp.epilogue import Store
 from fused_act.ops.mlp.low_rank import NO_TERMS, Terms
 from fused_act.ops.mlp.sorted_rows import Grouping
 from fused_act.ops.mlp.workspace import Workspace

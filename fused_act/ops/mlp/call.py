@@ -80,7 +80,7 @@ class MlpCall(Generic[S]):
         """Whether it has no activation and no last projection, so that nothing need be saved."""
         names = map(source_of, self.tensors)
         has_more = any(name in ("y", "base_in", "pre") or name.endswith("_out") for name in names)
-        return self.activation.formula.name == "_identity" and not has_more
+        return self.activation.formula.is_identity and not has_more
 
     @property
     def first_places(self) -> tuple[str, ...]:

@@ -111,10 +111,8 @@ class Forward:
             return Results(value_of(self.work, saved), saved)
         if "base_in" in self.tensors or "base_in" in self.call.wanted:
             return activate(self.work, self.bases, self.first_terms(together=False).each)
-        x, epilogue = (
-            self.tensors["x"],
-            Activate(self.of_firsts("b"), self._keeps, self._next_scale),
-        )
+        x = self.tensors["x"]
+        epilogue = Activate(self.of_firsts("b"), self._keeps, self._next_scale)
         terms, weights = self.first_terms(together=True), self.first_weights
         return gemm(self.work, [segment(x, *weights)], epilogue, self.grouping(x), terms)
 

@@ -9,7 +9,6 @@ from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 import torch
-from torch import Tensor
 
 from fused_act.backends import fp8_weights, select
 from fused_act.backends.aten_grouped import wide
@@ -199,13 +198,6 @@ def _as_kernels_take_it(work: Workspace, weight: Operand, scale: Scale) -> Scale
         return scale
     rows, k = (size and size // times for size, times in zip(sizes, repeats))
     values = work.program.new(shape := scale_shape(weight.shape, (rows, k)), torch.float32)
-    operands = _repeated, scale.values, repeats, shape[-2:]
+    operands = fp8_weights.repeated_scales, scale.values, repeats, shape[-2:], torch.float32
     work.program.on_demand(lambda: work.program.call(*operands, returns=[values]), values)
     return Scale(values, rows, k)
-
-
-def _repeated(values: Tensor, repeats: Sequence[int], shape: Sequence[int]) -> Tensor:
-    values = values.float()
-    for dim, times, size in zip((-2, -1), repeats, shape):
-        values = values if times == 1 else values.repeat_interleave(times, dim).narrow(dim, 0, size)
-    return values

@@ -27,7 +27,7 @@ class Chunking:
         self.box = tma.Box(gemm.dtype, *((16, 32) if self.tile_n % 64 else (8, 64)))
         # Nothing hides a promoted GEMM's epilogue. One that only stores takes fewer, larger chunks.
         stored = [each.kind for each in gemm.operands if each.kind in ("output", "quantized")]
-        is_store = gemm.arithmetic.math.variant.formula.name == "_identity" and stored == ["output"]
+        is_store = gemm.arithmetic.math.variant.formula.is_identity and stored == ["output"]
         if hurries := gemm.segments[0].promoted and is_store:
             self.box = self.box._replace(rows=ROWS)
         self.strips = self.tile_n // self.box.columns
