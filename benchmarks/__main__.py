@@ -1,4 +1,7 @@
-"""Measures fused_act on this machine. Each part rewrites its own section of measurements.md."""
+"""Measures fused_act on this machine. Each part rewrites its own section of measurements.md.
+
+`python -m benchmarks.headlines` then brings the README up to date.
+"""
 
 import argparse
 import importlib
@@ -22,16 +25,8 @@ def parse(arguments: list[str]) -> argparse.Namespace:
     add("parts", nargs="*", metavar="part", help="default: all of them")
     add("--output", type=Path, default=DOCS, metavar="DIR", help="update a copy of the page in DIR")
     add("--jobs", type=int, default=0, help="compiling processes, 4 to 6 GiB of GPU memory each")
-    add(
-        "--turns",
-        type=int,
-        default=15,
-        help="mlp, experts, lora, experts-lora, fp8: timings (default: 15)",
-    )
-    filtered = (
-        "mlp, models, host, experts, lora, experts-lora, long, fp8, elementwise, compiled, cpu"
-    )
-    add("--only", action="append", default=[], help=f"{filtered}: rows with this text")
+    add("--turns", type=int, default=15, help="timings of an MLP or of experts (default: 15)")
+    add("--only", action="append", default=[], help="rows with this text")
     options = parser.parse_args(arguments)
     options.parts = options.parts or list(PARTS)
     if unknown := [name for name in options.parts if name not in PARTS]:
@@ -43,13 +38,15 @@ def parse(arguments: list[str]) -> argparse.Namespace:
     return options
 
 
-def _processor(on_gpu: bool) -> str:
+def _machine(on_gpu: bool) -> str:
     """It imports fused_act, so it must not come before the registry's build."""
     import torch
 
+    import fused_act
     from benchmarks.cpu import host as cpu_host
 
-    return torch.cuda.get_device_name() if on_gpu else cpu_host.description()
+    processor = torch.cuda.get_device_name() if on_gpu else cpu_host.description()
+    return f"{processor}, fused_act {fused_act.__version__}"
 
 
 def run(name: str, options: argparse.Namespace) -> None:
@@ -67,7 +64,7 @@ def run(name: str, options: argparse.Namespace) -> None:
         subprocess.run([sys.executable, "-m", "fused_act", "build"], check=True)
     blocks = importlib.import_module(f"benchmarks.{PARTS[name].module}").section(options)
     print(*blocks, sep="\n\n")
-    machine = ", ".join([_processor(on_gpu), *versions])
+    machine = ", ".join([_machine(on_gpu), *versions])
     print(f"Wrote {write_section(options.output, name, machine, blocks)}")
 
 

@@ -21,15 +21,8 @@ class Part(NamedTuple):
 
 
 _LIGER = ("liger-kernel",)
-_GEMM = ("nvidia-cutlass-dsl", "quack-kernels", *_LIGER)
 _MODELS = ("transformers", "peft", *_LIGER)
 PARTS = {
-    "mlp": Part(
-        "mlp.training", "MLP training", "forward and backward of eight models' MLPs (Hopper)", _GEMM
-    ),
-    "linear": Part(
-        "mlp.linear", "Linear ops", "forward and decode GEMMs, kernel choice (Hopper)", _GEMM, True
-    ),
     "models": Part(
         "models.section", "A whole model", "training and inference, patched over stock", _MODELS
     ),
@@ -39,11 +32,18 @@ PARTS = {
         "small MLPs, LoRA, experts and BERT, patched over stock",
         ("transformers", "peft"),
     ),
+    "mlp": Part(
+        "mlp.training",
+        "MLP training",
+        "an MLP beside QuACK, Liger and torch.compile (Hopper)",
+        ("nvidia-cutlass-dsl", "quack-kernels", *_LIGER),
+    ),
     "experts": Part(
         "experts.section",
         "Mixture of experts",
         "fa.moe in training, decode and a model (Hopper)",
         ("nvidia-cutlass-dsl", "transformers"),
+        needs_registry=True,
     ),
     "lora": Part(
         "mlp.lora",
@@ -71,33 +71,23 @@ PARTS = {
         ("nvidia-cutlass-dsl",),
     ),
     "elementwise": Part(
-        "pointwise.elementwise", "Elementwise ops", "every op's kernel time, and the plot", _LIGER
-    ),
-    "accuracy": Part(
-        "pointwise.accuracy", "Accuracy", "every op's worst error against float64", _LIGER
-    ),
-    "overhead": Part(
-        "pointwise.overhead", "Calls and compiled regions", "host time and start-up", _LIGER, True
-    ),
-    "serving": Part(
-        "pointwise.serving",
-        "FP8, a bias and row scales",
-        "act_quant, and ops with a bias and row scales",
-    ),
-    "defined": Part(
-        "pointwise.defined", "Your own activations", "Snake, xIELU and a capped GLU from fa.define"
+        "pointwise.section",
+        "Elementwise ops",
+        "kernel time, host time and accuracy, beside the peers",
+        _LIGER,
+        needs_registry=True,
     ),
     "compiled": Part(
         "compiled.section",
         "The compiler back end",
         'backend="fused_act" over plain torch.compile',
         ("nvidia-cutlass-dsl", "transformers", "peft"),
+        needs_registry=True,
     ),
     "cpu": Part(
         "cpu.section",
         "The CPU",
-        "ops and patched models over eager (needs no GPU)",
-        ("transformers",),
+        "ops over eager and torch.compile (needs no GPU)",
         needs_registry=True,
         on_gpu=False,
     ),
@@ -119,28 +109,24 @@ def table(
     return "\n".join(f"| {' | '.join(line)} |" for line in lines)
 
 
-def with_ratios(rows: Rows) -> Rows:
-    """Each row's times, and then its first time over each of the others."""
+def sections(page: str) -> dict[str, str]:
+    """Each section's text by its title. What comes before the first is under the page's title."""
+    texts = (text.strip() for text in re.split(r"^(?=## )", page, flags=re.MULTILINE))
+    return {text.partition("\n")[0].lstrip("# "): text for text in texts}
 
-    def cells(times: Mapping[str, float]) -> dict[str, str]:
-        first, *others = times
-        ratios = {f"over {name}": f"{times[first] / times[name]:.3f}" for name in others}
-        return {name: f"{time:.1f}" for name, time in times.items()} | ratios
 
-    return {label: cells(times) for label, times in rows.items()}
+def anchor(title: str) -> str:
+    return re.sub(r"[^\w -]", "", title.lower()).replace(" ", "-")
 
 
 def write_section(directory: Path, name: str, machine: str, blocks: Sequence[str]) -> Path:
     """Replaces one part's section. A folder without the page starts from a copy of the docs'."""
     path, title = directory / PAGE, PARTS[name].title
     page = (path if path.exists() else DOCS / PAGE).read_text(encoding="utf-8")
-    head, *old = (text.strip() for text in re.split(r"^(?=## )", page, flags=re.MULTILINE))
-    sections = {text.partition("\n")[0]: text for text in old}
-    anchor = title.lower().replace(",", "").replace(" ", "-")
     source = (
-        f"Measured on {machine}.\nThe command is `python -m benchmarks {name}`, and "
-        f"[performance.md](performance.md#{anchor}) gives the method."
+        f"Measured on {machine}.\n"
+        f"`python -m benchmarks {name}`, by [this method](performance.md#{anchor(title)})."
     )
-    sections[f"## {title}"] = "\n\n".join([f"## {title}", source, *blocks])
-    path.write_text("\n\n".join([head, *sections.values()]) + "\n", encoding="utf-8")
+    texts = sections(page) | {title: "\n\n".join([f"## {title}", source, *blocks])}
+    path.write_text("\n\n".join(texts.values()) + "\n", encoding="utf-8")
     return path

@@ -12,14 +12,11 @@ from torch import Tensor
 
 import fused_act as fa
 from benchmarks.common.closed_forms import REAL_ACTIVATIONS
-from benchmarks.common.page import Rows, shape_name
-from benchmarks.common.timing import Step, Times, each, gpu_times
+from benchmarks.common.timing import Step, Times, gpu_times
 
 Function = Callable[..., Tensor]
 
-# Llama 3 8B's and Llama 2 7B's widths, and a narrow one as in a mixture of experts.
-SHAPES = ((8192, 14336), (8192, 11008), (65536, 768))
-LAYOUTS = (None, "gate_up", "up_gate", "interleaved")
+SHAPE = (8192, 14336)  # of Llama 3 8B's activation
 
 
 def randn(*shape: int) -> Tensor:
@@ -32,22 +29,10 @@ def real_activations(device: str = "cuda") -> list[Tensor]:
     return [real[key].to(device) for key in ("gate", "up", "grad")]
 
 
-def real_data(shape: tuple[int, ...], position: int, device: str = "cuda") -> Tensor:
-    """One of those, repeated to fill the shape."""
-    source, count = real_activations(device)[position].flatten(), math.prod(shape)
-    return source.repeat(count // len(source) + 1)[:count].view(shape)
-
-
 def training_step(function: Function, tensors: Sequence[Tensor], grad: Tensor) -> Step:
     """A forward and a backward, with a gradient for every tensor."""
     leaves = [tensor.detach().requires_grad_() for tensor in tensors]
     return lambda: torch.autograd.grad(function(*leaves), leaves, grad)
-
-
-def _swiglu(gate: Tensor, up: Tensor, limit: float | None = None) -> Tensor:
-    if limit is not None:
-        gate, up = gate.clamp(max=limit), up.clamp(-limit, limit)
-    return F.silu(gate) * up
 
 
 def _swiglu_oai(gate: Tensor, up: Tensor, limit: float) -> Tensor:
@@ -56,38 +41,23 @@ def _swiglu_oai(gate: Tensor, up: Tensor, limit: float) -> Tensor:
 
 
 # As a model's author would write each of them.
-_ONE_INPUT: dict[str, Function] = {
-    "sigmoid": torch.sigmoid,
-    "tanh": torch.tanh,
-    "relu": torch.relu,
-    "relu_sq": lambda x: torch.relu(x).square(),
-    "silu": F.silu,
-    "gelu": F.gelu,
-    "quick_gelu": lambda x: x * torch.sigmoid(1.702 * x),
-    "softplus": F.softplus,
-    "mish": F.mish,
-    "softcap": lambda x, cap: cap * torch.tanh(x / cap),
-}
-_GATED: dict[str, Function] = {
-    "swiglu": _swiglu,
+_ONE_INPUT: dict[str, Function] = {"relu": torch.relu, "gelu": F.gelu, "mish": F.mish}
+_UNFUSED: dict[str, Function] = _ONE_INPUT | {
+    "swiglu": lambda gate, up: F.silu(gate) * up,
     "swiglu_oai": _swiglu_oai,
-    "geglu": lambda gate, up, approximate="tanh": F.gelu(gate, approximate=approximate) * up,
-    "reglu": lambda gate, up: torch.relu(gate) * up,
-    "glu": lambda gate, up: torch.sigmoid(gate) * up,
+    "geglu": lambda gate, up: F.gelu(gate, approximate="tanh") * up,
 }
-_UNFUSED = _ONE_INPUT | _GATED | {"logaddexp": torch.logaddexp}
-_PARAMETERS = {"softcap": (("cap", 50.0),), "swiglu_oai": (("limit", 7.0),)}
 
 
 @dataclass(frozen=True)
 class Workload:
     op: str
-    shape: tuple[int, ...]  # of the output
+    shape: tuple[int, ...] = SHAPE  # of the output
     layout: str | None = None  # None unless the input is packed
     parameters: tuple[tuple[str, Any], ...] = ()
 
     def __str__(self) -> str:
-        return f"{self.label}, {shape_name(self.shape)}"
+        return self.label
 
     @property
     def label(self) -> str:
@@ -135,21 +105,20 @@ class Workload:
 
         return unfused
 
-    def contenders(self) -> dict[str, Function]:
+    def with_compile(self) -> dict[str, Function]:
         torch.compiler.reset()  # every workload shares `unfused`, and would hit its recompile limit
         compiled = torch.compile(self.eager(), fullgraph=True, dynamic=False)
         return {"fused_act": self.ours(), "torch.compile": compiled}
 
-    def with_eager_and_liger(self) -> dict[str, Function]:
-        from liger_kernel.ops import geglu, relu_squared, swiglu
+    def contenders(self) -> dict[str, Function]:
+        from liger_kernel.ops import geglu, swiglu
 
         liger = {
             "swiglu": swiglu.LigerSiLUMulFunction,
             "swiglu (gate_up)": swiglu.LigerFusedGateUpSiLUMulFunction,
             "geglu": geglu.LigerGELUMulFunction,
-            "relu_sq": relu_squared.LigerReLUSquaredFunction,
         }.get(self.label)
-        contenders = self.contenders() | {"eager": self.eager()}
+        contenders = self.with_compile() | {"eager": self.eager()}
         return contenders | ({"Liger": liger.apply} if liger else {})
 
     def steps(self, contenders: dict[str, Function]) -> dict[tuple[str, str], Step]:
@@ -170,9 +139,9 @@ class Workload:
         for step in self.steps(self.contenders()).values():
             step()
 
-    def measure(self, contenders: dict[str, Function] | None = None) -> dict[str, Times]:
+    def measure(self) -> dict[str, Times]:
         """For each direction, each contender's GPU time and then the bandwidth limit."""
-        contenders = contenders or self.contenders()
+        contenders = self.contenders()
         times = gpu_times([self.steps(contenders) for _ in range(self.buffer_sets)], turns=9)
         return {
             direction: {name: times[direction, name] for name in contenders}
@@ -185,21 +154,4 @@ def _halves(packed: Tensor, layout: str) -> tuple[Tensor, ...]:
     if layout == "interleaved":
         return packed[..., 0::2], packed[..., 1::2]
     # chunk, unlike two slices, has a single concatenation for its backward.
-    return packed.chunk(2, -1)[:: 1 if layout == "gate_up" else -1]
-
-
-def every_op(shape: tuple[int, ...]) -> list[Workload]:
-    forms = [(op, None, _PARAMETERS.get(op, ())) for op in (*_ONE_INPUT, "logaddexp")]
-    forms.append(("gelu", None, (("approximate", "tanh"),)))
-    forms += [(op, layout, _PARAMETERS.get(op, ())) for op in _GATED for layout in LAYOUTS]
-    forms += [("swiglu", None, (("limit", 10.0),)), ("geglu", None, (("approximate", "none"),))]
-    return [Workload(op, shape, *rest) for op, *rest in forms]
-
-
-def by_direction(results: Rows) -> Rows:
-    """One row for each case and direction."""
-    return {f"{case}, {d}": row for case, rows in results.items() for d, row in rows.items()}
-
-
-def measure_each(workloads: Sequence[Workload]) -> Rows:
-    return by_direction(each(lambda workload: workload.measure(), workloads))
+    return packed.chunk(2, -1)

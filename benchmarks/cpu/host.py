@@ -11,7 +11,7 @@ import torch
 from fused_act.backends.cpp import toolchain
 
 # The options of glibc's mallopt.
-_TRIM_THRESHOLD, _MMAP_THRESHOLD, _MMAP_MAX = -1, -3, -4
+_TRIM_THRESHOLD, _MMAP_MAX = -1, -4
 
 
 def description() -> str:
@@ -23,17 +23,8 @@ def description() -> str:
     return f"{name} ({torch.backends.cpu.get_cpu_capability()}), {compiler.splitlines()[0]}"
 
 
-def _set_malloc(options: dict[int, int]) -> None:
-    if platform.libc_ver()[0] == "glibc":
-        for option, value in options.items():
-            ctypes.CDLL(None).mallopt(option, value)
-
-
 def reuse_pages() -> None:
-    """Freed memory stays in the heap, so that no timed call faults pages in."""
-    _set_malloc({_MMAP_MAX: 0, _TRIM_THRESHOLD: 2**31 - 1})
-
-
-def use_fresh_pages() -> None:
-    """Each large tensor is mapped anew. It takes a new process, whose heap has no room for one."""
-    _set_malloc({_MMAP_THRESHOLD: 2**17})
+    """Keeps freed memory in the heap. Page faults would take longer than the arithmetic."""
+    if platform.libc_ver()[0] == "glibc":
+        for option, value in ((_MMAP_MAX, 0), (_TRIM_THRESHOLD, 2**31 - 1)):
+            ctypes.CDLL(None).mallopt(option, value)

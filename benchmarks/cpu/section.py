@@ -1,68 +1,79 @@
-"""The CPU's kernels over eager PyTorch: ops, small calls, patched models and a first call."""
+"""The CPU's kernels over eager PyTorch and torch.compile, on two threads."""
 
 import contextlib
-import json
-import os
-import subprocess
-import sys
-import tempfile
+import functools
+import math
 from argparse import Namespace
-from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
-import torch._inductor.config
+import torch
+from torch import Tensor
 
-from benchmarks.common.page import Rows
-from benchmarks.common.timing import select
+from benchmarks.common.closed_forms import Case
+from benchmarks.common.page import shape_name, table
+from benchmarks.common.timing import Step, cpu_times, log, select
 from benchmarks.common.worker import Worker
+from benchmarks.common.workloads import Workload, real_activations, training_step
 from benchmarks.cpu import host as cpu_host
-from benchmarks.cpu.rows import CALLS, FRESH_PAGES, ROWS, Row, measure
-from benchmarks.cpu.tables import Results, tables
 
-_FIRST_CALL = "first call"
-# ATen's call traces the formula and its derivative, so the next one has only its kernels to make.
-_START = """
-import json, time, torch, fused_act as fa
-x, seconds = torch.ones(1, 4096, requires_grad=True), {}
-(2 * x).backward(x)  # PyTorch imports SymPy in its first backward from a given gradient
-def timed(name, step):
-    start = time.perf_counter()
-    result = step()
-    seconds[name] = time.perf_counter() - start
-    return result
-timed("tracing", lambda: fa.swiglu(x, x, backend="torch").backward(x))
-y = timed("then the forward", lambda: fa.swiglu(x, x))
-timed("then the backward", lambda: y.backward(x))
-print(json.dumps(seconds))
-"""
+LARGE, ONE_TOKEN = (512, 4096), (1, 4096)
+DTYPES = {"float32": torch.float32, "bf16": torch.bfloat16}
 
 
-def first_calls() -> Rows:
-    with tempfile.TemporaryDirectory() as cache:
-        command, variables = [sys.executable, "-c", _START], {"FUSED_ACT_CACHE_DIR": cache}
-        return {
-            f"swiglu, {state} cache": json.loads(
-                subprocess.check_output(command, env=os.environ | variables)
-            )
-            for state in ("cold", "warm")
-        }
+class Row(NamedTuple):
+    op: str
+    shape: tuple[int, int] = LARGE
+    peer: str = "eager"
+    registry: bool = True
+
+    def __str__(self) -> str:
+        notes = ", one token" * (self.shape[0] == 1), ", without the registry" * (not self.registry)
+        return f"{self.op} over {self.peer}{''.join(notes)}"
 
 
-def _in_new_process(rows: Sequence[Row], native: bool, set_up: Callable[[], None]) -> Results:
-    if not rows:
-        return {}
-    with contextlib.closing(Worker(native, [])) as worker:
-        worker.submit(set_up).result()
-        return {row: worker.submit(measure, row).result() for row in rows}
+ROWS = (
+    *map(Row, ("mish", "geglu", "swiglu", "relu", "gelu")),
+    Row("swiglu", peer="torch.compile"),
+    *(Row(op, ONE_TOKEN, registry=on) for on in (True, False) for op in ("swiglu", "relu")),
+)
+
+
+def _steps(row: Row, dtype: torch.dtype) -> list[dict[str, Step]]:
+    """A forward for each side, and unless it is one token's, a forward and backward."""
+    workload, count = Workload(row.op, row.shape), math.prod(row.shape)
+
+    def filled(real: Tensor) -> Tensor:
+        return real.flatten().repeat(count // real.numel() + 1)[:count].view(row.shape).to(dtype)
+
+    *inputs, grad = map(filled, real_activations("cpu"))
+    inputs = inputs[: workload.inputs]
+    Case(row.op).check([x[:8] for x in inputs], grad[:8])  # a wrong kernel must not be timed
+    peer = workload.formula() if row.peer == "eager" else workload.with_compile()[row.peer]
+    functions = {"fused_act": workload.ours(), row.peer: peer}
+    if row.shape[0] == 1:
+        return [{name: functools.partial(f, *inputs) for name, f in functions.items()}]
+    leaves = [x.detach().requires_grad_() for x in inputs]
+    return [
+        {name: functools.partial(f, *leaves) for name, f in functions.items()},
+        {name: training_step(f, inputs, grad) for name, f in functions.items()},
+    ]
+
+
+def measure(row: Row, seconds: float = 0.5) -> dict[str, str]:
+    cells = {}
+    for name, dtype in DTYPES.items():
+        times = [cpu_times(steps, seconds) for steps in _steps(row, dtype)]
+        cells[name] = " / ".join(f"{t['fused_act'] / t[row.peer]:.2f}" for t in times)
+    log(f"{row}: {cells}")
+    return cells
 
 
 def section(options: Namespace) -> list[str]:
-    chosen = select([*ROWS, _FIRST_CALL], options.only)
-    rows = [row for row in ROWS if row in chosen]
-    # Or Inductor would compile each kernel again for each number of threads.
-    torch._inductor.config.cpp.dynamic_threads = True
-    cpu_host.reuse_pages()
-    results = {row: measure(row) for row in rows if row != FRESH_PAGES}
-    if FRESH_PAGES in rows:
-        results |= _in_new_process([FRESH_PAGES], True, cpu_host.use_fresh_pages)
-    in_python = _in_new_process([row for row in CALLS if row in rows], False, cpu_host.reuse_pages)
-    return tables(results, in_python, first_calls() if _FIRST_CALL in chosen else {})
+    rows, results = select(ROWS, options.only), {}
+    for registry in dict.fromkeys(row.registry for row in rows):
+        with contextlib.closing(Worker(registry, ())) as worker:
+            worker.submit(cpu_host.reuse_pages).result()
+            worker.submit(torch.set_num_threads, 2).result()
+            own = [row for row in rows if row.registry == registry]
+            results |= {row: worker.submit(measure, row).result() for row in own}
+    return [table(f"forward / with the backward, at {shape_name(LARGE)}", results)]

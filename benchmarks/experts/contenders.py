@@ -7,17 +7,14 @@ from torch import Tensor
 
 import fused_act as fa
 from benchmarks.common.timing import Step
-from benchmarks.experts.inputs import LIMIT, Inputs, Shape, normal
+from benchmarks.experts.inputs import Inputs, Shape, normal
 
 Forward = Callable[[], Tensor]
 Contender = Callable[[Inputs], Forward]
 
 
-def ours(t: Inputs, recompute: bool = False) -> Forward:
-    tensors = t.x, t.ids, t.weights, t.w_in, t.w_out, t.b_in, t.b_out
-    activation = fa.swiglu_oai.bind(limit=LIMIT) if t.clamped else "swiglu"
-    layout = "interleaved" if t.interleaved else "gate_up"
-    return lambda: fa.moe(*tensors, activation=activation, layout=layout, recompute=recompute)
+def ours(t: Inputs) -> Forward:
+    return lambda: fa.moe(t.x, t.ids, t.weights, t.w_in, t.w_out, activation="swiglu")
 
 
 def transformers_experts(t: Inputs, implementation: str = "grouped_mm") -> Forward:
@@ -48,8 +45,8 @@ def with_backward(forward: Forward, inputs: Inputs) -> Callable[[], dict[str, Te
     return step
 
 
-def dense_gemms(shape: Shape, inputs: Inputs) -> tuple[Step, Step]:
-    """The forward's two and all six, as batched GEMMs with equally many rows for each expert."""
+def dense_gemms(shape: Shape, inputs: Inputs) -> Step:
+    """A step's six, as batched GEMMs with equally many rows for each expert."""
     rows = shape.tokens * shape.top_k // shape.experts
     w_in, w_out = inputs.w_in.detach(), inputs.w_out.detach()
     widths = shape.hidden, shape.hidden, shape.intermediate, 2 * shape.intermediate
@@ -57,8 +54,8 @@ def dense_gemms(shape: Shape, inputs: Inputs) -> tuple[Step, Step]:
     forward = [(x, w_in.mT), (value, w_out.mT)]
     backward = [(grad, w_out), (grad.mT, value), (gradient, w_in), (gradient.mT, x)]
 
-    def run(pairs: list[tuple[Tensor, Tensor]]) -> None:
-        for pair in pairs:
+    def run() -> None:
+        for pair in forward + backward:
             torch.bmm(*pair)
 
-    return lambda: run(forward), lambda: run(forward + backward)
+    return run

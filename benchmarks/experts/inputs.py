@@ -8,8 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-LIMIT = 7.0  # of gpt-oss's activation
-_STACKS = ("w_in", "w_out", "b_in", "b_out")
+_STACKS = ("w_in", "w_out")
 _TOLERANCE = 0.02  # bfloat16's roundings alone come to a quarter of this
 
 
@@ -32,14 +31,10 @@ class Inputs:
     w_in: Tensor
     w_out: Tensor
     grad: Tensor
-    b_in: Tensor | None = None
-    b_out: Tensor | None = None
     interleaved: bool = False
-    clamped: bool = False
 
     def leaves(self) -> dict[str, Tensor]:
-        tensors = {name: getattr(self, name) for name in ("x", "weights", *_STACKS)}
-        return {name: tensor for name, tensor in tensors.items() if tensor is not None}
+        return {name: getattr(self, name) for name in ("x", "weights", *_STACKS)}
 
 
 def normal(device: str | torch.device, *shape: int, spread: float = 1.0) -> Tensor:
@@ -68,14 +63,6 @@ def interleaved(inputs: Inputs) -> Inputs:
     return dataclasses.replace(inputs, w_in=w_in.requires_grad_(), interleaved=True)
 
 
-def as_in_gpt_oss(inputs: Inputs) -> Inputs:
-    inputs, stacks = interleaved(inputs), {}
-    for name, weight in (("in", inputs.w_in), ("out", inputs.w_out)):
-        stacks[f"w_{name}"] = weight.detach().mT.contiguous().mT.requires_grad_()
-        stacks[f"b_{name}"] = normal(weight.device, *weight.shape[:2]).requires_grad_()
-    return dataclasses.replace(inputs, **stacks, clamped=True)
-
-
 def decode_steps(shape: Shape, device: str, count: int) -> list[Inputs]:
     """Calls that share their weights, but not their routing, so that none finds its own in L2."""
     first = plain(shape, device)
@@ -87,14 +74,9 @@ def decode_steps(shape: Shape, device: str, count: int) -> list[Inputs]:
 
 
 def _expert(inputs: Inputs, own: Mapping[str, Tensor]) -> Tensor:
-    both = F.linear(own["x"], own["w_in"], own.get("b_in"))
+    both = F.linear(own["x"], own["w_in"])
     gate, up = (both[:, ::2], both[:, 1::2]) if inputs.interleaved else both.chunk(2, 1)
-    if inputs.clamped:
-        gate, up = gate.clamp(max=LIMIT), up.clamp(-LIMIT, LIMIT)
-        value = gate * torch.sigmoid(1.702 * gate) * (up + 1)
-    else:
-        value = F.silu(gate) * up
-    return own["weights"][:, None] * F.linear(value, own["w_out"], own.get("b_out"))
+    return own["weights"][:, None] * F.linear(F.silu(gate) * up, own["w_out"])
 
 
 def reference(inputs: Inputs) -> dict[str, Tensor]:
@@ -114,7 +96,7 @@ def reference(inputs: Inputs) -> dict[str, Tensor]:
         exact["value"].index_add_(0, tokens, value.detach())
         exact["x"].index_add_(0, tokens, own["x"].grad)
         exact["weights"][tokens, choices] = own["weights"].grad
-        exact |= {name: own[name].grad for name in _STACKS if name in own}
+        exact |= {name: own[name].grad for name in _STACKS}
     return exact
 
 

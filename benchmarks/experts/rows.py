@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import torch
 
-from benchmarks.common.meters import busy_times, finish, mebibytes, wall_timer
+from benchmarks.common.meters import busy_times, finish, mebibytes, queued_times, wall_timer
 from benchmarks.common.timing import Step, gpu_times, log, medians
 from benchmarks.experts import inputs as experts_inputs
 from benchmarks.experts import sonic as experts_sonic
@@ -22,10 +22,8 @@ from benchmarks.experts.contenders import (
 )
 from benchmarks.experts.inputs import Inputs, Shape, check, plain, reference
 
-OURS, RECOMPUTE, LIMIT = "fused_act", "with recompute", "limit"
-REAL_FORM, FLOOR = "gpt-oss's form", "floor"
-FORWARD, BOTH, SAVED, PEAK = "forward", "forward and backward", "saved", "peak"
-IN_A_GRAPH, EAGER, STEP = "in a CUDA graph", "eager", "step"
+OURS, LIMIT, FLOOR = "fused_act", "limit", "floor"
+TIME, PEAK = "time", "peak"
 _DECODE_STEPS = 8
 
 
@@ -68,50 +66,32 @@ def _reported(error: Exception) -> str:
     return f"{type(error).__name__}: {error}".splitlines()[0][:200]
 
 
-def _train(
-    entries: Mapping[str, tuple[Contender, Inputs]], limit: tuple[Step, Step], run: Run
-) -> None:
-    forwards, steps, references = {LIMIT: limit[0]}, {LIMIT: limit[1]}, {}
+def _training(shape: Shape, run: Run) -> None:
+    given, tiles = plain(shape, run.device), {}
+    entries: dict[str, tuple[Contender, Inputs]] = {
+        OURS: (ours, given),
+        "transformers": (transformers_experts, given),
+    }
+    if run.sonic_tiles:
+        with run.attempt("SonicMoE"):
+            tiles = experts_sonic.search_anew(run.sonic_tiles)
+            own = {experts_sonic.OWN_FORM: experts_inputs.interleaved(given)}
+            entries |= {n: (form, own.get(n, given)) for n, form in experts_sonic.FORMS.items()}
+    steps, references = {LIMIT: dense_gemms(shape, given)}, {}
     for name, (contender, inputs) in entries.items():
         if name in run.failures:
             continue
         with run.attempt(name):
             if id(inputs) not in references:
                 references[id(inputs)] = reference(inputs)
-            forward = contender(inputs)
-            inference, step = torch.no_grad()(forward), with_backward(forward, inputs)
+            step = with_backward(contender(inputs), inputs)
             check(inputs, step(), references[id(inputs)])
-            check(inputs, {"value": inference()}, references[id(inputs)])
-            value = inputs.grad.nbytes / 2**20
-            gradients = sum(leaf.nbytes for leaf in inputs.leaves().values()) / 2**20
-            run.note(SAVED, {name: max(mebibytes(forward, run.device)[0] - value, 0)})
-            run.note(PEAK, {name: max(mebibytes(step, run.device)[1] - value - gradients, 0)})
-            forwards[name], steps[name] = inference, step
-    run.note(FORWARD, busy_times(forwards, run.device, run.turns, calls=4))
-    run.note(BOTH, busy_times(steps, run.device, run.turns))
-
-
-def _beside_the_peers(shape: Shape, run: Run) -> None:
-    inputs, tiles = plain(shape, run.device), {}
-    entries: dict[str, tuple[Contender, Inputs]] = {
-        OURS: (ours, inputs),
-        RECOMPUTE: (functools.partial(ours, recompute=True), inputs),
-        "transformers": (transformers_experts, inputs),
-    }
-    if run.sonic_tiles:
-        with run.attempt("SonicMoE"):
-            tiles = experts_sonic.search_anew(run.sonic_tiles)
-            own = {experts_sonic.OWN_FORM: experts_inputs.interleaved(inputs)}
-            entries |= {n: (form, own.get(n, inputs)) for n, form in experts_sonic.FORMS.items()}
-    _train(entries, dense_gemms(shape, inputs), run)
+            results = sum(t.nbytes for t in (inputs.grad, *inputs.leaves().values())) / 2**20
+            run.note(PEAK, {name: max(mebibytes(step, run.device)[1] - results, 0)})
+            steps[name] = step
+    run.note(TIME, queued_times(steps, run.device, run.turns))
     if tiles:
         log("SonicMoE's tiles: " + ", ".join(f"{name} {tile}" for name, tile in tiles.items()))
-
-
-def _real_form(shape: Shape, run: Run) -> None:
-    inputs = plain(shape, run.device)
-    entries = {OURS: (ours, inputs), REAL_FORM: (ours, experts_inputs.as_in_gpt_oss(inputs))}
-    _train(entries, dense_gemms(shape, inputs), run)
 
 
 def _floor(calls: list[Inputs], run: Run) -> float:
@@ -126,32 +106,22 @@ def _floor(calls: list[Inputs], run: Run) -> float:
 
 def _decode(shape: Shape, run: Run) -> None:
     calls = experts_inputs.decode_steps(shape, run.device, _DECODE_STEPS)
-    exact, rotations = reference(calls[0]), {}
+    exact = reference(calls[0])
     contenders: dict[str, Contender] = {OURS: ours} | {
         f"transformers, {name}": functools.partial(transformers_experts, implementation=name)
         for name in ("grouped_mm", "batched_mm")
     }
-
-    def thrice(steps: list[Step]) -> None:
-        for step in 3 * steps:
-            step()
-
-    run.note(IN_A_GRAPH, {FLOOR: _floor(calls, run)})
+    run.note(TIME, {FLOOR: _floor(calls, run)})
     with torch.no_grad():
         for name in [name for name in contenders if name not in run.failures]:
             with run.attempt(name):
                 steps = [contenders[name](call) for call in calls]
                 check(calls[0], {"value": steps[0]()}, exact)
-                rotations[name] = steps
-        loops = {name: functools.partial(thrice, steps) for name, steps in rotations.items()}
-        times = medians({n: wall_timer(loop, run.device) for n, loop in loops.items()}, run.turns)
-        run.note(EAGER, {name: time / (3 * len(calls)) for name, time in times.items()})
-        if run.device != "cuda":
-            run.note(IN_A_GRAPH, run.figures[EAGER])
-            return
-        for name, steps in rotations.items():
-            with run.attempt(name), torch.cuda.stream(torch.cuda.Stream()):
-                run.note(IN_A_GRAPH, gpu_times([{name: step} for step in steps], run.turns))
+                if run.device != "cuda":
+                    run.note(TIME, busy_times({name: steps[0]}, run.device, run.turns))
+                    continue
+                with torch.cuda.stream(torch.cuda.Stream()):
+                    run.note(TIME, gpu_times([{name: step} for step in steps], run.turns))
 
 
 def _model_steps(names: list[str], device: str, whole: bool = True) -> dict[str, Step]:
@@ -166,7 +136,7 @@ def _model_steps(names: list[str], device: str, whole: bool = True) -> dict[str,
 
 
 def _model(shape: Shape, run: Run) -> None:
-    names = ["stock", *(name for name in ("patched", RECOMPUTE) if name not in run.failures)]
+    names = ["stock", *["patched"] * ("patched" not in run.failures)]
     built, steps = _model_steps(names, run.device), {}
     expected = built["stock"]()
     for name, step in built.items():
@@ -177,16 +147,15 @@ def _model(shape: Shape, run: Run) -> None:
                 raise ValueError(f"a wrong loss or gradient, with a relative error of {error:.3g}")
             run.note(PEAK, {name: mebibytes(step, run.device)[1]})
             steps[name] = step
-    run.note(STEP, medians({n: wall_timer(s, run.device) for n, s in steps.items()}, run.turns))
+    run.note(TIME, medians({n: wall_timer(s, run.device) for n, s in steps.items()}, run.turns))
 
 
-_QWEN, _GPT_OSS = Shape(16384, 2048, 768, 128, 8), Shape(16384, 2880, 2880, 32, 4)
+_QWEN = Shape(16384, 2048, 768, 128, 8)
 ROWS = (
-    Row("training", "Qwen3-30B-A3B", _QWEN, _beside_the_peers),
-    Row("training", "Qwen3-Next", Shape(16384, 2048, 512, 512, 10), _beside_the_peers),
-    Row("training", "gpt-oss-20b", _GPT_OSS, _beside_the_peers),
-    Row("training", "Mixtral", Shape(8192, 4096, 14336, 8, 2), _beside_the_peers),
-    Row("form", "gpt-oss-20b", _GPT_OSS, _real_form),
+    Row("training", "Qwen3-30B-A3B", _QWEN, _training),
+    Row("training", "Qwen3-Next", Shape(16384, 2048, 512, 512, 10), _training),
+    Row("training", "gpt-oss-20b", Shape(16384, 2880, 2880, 32, 4), _training),
+    Row("training", "Mixtral", Shape(8192, 4096, 14336, 8, 2), _training),
     *(Row("decode", f"batch of {n}", _QWEN._replace(tokens=n), _decode) for n in (1, 8, 64)),
     Row("model", "two layers of Qwen3-30B-A3B", _QWEN, _model),
 )
@@ -208,8 +177,7 @@ def compile_ours(row: Row) -> None:
         _model_steps(["patched"], "cuda", whole=False)["patched"]()
         return
     inputs = plain(row.shape, "cuda")
-    inputs = experts_inputs.as_in_gpt_oss(inputs) if row.table == "form" else inputs
-    with torch.no_grad():
-        ours(inputs)()
-    for recompute in {"training": (False, True), "form": (False,)}.get(row.table, ()):
-        with_backward(ours(inputs, recompute), inputs)()
+    if row.table == "training":
+        with_backward(ours(inputs), inputs)()
+    else:
+        torch.no_grad()(ours(inputs))()

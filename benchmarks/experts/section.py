@@ -1,4 +1,4 @@
-"""Mixtures of experts beside their peers: training, gpt-oss's form, decode and a patched model.
+"""Mixtures of experts beside their peers: training, decode and a patched model.
 
 Each row is named "table: name", so `--only decode` measures one table and `--only Mixtral` one row.
 """
@@ -10,7 +10,6 @@ import importlib.metadata
 import importlib.util
 import os
 import queue
-import subprocess
 import sys
 from argparse import Namespace
 from collections.abc import Mapping, Sequence
@@ -97,27 +96,12 @@ def _measure(row: Row, run: Run, worker: Worker) -> Run:
     return run
 
 
-def _why_no_registry() -> str | None:
-    from fused_act.backends import registry
-
-    return registry.load().why_inactive
-
-
-def _notes(rows: Sequence[Row], has_sonic: bool, why_no_registry: str | None) -> list[str]:
-    notes = ["Each contender's values are checked before it is timed."]
+def _sonics_version(rows: Sequence[Row], has_sonic: bool) -> list[str]:
     if has_sonic:
         version = importlib.metadata.version
-        notes.append(
-            f"SonicMoE {version('sonic-moe')} runs on QuACK {version('quack-kernels')}. Each of "
-            f"its GEMMs has the fastest of up to {len(experts_sonic.TILES)} tiles, and each of its "
-            "figures is the better of those with interleaved and with packed weights."
-        )
-    elif any(row.table == "training" for row in rows):
-        notes.append("SonicMoE did not run. It needs `pip install --no-deps sonic-moe`.")
-    if any(row.table == "decode" for row in rows):
-        notes.append("In decode, transformers has the better of `grouped_mm` and `batched_mm`.")
-        notes += [f"The registry is off: {why_no_registry}."] if why_no_registry else []
-    return notes
+        return [f"SonicMoE is {version('sonic-moe')}, on QuACK {version('quack-kernels')}."]
+    wanted = any(row.table == "training" for row in rows)
+    return ["SonicMoE did not run. It needs `pip install --no-deps sonic-moe`."] * wanted
 
 
 def section(options: Namespace) -> list[str]:
@@ -125,10 +109,6 @@ def section(options: Namespace) -> list[str]:
     jobs = _compile_jobs(rows)
     peers = ["sonicmoe"] * (len(jobs) > len(rows))
     with contextlib.closing(Worker(True, [*_IMPORTS, *peers])) as worker:
-        with contextlib.ExitStack() as stack:
-            if any(row.table == "decode" for row in rows):  # the only rows that feel the host
-                stack.enter_context(subprocess.Popen([sys.executable, "-m", "fused_act", "build"]))
-            tiles = _compile(jobs, options.jobs)
-        notes = _notes(rows, bool(tiles), worker.submit(_why_no_registry).result())
+        tiles = _compile(jobs, options.jobs)
         runs = {row: _measure(row, Run("cuda", options.turns, tiles), worker) for row in rows}
-    return ["\n".join(notes), *tables(runs)]
+    return [*_sonics_version(rows, bool(tiles)), *tables(runs)]

@@ -1,6 +1,7 @@
 """SonicMoE as released, except that a short search picks each GEMM's tile.
 
-QuACK's own search compiles dozens of kernels for each GEMM, one after the other.
+QuACK's own search compiles dozens of kernels for each GEMM, one after the other. SonicMoE's
+launches can take a slow host longer than its kernels take the GPU, so it needs `queued_times`.
 """
 
 import functools
@@ -10,7 +11,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from benchmarks.common.meters import busy_timer, busy_times
+from benchmarks.common.meters import queued_times
 from benchmarks.common.timing import log
 from benchmarks.experts.contenders import Contender, Forward, with_backward
 from benchmarks.experts.inputs import Inputs, Shape, plain
@@ -52,7 +53,7 @@ def _own_form(t: Inputs) -> Forward:
         counts, offsets, *maps = (t.x.new_empty(size, dtype=torch.int32) for size in sizes)
         sonic.TC_topk_router_metadata_triton(t.ids.int(), experts, counts, offsets, *maps)
         w_in, w_out = t.w_in.permute(1, 2, 0), t.w_out.permute(1, 2, 0)
-        routing, inference = (top_k, *maps, None, False, swiglu), not torch.is_grad_enabled()
+        routing, inference = (top_k, *maps, None, False, swiglu), False
         first = t.x, w_in, None, offsets, tokens * top_k, *routing, inference, False
         second = w_out, None, t.weights.float(), offsets, tokens, *routing
         return sonic._DownProjection.apply(*sonic._UpProjection.apply(*first), *second)
@@ -72,7 +73,7 @@ def _transformers_form(t: Inputs) -> Forward:
             E=len(t.w_in),
             stream_id=None,
             activation_type=sonic.ActivationType.SWIGLU,
-            is_inference_mode_enabled=not torch.is_grad_enabled(),
+            is_inference_mode_enabled=False,
             concat_layout=True,
         )[0]
 
@@ -99,7 +100,6 @@ def _intercept(run: Callable[[str, _Launch, dict[str, Any]], Any]) -> None:
     def call(name: str, gemm: Callable[..., Any], *operands: Any, **options: Any) -> Any:
         if "cu_seqlens_k" in options:
             name = "dw_out" if options["out"].stride(2) == 1 else "dw_in"
-        name += " without saving" * (options.get("store_preact") is False)
         name += " packed" * bool(options.get("concat_layout"))
 
         def launch(tile: Tile) -> Any:
@@ -119,7 +119,7 @@ def _intercept(run: Callable[[str, _Launch, dict[str, Any]], Any]) -> None:
         for columns, choices, warps in _SUMS
     ]
     sums.early_config_prune = None
-    sums.do_bench = lambda step, quantiles: [busy_timer(step, "cuda", 3)()] * len(quantiles)
+    sums.do_bench = lambda step, quantiles: [queued_times({0: step}, "cuda", 3)[0]] * len(quantiles)
 
 
 def compile_ahead(form: str, shape: Shape, tile: Tile | None) -> Usable:
@@ -137,10 +137,7 @@ def compile_ahead(form: str, shape: Shape, tile: Tile | None) -> Usable:
 
     _intercept(attempt)
     inputs = plain(shape, "cuda")
-    forward = FORMS[form](inputs)
-    with_backward(forward, inputs)()
-    with torch.no_grad():
-        forward()
+    with_backward(FORMS[form](inputs), inputs)()
     torch.cuda.synchronize()
     return usable
 
@@ -154,7 +151,7 @@ def search_anew(usable: Usable) -> dict[str, Tile]:
             steps = {t: functools.partial(launch, t) for t in TILES if (name, t) in usable}
             if not steps:
                 raise RuntimeError(f"no tile compiled for its GEMM {name!r}")
-            times = busy_times(steps, "cuda", turns=3)
+            times = queued_times(steps, "cuda", turns=3)
             fastest[name] = min(times, key=times.__getitem__)
         return launch(fastest[name])
 

@@ -66,8 +66,7 @@ def section(options: Namespace) -> list[str]:
         dict.fromkeys(cell.shape for cell in cells),
     )
     return [
-        "Each figure is an MLP's forward and backward over its four frozen GEMMs, from the medians "
-        f"of {options.turns} turns. The last column is what the first shape saves for backward "
-        "besides x and the parameters, in bf16 tensors of tokens × intermediate.",
+        "Forward and backward, over the four frozen GEMMs. The last column counts the tensors of "
+        "tokens × intermediate that the first shape saves.",
         tabulate(results),
     ]

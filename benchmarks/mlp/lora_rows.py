@@ -16,26 +16,20 @@ class Row(NamedTuple):
     name: str
     patched: bool = True
     compiled: bool = False
-    recompute: bool = False
     backend: Literal["triton"] | None = None
     opaque_bases: bool = False
-    rank: int = 16
     dropout: float = 0.0
 
     def __str__(self) -> str:
-        return f"{self.name}, rank {self.rank}"
+        return self.name
 
 
 ROWS = (
     Row("eager PEFT", patched=False),
     Row("PEFT under torch.compile", patched=False, compiled=True),
     Row("fa.patch"),
-    Row("fa.patch with recompute", recompute=True),
     Row("fa.patch on Triton", backend="triton"),
     Row("fa.patch over opaque bases", opaque_bases=True),
-    Row("eager PEFT", patched=False, rank=64),
-    Row("fa.patch", rank=64),
-    Row("fa.patch on Triton", backend="triton", rank=64),
     Row("eager PEFT with dropout", patched=False, dropout=0.05),
     Row("fa.patch with dropout", dropout=0.05),
 )
@@ -55,10 +49,10 @@ class Workload:
 
     def model(self, row: Row) -> nn.Module:
         mlp = copy.deepcopy(self.base, {id(p): p for p in self.base.parameters()})
-        torch.manual_seed(0)  # so that rows of one rank have the same adapters
-        add_lora(mlp, row.rank, row.dropout, row.opaque_bases)
+        torch.manual_seed(0)  # so that all rows have the same adapters
+        add_lora(mlp, dropout=row.dropout, opaque_bases=row.opaque_bases)
         if row.patched:
-            fa.patch(mlp, recompute=row.recompute)
+            fa.patch(mlp)
         return torch.compile(mlp, fullgraph=True, dynamic=False) if row.compiled else mlp
 
     def forward(self, row: Row, model: nn.Module) -> Tensor:

@@ -14,10 +14,6 @@ from benchmarks.common.page import Rows, table
 from benchmarks.common.timing import Step, each, gpu_times, precompile, select
 from benchmarks.common.workloads import randn, training_step
 
-# Tile M, tile N, ping-pong, cluster M and cluster N.
-QuackConfig = tuple[int, int, bool, int, int]
-_QUACK_PING_PONG = (128, 192, True, 2, 1)
-
 
 class Shape(NamedTuple):
     tokens: int
@@ -42,27 +38,16 @@ class Network(NamedTuple):
 MLP_SHAPES = (Shape(8192, 4096, 14336), Shape(16384, 2048, 8192), Shape(32768, 1024, 3072))
 NETWORKS = (
     *map(Network, ("Llama 3 8B", "Llama 3.2 1B", "Qwen3 0.6B"), MLP_SHAPES),
-    Network("Llama 2 7B", Shape(4096, 4096, 11008)),
-    Network("Qwen2.5 7B", Shape(4096, 3584, 18944)),
     Network("Llama 3 70B", Shape(2048, 8192, 28672)),
-    Network("SmolLM2 135M", Shape(16384, 576, 1536)),
     Network("BERT base (GELU)", Shape(16384, 768, 3072), gated=False),
 )
 
 
-def random_weight(n: int, k: int) -> Tensor:
+def _random_weight(n: int, k: int) -> Tensor:
     return randn(n, k).mul_(k**-0.5)
 
 
-def quack_options(config: QuackConfig) -> dict[str, Any]:
-    from quack.gemm_config import GemmConfig
-
-    names = ("tile_m", "tile_n", "pingpong", "cluster_m", "cluster_n")
-    tiles = GemmConfig(**dict(zip(names, config)), is_dynamic_persistent=False)
-    return {"activation": "swiglu", "config": tiles, "tuned": False, "dynamic_scheduler": False}
-
-
-def fused_mlp(x: Tensor, gate: Tensor, up: Tensor, down: Tensor, **options: Any) -> Tensor:
+def _fused_mlp(x: Tensor, gate: Tensor, up: Tensor, down: Tensor, **options: Any) -> Tensor:
     return fa.mlp(x, (gate, up), down, **options)
 
 
@@ -80,16 +65,14 @@ def _liger_mlp(x: Tensor, gate: Tensor, up: Tensor, down: Tensor) -> Tensor:
     return F.linear(LigerSiLUMulFunction.apply(F.linear(x, gate), F.linear(x, up)), down)
 
 
-def _quack_mlp(x: Tensor, w_in: Tensor, w_out: Tensor) -> Tensor:
-    from quack.mlp import mlp_func
-
-    return mlp_func(x, w_in, w_out, activation="swiglu", tuned=False)
-
-
 def _quack_with_cublas(x: Tensor, w_in: Tensor, w_out: Tensor, grad: Tensor) -> tuple[Tensor, ...]:
+    """Its two fused kernels, and cuBLAS for the rest, which is faster than its own MLP."""
+    from quack.gemm_config import GemmConfig
     from quack.gemm_interface import gemm_act, gemm_dact
 
-    options = quack_options(_QUACK_PING_PONG)
+    tile = {"tile_m": 128, "tile_n": 192, "cluster_m": 2, "cluster_n": 1}
+    config = GemmConfig(**tile, pingpong=True, is_dynamic_persistent=False)
+    options = {"activation": "swiglu", "config": config, "tuned": False, "dynamic_scheduler": False}
     saved, value = gemm_act(x, w_in.T, **options)
     output = value @ w_out.T
     gradient, value = gemm_dact(grad, w_out, saved, **options)
@@ -97,7 +80,7 @@ def _quack_with_cublas(x: Tensor, w_in: Tensor, w_out: Tensor, grad: Tensor) -> 
 
 
 def _contenders(network: Network) -> list[str]:
-    quack = ["QuACK", "QuACK + cuBLAS"] if network.shape in MLP_SHAPES else []
+    quack = ["QuACK + cuBLAS"] if network.shape in MLP_SHAPES else []
     liger = ["Liger"] if network.gated else []
     return ["fused_act", *quack, *liger, "torch.compile", "eager", "recompute", "bare"]
 
@@ -106,11 +89,11 @@ def _steps(network: Network) -> dict[str, Step]:
     """A forward and backward for each contender. Nothing is compiled until a step runs."""
     tokens, hidden, intermediate = network.shape
     x, grad = randn(tokens, hidden), randn(tokens, hidden)
-    w_in = random_weight(intermediate * (1 + network.gated), hidden)
-    w_out = random_weight(hidden, intermediate)
+    w_in = _random_weight(intermediate * (1 + network.gated), hidden)
+    w_out = _random_weight(hidden, intermediate)
     if network.gated:
         tensors = [x, *(half.clone() for half in w_in.chunk(2)), w_out]
-        ours, eager = functools.partial(fused_mlp, activation="swiglu"), _swiglu_mlp
+        ours, eager = functools.partial(_fused_mlp, activation="swiglu"), _swiglu_mlp
     else:
         tensors = [x, w_in, w_out, randn(intermediate), randn(hidden)]
         ours, eager = functools.partial(fa.mlp, activation="gelu"), _gelu_mlp
@@ -123,7 +106,6 @@ def _steps(network: Network) -> dict[str, Step]:
         "recompute": functools.partial(ours, recompute=True),
     }
     steps = {name: training_step(function, tensors, grad) for name, function in functions.items()}
-    steps["QuACK"] = training_step(_quack_mlp, [x, w_in, w_out], grad)
     steps["QuACK + cuBLAS"] = functools.partial(_quack_with_cublas, x, w_in, w_out, grad)
     # The six GEMMs have gate and up in one weight, and nothing between them.
     value, gradient = randn(tokens, intermediate), randn(tokens, len(w_in))
@@ -138,27 +120,26 @@ def _compile(network: Network, contender: str) -> None:
     _steps(network)[contender]()
 
 
-def over_bare(results: Rows) -> str:
+def _over_bare(results: Rows) -> str:
     """A table of the bare GEMMs' time, and of each contender's time over it."""
     rows = {}
     for label, times in results.items():
         bare = times["bare"]
         ratios = {name: f"{time / bare:.3f}" for name, time in times.items() if name != "bare"}
-        rows[label] = {"cuBLAS alone, µs": f"{bare:.{int(bare < 100)}f}"} | ratios
+        rows[label] = {"cuBLAS alone, µs": f"{bare:.0f}"} | ratios
     return table("tokens, hidden, intermediate", rows)
 
 
 def section(options: Namespace) -> list[str]:
     networks = select(NETWORKS, options.only)
     # Each contender compiles in a job of its own, and the slowest to compile start first.
-    order = ("QuACK", "torch.compile", "QuACK + cuBLAS", "fused_act", "recompute", "Liger")
+    order = ("torch.compile", "QuACK + cuBLAS", "fused_act", "recompute", "Liger")
     pairs = [(n, name) for name in order for n in reversed(networks) if name in _contenders(n)]
-    peers = ("quack.mlp", "liger_kernel.ops.swiglu", "torch._inductor.compile_fx")
+    peers = ("quack.gemm_interface", "liger_kernel.ops.swiglu", "torch._inductor.compile_fx")
     precompile([functools.partial(_compile, *pair) for pair in pairs], options.jobs, peers)
     quickest_first = sorted(networks, key=lambda network: math.prod(network.shape))
     times = each(lambda network: gpu_times([_steps(network)], options.turns), quickest_first)
     return [
-        "Each figure is an MLP's forward and backward over its six bare GEMMs, from the medians of "
-        f"{options.turns} turns.",
-        over_bare({network: times[network] for network in networks}),
+        "Forward and backward, over the six bare GEMMs.",
+        _over_bare({network: times[network] for network in networks}),
     ]

@@ -1,6 +1,7 @@
 """What the benchmarks do without a GPU: their command line, tables, page and tiny models."""
 
 import functools
+import json
 import re
 import subprocess
 import sys
@@ -8,10 +9,12 @@ import textwrap
 from collections import Counter
 from collections.abc import Sequence
 from pathlib import Path
+from xml.etree import ElementTree
 
 import pytest
 import torch
 
+from benchmarks import headlines
 from benchmarks.__main__ import parse
 from benchmarks.common import page
 
@@ -52,18 +55,44 @@ def test_a_part_rewrites_only_its_own_section(name: str, tmp_path: Path) -> None
 
 
 def test_an_output_folder_collects_the_latest_run_of_each_part(tmp_path: Path) -> None:
-    for name, text in (("mlp", "<first>"), ("models", "<second>"), ("mlp", "<third>")):
+    for name, text in (("models", "<first>"), ("mlp", "<second>"), ("models", "<third>")):
         page.write_section(tmp_path, name, "a card", [text])
     assert re.findall(r"<\w+>", read(tmp_path)) == ["<third>", "<second>"]
 
 
+def test_the_page_has_no_section_without_a_part() -> None:
+    assert set(page.sections(read(page.DOCS))) <= {"Measurements"} | {
+        part.title for part in page.PARTS.values()
+    }
+
+
+def test_the_readmes_figures_and_plot_are_those_of_the_page() -> None:
+    remedy = "Run `python -m benchmarks.headlines`."
+    assert headlines.README.read_text(encoding="utf-8") == headlines.readme(), remedy
+    plotted = ElementTree.parse(headlines.PLOT).findtext(".//{*}description", "")
+    assert json.loads(plotted) == headlines.bars(), remedy
+
+
+def test_the_readme_has_no_other_ratio() -> None:
+    text = re.sub(r"<!-- benchmarks.*?<!-- end -->", "", headlines.readme(), flags=re.DOTALL)
+    assert re.findall(r"\b[01]\.\d\d\b(?!\.\d)|\d%", text) == []
+
+
+@pytest.mark.parametrize(
+    ("time", "noise", "doubtful"),
+    [(0.95, 0.01, False), (0.91, 0.08, True), (0.99, 0.0, True), (1.02, 0.05, False)],
+)
+def test_a_gain_within_its_noise_is_no_headline(time: float, noise: float, doubtful: bool) -> None:
+    assert headlines.Headline("", time, 1.0, noise).is_a_doubtful_gain == doubtful
+
+
 def test_a_table_leaves_missing_cells_blank() -> None:
-    rows = page.with_ratios({"a": {"ours": 1.0, "peer": 4.0}, "b": {"ours": 2.0}})
+    rows = {"a": {"ours": 1.0, "peer": 4.0}, "b": {"ours": 2.0}}
     assert page.table("µs", rows).splitlines() == [
-        "| µs | ours | peer | over peer |",
-        "| --- | --: | --: | --: |",
-        "| a | 1.0 | 4.0 | 0.250 |",
-        "| b | 2.0 |  |  |",
+        "| µs | ours | peer |",
+        "| --- | --: | --: |",
+        "| a | 1.0 | 4.0 |",
+        "| b | 2.0 |  |",
     ]
 
 
@@ -139,7 +168,7 @@ def test_a_step_to_compile_takes_a_wrapped_model_and_gives_every_gradient(case: 
     assert len(results) > model.training * sum(p.requires_grad for p in model.parameters())
 
 
-def test_the_compilers_tables_are_full_beside_a_row_that_fails() -> None:
+def test_the_compilers_table_is_full_beside_a_row_that_fails() -> None:
     """A thread stands in for its processes, and the pass alone for Inductor."""
     program = """
         from concurrent.futures import ThreadPoolExecutor
@@ -152,23 +181,20 @@ def test_the_compilers_tables_are_full_beside_a_row_that_fails() -> None:
         thread = ThreadPoolExecutor(1, initializer=torch.set_num_threads, initargs=[1])
         part.Worker._launch = lambda self: setattr(self, "_pool", thread)
         part.Worker.close = lambda self: None
-        part.Worker.recover = lambda self: torch.compiler.reset()
         part.compiled_timing._free = lambda: None
-        part.BACKENDS.update(stock="eager", fused=lambda g, _: GRAPHS.attempt(fuse, g) or g)
-        cases = part.select(part.CASES, ["relu²", "with a norm"])
+        fused = lambda graph, _: GRAPHS.attempt(fuse, graph) or graph
+        part.compiled_timing.BACKENDS.update(stock="eager", fused=fused)
+        cases = part.select(part.CASES, ["relu²"])
         cases.append(type(cases[0])("broken", lambda scale: 1 / 0, turns=1))
-        rows = part.measure([part.Job(case, Scale.TINY, "cpu") for case in cases], at_once=1)
-        print(*part.tables(rows), sep="\\n")
+        blocks = part.measure([part.Job(case, Scale.TINY, "cpu") for case in cases], at_once=1)
+        print(*blocks, sep="\\n")
     """
     command = [sys.executable, "-c", textwrap.dedent(program)]
     lines = subprocess.check_output(command, cwd=page.DOCS.parent, encoding="utf-8").splitlines()
-    block, normed, broken = (line.strip("| ").split(" | ") for line in lines[3:6])
-    assert [row[-2:] for row in (block, normed)] == [["1", "0"], ["1", "1"]]
-    name, *compile_times = lines[9].strip("| ").split(" | ")
-    assert name == block[0]
-    assert len([cell for cell in block[1:5] + compile_times if float(cell) >= 0]) == 8
-    assert broken == ["broken", "failed"]
-    assert lines[-1] == "**broken failed:** compiling: ZeroDivisionError: division by zero"
+    name, *figures = lines[2].strip("| ").split(" | ")
+    assert name == "relu² block"
+    assert [float(figure) > 0 for figure in figures] == [True] * 3  # a CPU has no peak
+    assert lines[3:] == ["**broken failed:** ZeroDivisionError: division by zero"]
 
 
 def test_a_token_count_is_drawn_once() -> None:
@@ -203,7 +229,7 @@ def tiny_run(row: experts_rows.Row) -> experts_rows.Run:
 def test_every_table_of_experts_is_full() -> None:
     blocks = experts_tables.tables({row: tiny_run(row) for row in experts_rows.ROWS})
     assert [block for block in blocks if "failed" in block or "|  |" in block] == []
-    assert sum(block.startswith("| ") for block in blocks) == 10
+    assert sum(block.startswith("| ") for block in blocks) == 4
 
 
 @pytest.mark.parametrize("table", ["training", "decode"])
@@ -225,16 +251,16 @@ def test_a_wrong_contender_is_not_timed_and_the_others_are(
 
 def test_a_peer_has_the_better_of_its_forms() -> None:
     times = {"limit": 100, "fused_act": 120, "SonicMoE, packed": 160, "SonicMoE, interleaved": 150}
-    run = experts_rows.Run("cpu", 1, figures={experts_rows.FORWARD: times})
-    printed = experts_tables.tables({experts_rows.ROWS[0]: run})[-1]
-    assert printed.endswith("| 100 | 1.200 | 1.500 | 0.800 |")
+    run = experts_rows.Run("cpu", 1, figures={experts_rows.TIME: times})
+    printed = experts_tables.tables({experts_rows.ROWS[0]: run})[0]
+    assert printed.endswith("| 100 | 1.200 | 1.500 |")
 
 
 @pytest.mark.parametrize("row", lora_rows.ROWS, ids=str)
 def test_a_row_of_lora_has_pefts_gradients(row, monkeypatch) -> None:
     monkeypatch.setattr(torch, "compile", functools.partial(torch.compile, backend="aot_eager"))
     workload = lora_rows.Workload((8, 32, 64), "cpu")
-    stock = lora_rows.Row("stock", patched=False, rank=row.rank, dropout=row.dropout)
+    stock = lora_rows.Row("stock", patched=False, dropout=row.dropout)
     # Triton's kernels need a GPU.
     rows = (row._replace(backend=None), stock)
     actual, expected = (workload.step(each, workload.model(each)) for each in rows)
@@ -286,47 +312,40 @@ def test_lora_on_experts_has_pefts_gradients(row: experts_lora.Row) -> None:
     assert errors == [None, None, pytest.approx(0, abs=0.03)]
 
 
-def test_the_cpus_tables_are_full() -> None:
+def test_the_cpus_table_is_full() -> None:
     """This takes a new process, because the timers change torch's settings."""
     program = """
-        import dataclasses, functools, torch, transformers
-        from benchmarks.cpu import rows
-        from benchmarks.cpu import tables as cpu_tables
-
-        def tiny_bert(checkpoint, dtype):
-            sizes = dict(hidden_size=12, intermediate_size=16, num_hidden_layers=1, vocab_size=8)
-            model = transformers.BertModel(transformers.BertConfig(**sizes))
-            return model.to(dtype), torch.arange(8).view(2, 4)
-
-        def made_up_times(steps, seconds):
-            results = [t for step in steps.values() for t in step() if t is not None]
-            assert all(t.isfinite().all() for t in results)
-            slow = {"eager": 4.0, "torch.compile": 2.0, "stock": 2.0, "stock again": 2.0}
-            return {name: slow.get(name, 1.0) for name in steps}
-
-        def tiny(row):
-            if isinstance(row, rows.ModelRow):
-                return row
-            workload = dataclasses.replace(row.workload, shape=(2, 32))
-            return dataclasses.replace(row, workload=workload)
+        import functools, torch
+        from benchmarks.cpu import section as part
 
         torch.compile = functools.partial(torch.compile, backend="eager")
-        rows.Checkpoint.load, rows.cpu_times = tiny_bert, made_up_times
-        rows.DTYPES.pop("bf16")
-        chosen = [rows.GATED[0], *rows.FORMS[2:], *rows.ONE_INPUT[1:3], rows.CALLS[0]]
-        chosen += [rows.EXTREMES[0], *rows.MODELS[2:]]
-        results = {row: rows.measure(tiny(row)) for row in chosen}
-        print(*cpu_tables.tables(results, results, {})[1:], sep="\\n")
+        for row in part.ROWS[2], part.ROWS[5], part.ROWS[-1]:
+            print(*part.measure(row._replace(shape=(min(row.shape[0], 2), 32)), 0).values())
     """
     command = [sys.executable, "-c", textwrap.dedent(program)]
-    lines = subprocess.check_output(command, cwd=page.DOCS.parent, text=True).splitlines()
-    cells = [line.strip("| ").split(" | ") for line in lines if "---" not in line]
-    rows = [row for row in cells if row[1:] != ["float32, 1 thread", "float32, 2 threads"]]
-    assert len(cells) - len(rows) == 6
-    assert [row[2] for row in rows] == [
-        *["0.25 / 0.25"] * 3,
-        "0.50 / 0.50",
-        *["0.25 / 0.25"] * 5,
-        "1.00 / 1.00 / 1.00",
-        *["0.50 / 1.00"] * 2,
-    ]
+    printed = subprocess.check_output(command, cwd=page.DOCS.parent, text=True)
+    assert [len(re.findall(r"\d+\.\d\d", line)) for line in printed.splitlines()] == [4, 4, 2]
+
+
+def test_every_elementwise_workload_agrees_with_its_formula() -> None:
+    """This takes a new process, because the part defines an op."""
+    program = """
+        import dataclasses, torch
+        from benchmarks.common import workloads
+        from benchmarks.pointwise import forms, section as part
+
+        workloads.randn = forms.randn = lambda *shape: torch.randn(shape)
+        for workload in part.WORKLOADS:
+            workload = dataclasses.replace(workload, shape=(2, 128))
+            inputs = [workload.fill(shape, i) for i, shape in enumerate(workload.input_shapes)]
+            results = workload.ours()(*inputs), workload.eager()(*inputs)
+            if isinstance(workload, forms.Quantized):
+                results = [q.float() * scale for q, scale in results]
+            assert torch.dist(*results) < 0.01 * results[1].norm(), workload
+            for direction in workload.tensors_moved:
+                workload.steps({"eager": workload.eager()})[direction, "eager"]()
+                print(f"{workload}, {direction}")
+    """
+    command = [sys.executable, "-c", textwrap.dedent(program)]
+    printed = subprocess.check_output(command, cwd=page.DOCS.parent, text=True)
+    assert printed.splitlines() == list(next(iter(headlines.tables("Elementwise ops").values())))

@@ -10,6 +10,7 @@ import sys
 
 import pytest
 
+from benchmarks.common.page import anchor
 from fused_act.backends import registry
 from tests.support.environment import HAS_GPU, ON_HOPPER, ROOT
 
@@ -74,9 +75,10 @@ def test_the_demo_passes_without_a_compiler_and_says_what_is_missing(python):
     assert re.search(r"cpp +missing: .*set CXX.*Without a kernel on cpu.*OK$", printed, re.S)
 
 
+PAGES = sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")])
 EXAMPLES = {
     page.name: "\n".join(blocks)
-    for page in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+    for page in PAGES
     if (blocks := re.findall(r"```python\n(.*?)```", page.read_text(encoding="utf-8"), re.S))
 }
 
@@ -84,3 +86,16 @@ EXAMPLES = {
 @pytest.mark.parametrize("page", EXAMPLES)
 def test_examples_run(page, python):
     assert python(EXAMPLES[page] + "\nprint('done')").endswith("done")
+
+
+def prose(page):
+    return re.sub(r"```.*?```", "", page.read_text(encoding="utf-8"), flags=re.S)
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links_lead_to_files_and_headings(page):
+    for path, heading in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", prose(page)):
+        target = page.parent / path if path else page
+        assert target.exists(), path
+        if heading:
+            assert heading in map(anchor, re.findall("^#+ (.*)", prose(target), re.M)), path

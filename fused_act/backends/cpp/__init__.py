@@ -1,4 +1,8 @@
-"""The CPU's kernel: C++ that the system's compiler builds at an op's first call."""
+"""The CPU's kernel: C++ that the system's compiler builds at an op's first call.
+
+ATen's ``Vectorized`` and Inductor's generator compile several times slower, run slower, and would
+not share the GPU's special functions, on which the accuracy promise rests.
+"""
 
 from collections.abc import Iterator
 from functools import partial

@@ -54,6 +54,7 @@ def _pays(problem: LowRankProblem) -> bool:
     if problem.stored:  # whose sums share the registers with the math
         return rank <= 16 and not problem.masks
     if problem.row_products and not problem.masks:
+        # One read for both products takes two thirds of the time of two. At rank 32 it ties.
         return bool(problem.column_products) and rank <= 16
     return rank <= 64
 
