@@ -19,6 +19,7 @@ from fused_act.ops.definition import define as define
 from fused_act.ops.mlp import released as _released  # noqa: F401
 from fused_act.ops.mlp.operands import LoRA as LoRA
 from fused_act.ops.mlp.quantized_weight import QuantizedWeight as QuantizedWeight
+from fused_act.ops.mlp.recipe import FP8Recipe as FP8Recipe
 from fused_act.ops.names import Activation as Activation
 from fused_act.patching import Report as Report
 from fused_act.patching import patch as patch
@@ -37,7 +38,15 @@ else:
     from fused_act.backends.select import backend as backend
 
     __all__ = ["act_quant", "backend", "define", "linear_act", "mlp", "nn", "patch", "unpatch"]
-    __all__ += ["Activation", "LoRA", "QuantizedWeight", "Report", "grouped_mlp", "moe"]
+    __all__ += [
+        "Activation",
+        "FP8Recipe",
+        "LoRA",
+        "QuantizedWeight",
+        "Report",
+        "grouped_mlp",
+        "moe",
+    ]
     __all__ += _activations.__all__
     for _public in (
         act_quant,
@@ -46,6 +55,7 @@ else:
         linear_act,
         mlp,
         moe,
+        FP8Recipe,
         LoRA,
         QuantizedWeight,
         Report,

@@ -14,6 +14,7 @@ from fused_act.ops.checks import check_is_tensor, given
 from fused_act.ops.mlp import entry
 from fused_act.ops.mlp.operands import Adapter, BlockScale, ExpertChoice, LoRA, Mlp, Projection
 from fused_act.ops.mlp.quantized_weight import QuantizedWeight, normalized
+from fused_act.ops.mlp.recipe import Fp8, recipe_of
 from fused_act.ops.names import DEFAULT_LAYOUT, Activation, keywords, resolve_with_layout
 from fused_act.ops.pointwise.signature import Layout
 from fused_act.ops.quantize import ACT_QUANT
@@ -32,6 +33,7 @@ def linear_act(
     activation: Activation,
     layout: Layout = DEFAULT_LAYOUT,
     lora: _LoRAs = None,
+    fp8: Fp8 = False,
 ) -> Tensor:
     """``activation(F.linear(x, weight, bias))``, with the activation inside the GEMM's kernel.
 
@@ -43,8 +45,10 @@ def linear_act(
             name, or None for the identity.
         layout: How a packed weight or bias divides into gate and up.
         lora: A low-rank term. For a pair of weights it is a pair too, and either may be None.
+        fp8: True or an ``FP8Recipe`` lets the GEMMs of ordinary weights run in FP8, where that is
+            faster. The other functions take it too.
     """
-    return _run("linear_act", x, (weight, bias, lora), None, None, activation, layout, False)
+    return _run("linear_act", x, (weight, bias, lora), None, None, activation, layout, False, fp8)
 
 
 def mlp(
@@ -59,6 +63,7 @@ def mlp(
     recompute: bool = False,
     lora_in: _LoRAs = None,
     lora_out: LoRA | None = None,
+    fp8: Fp8 = False,
 ) -> Tensor:
     """``F.linear(linear_act(x, w_in, b_in, ...), w_out, b_out)``, fused in the backward too.
 
@@ -68,7 +73,7 @@ def mlp(
     projection.
     """
     first, last = (w_in, b_in, lora_in), (w_out, b_out, lora_out)
-    return _run("mlp", x, first, last, None, activation, layout, recompute)
+    return _run("mlp", x, first, last, None, activation, layout, recompute, fp8)
 
 
 def moe(
@@ -85,6 +90,7 @@ def moe(
     recompute: bool = False,
     lora_in: _LoRAs = None,
     lora_out: LoRA | None = None,
+    fp8: Fp8 = False,
 ) -> Tensor:
     """``Σ_k expert_weights[t, k] · mlp_e(x[t])`` for each token t, with ``e = expert_ids[t, k]``.
 
@@ -108,7 +114,7 @@ def moe(
     check_is_tensor("moe", "expert_weights", expert_weights)
     first, last = (w_in, b_in, lora_in), (w_out, b_out, lora_out)
     routing = ExpertChoice(expert_ids, expert_weights, False)
-    return _run("moe", x, first, last, routing, activation, layout, recompute)
+    return _run("moe", x, first, last, routing, activation, layout, recompute, fp8)
 
 
 def grouped_mlp(
@@ -125,6 +131,7 @@ def grouped_mlp(
     recompute: bool = False,
     lora_in: _LoRAs = None,
     lora_out: LoRA | None = None,
+    fp8: Fp8 = False,
 ) -> Tensor:
     """``moe`` for rows that are sorted by expert already, as after an all-to-all.
 
@@ -139,7 +146,7 @@ def grouped_mlp(
         check_is_tensor("grouped_mlp", "row_scale", row_scale)
     first, last = (w_in, b_in, lora_in), (w_out, b_out, lora_out)
     routing = ExpertChoice(offsets, row_scale, True)
-    return _run("grouped_mlp", x, first, last, routing, activation, layout, recompute)
+    return _run("grouped_mlp", x, first, last, routing, activation, layout, recompute, fp8)
 
 
 def act_quant(
@@ -190,6 +197,7 @@ def _run(
     activation: Activation,
     layout: Layout,
     recompute: bool,
+    fp8: Fp8,
 ) -> Tensor:
     w_in, b_in, lora_in = first
     packed = isinstance(w_in, (Tensor, QuantizedWeight)) or isinstance(b_in, Tensor)
@@ -198,6 +206,7 @@ def _run(
     weights, biases = _weights_and_biases(name, w_in, b_in, layout, routing is not None)
     adapters = _first_adapters(name, lora_in, len(weights))
     mlp = Mlp(x, _projection(name, weights[0], biases[0], adapters[0]), None, None, routing)
+    mlp.recipe = recipe_of(name, fp8)
     if len(weights) == 2:
         if bound is None:
             raise ValueError(f"{name}: a (gate, up) pair needs a gated activation, not None.")

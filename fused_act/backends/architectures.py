@@ -33,6 +33,16 @@ class DecodeTile(NamedTuple):
     stages: int
 
 
+class Fp8Step(NamedTuple):
+    """One projection's part in a pass that could cast its weight to FP8."""
+
+    rows: int
+    hidden: int
+    intermediate: int
+    experts: int
+    learns: bool  # whether the weight's gradient is one more GEMM
+
+
 class Tuning(NamedTuple):
     """The tiles of the fused GEMMs, and costs fitted to one GPU. Time is in microseconds."""
 
@@ -52,6 +62,16 @@ class Tuning(NamedTuple):
     pointwise_bandwidth: float
     launch_time: float  # on the GPU
     host_time: float  # for one of ATen's launches
+    fp8_saving: float  # of the time for a multiply-add
+    # Of casting: for each weight, for each of a GEMM's rows × (hidden + intermediate), and fixed.
+    fp8_costs: tuple[float, float, float]
+
+    def gains_in_fp8(self, step: Fp8Step) -> bool:
+        rows, hidden, intermediate, experts, learns = step
+        of_weight, of_row, fixed = self.fp8_costs
+        width = intermediate + (hidden if experts == 1 or learns else 0)  # as a token is cast once
+        of_gemm = rows * (hidden * intermediate * self.fp8_saving - width * of_row) - fixed
+        return (1 + learns) * of_gemm > experts * hidden * intermediate * of_weight
 
     def unfused_microseconds(self, problem: GemmProblem) -> float:
         """What cuBLAS and any pointwise kernel need, at their best."""
@@ -111,6 +131,8 @@ H200 = Tuning(
     pointwise_bandwidth=5e6,
     launch_time=3.0,
     host_time=11.0,
+    fp8_saving=1.3e-9,
+    fp8_costs=(8e-7, 4.5e-7, 30.0),
 )
 
 AMD = Architecture(64 * 1024, has_cute=False)

@@ -76,7 +76,7 @@ def _combine(results: Tensor, rows: Tensor, weights: Tensor | None) -> Tensor:
 
 def _clear_tail(matrix: Tensor, bounds: Tensor) -> None:
     tail = torch.arange(len(matrix), device=matrix.device) >= bounds[-1]
-    matrix.masked_fill_(tail[:, None], 0)
+    (matrix.view(torch.uint8) if matrix.itemsize == 1 else matrix).masked_fill_(tail[:, None], 0)
 
 
 def _clear_empty_groups(stack: Tensor, bounds: Tensor) -> None:
@@ -133,7 +133,7 @@ def looped_mm(
     blocks: Sequence[Block],
 ) -> None:
     """The same. Any FP8 weights come first, with their scales, and are dequantised one by one."""
-    groups = _groups(bounds)
+    groups = groups_of(bounds)
     result[groups[-1].stop :] = 0
     for e, group in enumerate(groups):
         if group.start < group.stop:
@@ -170,11 +170,11 @@ def grouped_wgrad(a: Tensor, b: Tensor, bounds: Tensor) -> Tensor:
 def looped_wgrad(
     result: Tensor, a: Tensor, b: Tensor, bounds: Tensor, alpha: float, accumulates: bool
 ) -> None:
-    for total, group in zip(result, _groups(bounds)):
+    for total, group in zip(result, groups_of(bounds)):
         add_product(total, a[group].T, b[group], alpha, accumulates)
 
 
-def _groups(bounds: Tensor) -> list[slice]:
+def groups_of(bounds: Tensor) -> list[slice]:
     return [slice(*pair) for pair in itertools.pairwise(bounds.tolist())]
 
 

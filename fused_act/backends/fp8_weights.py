@@ -9,19 +9,21 @@ from torch import Tensor
 
 from fused_act.backends import devices
 from fused_act.backends.operands import VECTOR_BYTES, Operand
-from fused_act.backends.problems import SCALE_BLOCK, PointwiseProblem, Scale, Segment
+from fused_act.backends.problems import SCALE_BLOCK, Cast, PointwiseProblem, Scale, Segment
 
 # The rows and the columns that share a scale. None stands for all.
 Block = tuple[int | None, int | None]
 
 
 class Fp8CopyProblem(NamedTuple):
-    """Copies an FP8 matrix, or a stack of them, into another layout. A scale dequantises it."""
+    """Reads a matrix or a stack once, and writes it into FP8, out of it, or in another layout."""
 
     pointwise: PointwiseProblem  # of the pass that needs it
     source: Operand
-    target: Operand
-    scale: Scale | None = None  # whose values have any stack first, as the source has
+    targets: Sequence[Cast]
+    scale: Scale | None = None  # which dequantises the source. Scales have any stack first.
+    # For the experts' rows: the routing's tiles, its tile bounds, and any tokens to gather by.
+    routing: Sequence[Operand] = ()
 
 
 def dequantize(data: Tensor, scale: Tensor, block: Block, dtype: torch.dtype) -> Tensor:

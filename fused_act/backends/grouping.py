@@ -91,7 +91,8 @@ class GroupedGemmProblem(GemmProblem):
     """A GEMM for each group. A stacked operand has the stride of its experts last.
 
     Usually the groups divide M, and each has its own B and biases. For a weight's gradient they
-    divide K, and each has its own output. A kernel finds the routing by the names of its fields.
+    divide K, in FP8 by whole tiles, and each has its own output. A kernel finds the routing by the
+    names of its fields.
     """
 
     groups: int = 1
@@ -99,7 +100,6 @@ class GroupedGemmProblem(GemmProblem):
     gathered: str | None = None  # the operand whose row r is its tensor's row ``tokens[r]``
     unsorted: Unsorted | None = None
     scales: Operand | None = None  # (M,), if the math is scaled
-    accumulates: bool = False  # a weight's gradient is added to its output, which is float32
     is_low_rank: bool = False  # M or N is a LoRA's rank, so reading the other operand bounds it
     alpha: float = 1.0  # which multiplies a low-rank gradient
     tf32: bool = False  # whether float32 operands may be rounded to that

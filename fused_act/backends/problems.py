@@ -19,6 +19,7 @@ PRECISIONS = ("accurate", "fast")
 FP8_DTYPES = (torch.float8_e4m3fn, torch.float8_e5m2, torch.float8_e4m3fnuz)
 GROUP_SIZES = (32, 64, 128)
 E4M3 = torch.float8_e4m3fn  # of a GEMM's FP8 operands
+LARGEST_E4M3 = torch.finfo(E4M3).max
 SCALE_BLOCK = 128  # their rows or columns that share a scale
 MIN_AMAX = 1e-10  # keeps the scale of an all-zero group positive
 VECTOR = 8  # the elements in 16 bytes of the narrowest dtype
@@ -127,6 +128,17 @@ class Scale(NamedTuple):
     step: int = 1  # 2 for a half of an interleaved weight
 
 
+class Cast(NamedTuple):
+    """A copy of a matrix or of its transpose. One with a scale is FP8, and a kernel writes both.
+
+    Transposed tokens are padded with zeros to whole tiles of 128, and so are each expert's.
+    """
+
+    data: Operand
+    scale: Scale | None = None
+    transposed: bool = False
+
+
 class Segment(NamedTuple):
     """A part of the K loop, which adds ``a @ b.T`` to the accumulator of each ``b``."""
 
@@ -175,8 +187,9 @@ class GemmProblem:
     # Maps a buffer's name to the name and dtype of the output to which it adds up. The buffers are
     # then the recipe's scratch. One of row sums adds up to a single number.
     totals: Mapping[str, tuple[str, torch.dtype]] = field(default_factory=dict)
-    # For each output that is FP8, its (M, ceil(N / 128)) scales, which the kernel writes.
-    output_scales: tuple[Operand | None, ...] = ()
+    casts: tuple[tuple[int, Cast], ...] = ()  # each with the index of the output that it copies
+    unwritten: tuple[int, ...] = ()  # the outputs of which only casts are needed
+    accumulates: bool = False  # a weight's gradient is added to its output, which is float32
 
     @property
     def m_bucket(self) -> int:

@@ -237,11 +237,14 @@ class ProgramWriter:
         self._fills |= {self._slots[each.name]: fill for each in buffers}
 
     def _append(self, step: Launch | HostCall) -> None:
-        for slot in _slots_of(step):
+        self._demand(step)
+        self._steps.append(step)
+
+    def _demand(self, user: Any) -> None:
+        for slot in _slots_of(user):
             if fill := self._fills.get(slot):
                 self._fills = {key: each for key, each in self._fills.items() if each is not fill}
                 fill()
-        self._steps.append(step)
 
     def result_of(
         self, like: Operand, function: Callable[..., Any], /, *arguments: Any, **keywords: Any
@@ -277,7 +280,7 @@ class ProgramWriter:
 
     def finish(self, outputs: Sequence[Argument]) -> Program:
         """Each output must be all of a buffer, in any shape and order of dimensions."""
-        views = [self._view(each) for each in outputs]
+        self._demand(views := [self._view(each) for each in outputs])
         # An output is allocated as the caller will see it, which spares a view.
         pending = self._buffers | {v.slot: self._buffers[v.slot]._replace(view=v) for v in views}
         uses = [list(_slots_of(step)) for step in self._steps]

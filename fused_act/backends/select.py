@@ -11,12 +11,13 @@ from collections.abc import Iterator, Sequence
 import torch
 
 from fused_act.backends import devices, grouping
-from fused_act.backends.architectures import Architecture, architecture_of
+from fused_act.backends.architectures import Architecture, Fp8Step, architecture_of
 from fused_act.backends.aten_grouped import AtenRouter
 from fused_act.backends.fp8_weights import Fp8CopyProblem
 from fused_act.backends.grouping import GroupedGemmProblem, Router
 from fused_act.backends.launches import largest
 from fused_act.backends.low_rank import FactorCopiesProblem, LowRankProblem
+from fused_act.backends.operands import VECTOR_BYTES
 from fused_act.backends.problems import (
     Candidate,
     GemmProblem,
@@ -206,7 +207,10 @@ def _backends_for(requested: str, problem: AnyProblem) -> list[str]:
         is_tritons = requested == "triton" or problem.unsorted or problem.is_low_rank
         return [] if not problem.k else ["triton"] if is_tritons else ["cute", "triton"]
     if isinstance(problem, GemmProblem) and (
-        (requested == "auto" and not (architecture_of(pointwise.device).tuning or _is_fp8(problem)))
+        (
+            requested == "auto"
+            and not (architecture_of(pointwise.device).tuning or _has_fp8_weights(problem))
+        )
         or (problem.totals and _why_not("triton", pointwise))  # whose kernel adds them up
     ):
         return []
@@ -215,7 +219,7 @@ def _backends_for(requested: str, problem: AnyProblem) -> list[str]:
     return list(_MODULES) if requested == "auto" else [requested, "torch"]
 
 
-def _is_fp8(problem: GemmProblem) -> bool:
+def _has_fp8_weights(problem: GemmProblem) -> bool:
     return bool(problem.segments[0].b_scales)
 
 
@@ -226,7 +230,9 @@ def _gains(name: str, offer: Candidate, problem: AnyProblem) -> bool:
     ):
         return True
     architecture = architecture_of(problem.pointwise.device)
-    if isinstance(problem, GemmProblem) and _is_fp8(problem):  # ATen would copy the weights.
+    if isinstance(problem, GemmProblem) and _has_fp8_weights(
+        problem
+    ):  # ATen would copy the weights.
         return architecture.has_tensor_cores
     if isinstance(problem, GroupedGemmProblem):
         if problem.unsorted or problem.is_low_rank:
@@ -284,6 +290,26 @@ def spares_the_cast(requested: str, tokens: int, device: torch.device) -> bool:
     """Whether a dense GEMM of FP8 weights takes its tokens in 16 bits, with no launch before it."""
     most = _FEW_FP8_TOKENS if devices.capability_of(device) >= 89 else 4 * _FEW_FP8_TOKENS
     return tokens <= most and requested != "cute"
+
+
+def why_not_fp8(dtype: torch.dtype, device: torch.device, widths: Sequence[int]) -> str | None:
+    """Why no kernel of ours can train ordinary weights of those widths in FP8."""
+    if not architecture_of(device).tuning:
+        return "it needs a Hopper GPU"
+    if dtype.itemsize != 2:
+        return "it needs 16 bits"
+    if any(width % VECTOR_BYTES for width in widths):
+        return f"its widths are not multiples of {VECTOR_BYTES}"
+    return why_unavailable("triton", device) or why_unavailable("cute", device)
+
+
+def casts_weights(
+    requested: str, dtype: torch.dtype, device: torch.device, widths: Sequence[int], step: Fp8Step
+) -> bool:
+    """Whether a pass that may run in FP8 does. Triton has no GEMM for it."""
+    tuning = architecture_of(device).tuning
+    gains = requested == "auto" and tuning is not None and tuning.gains_in_fp8(step)
+    return (gains or requested == "cute") and not why_not_fp8(dtype, device, widths)
 
 
 def cast_for(requested: str, problem: QuantizeProblem) -> Candidate:

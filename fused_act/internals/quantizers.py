@@ -64,6 +64,12 @@ def reader_of(layer: nn.Module) -> Reader | None:
     return _torchao if _is_float8_tensor(nn_modules.stored_weight(layer)) else None
 
 
+def trains_in_fp8(layer: object) -> bool:
+    """Whether it is the layer with which torchao replaces an nn.Linear for FP8 training."""
+    kind = type(layer)
+    return (kind.__module__, kind.__name__) == ("torchao.float8.float8_linear", "Float8Linear")
+
+
 def is_fp8_class(kind: Any) -> bool:
     homes = huggingface.FP8_MODULE, _ROWWISE_MODULE
     return issubclass(kind, nn.Linear) and huggingface.home_of(kind.forward) in homes

@@ -10,6 +10,7 @@ from fused_act.nn.mlps import check_has_no_loose_tensors, reset_children, shown_
 from fused_act.ops.checkpoints import as_in_forward
 from fused_act.ops.mlp import entry
 from fused_act.ops.mlp.operands import ExpertChoice, Mlp, Projection
+from fused_act.ops.mlp.recipe import Fp8, recipe_of
 from fused_act.ops.names import (
     DEFAULT_LAYOUT,
     Activation,
@@ -32,6 +33,7 @@ class Experts(nn.Module):
     """
 
     __module__ = "fused_act.nn"  # the name that pickles hold
+    fp8: Fp8 = False  # for pickles that have no such attribute
 
     def __init__(
         self,
@@ -43,13 +45,15 @@ class Experts(nn.Module):
         *,
         layout: Layout = DEFAULT_LAYOUT,
         recompute: bool = False,
+        fp8: Fp8 = False,
         device: torch.device | str | None = None,
         dtype: torch.dtype | None = None,
     ) -> None:
         super().__init__()
         bound, self.layout = resolve_with_layout("Experts", activation, layout, True, stacklevel=2)
         check_has_no_loose_tensors(self, activation)
-        self.num_experts = num_experts
+        recipe_of("Experts", fp8)
+        self.num_experts, self.fp8 = num_experts, fp8
         self.hidden_size, self.intermediate_size = hidden_size, intermediate_size
         self.has_gate = bound is not None and bound._op._signature.formula.arity == 2
         width = intermediate_size * (2 if self.has_gate else 1)
@@ -88,6 +92,7 @@ class Experts(nn.Module):
             activation=activation,
             layout=self.layout,
             recompute=self.recompute,
+            fp8=self.fp8,
         )
 
     def _tensors(self) -> tuple[Tensor, Tensor, Tensor | None, Tensor | None]:

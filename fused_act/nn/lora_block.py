@@ -41,12 +41,12 @@ class LoraBlock(NamedTuple):
             return self._at(level, x, operands, recompute)
         # The masks are drawn again too. The function that repeats it must hold no tensor.
         block, count = self._replace(terms=with_factors(self.terms)), 2 * len(self.terms)
-        blocks = operands.fp8_blocks if level != ALONE else []
+        blocks, recipe = (operands.fp8_blocks, operands.recipe) if level != ALONE else ([], None)
 
         def of_tensors(x: Tensor, *flat: Any) -> Tensor:
             whole = block._replace(terms=with_factors(block.terms, flat[:count]))
             named = {name: t for name, t in zip(OPERANDS, (x, *flat[count:])) if t is not None}
-            return whole._at(level, x, mlp_in(named, (), False, blocks), level == BOTH)
+            return whole._at(level, x, mlp_in(named, (), False, blocks, recipe), level == BOTH)
 
         weights = operands.flat()[1:] if level != ALONE else ()
         return recomputed(of_tensors, x, *factors_of(self.terms), *weights)
@@ -57,6 +57,7 @@ class LoraBlock(NamedTuple):
         adapters = self._first_adapters(x)
         gate, up = _adapted(operands.gate, adapters[0]), _adapted(operands.up, adapters[-1])
         mlp = Mlp(x, gate, up, _adapted(operands.down, _last_adapter(self.terms[-1], x)))
+        mlp.recipe = operands.recipe
         value: Tensor = entry.run(mlp, self.bound, self.layout, recompute)
         return value if level == BOTH or self.bases[-1] is None else self.bases[-1](value)
 

@@ -22,6 +22,7 @@ from fused_act.ops.definition import Bound
 from fused_act.ops.layer import Layer
 from fused_act.ops.mlp import entry
 from fused_act.ops.mlp.operands import Mlp
+from fused_act.ops.mlp.recipe import Fp8, recipe_of
 from fused_act.ops.names import Activation, call_module, resolve
 
 
@@ -48,13 +49,15 @@ def shown_options(layer: Any) -> list[str]:
     """For ``extra_repr``. An activation that is a module has a line of its own."""
     is_child = isinstance(layer.activation, nn.Module)
     shown = [] if is_child else [f"activation={layer.activation!r}"]
-    return shown + ["recompute=True"] * bool(layer.recompute)
+    shown += ["recompute=True"] * bool(layer.recompute)
+    return shown + [f"fp8={layer.fp8!r}"] * (layer.fp8 is not False)
 
 
 class _MLPLayer(nn.Module):
     _projections: tuple[str, ...]
+    fp8: Fp8 = False  # for pickles that have no such attribute
 
-    def __init__(self, activation: Activation, recompute: bool) -> None:
+    def __init__(self, activation: Activation, recompute: bool, fp8: Fp8) -> None:
         super().__init__()
         bound, inputs = resolve(activation), len(self._projections) - 1
         if (1 if bound is None else bound._op._signature.formula.arity) != inputs:
@@ -64,7 +67,8 @@ class _MLPLayer(nn.Module):
                 f"not {activation!r}."
             )
         check_has_no_loose_tensors(self, activation)
-        self.activation, self.recompute = activation, recompute
+        recipe_of(type(self).__name__, fp8)
+        self.activation, self.recompute, self.fp8 = activation, recompute, fp8
 
     def reset_parameters(self) -> None:
         """Resets the projections, and any tensors of the activation."""
@@ -74,6 +78,8 @@ class _MLPLayer(nn.Module):
         activation, recompute = self.activation, self.recompute
         layers = nn_modules.children(self, self._projections)
         level, operands, bases, terms = level_of_call(layers, x, self)
+        if level != ALONE:
+            operands.recipe = recipe_of("mlp", self.fp8)
         must_call = isinstance(activation, nn.Module) and as_in_forward(
             not nn_modules.is_untouched(activation), activation
         )
@@ -129,10 +135,11 @@ class GatedMLP(_MLPLayer):
         *,
         out_features: int | None = None,
         recompute: bool = False,
+        fp8: Fp8 = False,
         device: torch.device | str | None = None,
         dtype: torch.dtype | None = None,
     ) -> None:
-        super().__init__(activation, recompute)
+        super().__init__(activation, recompute, fp8)
         outputs = hidden_size if out_features is None else out_features
         self.gate_proj = nn.Linear(hidden_size, intermediate_size, bias, device, dtype)
         self.up_proj = nn.Linear(hidden_size, intermediate_size, bias, device, dtype)
@@ -158,10 +165,11 @@ class MLP(_MLPLayer):
         *,
         out_features: int | None = None,
         recompute: bool = False,
+        fp8: Fp8 = False,
         device: torch.device | str | None = None,
         dtype: torch.dtype | None = None,
     ) -> None:
-        super().__init__(activation, recompute)
+        super().__init__(activation, recompute, fp8)
         outputs = hidden_size if out_features is None else out_features
         self.fc1 = nn.Linear(hidden_size, intermediate_size, bias, device, dtype)
         self.fc2 = nn.Linear(intermediate_size, outputs, bias, device, dtype)

@@ -56,7 +56,7 @@ def settle(options: dict[str, Any]) -> dict[str, Any]:
     """
     if options.get("backend") is None:
         options["backend"] = select.ambient_backend()
-    for name in ("output_mask", "scalars", "lora_scales", "fp8_blocks"):
+    for name in ("output_mask", "scalars", "lora_scales", "fp8_blocks", "fp8_recipe"):
         if options.get(name) is not None:
             options[name] = tuple(options[name])
     return options

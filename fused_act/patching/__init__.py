@@ -9,7 +9,16 @@ from torch import nn
 from fused_act.internals import huggingface, peft
 from fused_act.internals.nn_modules import HAS_TABLES
 from fused_act.matching import LeftAlone
-from fused_act.patching import experts_interface, fp8_models, kernel_gaps, survey, swap  # noqa: F401
+from fused_act.ops.mlp.recipe import Fp8, recipe_of
+from fused_act.patching import (  # noqa: F401
+    experts_interface,
+    fp8_models,
+    fp8_training,
+    kernel_gaps,
+    survey,
+    swap,
+)
+from fused_act.patching.fused_call import Request
 from fused_act.patching.outcome import outcome_of, why_no_candidate, why_skipped
 
 _BUILD_THE_REGISTRY = "To fuse small calls too, build the registry: python -m fused_act build"
@@ -42,17 +51,20 @@ class Report:
         return "\n".join(lines + [_BUILD_THE_REGISTRY] * self._needs_registry)
 
 
-def patch(model: nn.Module, *, recompute: bool = False) -> Report:
+def patch(model: nn.Module, *, recompute: bool = False, fp8: Fp8 = False) -> Report:
     """Fuses a model's MLPs and stacked experts, in place, without changing what it computes.
 
     A block is recognised by its dataflow and checked numerically. Whatever cannot be shown equal is
-    left alone. With ``recompute``, an MLP saves only its input for backward. FP8 linear layers are
-    run by our GEMM too, wherever they are.
+    left alone. With ``recompute``, an MLP saves only its input for backward. With ``fp8``, True or
+    an ``FP8Recipe``, its GEMMs run in FP8 where that is faster. A checkpoint's FP8 linear layers
+    are run by our GEMM too, wherever they are.
     """
     _check_is_module("patch", model)
-    report, recomputes = Report(), False
+    report, recomputes, request = Report(), False, Request(recompute, recipe_of("patch", fp8))
     if not HAS_TABLES:  # which has had its warning
         return report
+    for module in model.modules():
+        fp8_training.release(module)
     wrappers_of = dict[nn.Module, list[nn.Module]]()
     linears = fp8_models.take_linears(model)  # first, since their MLPs' rows depend on it
     fused = {layer for layer, reason in linears.items() if reason is None}
@@ -72,7 +84,8 @@ def patch(model: nn.Module, *, recompute: bool = False) -> Report:
                 report.skipped[name] = row
             continue
         try:
-            outcome = outcome_of(module, swap.install(module, recompute), wrappers_of[module])
+            fp8_training.take_over(module, patched := swap.install(module, request))
+            outcome = outcome_of(module, patched, wrappers_of[module])
         except LeftAlone as reason:
             if row := why_skipped(module, reason):
                 report.skipped[name] = row
@@ -80,6 +93,7 @@ def patch(model: nn.Module, *, recompute: bool = False) -> Report:
         fused.add(module)
         report.patched.append(name)
         report._fusions[name], recomputes = outcome.text, recomputes or outcome.recomputes
+        report._fusions[name] += fp8_training.remark_on(module, patched)
         if huggingface.is_fp8_experts(type(module)):  # which are fused on any device
             continue
         if device := kernel_gaps.device_without_kernels(module):
@@ -105,6 +119,7 @@ def unpatch(model: nn.Module) -> None:
     for module in model.modules():
         swap.remove(module)
         fp8_models.release(module)
+        fp8_training.release(module)
 
 
 def _check_is_module(name: str, model: object) -> None:

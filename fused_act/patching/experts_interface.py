@@ -16,6 +16,7 @@ from fused_act.internals import dynamo, huggingface
 from fused_act.internals.optional import Integration
 from fused_act.matching import LeftAlone
 from fused_act.patching import swap
+from fused_act.patching.fused_call import Request
 from fused_act.patching.replicas import own_precision
 from fused_act.patching.stacked_experts import PatchedExperts
 
@@ -75,7 +76,7 @@ def _recognise(module: nn.Module) -> _Recognised:
     if module not in _recognised:
         kind, patched = type(module), None
         try:
-            patched = cast(PatchedExperts, swap.recognise(module, recompute=False))
+            patched = cast(PatchedExperts, swap.recognise(module, Request()))
         except LeftAlone as why:
             warnings.warn(f"fused_act leaves {kind.__name__} to transformers: {why}", stacklevel=2)
         own = patched.own_precision if patched else in_clean_state(lambda: own_precision(module))

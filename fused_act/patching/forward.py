@@ -10,6 +10,7 @@ from torch.fx import Graph
 
 from fused_act.backends import aten, registry
 from fused_act.backends.problems import Tensors
+from fused_act.backends.select import ambient_backend
 from fused_act.internals.nn_modules import descendant, modules_are_watched
 from fused_act.internals.peft import is_lora
 from fused_act.internals.pytorch import is_exporting, selective_checkpoint
@@ -20,7 +21,7 @@ from fused_act.nn.fusion import ALONE, is_dense_float, regular_level
 from fused_act.ops.checks import ORDINARY
 from fused_act.patching import tracing, verify
 from fused_act.patching.branches import rejection_test
-from fused_act.patching.fused_call import Fusion
+from fused_act.patching.fused_call import Fusion, Request
 from fused_act.patching.guards import Guards, fetch, same
 from fused_act.patching.rewrite import fuse
 from fused_act.patching.subgraphs import FUSED, is_upcast
@@ -49,8 +50,10 @@ class Patched:
 
     is_fp8 = False  # experts, whose own forward needs kernels from the Hub
 
-    def __init__(self, module: nn.Module, original: Forward, recompute: bool, traces: list[Trace]):
-        self.original, self.recompute = original, recompute
+    def __init__(self, module: nn.Module, original: Forward, request: Request, traces: list[Trace]):
+        self.original, self.request, (self.recompute, self.fp8) = original, request, request
+        # If so, it serves a call with gradients even where the module's own forward is quicker.
+        self.spares_memory = self.recompute or (self.fp8 is not None and self.fp8.saved)
         self._key, self.by_mode = _key_of(module, traces), list[FusedForward]()
         is_alike = traces[0].spelling() == traces[1].spelling()
         for training, trace in zip((False, True), traces):
@@ -62,15 +65,15 @@ class Patched:
         self._exportable = all(f.match.op._signature.formula.built_in for f in self._fusions)
 
     @classmethod
-    def of(cls: type[_Patched], module: nn.Module, original: Forward, recompute: bool) -> _Patched:
+    def of(cls: type[_Patched], module: nn.Module, original: Forward, request: Request) -> _Patched:
         traces = [cls.traced(module, original, training) for training in (False, True)]
-        key = original, recompute, _key_of(module, traces)
+        key = original, request, _key_of(module, traces)
         for each in list(_shared):
-            if isinstance(each, cls) and (each.original, each.recompute, each._key) == key:
+            if isinstance(each, cls) and (each.original, each.request, each._key) == key:
                 pairs = [(a.guards, b.guards) for a, b in zip(traces, each.by_mode)]
                 if all(same(a.on_module, b.on_module) and b.bindings_hold() for a, b in pairs):
                     return each
-        _shared.add(patched := cls(module, original, recompute, traces))
+        _shared.add(patched := cls(module, original, request, traces))
         return patched
 
     @staticmethod
@@ -80,7 +83,7 @@ class Patched:
     def _rewritten(self, module: nn.Module, trace: Trace, training: bool) -> FusedForward:
         graph, leaves, width = trace.graph, trace.leaves(), self.input_width(module)
         upcasts = any(map(is_upcast, graph.nodes))
-        fusions, run = fuse(module, graph, self.recompute, width), aten.function_of(graph)
+        fusions, run = fuse(module, graph, self.request, width), aten.function_of(graph)
         widths = [[width]] if width else verify.input_widths(module, trace.function)
         verify.check(module, training, leaves, (trace.function, run), widths, upcasts)
         rejects = rejection_test(trace.rejections) if trace.rejections else None
@@ -102,15 +105,15 @@ class Patched:
 
     def __reduce__(self) -> tuple[object, ...]:
         """A copy or a pickle keeps only the request, and its module is recognised anew."""
-        return dict, ({"recompute": self.recompute},)
+        return dict, (self.request._asdict(),)
 
 
 _shared = weakref.WeakSet[Patched]()
 
 
 class PatchedForward(Patched):
-    def __init__(self, module: nn.Module, original: Forward, recompute: bool, traces: list[Trace]):
-        super().__init__(module, original, recompute, traces)
+    def __init__(self, module: nn.Module, original: Forward, request: Request, traces: list[Trace]):
+        super().__init__(module, original, request, traces)
         self.arguments = tracing.required_arguments(original)
         self.whole_mlps = [
             each.tensors_of and whole_mlp(module, each.fusions[0], each.guards, each.rejects)
@@ -126,7 +129,7 @@ class PatchedForward(Patched):
         if type(x) not in ORDINARY or not host_time.is_launched(x) or not x.ndim:
             return False
         grad = torch.is_grad_enabled()
-        call = grad, self.recompute, grad and selective_checkpoint() is not None
+        call = grad, self.spares_memory, grad and selective_checkpoint() is not None
         work, limit = x.numel() * x.shape[-1], host_time.eager_limit
         # Looking for LoRA takes longest, so it comes last.
         return (
@@ -134,6 +137,7 @@ class PatchedForward(Patched):
             and not (x.is_cuda and torch.cuda.is_current_stream_capturing())
             and (not self._has_lora(module) or work < limit(self._savings, *call, has_lora=True))
             and not self._has_fp8
+            and (self.fp8 is None or ambient_backend() == "auto")
         )
 
     def _has_lora(self, module: nn.Module) -> bool:
@@ -146,7 +150,11 @@ class PatchedForward(Patched):
         has_gemms = any(regular_level(fusion.layers(module)) != ALONE for fusion in fusions)
         on_gpu = any(map(host_time.is_launched, module.parameters()))
         limit = host_time.eager_limit(
-            self._savings, True, self.recompute, selective=False, has_lora=self._has_lora(module)
+            self._savings,
+            True,
+            self.spares_memory,
+            selective=False,
+            has_lora=self._has_lora(module),
         )
         may_lose = on_gpu and has_gemms and limit > 0 and not self._has_fp8
         return may_lose and registry.load().module is None

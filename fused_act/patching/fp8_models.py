@@ -7,6 +7,7 @@ from fused_act.internals.optional import Integration
 from fused_act.matching import LeftAlone
 from fused_act.nn.fp8_layers import is_taken
 from fused_act.patching import swap
+from fused_act.patching.fused_call import Request
 
 _TRAINER = Integration("transformers' quantizers", "Trainer may refuse a patched FP8 model")
 
@@ -30,7 +31,7 @@ def take_linears(model: nn.Module) -> dict[nn.Module, str | None]:
 
 def _take(layer: nn.Module) -> str | None:
     try:
-        swap.install(layer, recompute=False)
+        swap.install(layer, Request())
     except LeftAlone as reason:
         swap.remove(layer)
         return str(reason)

@@ -3,7 +3,7 @@
 import functools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -18,7 +18,15 @@ from fused_act.ops.checks import FLOAT_DTYPES
 from fused_act.ops.definition import Bound
 from fused_act.ops.mlp import entry
 from fused_act.ops.mlp.operands import Mlp
+from fused_act.ops.mlp.recipe import FP8Recipe
 from fused_act.patching.guards import Path, fetch
+
+
+class Request(NamedTuple):
+    """``fa.patch``'s options."""
+
+    recompute: bool = False
+    fp8: FP8Recipe | None = None
 
 
 @dataclass(frozen=True, eq=False)
@@ -31,7 +39,7 @@ class Fusion:
     firsts: tuple[Path, ...]
     up_comes_first: bool
     last: Path | None
-    recompute: bool
+    request: Request
     steps: int  # of the subgraph
     in_place: bool  # whether one of those steps is
     # The subgraph itself, for operands on which the op would differ from it.
@@ -65,6 +73,7 @@ class Fusion:
         """The function takes the module, and the subgraph's inputs, tensors and likes."""
         names = self.names if self.last and not self.casts_for_last else None
         layout, has_last = self.layout or "gate_up", self.last is not None
+        recompute, recipe = self.request
         is_tested = self.layout or self.has_likes or (self.recast_on and not has_last)
 
         def fused(module: nn.Module, inputs: Tensors, tensors: Tensors, likes: Tensors) -> Tensor:
@@ -73,9 +82,11 @@ class Fusion:
             level, found, layers, terms = level_of_call(layers, x, module, self)
             if level != ALONE and (is_tested or tensors):
                 level = level if self._gemm_takes(found, tensors, likes, level) else ALONE
+            if level != ALONE:
+                found.recipe = recipe
             if level != ALONE and terms is None:
                 y: Tensor | None = entry.run(
-                    found, bound, layout, self.recompute and level == BOTH, _accepts
+                    found, bound, layout, recompute and level == BOTH, _accepts
                 )
                 if y is not None:
                     return y if level == BOTH or not has_last else layers[-1](y)
@@ -101,7 +112,7 @@ class Fusion:
             block = LoraBlock(
                 layers, terms, bound, layout, op_takes, as_written, self.up_comes_first
             )
-            return block.run(x, level, found, self.recompute and has_last)
+            return block.run(x, level, found, recompute and has_last)
 
         return fused
 

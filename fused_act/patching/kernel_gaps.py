@@ -18,7 +18,7 @@ _REMEDIES = {
 _with_kernels = set[torch.device]()
 
 
-def declines(x: object, recompute: bool) -> bool:
+def declines(x: object, spares_memory: bool) -> bool:
     """Whether a patched module leaves its call on x to its own forward, for lack of a kernel."""
     if not isinstance(x, Tensor):
         return False
@@ -26,8 +26,7 @@ def declines(x: object, recompute: bool) -> bool:
         lacks = _lacks_kernels_traced(x.device)
     else:
         lacks = x.device not in _with_kernels and _lacks_kernels(x.device)
-    # To recompute is to trade time for memory.
-    return lacks and not (recompute and torch.is_grad_enabled())
+    return lacks and not (spares_memory and torch.is_grad_enabled())
 
 
 def device_without_kernels(module: nn.Module) -> str | None:

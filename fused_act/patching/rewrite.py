@@ -15,25 +15,25 @@ from fused_act.matching.nodes import extract, is_cast, name_of
 from fused_act.matching.recognition import recognise
 from fused_act.ops import autocast
 from fused_act.patching.branches import attribute_owner
-from fused_act.patching.fused_call import Fusion
+from fused_act.patching.fused_call import Fusion, Request
 from fused_act.patching.guards import Path, fetch, path_of
 from fused_act.patching.subgraphs import FUSED, Dataflow, Subgraph, cast_target
 
 _HUGE = 2**20  # beyond any bound that a slice would have
 
 
-def fuse(module: nn.Module, graph: Graph, recompute: bool, width: int | None) -> list[Fusion]:
+def fuse(module: nn.Module, graph: Graph, request: Request, width: int | None) -> list[Fusion]:
     """Rewrites the graph in place. If it has a ``width``, its input is a projection's result."""
     fusions = []
     # The analysis is repeated, since each rewrite takes projections away from the other subgraphs.
     while subgraph := (flow := Dataflow(module, graph, width)).last_subgraph():
-        fusions.append(_replace(graph, flow, subgraph, recompute))
+        fusions.append(_replace(graph, flow, subgraph, request))
     if not fusions:
         raise LeftAlone(flow.why_no_subgraph())
     return fusions
 
 
-def _replace(graph: Graph, flow: Dataflow, subgraph: Subgraph, recompute: bool) -> Fusion:
+def _replace(graph: Graph, flow: Dataflow, subgraph: Subgraph, request: Request) -> Fusion:
     steps, inputs, tensors, likes = subgraph
     positions = {node: i for i, node in enumerate([*inputs, *tensors])}
     # It has no casts, since an op widens and rounds by itself.
@@ -94,7 +94,7 @@ def _replace(graph: Graph, flow: Dataflow, subgraph: Subgraph, recompute: bool) 
         firsts,
         up_comes_first,
         last,
-        recompute,
+        request,
         sum(not is_cast(step) for step in steps),  # a cast may launch nothing
         any(map(nodes.is_in_place, steps)),
         as_written,

@@ -16,6 +16,7 @@ from fused_act.ops.checks import FLOAT_DTYPES, ORDINARY, is_wrapper
 from fused_act.ops.definition import Bound
 from fused_act.patching import replicas, tracing
 from fused_act.patching.forward import FusedForward, Patched
+from fused_act.patching.fused_call import Request
 from fused_act.patching.guards import ABSENT
 from fused_act.patching.kernel_gaps import declines
 from fused_act.patching.tracing import Forward, Trace
@@ -28,8 +29,8 @@ _NO_LORA = None, None
 class PatchedExperts(Patched):
     """Its forwards are only the activation, which transformers calls between the two GEMMs."""
 
-    def __init__(self, module: nn.Module, original: Forward, recompute: bool, traces: list[Trace]):
-        super().__init__(module, original, recompute, traces)
+    def __init__(self, module: nn.Module, original: Forward, request: Request, traces: list[Trace]):
+        super().__init__(module, original, request, traces)
         for fused in self.by_mode:
             if not fused.tensors_of or bool(fused.fusions[0].layout) != bool(module.has_gate):
                 raise LeftAlone("its activation is not one elementwise function of gate and up")
@@ -83,7 +84,7 @@ class PatchedExperts(Patched):
     ) -> Tensor | None:
         """Takes x, the ids and the weights. Returns None to leave the call to transformers."""
         # transformers has no FP8 experts but those that need kernels from the Hub.
-        serves = self.is_fp8 or not declines(inputs[0], self.recompute)
+        serves = self.is_fp8 or not declines(inputs[0], self.spares_memory)
         serves = serves and self.replaces(implementation)
         if (fused := as_in_forward(self.for_call(module) if serves else None, module)) is None:
             return None
@@ -114,7 +115,14 @@ class PatchedExperts(Patched):
         is_cast = x.dtype == dtype or torch.float64 not in (x.dtype, dtype)
         return self._moe(inputs, stacks, loras, bound).to(x.dtype) if is_cast else None
 
-    def _moe(self, inputs: Tensors, stacks: Sequence[Any], loras: _Loras, bound: Bound) -> Tensor:
+    def _moe(
+        self,
+        inputs: Tensors,
+        stacks: Sequence[Any],
+        loras: _Loras,
+        bound: Bound,
+        is_probe: bool = False,
+    ) -> Tensor:
         if self.transposed:  # not .mT, which the TorchScript exporter to ONNX lacks
             stacks = stacks[0].transpose(1, 2), stacks[1].transpose(1, 2), *stacks[2:]
         return functional.moe(
@@ -125,13 +133,14 @@ class PatchedExperts(Patched):
             recompute=self.recompute,
             lora_in=loras[0],
             lora_out=loras[1],
+            fp8=False if is_probe or self.fp8 is None else self.fp8,
         )
 
     def _on_replica(self, replica: nn.Module, *inputs: Tensor) -> Tensor:
         width = self.input_width(replica)
         if (bound := _bind(self.by_mode[replica.training], replica, inputs[0], width)) is None:
             raise LeftAlone("its activation does not fit its weights")
-        return self._moe(inputs, nn_modules.tensors(replica, self.names), _NO_LORA, bound)
+        return self._moe(inputs, nn_modules.tensors(replica, self.names), _NO_LORA, bound, True)
 
 
 def _why_not_fp8(module: nn.Module) -> str | None:

@@ -22,6 +22,7 @@ from fused_act.ops.checkpoints import as_in_forward
 from fused_act.ops.mlp import entry
 from fused_act.ops.mlp.operands import Mlp
 from fused_act.patching.forward import Patched, PatchedForward
+from fused_act.patching.fused_call import Request
 from fused_act.patching.kernel_gaps import declines
 from fused_act.patching.stacked_experts import PatchedExperts
 
@@ -35,15 +36,15 @@ def _mlp_forward(base: type[nn.Module]) -> Callable[..., Any]:
             and len(args) + len(kwargs) == len(patched.arguments)
         ):
             inputs = (*args, *map(kwargs.get, patched.arguments[len(args) :])) if kwargs else args
-            x, recompute = inputs[0], patched.recompute
+            x, spares = inputs[0], patched.spares_memory
             if not is_dynamo_compiling():
                 whole = patched.whole_mlps[1 if self.training else 0]
-                if whole and not declines(x, recompute) and (y := whole(self, x)) is not None:
+                if whole and not declines(x, spares) and (y := whole(self, x)) is not None:
                     return y
                 if patched.loses(self, x):
                     return inherited(self, *args, **kwargs)
             # A checkpoint's recomputation may run under another back end.
-            fused = as_in_forward(None if declines(x, recompute) else patched.for_call(self), self)
+            fused = as_in_forward(None if declines(x, spares) else patched.for_call(self), self)
             if fused is not None and fused.takes(inputs):
                 return fused.run(self, *inputs)
         return inherited(self, *args, **kwargs)
@@ -105,9 +106,9 @@ def _subclass(base: Any) -> type[nn.Module]:
     def set_state(self: nn.Module, state: dict[str, Any]) -> None:
         base.__setstate__(self, state)
         if request := vars(self).pop(PLAN, None):
-            recompute = request["recompute"] if isinstance(request, dict) else request.recompute
+            options = request if isinstance(request, dict) else request.request._asdict()
             with contextlib.suppress(LeftAlone):
-                install(self, recompute)
+                install(self, Request(**options))
 
     members = {"forward": dispatch, "__reduce_ex__": reduce, "__setstate__": set_state}
     facts = {"__module__": base.__module__, "__qualname__": base.__qualname__, "_unpatched": base}
@@ -119,12 +120,12 @@ def new_module(base: Any, method: str = "forward") -> nn.Module:
     return object.__new__(_subclass(base))
 
 
-def recognise(module: nn.Module, recompute: bool) -> Patched:
+def recognise(module: nn.Module, request: Request) -> Patched:
     """Leaves the module as it is."""
     kind = type(module)
     patch = PatchedExperts if huggingface.is_experts(kind) else PatchedForward
     with _failures_leave_it_alone():
-        return in_clean_state(lambda: patch.of(module, _original_forward(kind), recompute))
+        return in_clean_state(lambda: patch.of(module, _original_forward(kind), request))
 
 
 def _recognise_linear(layer: nn.Module, read: quantizers.Reader) -> PatchedLinear:
@@ -135,7 +136,7 @@ def _recognise_linear(layer: nn.Module, read: quantizers.Reader) -> PatchedLinea
     return PatchedLinear(base, base.forward, read)
 
 
-def install(module: nn.Module, recompute: bool) -> Any:
+def install(module: nn.Module, request: Request) -> Any:
     """Returns what replaces its forward."""
     kind: Any = type(module)
     vars(module).pop(PLAN, None)
@@ -156,7 +157,7 @@ def install(module: nn.Module, recompute: bool) -> Any:
         kind.__reduce_ex__ is not object.__reduce_ex__ and not hasattr(kind, "_unpatched")
     ):
         raise LeftAlone("it has its own way to be pickled")
-    patched = _recognise_linear(module, read) if read else recognise(module, recompute)
+    patched = _recognise_linear(module, read) if read else recognise(module, request)
     if not hasattr(kind, "_unpatched"):
         with _failures_leave_it_alone():
             _become(module, _subclass(kind))

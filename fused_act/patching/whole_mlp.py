@@ -15,6 +15,7 @@ from fused_act.ops.checks import ORDINARY
 from fused_act.ops.encoding import encode
 from fused_act.ops.mlp.entry import eager_call
 from fused_act.ops.mlp.operands import OPERANDS
+from fused_act.ops.mlp.recipe import flags_of
 from fused_act.patching.fused_call import Fusion, cast_is_idle, last_cast_is_idle
 from fused_act.patching.guards import ABSENT, Guard, Guards, all_hold, has_value, same
 
@@ -83,7 +84,9 @@ def whole_mlp(
         _Child(name, kind, take_values(name), at) for name, kind, at in projections + inlined
     ]
     options = encode(op, fusion.match.options)
-    options["recompute"] = fusion.recompute and bool(fusion.last)
+    recompute, recipe = fusion.request
+    options["recompute"] = recompute and bool(fusion.last)
+    options["fp8_recipe"] = None if recipe is None else flags_of(recipe)
     description = _Description(
         eager_call(native, options),
         "fused_act::mlp" if fusion.last else "fused_act::linear_act",

@@ -15,7 +15,15 @@ from fused_act.backends.cute.gemm import tiles
 from fused_act.backends.grouping import GroupedGemmProblem
 from fused_act.backends.launches import ceil_div
 from fused_act.backends.operands import Operand
-from fused_act.backends.problems import E4M3, GemmProblem, PointwiseProblem, Scale, Segment, split
+from fused_act.backends.problems import (
+    E4M3,
+    Cast,
+    GemmProblem,
+    PointwiseProblem,
+    Scale,
+    Segment,
+    split,
+)
 from fused_act.formula.variants import Math
 from tests.kernels.gemms import BF16, NamedTensors
 
@@ -35,7 +43,9 @@ class Kind(NamedTuple):
     op: Any = fa.reglu  # It and its derivative must be exact in float32.
     segments: tuple = (BLOCKS,)
     layout: str | None = None
-    quantizes: bool = False
+    quantizes: bool = False  # It writes the math's results in FP8 alone.
+    transposes: bool = False  # It casts their transposes too, and a backward's value's only.
+    casts_all: bool = False  # It writes every output both in 16 bits and in FP8.
     keeps: bool = False  # a forward's pre-activations, or a backward's value
     biased: bool = False  # or in a backward, sums the biases' gradients
     backward: bool = False
@@ -69,14 +79,11 @@ class Fp8Gemm(NamedTensors):
             PointwiseProblem(math, scalars, kind.layout, "accurate", shape, kind.dtype, device),
             segments,
             biases=tuple(self.operand(each.movedim(0, -1)) for each in biases),
-            saved=self._halves(lambda n, _: self._integers(self.m, n)) if kind.backward else (),
+            saved=self._halves(lambda n: self._integers(self.m, n)) if kind.backward else (),
             parameters=(self.operand(self._integers(n)),) if kind.op is peaked else (),
             outputs=outputs,
-            output_scales=tuple(
-                self.operand(self._guarded(self.m, ceil_div(n, 128))) if o.dtype == E4M3 else None
-                for o in outputs
-            ),
         )
+        self._add_casts()
         if self.stack:
             self._route()
         if kind.backward:
@@ -95,14 +102,30 @@ class Fp8Gemm(NamedTensors):
         self.guards += [whole[:8], whole[-8:], whole[:, columns:]]
         return whole[8:-8, :columns]
 
-    def _unwritten(self, width, is_result=True):
-        dtype = E4M3 if self.kind.quantizes and is_result else self.kind.dtype
-        return self._guarded(self.m, width, dtype)
+    def _unwritten(self, width):
+        return self._guarded(self.m, width, self.kind.dtype)
+
+    def _add_casts(self):
+        kind, count, casts = self.kind, len(self.problem.outputs), []
+        results = range(0 if kind.backward or kind.casts_all else count - 1, count)
+        for i in results if kind.quantizes or kind.casts_all else ():
+            is_block = kind.transposes and i == count - 1 and (kind.keeps or not kind.backward)
+            forms = [(1, False)] * (not is_block) + [
+                (128 if is_block else 1, True)
+            ] * kind.transposes
+            for rows, transposed in forms:
+                shapes = cast_of(
+                    torch.empty(self.m, self.n, device="meta"), rows, transposed, self.sizes
+                )
+                data, scales = (self.operand(self._guarded(*t.shape, t.dtype)) for t in shapes)
+                casts.append((i, Cast(data, Scale(scales, rows, 128), transposed)))
+        unwritten = tuple(results) * kind.quantizes
+        self.problem = dataclasses.replace(self.problem, casts=tuple(casts), unwritten=unwritten)
 
     def _halves(self, make):
         if not self.kind.layout:
-            return tuple(self.operand(make(self.n, self.kind.backward)) for _ in range(self.arity))
-        whole = make(2 * self.n, self.kind.backward)
+            return tuple(self.operand(make(self.n)) for _ in range(self.arity))
+        whole = make(2 * self.n)
         return tuple(self.operand(half, whole) for half in split(whole, self.kind.layout))
 
     def _matrix(self, stack, rows, k, block):
@@ -170,10 +193,11 @@ class Fp8Gemm(NamedTensors):
         )
 
     def run(self):
-        """Each output, with any scales after it, and then the sums."""
+        """Each output that is written, each cast with its scales, and then the sums."""
         self.launch(problem := self.problem)
         assert all(guard.float().isnan().all() for guard in self.guards)
-        written = [o for pair in zip(problem.outputs, problem.output_scales) for o in pair if o]
+        written = [each for i, each in enumerate(problem.outputs) if i not in problem.unwritten]
+        written += [each for _, cast in problem.casts for each in (cast.data, cast.scale.values)]
         sums = self.doubles(*(sums for _, sums in problem.column_sums + problem.row_sums))
         return [*self.doubles(*written), *(each.sum(0) for each in sums)]
 
@@ -203,21 +227,27 @@ class Fp8Gemm(NamedTensors):
             results = [*torch.autograd.grad(value, inputs, rounded[0]), *[value] * kind.keeps]
         else:
             results = [*rounded * kind.keeps, value]
-        found = []
-        for result, output in zip(results, problem.outputs, strict=True):
-            is_fp8 = output.dtype == E4M3
-            found += quantized(result.detach().float()) if is_fp8 else [result.to(kind.dtype)]
+        outputs = [each.detach().to(kind.dtype) for each in results]
+        found = [each for i, each in enumerate(outputs) if i not in problem.unwritten]
+        for i, (_, scale, transposed) in problem.casts:
+            found += cast_of(outputs[i], scale.rows, transposed, self.sizes)
         found += [results[i].sum(0) for i, _ in problem.column_sums]
         found += [(unscaled * rounded[0]).sum(1) for _ in problem.row_sums]
         return [each.detach().double() for each in found]
 
 
-def quantized(*inputs, activation=None):
-    """``act_quant`` for any width, if the activation is 0 at 0."""
-    m, n = inputs[0].shape
-    padded = (F.pad(each, (0, -n % 128)).reshape(-1, 128) for each in inputs)
-    q, scales = fa.act_quant(*padded, activation=activation, group_size=128)
-    return [q.view(m, -1)[:, :n], scales.view(m, -1)]
+def cast_of(matrix, rows, transposed, sizes):
+    """Its data and scales, with so many rows in a block. ``sizes`` are the groups of its rows."""
+    if transposed:
+        matrix = torch.cat(
+            [F.pad(each.T, (0, -len(each) % 128)) for each in matrix.split(sizes)], 1
+        )
+    m, n = matrix.shape
+    padded = F.pad(matrix.float(), (0, -n % 128, 0, -m % rows))
+    blocks = padded.unflatten(1, (-1, 128)).unflatten(0, (-1, rows))
+    scales = blocks.abs().amax((1, 3), keepdim=True).clamp(min=1e-10) / matrix.new_full((), 448)
+    data = (blocks * scales.reciprocal()).clamp(-448, 448).reshape(padded.shape)[:m, :n]
+    return [data.to(E4M3), scales[:, 0, :, 0]]
 
 
 def _dequantized(data, scales, block, rows):

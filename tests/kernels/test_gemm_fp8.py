@@ -19,8 +19,8 @@ from tests.kernels.fp8_gemms import (
     TENSORS,
     Fp8Gemm,
     Kind,
+    cast_of,
     peaked,
-    quantized,
 )
 from tests.kernels.gemms import BF16, FP16
 
@@ -42,6 +42,7 @@ DENSE = {
     "fp8-backward": Kind(
         segments=(BLOCKS, LOW_RANK), layout="gate_up", backward=True, quantizes=True
     ),
+    "saved": Kind(keeps=True, casts_all=True, dtype=FP16),
     "input-gradient": Kind(IDENTITY, (BLOCKS, (BLOCKS[0], TENSORS[1]), LOW_RANK)),
 }
 GROUPED = {
@@ -54,6 +55,23 @@ GROUPED = {
     "backward": Kind(backward=True, biased=True, rows="gathered", scaled=True),
     "fp8-backward": Kind(layout="gate_up", backward=True, quantizes=True, rows="gathered"),
     "input-gradient": Kind(IDENTITY, (BLOCKS, BLOCKS, LOW_RANK), rows="sorted"),
+}
+
+TRANSPOSING = {
+    "backward": Kind(backward=True, keeps=True, quantizes=True, transposes=True),
+    "sums": Kind(
+        fa.relu_sq, backward=True, biased=True, quantizes=True, transposes=True, dtype=FP16
+    ),
+    "recomputed": Kind(keeps=True, quantizes=True, transposes=True),
+    "experts": Kind(
+        layout="gate_up",
+        backward=True,
+        keeps=True,
+        quantizes=True,
+        transposes=True,
+        rows="gathered",
+        scaled=True,
+    ),
 }
 
 
@@ -90,6 +108,10 @@ def a_scaled(problem, **fields):
     return changed(problem, a_scale=problem.segments[0].a_scale._replace(**fields))
 
 
+def cast_changed(problem, **fields):
+    return replace(problem, casts=[(i, cast._replace(**fields)) for i, cast in problem.casts])
+
+
 def narrowed(operand):
     return operand._replace(dtype=BF16)
 
@@ -114,10 +136,8 @@ REFUSED = {
     "later row scales": lambda p: replace(
         p, segments=p.segments[:1] + b_scaled(p, rows=1, k=None).segments
     ),
-    "no scales of the output": lambda p: replace(p, output_scales=()),
-    "FP8 pre-activations": lambda p: replace(
-        p, outputs=p.outputs * 3, output_scales=p.output_scales * 3
-    ),
+    "a cast without scales": lambda p: cast_changed(p, scale=None),
+    "the transpose of a partial block": lambda p: cast_changed(p, transposed=True),
 }
 
 
@@ -138,12 +158,12 @@ def test_the_estimate_counts_fp8s_deeper_steps(as_on_hopper):
 
 @pytest.mark.parametrize(
     ("kind", "waits"),
-    [(GROUPED["gpt-oss"], 4), (DENSE["lora"], 8), (DENSE["last"], 4), (DENSE["rows"], 2)],
-    ids=["gpt-oss", "lora", "last", "rows"],
+    [(GROUPED["gpt-oss"], 4), (TRANSPOSING["backward"], 4), (DENSE["lora"], 8), (DENSE["rows"], 2)],
+    ids=["gpt-oss", "backward", "lora", "rows"],
 )
 def test_fp8_neither_spills_nor_serialises(kind, waits, as_on_hopper, monkeypatch, tmp_path):
     """With promotion it waits for each of two pieces, in a segment's loop and in its last step."""
-    sass = gemms.sass_of(problem_of(kind), monkeypatch, tmp_path)
+    sass = gemms.sass_of(problem_of(kind, n=4096), monkeypatch, tmp_path)
     assert "QGMMA" in sass
     assert not re.search(r"\b(LDL|STL)\b", sass)
     assert sass.count("WARPGROUP.DEPBAR") == waits
@@ -152,7 +172,7 @@ def test_fp8_neither_spills_nor_serialises(kind, waits, as_on_hopper, monkeypatc
 def assert_exact(gemm):
     """Only the sums may be rounded, since their terms span more bits than float32 has."""
     problem = gemm.problem
-    count = len(problem.outputs) + sum(map(bool, problem.output_scales))
+    count = len(problem.outputs) - len(problem.unwritten) + 2 * len(problem.casts)
     for i, (found, exact) in enumerate(zip(gemm.run(), gemm.expected(), strict=True)):
         slack = 0 if i < count else 1e-6 * exact.abs().max().item()
         torch.testing.assert_close(found, exact, rtol=0, atol=slack)
@@ -183,6 +203,17 @@ def test_every_element_of_each_expert(kind, cute_runs, device):
 
 @pytest.mark.hopper
 @pytest.mark.awkward
+@pytest.mark.parametrize("kind", TRANSPOSING.values(), ids=TRANSPOSING)
+def test_every_element_of_the_transposed_casts(kind, cute_runs, monkeypatch, device):
+    cases = [([m], n, k) for m, n, k in SIZES] if kind.rows == "dense" else GROUPED_SIZES
+    offered = tiles.offered(Fp8Gemm(kind, [1], 128, [64], device).problem)
+    for tile, (sizes, n, k) in itertools.product(offered, cases):
+        monkeypatch.setattr(tiles, "choose", lambda problem, tile=tile: tile)
+        assert_exact(Fp8Gemm(kind, sizes, n + -n % 128, [k], device))
+
+
+@pytest.mark.hopper
+@pytest.mark.awkward
 @pytest.mark.parametrize("n", [8, 16, 392, 400])
 def test_widths_of_few_vectors(n, cute_runs, device):
     assert_exact(
@@ -200,21 +231,19 @@ def drawn(kind, m, n, k, device):
 
 
 @pytest.mark.hopper
-@pytest.mark.parametrize(
-    ("name", "ulps"), [("swiglu", 0), ("silu", 0), ("swiglu_oai", 0), ("geglu", 4), ("gelu", 4)]
-)
-def test_an_fp8_value_is_act_quants(name, ulps, cute_runs, device):
-    """In a polynomial, the two compilers may fuse other products with their sums."""
-    gemm = drawn(Kind(getattr(fa, name), quantizes=True, keeps=True), 1000, 1040, 512, device)
+@pytest.mark.parametrize("backward", [False, True])
+def test_a_cast_is_that_of_the_output_in_16_bits(backward, cute_runs, device):
+    """With a row of zeros, a NaN, an infinity, and rows that are tiny and huge."""
+    kind = Kind(fa.gelu, backward=backward, transposes=backward, casts_all=True)
+    gemm = drawn(kind, 1000, 1040 - 16 * backward, 512, device)
     a, a_scales, *_ = gemm.factors[0][0]
     a[0], a[1, 0], a_scales[2, 1], a_scales[3], a_scales[4, 0] = 0, torch.nan, torch.inf, 1e-7, 1e3
-    *preactivations, q, scales = gemm.run()
-    expected = quantized(*(each.to(BF16) for each in preactivations), activation=gemm.kind.op)
-    q_expected, scales_expected = (each.double() for each in expected)
-    torch.testing.assert_close(scales, scales_expected, rtol=ulps * 2**-23, atol=0, equal_nan=True)
-    assert (~q.isclose(q_expected, rtol=0, atol=0, equal_nan=True)).sum() <= 4 * ulps
-    assert not q[0].any()
-    assert not scales[1:3].isfinite().any()
+    output, *casts = gemm.run()
+    expected = [t for flag in {False, backward} for t in cast_of(output.to(BF16), 1, flag, [1000])]
+    for found, exact in zip(casts, expected, strict=True):
+        torch.testing.assert_close(found, exact.double(), rtol=0, atol=0, equal_nan=True)
+    assert not casts[0][0].any()
+    assert not casts[1][1:3].isfinite().any()
 
 
 @pytest.mark.hopper

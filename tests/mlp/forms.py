@@ -72,6 +72,7 @@ class Form:
     typical      stands for its family where a test is slow
     adapted      its experts have LoRA
     fp8          its weights are frozen in FP8
+    recipe       has fp8=True, which at these sizes changes its graph and no number
     first_only   has no last projection
     opaque       its first base layers must be called
     checkpoints  it recomputes through a checkpoint, whose limits it shares
@@ -129,6 +130,11 @@ FORMS = {
     "grouped_mlp_lora_recompute": Form(
         "experts adapted recompute", lambda: Mixture(GptOss, "interleaved", *[True] * 4)
     ),
+    "recipe": Form("dense recipe", Dense),
+    "recipe_patched": Form("dense recipe", Bert, by_patch),
+    "recipe_moe_lora": Form(
+        "experts adapted unbiased recipe", lambda: Mixture(SwiGLU, "gate_up", False, lora=True)
+    ),
     "fp8": Form("fp8", lambda: in_fp8(Dense())),
     "fp8_linear": Form(
         "fp8 lora first_only", lambda: in_fp8(Dense(Identity, last=False, lora=True))
@@ -183,6 +189,7 @@ def _originals(name):
         torch.default_generator.manual_seed(0)
         stock = form.stock()
         options = {"recompute": True} if form.has("recompute") else {}
+        options |= {"fp8": True} if form.has("recipe") else {}
         return stock, form.fuse(copy.deepcopy(stock), **options)
 
 

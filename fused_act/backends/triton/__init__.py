@@ -13,7 +13,7 @@ from fused_act.backends.triton import (
     factor_copies,
     few_tokens,
     fp8,
-    fp8_weights,
+    fp8_copies,
     grouped,
     pointwise,
     strips,
@@ -32,7 +32,8 @@ def candidates(
         if all(each.source.dtype.itemsize <= 4 for each in problem.copies):
             yield Candidate(partial(factor_copies.prepare, problem))
     elif isinstance(problem, Fp8CopyProblem):
-        yield Candidate(partial(fp8_weights.prepare, problem))
+        if fp8_copies.fits(problem):
+            yield Candidate(partial(fp8_copies.prepare, problem))
     elif isinstance(problem, GroupedGemmProblem) and problem.segments[0].a_scale:
         return  # Its grouped GEMMs take the rows as they come.
     elif isinstance(problem, GroupedGemmProblem) and problem.unsorted:

@@ -130,7 +130,10 @@ def cleared_tail(device: torch.device, matrices: Sequence[Operand], offsets: Ope
     build, grid = Build(fused_act_clear_tail, _THREADS), Grid(rows, 1, _TAIL_ROWS)
     sizes = count(rows), tuple(extent(each.shape[1]) for each in matrices), count(groups)
     constants = Constant(next_power_of_two(groups)), Constant(_TAIL_ROWS)
-    return launch.step_over(build, grid, device, [offsets], matrices, *sizes, *constants)
+    targets = [
+        each._replace(dtype=torch.uint8) if each.dtype.itemsize == 1 else each for each in matrices
+    ]
+    return launch.step_over(build, grid, device, [offsets], targets, *sizes, *constants)
 
 
 def cleared_empty_groups(device: torch.device, stack: Operand, bounds: Operand) -> Step:

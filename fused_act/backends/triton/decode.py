@@ -169,7 +169,7 @@ def fits(problem: GemmProblem) -> bool:
     return (
         not problem.is_backward
         and len(problem.segments) == 1
-        and not problem.output_scales
+        and not (problem.casts or problem.accumulates)
         and (not segment.a_scale or uses_fp8_cores(problem))
         and problem.pointwise.dtype.itemsize == 2
         and (problem.m_bucket <= _TILE_M or _is_one_wave(problem) or _has_few_fp8_tokens(problem))

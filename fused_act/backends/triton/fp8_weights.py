@@ -1,4 +1,4 @@
-"""How Triton's GEMMs multiply FP8 weights, and the kernel that copies or dequantises them.
+"""How Triton's GEMMs multiply FP8 weights.
 
 Dequantising a weight in registers works on any GPU, but takes as long as reading it in 16 bits. So
 where FP8's tensor cores can serve, a step quantises its few rows of the other operand instead.
@@ -10,18 +10,22 @@ import torch
 import triton
 import triton.language as tl
 
-from fused_act.backends.fp8_weights import Fp8CopyProblem
-from fused_act.backends.launches import Grid, Recipe, ceil_div
 from fused_act.backends.operands import Operand
-from fused_act.backends.problems import E4M3, MIN_AMAX, SCALE_BLOCK, GemmProblem, Scale
+from fused_act.backends.problems import (
+    E4M3,
+    LARGEST_E4M3,
+    MIN_AMAX,
+    SCALE_BLOCK,
+    GemmProblem,
+    Scale,
+)
 from fused_act.backends.triton import driver, launch
-from fused_act.backends.triton.driver import Build, Constant
-from fused_act.backends.triton.launch import count, extent
+from fused_act.backends.triton.driver import Constant
+from fused_act.backends.triton.launch import count
 
 # mypy: disable-error-code="no-untyped-def"
 
-_TILE, _THREADS = 128, 256
-_LARGEST, _MIN_AMAX = tl.constexpr(torch.finfo(E4M3).max), tl.constexpr(MIN_AMAX)
+_LARGEST, _MIN_AMAX = tl.constexpr(LARGEST_E4M3), tl.constexpr(MIN_AMAX)
 
 
 @triton.jit
@@ -98,38 +102,3 @@ def layout_of(scale: Scale) -> tuple[Any, ...]:
     values, form = scale.values, (scale.rows or 0, scale.k or 0, scale.first_row, scale.step)
     strides = (launch.offset(each) for each in (*values.strides, 0)[:3])
     return (*strides, *(count(size) for size in values.shape[:2])), *map(Constant, form)
-
-
-@triton.jit
-def fused_act_copy_fp8(inputs, outputs, strides, scale_layouts, rows, columns, TILE: tl.constexpr):
-    across, expert = tl.cdiv(columns, TILE), tl.program_id(1).to(tl.int64)
-    row = tl.program_id(0) // across * TILE + tl.arange(0, TILE)[:, None]
-    first, step = tl.program_id(0) % across * TILE, tl.arange(0, TILE)[None, :]
-    inside = (row < rows) & (first + step < columns)
-    i, j = row.to(tl.int64), (first + step).to(tl.int64)
-    data = tl.load(inputs[0] + expert * strides[0] + i * strides[1] + j * strides[2], inside)
-    if len(inputs) > 1:
-        scales = scales_at(inputs[1], scale_layouts[0], expert, row, first, step)
-        data = dequantized(data, scales, outputs[0].dtype.element_ty)
-    tl.store(outputs[0] + expert * strides[3] + i * strides[4] + j * strides[5], data, inside)
-
-
-def prepare(problem: Fp8CopyProblem) -> Recipe:
-    device, scale = problem.pointwise.device, problem.scale
-    source, target = (as_loaded(each.as_stack(), device) for each in problem[1:3])
-    scales = [scale._replace(values=scale.values.as_stack().moved(0, -1))] if scale else []
-    experts, rows, columns = source.shape
-    grid = Grid(ceil_div(rows, _TILE) * ceil_div(columns, _TILE), experts)
-    sources = [source, *(as_loaded(each.values, device) for each in scales)]
-    strides, layouts = (
-        launch.strides(source) + launch.strides(target),
-        tuple(map(layout_of, scales)),
-    )
-    others = (
-        strides,
-        layouts,
-        *(extent(size, dtype=E4M3) for size in (rows, columns)),
-        Constant(_TILE),
-    )
-    build = Build(fused_act_copy_fp8, _THREADS)
-    return Recipe([launch.step_over(build, grid, device, sources, [target], *others)])

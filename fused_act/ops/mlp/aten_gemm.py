@@ -3,15 +3,18 @@
 from collections.abc import Sequence
 
 import torch
+from torch import Tensor
 
 from fused_act.backends import aten_grouped, fp8_weights
 from fused_act.backends.architectures import architecture_of
+from fused_act.backends.fp8_weights import Block
 from fused_act.backends.operands import Operand
 from fused_act.backends.problems import Segment
 from fused_act.ops.checks import given
-from fused_act.ops.mlp import fp8, low_rank
+from fused_act.ops.mlp import casts, fp8, low_rank
 from fused_act.ops.mlp.epilogue import Store
 from fused_act.ops.mlp.low_rank import NO_TERMS, Terms
+from fused_act.ops.mlp.quantized_weight import QuantizedWeight
 from fused_act.ops.mlp.sorted_rows import Grouping
 from fused_act.ops.mlp.workspace import Workspace
 
@@ -56,8 +59,8 @@ def wgrad(
 ) -> None:
     program, accumulates = work.program, work.call.is_tile and lora_scale is None
     alpha = 1.0 if lora_scale is None else lora_scale
-    if routing is None and accumulates:
-        program.call(aten_grouped.add_product, result, grad.mT, x, alpha, True)
+    if routing is None and (accumulates or grad.dtype != result.dtype):
+        program.call(aten_grouped.add_product, result, grad.mT, x, alpha, accumulates)
     elif routing is None:
         program.call(aten.mm.out, grad.mT, x, out=result)
     else:
@@ -68,6 +71,26 @@ def wgrad(
             rows.clear_empty_groups(result)
         else:
             program.call(aten_grouped.looped_wgrad, result, *operands, bounds, alpha, accumulates)
+
+
+def by_the_recipe(
+    work: Workspace, grad: Operand, x: Operand, routing: Grouping | None
+) -> list[Operand]:
+    """The operands of a weight's gradient, sorted, once they have passed through FP8."""
+    found, dtype = [], aten_grouped.wide(work.call.dtype)
+    for each, form in (grad, casts.COLUMNS), (x, casts.TRANSPOSED_BLOCKS):
+        each = routing.rows.gathered(each) if routing and routing.gathered == each else each
+        operands = each, form.block, routing and routing.rows.routing.bounds
+        found.append(work.program.result_of(each._replace(dtype=dtype), _through_fp8, *operands))
+    return found
+
+
+def _through_fp8(matrix: Tensor, block: Block, bounds: Tensor | None) -> Tensor:
+    """K runs over the rows, and no block spans two experts."""
+    result = torch.zeros_like(matrix, dtype=aten_grouped.wide(matrix.dtype))
+    for rows in [slice(None)] if bounds is None else aten_grouped.groups_of(bounds):
+        result[rows] = QuantizedWeight.quantize(matrix[rows].T, block).dequantize(result.dtype).T
+    return result
 
 
 def _in_fp8(work: Workspace, segments: Sequence[Segment], store: Store) -> Operand:

@@ -10,7 +10,9 @@ import torch
 
 from fused_act.backends.low_rank import Product, Term
 from fused_act.backends.operands import Operand
-from fused_act.ops.mlp import fp8, low_rank
+from fused_act.backends.problems import Scale
+from fused_act.ops.mlp import casts, fp8, low_rank
+from fused_act.ops.mlp.casts import ROWS, TRANSPOSED_BLOCKS, Uses
 from fused_act.ops.mlp.epilogue import (
     Differentiate,
     Results,
@@ -35,8 +37,10 @@ class Backward(Forward):
         call = work.call
         self._needed = {source_of(name) for name in call.wanted if name.startswith("grad_")}
         self._is_deep = bool(self._needed - AFTER_ACTIVATION)  # whether it passes the activation
+        self._hands_on = not self._needed.isdisjoint(("pre", "base_in", "base_up"))
         super().__init__(work, keeps_preactivations=not call.saves_value)
         self._found: dict[str, Operand] = {}
+        self._prepare_copies()
         if packed := self.tensors.get("grad_pre"):
             gradients: Sequence[Operand] = self._by_projection(
                 packed.view(work.rows, packed.shape[-2] * packed.shape[-1])
@@ -57,6 +61,43 @@ class Backward(Forward):
             return program.copy_of(gradient.narrow(-2, 0, shape[-2]).narrow(-1, 0, shape[-1]))
         return gradient
 
+    def _prepare_copies(self) -> None:
+        """Takes what was saved out of FP8. What a recomputation casts, it casts in both layouts."""
+        work, tensors = self.work, self.tensors
+        for place in self.call.first_places:
+            if values := tensors.get(f"pre_scale_{place}"):
+                saved = casts.Scaled(tensors[f"pre_{place}"], Scale(values, *casts.ROWS.block))
+                own = casts.dequantized(work, saved, self.call.dtype)
+                self.tensors = {**self.tensors, f"pre_{place}": own}
+        if not (self.call.is_self_contained and work.in_fp8):
+            return
+        if any(map(self._has_fp8_wgrad, self.call.first_places)):
+            casts.expect(work, x := tensors["x"], [ROWS, TRANSPOSED_BLOCKS], self.grouping(x))
+        for place in self.call.first_places if "x" in self._needed else ():
+            if not self.call.projection(place).fp8:
+                casts.expect(work, tensors[f"w_{place}"], [casts.BLOCKS, TRANSPOSED_BLOCKS])
+
+    def _has_fp8_wgrad(self, place: str) -> bool:
+        """A transposed one would need the blocks on the gradient's side, which is coarser."""
+        recipe, name = self.call.recipe, f"w_{place}"
+        is_wanted = gradient_name(name) in self.call.wanted or (
+            name in self._needed and self.work.backend == "torch"
+        )
+        return is_wanted and self.work.in_fp8 and recipe is not None and recipe.weight_gradients
+
+    def _uses_of_gradient(self, places: Sequence[str], passes_on: bool) -> Uses:
+        """Of those projections' results."""
+        has_dgrad = passes_on and f"w_{places[0]}" in self.tensors
+        rows = fp8.forms_beside(self.work, places[0], transposed=True) if has_dgrad else []
+        in_fp8 = [self._has_fp8_wgrad(each) for each in places if f"w_{each}" in self._needed]
+        as_it_is = (passes_on and not rows) or not all(in_fp8) or any(map(self.call.rank, places))
+        return Uses([*rows, *[casts.COLUMNS] * any(in_fp8)], as_it_is)
+
+    def uses_of_value(self) -> Uses:
+        if not self._has_fp8_wgrad("out"):
+            return Uses()
+        return Uses([TRANSPOSED_BLOCKS], "value" in self.call.wanted or self.call.rank("out") > 0)
+
     def _by_projection(self, packed: Operand) -> list[Operand]:
         width = self.call.sizes.width
         return [packed.narrow(1, i * width, width) for i in range(self.call.sizes.firsts)]
@@ -71,7 +112,7 @@ class Backward(Forward):
 
     def _wgrad(self, place: str, grad: Operand, x: Operand, gathered: Operand) -> None:
         total = self._new_total(f"w_{place}", grad.shape[1], x.shape[1], grad.dtype)
-        wgrad(self.work, grad, x, self.grouping(gathered), total)
+        wgrad(self.work, grad, x, self.grouping(gathered), total, None, self._has_fp8_wgrad(place))
 
     def _through_b(self, place: str, grad: Operand, needs_u: bool) -> Operand | None:
         """Finds b's gradient and returns u, from one read of the result's gradient."""
@@ -102,6 +143,9 @@ class Backward(Forward):
         """Returns each pre-activation's gradient, if any tensor needs those."""
         work, needed, grad = self.work, self._needed, self.tensors.get("grad_y")
         u = self.tensors.get("grad_rank_out") if self.call.rank("out") else None
+        if grad:
+            forms = self._uses_of_gradient(["out"], self._is_deep).forms
+            casts.expect(work, grad, forms, self.grouping(grad))
         if grad and self.call.rank("out"):
             u = self._through_b("out", grad, self._is_deep or "lora_a_out" in needed)
         if grad and "b_out" in needed:
@@ -164,6 +208,7 @@ class Backward(Forward):
     ) -> Results:
         work, needed, rows, places = self.work, self._needed, self.rows, self.call.first_places
         parameters = [learnable_name(i) for i in range(len(self.call.parameter_roles))]
+        uses = Uses() if self._hands_on else self._uses_of_gradient(places, "x" in needed)
         epilogue = Differentiate(
             saved[0],
             gradients,
@@ -174,13 +219,14 @@ class Backward(Forward):
             biases=any(f"b_{place}" in needed for place in places),
             parameters=[name in needed for name in parameters],
             scale_gradient="scale" in needed,
+            uses=(uses, self.uses_of_value()),
         )
         terms = NO_TERMS
         if u:
             a, keep = self.factors.a("out").mT, self.tensors.get("keep_out")
             terms = Terms([Term(0, u, a, keep)], None if keep else segment(u, a))
         if grad := self.tensors.get("grad_y"):
-            dgrad = [segment(grad, fp8.weight_of(work, "out").mT)]
+            dgrad = [segment(grad, fp8.weight_of(work, "out", transposed=True))]
             results = gemm(work, dgrad, epilogue, self.grouping(grad), terms)
         else:
             term = next(iter(terms.each), None)
@@ -196,6 +242,9 @@ class Backward(Forward):
     def _first_half(self, gradients: Sequence[Operand]) -> None:
         """x's gradient comes before the weights', so that the experts' rows of it are freed."""
         needed, by_place = self._needed, dict(zip(self.call.first_places, gradients))
+        for place, grad in by_place.items():
+            forms = self._uses_of_gradient([place], "x" in needed).forms
+            casts.expect(self.work, grad, forms, self.grouping())
         us = {
             place: self._through_b(place, grad, "x" in needed or f"lora_a_{place}" in needed)
             for place, grad in by_place.items()
@@ -213,7 +262,7 @@ class Backward(Forward):
 
     def _input_gradient(self, gradients: Sequence[Operand], us: dict[str, Operand]) -> Operand:
         work, terms, dtype = self.work, NO_TERMS, self.call.dtype_of("x")
-        dgrads = [segment(grad, weight.mT) for grad, weight in zip(gradients, self.first_weights)]
+        dgrads = [*map(segment, gradients, self.first_weights(transposed=True))]
         if us:
             a, masks = self.factors.a("in").mT, self.of_firsts("keep")
             each = [

@@ -9,10 +9,11 @@ import torch
 from torch import Tensor
 
 from fused_act.backends.launches import times
-from fused_act.backends.problems import E4M3, VECTOR, PointwiseProblem, Role
+from fused_act.backends.problems import E4M3, SCALE_BLOCK, VECTOR, PointwiseProblem, Role
 from fused_act.formula.variants import Math
 from fused_act.ops.encoding import DecodedActivation
 from fused_act.ops.mlp.operands import INTERMEDIATES, PLACES, Projection, projection_in, source_of
+from fused_act.ops.mlp.recipe import FP8Recipe
 
 
 class Shaped(Protocol):
@@ -61,6 +62,7 @@ class MlpCall(Generic[S]):
     lora_scales: Sequence[float]
     lora_dtype: torch.dtype | None  # autocast's
     fp8_blocks: Sequence[int] = ()
+    recipe: FP8Recipe | None = None
     parameter_roles: Sequence[Role] = ()
     is_tile: bool = False  # of a call with more tokens. See token_tiles.py.
 
@@ -103,7 +105,7 @@ class MlpCall(Generic[S]):
     def is_plain(self, *places: str) -> bool:
         """Whether each of these projections is one dense GEMM, as ATen has it."""
         parts = (f"{part}_{place}" for part in ("lora_a", "fp8_scale") for place in places)
-        return not self.is_routed and self.tensors.keys().isdisjoint(parts)
+        return not self.is_routed and self.recipe is None and self.tensors.keys().isdisjoint(parts)
 
     def rank(self, place: str) -> int:
         """A rank-r activation's rows are padded to whole vectors."""
@@ -142,6 +144,10 @@ class MlpCall(Generic[S]):
         if part == "rank":
             ranks = self.rank("out") if is_last else self.rank("in") + self.rank("up")
             return (sizes.rows, ranks) if self.is_routed else (*leading, ranks)
+        if part == "pre_scale":
+            return *self.shape_of(f"pre_{place}")[:-1], (
+                sizes.width + SCALE_BLOCK - 1
+            ) // SCALE_BLOCK
         if part == "pre" and self.is_routed:
             return sizes.rows, sizes.width
         if name == "pre":
@@ -158,6 +164,10 @@ class MlpCall(Generic[S]):
             return self.rank_dtype(name.removeprefix("rank_"))
         if name.startswith("keep_"):
             return torch.bool
+        if name.startswith("pre_scale_"):
+            return torch.float32
+        if name.startswith("pre_") and f"pre_scale_{name[4:]}" in (*self.tensors, *self.wanted):
+            return E4M3
         if name.startswith("w_") and f"fp8_scale_{name[2:]}" in self.tensors:
             return E4M3
         has_its_own = name.startswith(("x", "scale", "routing", "lora", "learnable", "fp8"))

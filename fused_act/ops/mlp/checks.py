@@ -18,6 +18,7 @@ from fused_act.ops.encoding import DecodedActivation
 from fused_act.ops.mlp.call import MlpCall, Sizes
 from fused_act.ops.mlp.operands import PLACES, block_in
 from fused_act.ops.mlp.quantized_weight import check_quantized
+from fused_act.ops.mlp.recipe import FP8Recipe
 from fused_act.ops.plans import Options
 from fused_act.ops.pointwise.calls import parameter_roles
 
@@ -55,7 +56,9 @@ def checked_call(
         checker.check_first_projections()
     sizes = checker.sizes(activation)
     scales = scales or [1.0] * len(PLACES)
-    form = presorted, scales, lora_dtype, blocks
+    if (flags := options.get("fp8_recipe")) is not None and len(flags) != len(FP8Recipe._fields):
+        raise ValueError(f"{name}: fp8_recipe needs a 0 or 1 for each of {FP8Recipe._fields}.")
+    form = presorted, scales, lora_dtype, blocks, FP8Recipe(*map(bool, flags)) if flags else None
     call = MlpCall(tensors, wanted, activation, sizes, dtype, device, *form)
     checker.check_shapes(call)
     if not learnable:
@@ -112,6 +115,7 @@ class _Checker:
         name, tensors = self.name, self.tensors
         own = (*_IN_OWN_DTYPES, "x") if "base_in" in tensors else _IN_OWN_DTYPES
         fp8 = self.fp8_parts
+        fp8 += [key for key in tensors if key.startswith("pre_") and "pre_scale_in" in tensors]
         alike = [key for key in tensors if not key.startswith(own) and key not in fp8]
         if not alike:
             raise TypeError(f"{name}: x must be a tensor, not None.")

@@ -9,25 +9,48 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from fused_act.backends.fp8_weights import dequantize
 from fused_act.internals import pytorch
 from fused_act.ops.checks import given
 from fused_act.ops.encoding import DecodedActivation
 from fused_act.ops.mlp import reference
 from fused_act.ops.mlp.backward import AFTER_ACTIVATION
 from fused_act.ops.mlp.call import MlpCall
-from fused_act.ops.mlp.operands import ExpertChoice, Projection, learnable_name, mlp_in, source_of
+from fused_act.ops.mlp.casts import ROWS
+from fused_act.ops.mlp.operands import (
+    INTERMEDIATES,
+    ExpertChoice,
+    Projection,
+    learnable_name,
+    mlp_in,
+    source_of,
+)
+from fused_act.ops.mlp.quantized_weight import QuantizedWeight
 from fused_act.ops.mlp.reference import Groups, Matmuls, as_matrix
 
 Named = dict[str, Tensor]
 
 
 def outputs(call: MlpCall[Tensor]) -> list[Tensor]:
-    gradients = _gradients(call) if any(name.startswith("grad_") for name in call.wanted) else {}
+    is_backward = any(name.startswith("grad_") for name in call.wanted)
+    gradients = _gradients(call := _with_plain_inputs(call)) if is_backward else {}
     values = _Values(call)
     return [
         gradients[source_of(name)].to(call.device) if name.startswith("grad_") else values[name]
         for name in call.wanted
     ]
+
+
+def _with_plain_inputs(call: MlpCall[Tensor]) -> MlpCall[Tensor]:
+    """Leaves out what was saved, if that can be computed again, and else takes it out of FP8."""
+    tensors = dict(call.tensors)
+    if {"x", "w_in", "grad_y"} <= tensors.keys():
+        tensors = {name: each for name, each in tensors.items() if name not in INTERMEDIATES}
+    for place in call.first_places:
+        if (scale := tensors.pop(f"pre_scale_{place}", None)) is not None:
+            data = tensors[name := f"pre_{place}"]
+            tensors[name] = dequantize(data[None], scale[None], ROWS.block, call.dtype)[0]
+    return dataclasses.replace(call, tensors=tensors)
 
 
 def plain_matmuls(call: MlpCall[Tensor]) -> list[str]:
@@ -51,12 +74,16 @@ class _Values:
         self._firsts = [call.projection(place) for place in call.first_places]
 
     def __getitem__(self, name: str) -> Tensor:
-        part, _, place = name.partition("_")
+        part, _, place = name.rpartition("_")
         if part == "base":
             return self._first.base(self._call.projection(place), self._tensors["x"])
-        if part == "pre":
+        if part in ("pre", "pre_scale"):
             rows = self.preactivations[self._call.first_places.index(place)]
-            return self.groups.padded(rows) if self._call.is_routed else rows
+            rows = self.groups.padded(rows) if self._call.is_routed else rows
+            if f"pre_scale_{place}" not in self._call.wanted:
+                return rows
+            data, scale, _ = QuantizedWeight.quantize(rows[None], ROWS.block)
+            return (data if part == "pre" else scale)[0]
         if part == "rank":
             return self._rank_activation(place)
         return self.value if name == "value" else self.y

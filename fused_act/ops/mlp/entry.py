@@ -22,6 +22,7 @@ from fused_act.ops.checks import any_dtensor, is_wrapper
 from fused_act.ops.definition import Bound
 from fused_act.ops.mlp import reference, whole
 from fused_act.ops.mlp.operands import OPERANDS, PLACES, Adapter, Mlp, Projection, mlp_in
+from fused_act.ops.mlp.recipe import flags_of
 from fused_act.ops.mlp.reference import STOCK, Activate
 from fused_act.ops.mlp.whole import ANY_MLP, WholeMlpOp
 from fused_act.ops.names import keywords
@@ -53,7 +54,9 @@ def run(
     has_lora, is_wrapped = mlp.has_lora, _has_wrapper(mlp)
     if is_wrapped and mlp.has_fp8:
         _refuse_sharded_fp8(mlp)
-    if not is_wrapped and (bound is not None or has_lora or mlp.routing is not None or mlp.has_fp8):
+    if not is_wrapped and (
+        bound is not None or has_lora or mlp.routing is not None or _is_fp8(mlp)
+    ):
         return call_op(mlp, keywords(bound, layout), recompute)[0]
     if not has_lora or mlp.routing is not None:
         return run_unfused(mlp, bound, layout, recompute)
@@ -65,6 +68,10 @@ def run(
         return run_over_bases(x, firsts, last, lora, bound, layout)
 
     return _recomputed(over_bases, mlp) if recompute else over_bases(mlp)
+
+
+def _is_fp8(mlp: Mlp[Any]) -> bool:
+    return mlp.has_fp8 or mlp.recipe is not None
 
 
 def _refuse_sharded_fp8(mlp: Mlp[Tensor]) -> None:
@@ -107,7 +114,7 @@ def _run_eagerly(
     mlp: Mlp[Tensor], bound: Bound | None, layout: str, recompute: bool
 ) -> Sequence[Tensor] | None:
     signature = None if bound is None else bound._op._signature
-    if signature is None and not mlp.has_fp8:  # which is F.linear
+    if signature is None and not _is_fp8(mlp):  # which is F.linear
         return None
     if signature is not None and signature.learnable:
         return None
@@ -121,6 +128,8 @@ def _run_eagerly(
         form += (("fp8_blocks", tuple(mlp.fp8_blocks)),)
         pairs = zip(PLACES, (mlp.gate, mlp.up, mlp.down))
         fp8 = tuple([f"fp8_scale_{place}" for place, each in pairs if each and each.fp8])
+    if mlp.recipe is not None:
+        form += (("fp8_recipe", flags_of(mlp.recipe)),)
     # The repr tells 0.0 from −0.0. A new definition has a new signature.
     own, casts = repr(bound._options) if bound and bound._options else "", mlp.gate.base is None
     key = signature, own, layout, recompute, form, casts, fp8, ambient_backend()
@@ -155,6 +164,8 @@ def call_op(mlp: Mlp[Any], options: dict[str, Any], recompute: bool = False) -> 
         options["lora_scales"] = mlp.lora_scales
     if mlp.has_fp8:
         options["fp8_blocks"] = mlp.fp8_blocks
+    if mlp.recipe is not None:
+        options["fp8_recipe"] = flags_of(mlp.recipe)
     if mlp.down is not None:
         options["recompute"] = recompute
     if op is ANY_MLP and mlp.routing is not None:
@@ -170,7 +181,7 @@ def call_op(mlp: Mlp[Any], options: dict[str, Any], recompute: bool = False) -> 
 
 def _op_for(mlp: Mlp[Any], is_learnable: bool) -> WholeMlpOp:
     """A public one where that can hold the call, since profiles and exported programs show it."""
-    if mlp.has_fp8:
+    if _is_fp8(mlp):
         return ANY_MLP
     if mlp.routing is not None and not mlp.has_lora:
         return whole.GROUPED_MLP if mlp.routing.presorted else whole.MOE

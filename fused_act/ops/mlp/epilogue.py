@@ -12,10 +12,11 @@ from fused_act.backends import select
 from fused_act.backends.aten_grouped import wide
 from fused_act.backends.low_rank import Product, Term
 from fused_act.backends.operands import Operand
-from fused_act.backends.problems import PointwiseProblem, Scale
+from fused_act.backends.problems import PointwiseProblem
 from fused_act.backends.program import ByToken
 from fused_act.ops.checks import given
-from fused_act.ops.mlp import fp8, low_rank
+from fused_act.ops.mlp import casts, low_rank
+from fused_act.ops.mlp.casts import Uses
 from fused_act.ops.mlp.sorted_rows import SortedRows
 from fused_act.ops.mlp.workspace import Workspace
 
@@ -38,8 +39,7 @@ class Activate:
 
     biases: Sequence[Operand] = ()
     keeps_preactivations: bool = False
-    # The scale of an FP8 weight, if that is all that multiplies the value.
-    next_scale: Scale | None = None
+    uses: tuple[Uses, Uses] = (Uses(), Uses())  # of each pre-activation, and of the value
 
 
 @dataclass(frozen=True)
@@ -57,6 +57,7 @@ class Differentiate:
     biases: bool = False
     parameters: Sequence[bool] = ()
     scale_gradient: bool = False
+    uses: tuple[Uses, Uses] = (Uses(), Uses())  # of each gradient, and of the value
 
     def problem(self, work: Workspace, value: bool) -> PointwiseProblem:
         """``value`` says whether the math computes that."""
@@ -100,16 +101,17 @@ def value_of(
     work: Workspace,
     inputs: Sequence[Operand],
     scales: Operand | None = None,
-    next_scale: Scale | None = None,
+    uses: Uses | None = None,
 ) -> Operand:
-    """With a ``next_scale`` it is computed on demand, as it is or straight into FP8."""
+    """If only its rows in FP8 are used, it is computed on demand, as it is or straight into FP8."""
     activation, value = work.call.activation, work.new_rows(work.call.sizes.n)
     keywords = {**activation.options, **({"row_scale": scales} if scales else {})}
     op, operands = activation.op._overload, _by_token(work, inputs)
     fill = functools.partial(work.program.call, op, *operands, returns=[value], **keywords)
-    if next_scale and not work.call.parameter_roles:
+    forms = () if uses is None or uses.as_it_is or work.call.parameter_roles else uses.forms
+    if forms and not forms[0].transposed:
         work.program.on_demand(fill, value)
-        fp8.quantize_as(work, value, fp8.group_for([next_scale]), work.activation(), inputs)
+        casts.cast_result_of(work, value, forms[0], work.activation(), inputs)
     else:
         fill()
     return value
@@ -121,7 +123,7 @@ def activate(
     terms: Sequence[Term],
     in_place: bool = False,
     keeps: bool = False,
-    next_scale: Scale | None = None,
+    uses: Uses | None = None,
 ) -> Results:
     """Adds the terms and activates. If it ``keeps`` the sums, they replace the bases."""
     if terms and not work.call.parameter_roles:
@@ -131,7 +133,7 @@ def activate(
         if low_rank.in_one_pass(work, work.activation(), parts, own, stored):
             return Results(value, bases)
     sums = _with_terms(work, bases, terms, in_place)
-    return Results(value_of(work, sums, next_scale=next_scale), bases)
+    return Results(value_of(work, sums, uses=uses), bases)
 
 
 def _with_terms(

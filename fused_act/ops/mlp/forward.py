@@ -6,11 +6,10 @@ from functools import cached_property
 
 from fused_act.backends.low_rank import Product, Term
 from fused_act.backends.operands import Operand
-from fused_act.backends.problems import Scale
 from fused_act.ops.checks import given
-from fused_act.ops.mlp import fp8, low_rank
+from fused_act.ops.mlp import casts, fp8, low_rank
+from fused_act.ops.mlp.casts import Uses
 from fused_act.ops.mlp.epilogue import Activate, Results, Store, activate, value_of
-from fused_act.ops.mlp.fp8 import Scaled
 from fused_act.ops.mlp.gemm import gemm, matmul, segment, thin_products
 from fused_act.ops.mlp.low_rank import NO_TERMS, Factors, Terms
 from fused_act.ops.mlp.sorted_rows import Grouping, rows_for
@@ -28,10 +27,14 @@ class Forward:
         self.rows = rows_for(work, is_inference) if work.call.is_routed else None
 
     def output(self, name: str) -> Operand:
-        part, _, place = name.partition("_")
-        if part in ("pre", "base"):
+        part, _, place = name.rpartition("_")
+        if part in ("pre", "pre_scale", "base"):
             kept = self.bases if part == "base" else self.activated.preactivations
-            return kept[self.call.first_places.index(place)]
+            own = kept[self.call.first_places.index(place)]
+            if f"pre_scale_{place}" not in self.call.wanted:
+                return own
+            data, scale = casts.cast(self.work, own, casts.ROWS)
+            return data if part == "pre" else scale.values
         found: Operand = getattr(self, name)
         return found
 
@@ -39,18 +42,13 @@ class Forward:
         """The gate's and the up's, or the only one, if the pass has that part of them."""
         return given(*(self.tensors.get(f"{part}_{place}") for place in self.call.first_places))
 
-    @property
-    def first_weights(self) -> list[fp8.Weight]:
+    def first_weights(self, transposed: bool = False) -> list[fp8.Weight]:
         places = [place for place in self.call.first_places if f"w_{place}" in self.tensors]
-        return [fp8.weight_of(self.work, place) for place in places]
+        return [fp8.weight_of(self.work, place, transposed) for place in places]
 
-    @property
-    def _next_scale(self) -> Scale | None:
-        """That of the last weight, if it is FP8 and nothing else needs the value."""
-        call = self.call
-        if "y" not in call.wanted or "value" in call.wanted or call.rank("out"):
-            return None
-        return last.scale if isinstance(last := fp8.weight_of(self.work, "out"), Scaled) else None
+    def uses_of_value(self) -> Uses:
+        forms = fp8.forms_beside(self.work, "out") if "y" in self.call.wanted else []
+        return Uses(forms, not forms or "value" in self.call.wanted or self.call.rank("out") > 0)
 
     def grouping(self, gathered: Operand | None = None) -> Grouping | None:
         return Grouping(self.rows, gathered) if self.rows else None
@@ -102,7 +100,7 @@ class Forward:
         """The first projections without their terms."""
         return self.of_firsts("base") or [
             matmul(self.work, [segment(self.tensors["x"], weight)], Store(bias))
-            for weight, bias in itertools.zip_longest(self.first_weights, self.of_firsts("b"))
+            for weight, bias in itertools.zip_longest(self.first_weights(), self.of_firsts("b"))
         ]
 
     @cached_property
@@ -112,8 +110,9 @@ class Forward:
         if "base_in" in self.tensors or "base_in" in self.call.wanted:
             return activate(self.work, self.bases, self.first_terms(together=False).each)
         x = self.tensors["x"]
-        epilogue = Activate(self.of_firsts("b"), self._keeps, self._next_scale)
-        terms, weights = self.first_terms(together=True), self.first_weights
+        kept = Uses([casts.ROWS], False) if "pre_scale_in" in self.call.wanted else Uses()
+        epilogue = Activate(self.of_firsts("b"), self._keeps, (kept, self.uses_of_value()))
+        terms, weights = self.first_terms(together=True), self.first_weights()
         return gemm(self.work, [segment(x, *weights)], epilogue, self.grouping(x), terms)
 
     @cached_property

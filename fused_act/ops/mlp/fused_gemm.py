@@ -12,9 +12,9 @@ from fused_act.backends import aten_grouped, select
 from fused_act.backends.grouping import GroupedGemmProblem
 from fused_act.backends.launches import largest
 from fused_act.backends.operands import Operand
-from fused_act.backends.problems import GemmProblem, Scale, Segment
+from fused_act.backends.problems import SCALE_BLOCK, Cast, GemmProblem, Scale, Segment
 from fused_act.ops.checks import given
-from fused_act.ops.mlp import fp8
+from fused_act.ops.mlp import casts
 from fused_act.ops.mlp.epilogue import (
     Activate,
     Differentiate,
@@ -26,6 +26,7 @@ from fused_act.ops.mlp.sorted_rows import Grouping, SortedRows
 from fused_act.ops.mlp.workspace import Workspace
 
 aten = torch.ops.aten
+_Copies = dict[tuple[Operand, casts.Form], casts.Scaled]
 _ROWS_FOR_A_COPY = 32  # of each expert
 
 
@@ -41,45 +42,93 @@ def run(
         isinstance(epilogue, Differentiate) and epilogue.missing_terms
     ):
         return None
-    results, scale = _new_results(work, segments, epilogue), getattr(epilogue, "next_scale", None)
-    if results.value and segments[0].a_scale and scale and (group := fp8.group_for([scale])):
-        value = fp8.new_scaled(work, results.value, group)
-        narrow = dataclasses.replace(results, value=value.data)
-        if _launch(work, segments, epilogue, routing, narrow, value.scale.values):
-            fp8.stands_for(work, value, results.value)
-            return results
-    return results if _launch(work, segments, epilogue, routing, results) else None
+    results = _new_results(work, segments, epilogue)
+    problem = _problem_of(work, segments, epilogue, results)
+    copies, unwritten = (
+        _casts_of(work, epilogue, results, routing) if segments[0].a_scale else ({}, [])
+    )
+    if copies and _launch(
+        work, _with_casts(work, problem, copies, unwritten), segments, epilogue, routing, results
+    ):
+        work.copies |= copies
+        for matrix in unwritten:
+            casts.note_unwritten(work, matrix)
+        return results
+    return results if _launch(work, problem, segments, epilogue, routing, results) else None
+
+
+def _casts_of(
+    work: Workspace, epilogue: Epilogue, results: Results, routing: Grouping | None
+) -> tuple[_Copies, list[Operand]]:
+    """The FP8 copies that the epilogue may write, and the outputs that they make needless."""
+    if isinstance(epilogue, Store):
+        return {}, []
+    firsts = results.preactivations if isinstance(epilogue, Activate) else epilogue.gradients
+    is_whole, layout = not work.call.sizes.n % SCALE_BLOCK, work.call.layout
+    # Beside all of a backward's 16-bit outputs, transposing would leave room for only two stages.
+    transposes = is_whole and (isinstance(epilogue, Activate) or not epilogue.uses[0].as_it_is)
+    outputs = [(each, epilogue.uses[1]) for each in given(results.value)]
+    if layout is None or (is_whole and layout != "interleaved"):  # or a scale would span tiles
+        outputs += [(each, epilogue.uses[0]) for each in firsts]
+    copies: _Copies = {}
+    unwritten = []
+    for matrix, uses in outputs:
+        forms = [each for each in uses.forms if each.block[1] and each.transposed <= transposes]
+        copies |= {(matrix, each): casts.new_copy(work, matrix, each, routing) for each in forms}
+        unwritten += [matrix] * (not uses.as_it_is and 0 < len(forms) == len(uses.forms))
+    return copies, unwritten
+
+
+def _with_casts(
+    work: Workspace, problem: GemmProblem, copies: _Copies, unwritten: Sequence[Operand]
+) -> GemmProblem:
+    def parts(matrix: Operand, of: Operand, dim: int = -1) -> Sequence[Operand]:
+        return [matrix] if of.shape[1] == work.call.sizes.n else work.parts([matrix], dim)
+
+    found = []
+    for (matrix, form), (data, scale) in copies.items():
+        halves = (parts(each, matrix, 0 if form.transposed else 1) for each in (data, scale.values))
+        for output, own, values in zip(parts(matrix, matrix), *halves):
+            cast = Cast(own, scale._replace(values=values), form.transposed)
+            found.append((problem.outputs.index(output), cast))
+    skipped = (problem.outputs.index(part) for each in unwritten for part in parts(each, each))
+    return dataclasses.replace(problem, casts=tuple(found), unwritten=tuple(skipped))
 
 
 def wgrad(
     work: Workspace,
     grad: Operand,
     x: Operand,
-    routing: Grouping,
+    routing: Grouping | None,
     result: Operand,
     lora_scale: float | None,
+    in_fp8: bool,
 ) -> bool:
     """False if no kernel of ours takes it."""
-    along_k, outputs = Segment(grad.mT, (x.mT,), largest(work.rows)), (result.moved(0, -1),)
-    problem = GemmProblem(work.identity(result.shape[1:]), (along_k,), (), (), (), outputs)
-    form: dict[str, Any] = {"alpha": lora_scale, "is_low_rank": True}
-    form = {"accumulates": work.call.is_tile} if lora_scale is None else form
+    along_k = Segment(grad.mT, (x.mT,), largest(work.rows))
+    if in_fp8:
+        a = casts.cast(work, grad, casts.COLUMNS, routing)
+        b = casts.cast(work, x, casts.TRANSPOSED_BLOCKS, routing)
+        along_k = Segment(a.data, (b.data,), a.data.shape[1], a.scale, (b.scale,))
+    outputs = (result.moved(0, -1) if routing else result,)
+    problem = GemmProblem(work.identity(result.shape[-2:]), (along_k,), (), (), (), outputs)
+    problem = dataclasses.replace(problem, accumulates=work.call.is_tile and lora_scale is None)
+    if routing is None:
+        return work.launch(problem) is not None
+    form = {} if lora_scale is None else {"alpha": lora_scale, "is_low_rank": True}
+    routing = Grouping(routing.rows) if in_fp8 else routing
     grouped = _grouped(work, problem, routing, [grad, x, result], along_k=True, **form)
     return bool(grouped and work.launch(grouped))
 
 
 def _launch(
     work: Workspace,
+    problem: GemmProblem,
     segments: Sequence[Segment],
     epilogue: Epilogue,
     routing: Grouping | None,
     results: Results,
-    value_scales: Operand | None = None,
 ) -> bool:
-    problem = _problem_of(work, segments, epilogue, results)
-    if value_scales:
-        scales = *[None] * (len(problem.outputs) - 1), value_scales
-        problem = dataclasses.replace(problem, output_scales=scales)
     if routing is None:
         if isinstance(epilogue, Differentiate):
             problem = _with_totals(work, problem, epilogue, results)

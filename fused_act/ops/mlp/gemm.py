@@ -9,6 +9,7 @@ from fused_act.backends.operands import Operand
 from fused_act.backends.problems import Segment
 from fused_act.ops.checks import given
 from fused_act.ops.mlp import aten_gemm, fp8, fused_gemm, low_rank
+from fused_act.ops.mlp.casts import Scaled
 from fused_act.ops.mlp.epilogue import (
     Activate,
     Epilogue,
@@ -17,7 +18,6 @@ from fused_act.ops.mlp.epilogue import (
     activate,
     differentiate,
 )
-from fused_act.ops.mlp.fp8 import Scaled
 from fused_act.ops.mlp.low_rank import NO_TERMS, Terms
 from fused_act.ops.mlp.sorted_rows import Grouping
 from fused_act.ops.mlp.workspace import Workspace
@@ -62,7 +62,7 @@ def gemm(
             for i, bias in enumerate(epilogue.biases or (None,) * len(first.b))
         ]
         keeps = epilogue.keeps_preactivations
-        return activate(work, bases, terms.each, True, keeps, epilogue.next_scale)
+        return activate(work, bases, terms.each, True, keeps, epilogue.uses[1])
     # In float16, a gradient may overflow that is in range once its row's scale applies.
     is_wide = epilogue.scales is not None and work.call.dtype == torch.float16
     grad = matmul(work, segments, Store(dtype=torch.float32 if is_wide else None), routing)
@@ -106,12 +106,17 @@ def wgrad(
     routing: Grouping | None,
     result: Operand,
     lora_scale: float | None = None,
+    in_fp8: bool = False,
 ) -> None:
     """Writes ``grad.T @ x``, for each group. A tile of tokens adds it to a weight's gradient.
 
     The result or its transpose is a whole buffer. A factor's gradient has a ``lora_scale``.
     """
+    if in_fp8 and work.backend == "torch":
+        grad, x = aten_gemm.by_the_recipe(work, grad, x, routing)
+        routing, in_fp8 = routing and Grouping(routing.rows), False
     if not result.is_contiguous:
         grad, x, result = x, grad, result.mT
-    if not (routing and fused_gemm.wgrad(work, grad, x, routing, result, lora_scale)):
+    is_ours = routing or in_fp8
+    if not (is_ours and fused_gemm.wgrad(work, grad, x, routing, result, lora_scale, in_fp8)):
         aten_gemm.wgrad(work, grad, x, routing, result, lora_scale)

@@ -3,7 +3,8 @@
     x, gate's and up's tensors ─ first half ─ pre ─ last half ─ y
                                    down's, the router's and the activation's tensors ─┘
 
-With ``recompute`` one node is both halves, so that a tile of tokens can go all the way back.
+With ``recompute`` one node is both halves, so that a tile of tokens can go all the way back. So it
+is in FP8, where the gradient that passes between them need never exist in 16 bits.
 
 As with F.linear, a weight's gradient and its input's come from one node, so no hook can update the
 weight in between. Each node has one output and computes only what this backward pass asks for,
@@ -29,6 +30,7 @@ from fused_act.ops.mlp.passes import (
     LINEAR_ACT_FOR_BACKWARD,
     MlpOp,
 )
+from fused_act.ops.mlp.recipe import FP8Recipe
 
 Names = tuple[str, ...]
 _FIRST = PLACES[:2]
@@ -83,6 +85,10 @@ class _Form(NamedTuple):
     saves_bases: bool
     recompute: bool
     hooked: bool  # whether saved-tensor hooks are on, as in a checkpoint
+    recipe: FP8Recipe | None
+
+    def is_plain(self, places: Collection[str] = PLACES) -> bool:
+        return self.recipe is None and not self.having("lora", "fp8", places=places)
 
     @property
     def routing(self) -> Names:
@@ -121,6 +127,7 @@ def graph_of(call: MlpCall[Tensor], options: dict[str, object], hooked: bool) ->
         saves_bases=not call.is_routed and select.adds_terms_after_gemms(call.device),
         recompute=bool(options.get("recompute")),
         hooked=hooked,
+        recipe=call.recipe,
     )
     formula = call.activation.formula
     key = form, formula, options["activation"]
@@ -169,7 +176,7 @@ def _in_one_node(form: _Form) -> list[Pass | Placeholder | Node]:
 
 def _forward_op(form: _Form) -> MlpOp:
     """For a pass from x to y."""
-    return EXPERTS_FOR_BACKWARD if form.routing and not form.having("lora", "fp8") else FORWARD
+    return EXPERTS_FOR_BACKWARD if form.routing and form.is_plain() else FORWARD
 
 
 def _ending_with(last: Pass, node: Node, form: _Form) -> list[Pass | Placeholder | Node]:
@@ -195,13 +202,11 @@ def _in_halves(form: _Form) -> list[Pass | Placeholder | Node]:
 
     steps: list[Pass | Placeholder | Node] = []
     # Otherwise the last matmul is a pass of its own, which compilers and checkpoints can see.
-    is_one_pass = bool(
-        form.routing or (form.having("lora", "fp8", places=["out"]) and not form.hooked)
-    )
+    is_one_pass = bool(form.routing or (lasts and not form.is_plain(["out"]) and not form.hooked))
     if is_one_pass:
         outputs = tuple(dict.fromkeys(("y", *kept, *ranks)))
         steps.append(Pass(_forward_op(form), form.given, outputs))
-    elif "pre_in" in kept and not (form.having("lora", "fp8") or learnable):
+    elif "pre_in" in kept and form.is_plain() and not learnable:
         steps.append(Pass(LINEAR_ACT_FOR_BACKWARD, ("x", *firsts), (*kept, "value")))
     else:
         inputs = tuple(
@@ -210,17 +215,27 @@ def _in_halves(form: _Form) -> list[Pass | Placeholder | Node]:
         outputs = "value", *kept, *first_ranks, *["rank_out"] * ("lora_a_out" in lasts)
         steps.append(Pass(FORWARD, inputs, tuple(dict.fromkeys(outputs))))
 
-    shortcuts: Names = ()
-    if has_first_half := not {"x", *firsts}.isdisjoint(form.learning):
+    saved, own = (*kept, *read, *last_ranks), (*lasts, "scale", *learnable)
+    if {"x", *firsts}.isdisjoint(form.learning):
+        last_half = form.node(own, form.results, saved)
+    elif _joins_halves(form):
+        last_half = form.node(form.given, form.results, ("x", *firsts, *first_ranks, *saved))
+    else:
         steps += _first_half(form, first_ranks)
-        shortcuts = tuple(gradient_name(name) for name in form.learning if name in ("b_in", "b_up"))
-    inputs = *["pre"] * has_first_half, *lasts, "scale", *learnable
-    last_half = form.node(inputs, form.results, (*kept, *read, *last_ranks), *shortcuts)
+        shortcuts = (gradient_name(name) for name in form.learning if name in ("b_in", "b_up"))
+        last_half = form.node(("pre", *own), form.results, saved, *shortcuts)
     if is_one_pass or not lasts:
         return [*steps, last_half]
 
     inputs = "value", *lasts, *["rank_out"] * ("lora_a_out" in lasts)
     return [*steps, *_ending_with(Pass(FORWARD, inputs, ("y",)), last_half, form)]
+
+
+def _joins_halves(form: _Form) -> bool:
+    """A second derivative then starts again from x, so that must be saved anyway."""
+    is_fp8 = form.recipe is not None or bool(form.having("fp8", places=_FIRST))
+    has_bases = form.saves_bases and bool(form.having("lora", places=_FIRST))
+    return is_fp8 and "y" in form.results and "x" in _read_by_first_half(form, ()) and not has_bases
 
 
 def _first_half(form: _Form, ranks: Names) -> tuple[Placeholder, Node]:
@@ -263,4 +278,5 @@ def _needs_of_last_half(form: _Form) -> tuple[Names, Names]:
         return ("value",), _read_later(form)
     if factors and form.saves_bases:
         return (*(f"base_{place}" for place in places), "rank_in"), (*factors, *_read_later(form))
-    return tuple(f"pre_{place}" for place in places), _read_later(form)
+    parts = ("pre", "pre_scale") if form.recipe and form.recipe.saved else ("pre",)
+    return tuple(f"{part}_{place}" for part in parts for place in places), _read_later(form)

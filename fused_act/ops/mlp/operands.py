@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from fused_act.backends.fp8_weights import Block
+from fused_act.ops.mlp.recipe import FP8Recipe
 
 # A tensor, or while a program is written, an ``Operand``.
 T = TypeVar("T")
@@ -79,6 +80,7 @@ class Mlp(Generic[T]):
     up: Projection[T] | None = None
     down: Projection[T] | None = None
     routing: ExpertChoice[T] | None = None
+    recipe: FP8Recipe | None = None  # by which ordinary weights may be cast to FP8
 
     @property
     def firsts(self) -> list[Projection[T]]:
@@ -127,9 +129,10 @@ OPERANDS = ("x", "routing", "scale", *(f"{part}_{p}" for p in PLACES for part in
 #   rank_in            x @ a.T, the rank-r activations of gate and up side by side
 #   base_in, base_up   the first projections without their low-rank terms
 #   pre_in, pre_up     the pre-activations
+#   pre_scale_in, ...  their scales, if they are saved in FP8
 #   value, rank_out    the activation, and its value @ a.T
 # For experts, each has a row for each slot, sorted.
-INTERMEDIATES = ("rank_in", "pre_in", "pre_up", "value", "rank_out")
+INTERMEDIATES = ("rank_in", "pre_in", "pre_up", "pre_scale_in", "pre_scale_up", "value", "rank_out")
 # A backward starts from the results' gradients, or from ``grad_pre``: (..., first projections,
 # width). ``pre`` has no numbers, and stands in autograd's graph for all pre-activations. Those two
 # come last, since the registry reads the tokens' dimensions from the first tensor that has any.
@@ -160,11 +163,12 @@ def mlp_in(
     scales: Sequence[float],
     presorted: bool = False,
     blocks: Sequence[int] = (),
+    recipe: FP8Recipe | None = None,
 ) -> Mlp[T]:
     """For the operands of a whole MLP."""
     gate, up, down = (projection_in(tensors, place, scales, blocks) for place in PLACES)
     up_, down_ = (each if any(t is not None for t in each.flat()) else None for each in (up, down))
-    mlp = Mlp(tensors["x"], gate, up_, down_)
+    mlp = Mlp(tensors["x"], gate, up_, down_, None, recipe)
     if "routing" in tensors:
         mlp.routing = ExpertChoice(tensors["routing"], tensors.get("scale"), presorted)
     return mlp

@@ -30,7 +30,7 @@ ACTIVATION = (
 )
 ANY_FORM = (
     f"{ACTIVATION}, float[]? lora_scales=None, ScalarType? lora_dtype=None, bool presorted=False, "
-    "int[]? fp8_blocks=None"
+    "int[]? fp8_blocks=None, int[]? fp8_recipe=None"
 )
 LINEAR_ACT_TENSORS = (
     "Tensor x, Tensor weight, Tensor? bias=None, Tensor? up_weight=None, Tensor? up_bias=None"
@@ -121,6 +121,7 @@ class MlpOp(LibraryOp[MlpCall[Tensor]]):
         """A plain matmul stays ATen's own op, which compilers and checkpoints know."""
         named = self.named(tensors)
         is_plain = not any(name.startswith(("routing", "lora", "fp8")) for name in named)
+        is_plain = is_plain and not options.get("fp8_recipe")
         if "wanted" in options:
             if (call := self.describe(tensors, options)).is_self_contained:  # and may take tiles
                 return redispatch()

@@ -1,6 +1,8 @@
 """What every step of a pass needs: the program that it goes into, and the call that it serves."""
 
 import dataclasses
+import functools
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -8,13 +10,16 @@ from typing import Any, NamedTuple
 import torch
 
 from fused_act.backends import select
+from fused_act.backends.architectures import Fp8Step
 from fused_act.backends.aten_grouped import wide
+from fused_act.backends.launches import largest
 from fused_act.backends.operands import Operand
 from fused_act.backends.problems import Candidate, PointwiseProblem
 from fused_act.backends.program import ProgramWriter
 from fused_act.formula.variants import Math
 from fused_act.ops.definition import find_op
 from fused_act.ops.mlp.call import MlpCall
+from fused_act.ops.mlp.operands import source_of
 
 
 class Settings(NamedTuple):
@@ -41,6 +46,22 @@ class Workspace:
     def rows(self) -> int:
         return self.call.sizes.rows
 
+    @functools.cached_property
+    def in_fp8(self) -> bool:
+        """Whether this pass casts ordinary weights, and multiplies in FP8."""
+        call, sizes = self.call, self.call.sizes
+        if call.recipe is None or not (self.rows and sizes.n):
+            return False
+        if self.backend == "torch":
+            return True
+        experts, names = math.prod(sizes.stack), [*map(source_of, call.wanted)]
+        if call.is_routed and not select.routes_in_kernels(self.backend, call.problem, experts):
+            return False
+        learns = call.recipe.weight_gradients and any(name.startswith("w_") for name in names)
+        hidden, widths = sizes.features or sizes.outputs, (sizes.features, sizes.n, sizes.outputs)
+        step = Fp8Step(largest(self.rows), hidden, sizes.n, experts, learns)
+        return select.casts_weights(self.backend, call.dtype, call.device, widths, step)
+
     def new_rows(self, width: int, dtype: torch.dtype | None = None) -> Operand:
         return self.program.new((self.rows, width), dtype or self.call.dtype)
 
@@ -54,14 +75,14 @@ class Workspace:
         """The activation over all rows, or with ``output_mask`` its backward."""
         problem = self.call.problem
         mask = None if output_mask is None else tuple(output_mask)
-        math = dataclasses.replace(problem.math, output_mask=mask, scaled=scaled)
-        return dataclasses.replace(problem, math=math)
+        own = dataclasses.replace(problem.math, output_mask=mask, scaled=scaled)
+        return dataclasses.replace(problem, math=own)
 
     def identity(self, shape: Sequence[int], scaled: bool = False) -> PointwiseProblem:
         variant, _ = find_op("fused_act", "_identity")._signature.formula.select({})
-        math, call = Math(variant, scaled=scaled), self.call
+        own, call = Math(variant, scaled=scaled), self.call
         return PointwiseProblem(
-            math, (), None, "accurate", torch.Size(shape), call.dtype, call.device
+            own, (), None, "accurate", torch.Size(shape), call.dtype, call.device
         )
 
     def parts(self, projections: Sequence[Operand], dim: int = -1) -> tuple[Operand, ...]:

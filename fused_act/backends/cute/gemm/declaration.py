@@ -13,10 +13,11 @@ from fused_act.backends.cute import dsl
 from fused_act.backends.cute.gemm import grouped_tiles, scaling, tiles
 from fused_act.backends.grouping import GroupedGemmProblem
 from fused_act.backends.launches import Place, Recipe
-from fused_act.backends.problems import SCALE_BLOCK, GemmProblem, Operand, Scale, Segment
+from fused_act.backends.problems import SCALE_BLOCK, Cast, GemmProblem, Operand, Scale, Segment
 
 # An operand has a matrix or vector for each group, or the groups divide its rows or its columns.
-Grouping = Literal["stacked", "rows", "columns"]
+# In "tiles", each group's columns are padded to a multiple of 128.
+Grouping = Literal["stacked", "rows", "columns", "tiles"]
 
 
 class KernelOperand(NamedTuple):
@@ -25,13 +26,14 @@ class KernelOperand(NamedTuple):
     name: str
     kind: str  # "a", "b", or a key of ``epilogue.KINDS``
     dtype: torch.dtype
-    transposed: bool = False  # an A or B that is not K-major
+    transposed: bool = False  # an A or B that is not K-major, or a cast of an output's transpose
     parts: int = 1  # 2 for an (M, 2N) matrix in which gate and up are interleaved
     scalar: bool = False  # a vector with the same value in every column
     grouping: Grouping | None = None
     gathered: bool = False  # its sorted rows are looked up by their tokens
     results: tuple[int, ...] = ()  # those of the math that it stores or reduces
-    scales: "KernelOperand | None" = None  # which it writes beside an FP8 output
+    scales: "KernelOperand | None" = None  # which it writes beside a cast
+    is_block: bool = False  # whether each of those serves 128 × 128 numbers
 
 
 class KernelScale(NamedTuple):
@@ -124,34 +126,37 @@ class _DenseDeclarer:
     def stored(self) -> Iterable[int | None]:
         """Which result each output is. None stands for a rounded accumulator."""
         problem = self.problem
-        if problem.is_plain and len(problem.outputs) == 1 and not any(problem.output_scales):
+        if problem.is_plain and len(problem.outputs) == 1 and not problem.casts:
             return [None]  # which is spared unpacking the rounded words and rounding them again
         accumulators = [None] * problem.accumulators * problem.stores_preactivations
         return *accumulators, *problem.stored_results
 
     def _matrices(
-        self,
-        kind: str,
-        halves: Iterable[Operand],
-        results: Iterator[int | None],
-        scales: Iterable[Operand | None] = (),
+        self, kind: str, halves: Iterable[Operand], results: Iterator[int | None]
     ) -> Iterator[KernelOperand]:
         """An interleaved gate and up move together, from the gate's address."""
-        for half, written in itertools.zip_longest(halves, scales):
+        for half in halves:
             if (parts := half.strides[1]) == 1 or not half.offset:
                 own = tuple(i for i in itertools.islice(results, parts) if i is not None)
-                layout = {"parts": parts, "grouping": self.matrices, "results": own}
-                if written:
-                    yield self.operand("quantized", half, scales=self._scales(written), **layout)
-                else:
-                    yield self.operand(kind, half, **layout)
+                yield self.operand(kind, half, parts=parts, grouping=self.matrices, results=own)
+
+    def _cast(self, output: int, cast: Cast) -> KernelOperand:
+        assert cast.scale
+        result, scales = [*self.stored()][output], self._scales(cast.scale.values)
+        declared = self.operand("cast", cast.data, scales=scales, is_block=cast.scale.rows != 1)
+        results = (~output if result is None else result,)
+        return declared._replace(transposed=cast.transposed, results=results)
 
     def epilogue(self) -> Iterator[KernelOperand]:
         problem, operand = self.problem, self.operand
+        if problem.accumulates:
+            yield operand("total", *problem.outputs, grouping=self.matrices)
+            return
         yield from self._matrices("saved", problem.saved, iter(()))
-        yield from self._matrices(
-            "output", problem.outputs, iter(self.stored()), problem.output_scales
-        )
+        written = [i not in problem.unwritten for i in range(len(problem.outputs))]
+        results = itertools.compress(self.stored(), written)
+        yield from self._matrices("output", itertools.compress(problem.outputs, written), results)
+        yield from itertools.starmap(self._cast, problem.casts)
         yield from (operand("parameter", p, scalar=not p.strides[0]) for p in problem.parameters)
         yield from (operand("bias", bias, grouping=self.biases) for bias in problem.biases)
         for i, partials in problem.column_sums:
@@ -176,7 +181,7 @@ class _DenseDeclarer:
 
 
 class _GroupedDeclarer(_DenseDeclarer):
-    biases = "stacked"
+    biases: Grouping | None = "stacked"
 
     def __init__(self, problem: GroupedGemmProblem) -> None:
         ctas = devices.processors_of(problem.pointwise.device)
@@ -185,6 +190,8 @@ class _GroupedDeclarer(_DenseDeclarer):
         self.integers["groups"] = problem.groups
         routing = ["bounds"] if problem.along_k else ["tiles", "tile_bounds"]
         self.places |= {name: (name, 0) for name in routing + ["tokens"] * bool(problem.gathered)}
+        if problem.along_k and scaling.is_fp8(problem.segments[0]):
+            self.places["bounds"], self.biases = ("tile_bounds", 0), None
 
     def segment(self, segment: Segment) -> SegmentOperands:
         problem = self.problem
@@ -196,18 +203,18 @@ class _GroupedDeclarer(_DenseDeclarer):
                 kind, operand, transposed=along_k, grouping=grouping, gathered=gathered
             )
 
+        if problem.along_k and scaling.is_fp8(segment):
+            a, b = (self.operand(*t, grouping="tiles") for t in zip("ab", (segment.a, *segment.b)))
+            return self.with_scales(segment, a, (b,))
         a = sorted_rows("a", segment.a)
         if problem.along_k:
             return SegmentOperands(a, (sorted_rows("b", *segment.b),))
         whole = segment._replace(b=grouped_tiles.weights_of(problem, segment))
         transposed = not whole.b_is_dense_along(1, problem.pointwise.shape[1])
-        b = tuple(self.operand("b", b, transposed=transposed, grouping="stacked") for b in whole.b)
-        return self.with_scales(segment, a, b)
+        own = (self.operand("b", b, transposed=transposed, grouping="stacked") for b in whole.b)
+        return self.with_scales(segment, a, tuple(own))
 
     def epilogue(self) -> Iterator[KernelOperand]:
-        if self.problem.accumulates:
-            yield self.operand("total", *self.problem.outputs, grouping="stacked")
-            return
         yield from super().epilogue()
         if self.problem.scales:
             yield self.operand("row_scale", self.problem.scales)

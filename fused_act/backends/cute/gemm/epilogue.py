@@ -13,8 +13,8 @@ from cutlass import Int32, cute
 from fused_act.backends.cute import arithmetic
 from fused_act.backends.cute.gemm import (
     broadcasts,
+    casts,
     fragments,
-    quantized,
     reductions,
     running_totals,
     staged,
@@ -35,7 +35,7 @@ KINDS: dict[str, type[OperandKind]] = {
     "row_sum": reductions.RowReductions,
     "total": running_totals.RunningTotals,
     "output": staged.StoredMatrices,
-    "quantized": quantized.QuantizedMatrices,
+    "cast": casts.Casts,
 }
 
 

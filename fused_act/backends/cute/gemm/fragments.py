@@ -26,7 +26,7 @@ _HALF_OVERFLOW = 65520.0  # the least number that float16 rounds to infinity
 _ONE = 127 << 23  # as a float32's bits
 
 _LOAD_MATRIX = "ldmatrix.sync.aligned.m8n8.x4.shared.b16 {{$w0}, {$w1}, {$w2}, {$w3}}, [{$r0}];"
-_STORE_MATRIX = "stmatrix.sync.aligned.m8n8.x4.shared.b16 [{$r0}], {{$r1}, {$r2}, {$r3}, {$r4}};"
+STORE_MATRIX = "stmatrix.sync.aligned.m8n8.x4.shared.b16 [{$r0}], {{$r1}, {$r2}, {$r3}, {$r4}};"
 _LOAD_PAIR = "ld.shared.v2.b32 {{$w0}, {$w1}}, [{$r0}];"
 _STORE_PAIR = "st.shared.v2.b32 [{$r0}], {{$r1}, {$r2}};"
 
@@ -89,18 +89,18 @@ def corners(box: Box) -> list[tuple[int, int]]:
 def read(box: Box, address: Any, parts: int) -> list[Words]:
     """Reads a box from shared memory. It has two parts if gate and up alternate in it."""
     if parts == 1:
-        return [[word for at in _matrix_rows(box, address) for word in _ptx(_LOAD_MATRIX, 4, at)]]
-    pairs = [_transposed(*_ptx(_LOAD_PAIR, 2, at)) for at in _pair_addresses(box, address)]
+        return [[word for at in _matrix_rows(box, address) for word in ptx(_LOAD_MATRIX, 4, at)]]
+    pairs = [_transposed(*ptx(_LOAD_PAIR, 2, at)) for at in _pair_addresses(box, address)]
     return [list(part) for part in zip(*pairs)]
 
 
 def write(box: Box, address: Any, parts: list[Words]) -> None:
     if len(parts) == 1:
         for i, at in enumerate(_matrix_rows(box, address)):
-            _ptx(_STORE_MATRIX, 0, at, *parts[0][4 * i : 4 * i + 4])
+            ptx(STORE_MATRIX, 0, at, *parts[0][4 * i : 4 * i + 4])
     else:
         for at, gates, ups in zip(_pair_addresses(box, address), *parts):
-            _ptx(_STORE_PAIR, 0, at, *_transposed(gates, ups))
+            ptx(_STORE_PAIR, 0, at, *_transposed(gates, ups))
 
 
 def deinterleaved(first: Any, second: Any) -> Words:
@@ -138,7 +138,7 @@ def _transposed(first: Any, second: Any) -> list[Any]:
     return [Int32(cute.arch.prmt(first, second, selector)) for selector in (0x5410, 0x7632)]
 
 
-def _ptx(instruction: str, results: int, *operands: Any) -> Any:
+def ptx(instruction: str, results: int, *operands: Any) -> Any:
     return cute.arch.inline_ptx(
         instruction, write_only_types=[Int32] * results, read_only_args=list(operands)
     )

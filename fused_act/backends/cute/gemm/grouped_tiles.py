@@ -31,7 +31,6 @@ def fits(problem: GroupedGemmProblem) -> bool:
         and not any(size % VECTOR for size in (n, m if problem.along_k else problem.k))
         and max(m, n, problem.k) < 2**30
         and scaling.fits(problem)
-        and not (problem.along_k and scaling.is_fp8(problem.segments[0]))
         and not any(each.a.name == problem.gathered for each in problem.segments[1:])
         and all(problem.along_k or _segment_fits(problem, each) for each in problem.segments)
     )
@@ -49,7 +48,7 @@ def _segment_fits(problem: GroupedGemmProblem, segment: Segment) -> bool:
 
 def choose(problem: GroupedGemmProblem) -> GemmTile:
     """The square tile loads more for its work, and was slower at nearly every shape tried."""
-    if scaling.promotes(problem) or any(problem.output_scales):
+    if scaling.promotes(problem) or problem.casts:
         return COOPERATIVE
     if problem.is_backward:
         # Column sums would spill beside the wide tile's accumulators.

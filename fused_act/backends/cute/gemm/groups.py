@@ -37,6 +37,8 @@ def part_of(grouping: Grouping | None, tensor: Any, group: Any) -> Any:
         return tensor
     if grouping == "stacked":
         return tensor[(*[None] * (cute.rank(tensor) - 1), group.expert)]
+    if grouping == "tiles":
+        return cute.domain_offset((0, group.start), tensor)
     window, skipped = tensor[None, None, _WINDOW, group.start + group.size], _WINDOW - group.size
     return cute.domain_offset((skipped, 0) if grouping == "rows" else (0, skipped), window)
 

@@ -69,7 +69,7 @@ class GemmKernel:
             name for name in ("tiles", "tile_bounds", "bounds") if name in arguments.addresses
         ]
         routing = [*map(arguments.indices, fields), Int32(named["groups"])] if fields else []
-        kind = {None: "gemm", "rows": "grouped_gemm", "columns": "weight_gradient"}[self.grouping]
+        kind = {None: "gemm", "rows": "grouped_gemm"}.get(self.grouping, "weight_gradient")
         name = f"{self._declared.arithmetic.math.name}_{kind}"
         compilation.name_in_profiles(GemmKernel._kernel, name)
         words = tuple(segment.words(k) for segment, k in zip(self.segments, ks))
@@ -159,7 +159,7 @@ class _Cta:
         elif gemm.grouping == "rows":
             self._scheduler = RowGroupScheduler(*sizes, routing)
         else:
-            self._scheduler = DepthGroupScheduler(*sizes, routing, gemm.segments[0].b[0].gathered)
+            self._scheduler = DepthGroupScheduler(*sizes, routing, gemm.segments[0].b[0])
 
     def _load(self, stage: Any, phase: Any) -> Any:
         self._schedule()
@@ -215,6 +215,7 @@ class _Cta:
             shape,
             self._staging + self._warp * self._epilogue.staging_bytes,
             self._epilogue_barriers(self._warp),
+            self._epilogue.staging_bytes,
             self._warp % WARPS,
             (row * self._tile.sharers + self._share, column),
             finished,

@@ -26,13 +26,13 @@ class Chunking:
         # Whole 128-byte lines where they fit: half lines made the backward up to 13% slower.
         self.box = tma.Box(gemm.dtype, *((16, 32) if self.tile_n % 64 else (8, 64)))
         # Nothing hides a promoted GEMM's epilogue. One that only stores takes fewer, larger chunks.
-        stored = [each.kind for each in gemm.operands if each.kind in ("output", "quantized")]
+        stored = [each.kind for each in gemm.operands if each.kind in ("output", "cast")]
         is_store = gemm.arithmetic.math.variant.formula.is_identity and stored == ["output"]
         if hurries := gemm.segments[0].promoted and is_store:
             self.box = self.box._replace(rows=ROWS)
         self.strips = self.tile_n // self.box.columns
         # The strips in one pass through the epilogue's code. An FP8 output's scale covers two.
-        self.together = self.strips if hurries else 2 if "quantized" in stored else 1
+        self.together = self.strips if hurries else 2 if "cast" in stored else 1
         self.in_strip = self.tile_m // WARPS // self.box.rows
         self.count = self.strips * self.in_strip
 
@@ -44,6 +44,7 @@ class WarpTile(NamedTuple):
     shape: GemmShape
     staging: Any  # addresses in shared memory
     barriers: Any
+    stride: int  # from a warp's staging area to the next one's
     warp: Any  # within its warpgroup
     place: tuple[Any, Any]  # of the consumer's tile
     earlier_tiles: Any  # of this warp. They decide the phases of its barriers.

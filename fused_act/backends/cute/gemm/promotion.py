@@ -44,6 +44,8 @@ class PromotingMainloop(Mainloop):
             self._scales, final = StepScales(scales[i], count), FinalScales(scales[i])
             stage, phase = self._promote(accumulators, i, count, stage, phase)
             final.apply(accumulators)
+        if self._segments[0].a.grouping == "tiles":
+            _clear_if(scales[0].group.size == 0, accumulators)
         return accumulators
 
     def _start(self, i: int, stage: Any, phase: Any) -> None:
@@ -86,6 +88,12 @@ class PromotingMainloop(Mainloop):
             term = self._product[(column, half, run), 0, 0]
             factor = self._scales.factor(half, piece * runs + run)
             own[column] = _in_order("fma" if factor else "add", term, *factor, own[column])
+
+
+@cute.jit
+def _clear_if(condition: Any, accumulators: Any) -> None:
+    if condition:
+        accumulators.fill(0.0)
 
 
 def _in_order(operation: str, *operands: Any) -> Any:

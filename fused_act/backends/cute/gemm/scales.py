@@ -39,10 +39,10 @@ class TileScales(NamedTuple):
         first, found = self.tile.first_row(0) + cute.arch.lane_idx() // _QUAD, []
         for block, half in itertools.product(range(0, self.tile.chunks.tile_m, MMA_M), (0, 8)):
             row = cutlass.min(first + (block + half), self.tile.shape.m - 1)
-            row += 0 if self.group is None else self.group.start
+            row += self.group.start if self.segment.a.grouping == "rows" else 0
             if self.segment.a.gathered:
                 row = cute.make_tensor(self.tensors[-1] + row, 1)[0]
-            found.append(self.tensors[0][row, None])
+            found.append(self._along_k(self.tensors[0][row, None]))
         return found
 
     def of_column(self, part: int, column: Any) -> Any:
@@ -50,7 +50,12 @@ class TileScales(NamedTuple):
         scale, tensor = self.segment.scales[1 + part], self.tensors[1 + part]
         row = cutlass.min(self.tile.first_column(0) + column, self.tile.shape.n - 1)
         own = groups.part_of(scale.operand.grouping, tensor, self.group)
-        return own[Int32(Uint32(scale.first_row + row * scale.step) // scale.rows), None]
+        block = Int32(Uint32(scale.first_row + row * scale.step) // scale.rows)
+        return self._along_k(own[block, None])
+
+    def _along_k(self, vector: Any) -> Any:
+        in_tiles = self.segment.a.grouping == "tiles"
+        return cute.domain_offset(self.group.first_tile, vector) if in_tiles else vector
 
 
 class StepScales:

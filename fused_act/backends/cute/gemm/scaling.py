@@ -1,11 +1,9 @@
 """Which FP8 operands and scales the GEMM takes, and where in the K loop it applies them."""
 
-import itertools
-
 import torch
 
 from fused_act.backends.operands import VECTOR_BYTES, Operand
-from fused_act.backends.problems import E4M3, SCALE_BLOCK, GemmProblem, Scale, Segment
+from fused_act.backends.problems import E4M3, SCALE_BLOCK, Cast, GemmProblem, Scale, Segment
 
 # FP8's tensor cores keep about 14 bits of a sum and cut off the rest, so their error grows with K.
 # If all products are positive, a sum is 0.06% too small at 128, 1.5% at 1024, and 7% at this K.
@@ -13,25 +11,23 @@ _MAX_UNPROMOTED_K = 4096
 
 
 def fits(problem: GemmProblem) -> bool:
-    """FP8 segments come first. Only they have scales, and only after them may an output be FP8."""
+    """FP8 segments come first. Only they have scales, and only after them are outputs cast."""
     count = sum(map(is_fp8, problem.segments))
-    outputs = [*itertools.zip_longest(problem.outputs, problem.output_scales)]
-    quantized = [i for i, (output, scales) in enumerate(outputs) if scales or output.dtype == E4M3]
     return (
         all(_segment_fits(each, is_first=not i) for i, each in enumerate(problem.segments[:count]))
         and not any(each.a_scale or each.b_scales for each in problem.segments[count:])
-        and all(count and _output_fits(problem, i, *outputs[i]) for i in quantized)
+        and all(count and _cast_fits(problem, cast) for _, cast in problem.casts)
     )
 
 
-def _output_fits(problem: GemmProblem, index: int, output: Operand, scales: Operand | None) -> bool:
-    return (
-        index >= problem.accumulators * problem.stores_preactivations
-        and not problem.pointwise.shape[1] % VECTOR_BYTES
-        and _is_k_major(output)
-        and scales is not None
-        and scales.dtype == torch.float32
-    )
+def _cast_fits(problem: GemmProblem, cast: Cast) -> bool:
+    """A transposed one needs the cooperative tile, and so promotion."""
+    n, scale = problem.pointwise.shape[1], cast.scale
+    if not (scale and scale.k == SCALE_BLOCK and _is_k_major(cast.data)):
+        return False
+    if cast.transposed:
+        return scale.rows in (1, SCALE_BLOCK) and not n % SCALE_BLOCK and promotes(problem)
+    return scale.rows == 1 and not n % VECTOR_BYTES
 
 
 def is_fp8(segment: Segment) -> bool:

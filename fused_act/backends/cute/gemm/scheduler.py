@@ -7,8 +7,9 @@ from cutlass import Int32, Uint32, cute
 
 from fused_act.backends.architectures import GemmTile
 from fused_act.backends.cute.gemm.arguments import GemmShape
+from fused_act.backends.cute.gemm.declaration import KernelOperand
 from fused_act.backends.cute.gemm.groups import Group
-from fused_act.backends.cute.gemm.tiles import TILE_K
+from fused_act.backends.cute.gemm.tiles import TILE_K, step_of
 
 _uniform = cute.arch.make_warp_uniform
 
@@ -87,10 +88,11 @@ class DepthGroupScheduler(_PairScheduler):
     """For groups along K. Each has the same tiles, whose number of steps is its own."""
 
     def __init__(
-        self, tile: GemmTile, tile_n: int, shape: GemmShape, routing: Any, pairs_along_n: bool
+        self, tile: GemmTile, tile_n: int, shape: GemmShape, routing: Any, b: KernelOperand
     ) -> None:
         super().__init__(tile, tile_n, shape)
-        (self._bounds, groups), self._order = routing, -1 if pairs_along_n else 1
+        (self._bounds, groups), self._order = routing, -1 if b.gathered else 1
+        self._in_tiles, self._step = b.grouping == "tiles", step_of(b.dtype)
         self._count = self._m_tiles * self._n_tiles
         self._padded = self._count + self._count % 2  # a pair has one group, and so equal steps
         self.end = Int32(self._padded) * groups
@@ -98,11 +100,14 @@ class DepthGroupScheduler(_PairScheduler):
     def _group(self, number: Any) -> Group:
         expert = _uniform(Int32(Uint32(cutlass.min(number, self.end - 1)) // self._padded))
         start, end = map(_uniform, _read(self._bounds + expert, 2))
-        return Group(expert, start, end - start, Int32(0))
+        if not self._in_tiles:
+            return Group(expert, start, end - start, Int32(0))
+        first = Int32(cutlass.select_(end > start, start, Int32(0)))  # whose scales exist
+        return Group(expert, first * self._step, (end - start) * self._step, first)
 
     def steps_of(self, place: TilePlace) -> list[Any]:
-        """An empty group takes one step of zeros."""
-        return [cutlass.max(Int32(_ceil_div(place.group.size, TILE_K)), 1)]
+        """An empty group takes one step, of zeros or of tiles that are then discarded."""
+        return [cutlass.max(Int32(_ceil_div(place.group.size, self._step)), 1)]
 
     def steps_from(self, number: Any, tiles: Any) -> Any:
         places = [

@@ -14,7 +14,7 @@ from fused_act.backends.architectures import (
 )
 from fused_act.backends.cute.gemm import scaling
 from fused_act.backends.launches import ceil_div
-from fused_act.backends.problems import E4M3, SCALE_BLOCK, VECTOR, GemmProblem, Segment
+from fused_act.backends.problems import SCALE_BLOCK, VECTOR, GemmProblem, Segment
 
 STEP_BYTES = 128  # of a row in one step of the K loop, which is one swizzle
 TILE_K = STEP_BYTES // 2  # a step in 16 bits
@@ -29,7 +29,7 @@ def fits(problem: GemmProblem) -> bool:
         architecture_of(problem.pointwise.device) is HOPPER
         and problem.pointwise.dtype.itemsize == 2
         and all(operand.dtype.itemsize == 2 for operand in problem.saved)
-        and all(output.dtype.itemsize == 2 or output.dtype == E4M3 for output in problem.outputs)
+        and all(output.dtype.itemsize == 2 or problem.accumulates for output in problem.outputs)
         and scaling.fits(problem)
         and not n % VECTOR
         and max(m, n, problem.k) < 2**30
@@ -89,7 +89,7 @@ def offered(problem: GemmProblem) -> Mapping[GemmTile, float]:
         times = H200.gemm_tiles.items()
         return {t: time for t, time in times if problem.is_sum_of_products or not t.cooperative}
     # A tile must hold all the columns that share an output's scale.
-    columns = problem.accumulators * (SCALE_BLOCK if any(problem.output_scales) else 32)
+    columns = problem.accumulators * (SCALE_BLOCK if problem.casts else 32)
     times = (H200.promoted_tiles if scaling.promotes(problem) else H200.gemm_tiles).items()
     return {tile: time for tile, time in times if not tile.n % columns}
 
