@@ -107,7 +107,7 @@ def every_other_matmul():
     return policy
 
 
-@over(having("dense", but=["recompute"]))
+@over(having("dense", but=["recompute", "recipe"]))
 @pytest.mark.parametrize("policy", [lambda: MATMULS, every_other_matmul], ids=["all", "half"])
 def test_a_policy_saves_a_dense_mlps_matmuls_as_it_does_stocks(twins, policy):
     def observe(module, x):

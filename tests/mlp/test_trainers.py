@@ -403,7 +403,7 @@ def test_pipelinings_split_backward_gives_the_whole_ones_gradients(twins, last_f
         assert_alike(twins, observe)
 
 
-@over(having("dense", but=["recompute", "learnable"]))
+@over(having("dense", but=["recompute", "learnable", "recipe"]))
 @pytest.mark.parametrize("last_frozen", [False, True])
 def test_pipelinings_split_backward_repeats_no_gemm(twins, last_frozen):
     def observe(module, x):

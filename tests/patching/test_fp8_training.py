@@ -60,7 +60,7 @@ def test_the_base_of_a_lora_runs_in_fp8(recompute, x):
 
 def test_a_models_experts_run_in_fp8(device):
     transformers = pytest.importorskip("transformers")
-    sizes = {"hidden_size": 16, "moe_intermediate_size": 32, "num_experts": 4}
+    sizes = {"hidden_size": 16, "moe_intermediate_size": 32, "num_experts": 4, "head_dim": 2}
     config = transformers.Qwen3MoeConfig(**sizes, num_hidden_layers=1, vocab_size=8)
     experts = transformers.Qwen3MoeModel(config).layers[0].mlp.experts.to(device)
     layer = fa.nn.Experts(4, 16, 32, fp8=True, device=device)
