@@ -9,14 +9,14 @@ import torch
 from torch.fx import Graph, GraphModule, Node
 
 from fused_act.backends import select
-from fused_act.compiler import dynamo_nodes as dn
 from fused_act.compiler import emission, regions
 from fused_act.compiler.activation_graphs import ActivationGraph, ElementwiseFlow, find_parts
 from fused_act.compiler.dynamo_nodes import example
 from fused_act.compiler.gains import check_gain
 from fused_act.compiler.hazards import Hazards
+from fused_act.compiler.misses import find_misses
 from fused_act.compiler.own_calls import LINEAR_OPS, find_own_calls
-from fused_act.compiler.projections import MATMULS, MAY_IGNORE_AUTOCAST, find_projections
+from fused_act.compiler.projections import MAY_IGNORE_AUTOCAST, find_projections
 from fused_act.compiler.regions import Region
 from fused_act.internals import dynamo
 from fused_act.matching import LeftAlone
@@ -56,7 +56,11 @@ class _GraphPass:
         found = [*ElementwiseFlow(graph, parts).subgraphs(), *find_own_calls(graph, parts)]
         if found:
             dynamo.guard_on(select.ambient_backend, from_backend=True)
-        outcomes: dict[Node, str] = {}
+        seen = {step for activation in found for step in activation.steps}
+        outcomes = {
+            matmul: f"left {_place_of(matmul)} as it is: {reason}"
+            for matmul, reason in find_misses(graph, parts, seen)
+        }
         calls: list[tuple[Region, Node]] = []
         # Where MLPs share a projection, the widest has it, and among equals the last.
         for activation in sorted(found, key=_priority, reverse=True):
@@ -70,8 +74,6 @@ class _GraphPass:
                 outcomes[activation.end] = f"fused {place}: {text}"
         for end in sorted(outcomes):
             _log.info("%s", outcomes[end])
-        for kind in sorted(_subclasses_in_matmuls(graph)):
-            _log.info("left the matmuls of a %s as they are: it is no plain tensor", kind)
         emission.replace(graph, calls)
 
     def _fuse(self, activation: ActivationGraph) -> tuple[Region, Node, str]:
@@ -128,9 +130,3 @@ def _place_of(node: Node) -> str:
     frames = re.findall(r'File "(.*)", line (\d+)', node.meta.get("stack_trace") or "")
     lines = [f"{file}:{line}" for file, line in frames if not file.startswith(_LIBRARIES)]
     return lines[-1] if lines else node.name
-
-
-def _subclasses_in_matmuls(graph: Graph) -> set[str]:
-    matmuls = (node for node in graph.nodes if name_of(node) in MATMULS)
-    tensors = (t for node in matmuls for x in node.all_input_nodes for t in dn.tensors_in(x))
-    return {type(tensor).__name__ for tensor in tensors if not dynamo.is_plain_fake(tensor)}

@@ -14,13 +14,16 @@ from fused_act.formula.primitives import PRIMITIVES
 from fused_act.internals import pytorch
 
 LINEAR = frozenset(("add", "sub", "mul", "neg", "div", "truediv"))
+ACTIVATIONS = {
+    *("relu", "relu6", "elu", "selu", "celu", "leaky_relu", "prelu", "gelu", "silu", "mish"),
+    *("hardtanh", "hardswish", "hardsigmoid", "hardshrink", "softshrink", "tanhshrink"),
+    *("softsign", "softplus", "logsigmoid", "log_sigmoid", "sigmoid", "tanh", "erf", "glu"),
+}
 _ELEMENTWISE = {
     *(name for name, row in PRIMITIVES.items() if not row.internal),
     *("truediv", "rsub", "and_", "or_", "invert", "masked_fill"),
-    *("square", "clip", "clamp_min", "clamp_max", "expit"),
-    *("relu", "relu6", "elu", "selu", "celu", "leaky_relu", "prelu", "gelu", "silu", "mish"),
-    *("hardtanh", "hardswish", "hardsigmoid", "hardshrink", "softshrink", "tanhshrink"),
-    *("softsign", "softplus", "logsigmoid", "log_sigmoid", "threshold", "_threshold"),
+    *("square", "clip", "clamp_min", "clamp_max", "expit", "threshold", "_threshold"),
+    *ACTIVATIONS - {"glu"},
 } - {"nextafter"}  # Its step depends on the dtype.
 ATTRIBUTES = ("shape", "dtype", "device", "ndim")
 METADATA = (*ATTRIBUTES, "size", "dim", "ndimension", "numel")
