@@ -1,4 +1,4 @@
-"""The private names of transformers and accelerate. Neither library is imported."""
+"""The private names of transformers, accelerate and Liger. None of them is imported."""
 
 import functools
 import inspect
@@ -20,6 +20,7 @@ FP8_MODULE = "transformers.integrations.finegrained_fp8"
 _FP8_KERNELS = FP8_MODULE, "transformers.integrations.deepgemm"
 MODELS_MODULE = "transformers.modeling_utils"
 GENERATION_MODULE = "transformers.generation.utils"
+LIGER_MODULE = "liger_kernel.transformers.monkey_patch"
 _PARALLELISM = "transformers.distributed.", "transformers.integrations.tensor_parallel"
 _CONV1D_FILE = os.path.join("transformers", "pytorch_utils.py")
 # A later release whose Conv1D reads any other attribute may compute something else.
@@ -53,6 +54,13 @@ def _is_conv1d_forward(forward: object) -> bool:
 def home_of(function: object) -> str:
     """Its module's name, which ``functools.wraps`` does not copy."""
     return str(getattr(function, "__globals__", {}).get("__name__"))
+
+
+def replacer_of(module: torch.nn.Module) -> str:
+    """The package that gave the instance a forward of its own, for a message."""
+    forward = vars(module)["forward"]
+    package = home_of(getattr(forward, "func", forward)).partition(".")[0]  # a partial has func
+    return "something else" if package in ("None", "__main__") else package
 
 
 def _dispatcher_of(kind: type) -> Any:
@@ -179,6 +187,15 @@ def wrap_decoding(generation: ModuleType, wrapper: Callable[..., object]) -> Non
     """Wraps the context manager that makes that change, if this version has it."""
     if hasattr(generation.GenerationMixin, name := "_optimize_model_for_decode"):
         wrapt.wrap_function_wrapper(generation.GenerationMixin, name, wrapper)
+
+
+def exempt_from_liger(liger: ModuleType, is_exempt: Callable[[object], bool]) -> None:
+    """Liger writes its forward straight into an instance's dictionary, where no class sees it."""
+
+    def bind(wrapped: Callable[..., object], _: object, args: Any, kwargs: Any) -> object:
+        return None if args and is_exempt(args[0]) else wrapped(*args, **kwargs)
+
+    wrapt.wrap_function_wrapper(liger, "_bind_method_to_module", bind)
 
 
 def version() -> str:

@@ -82,7 +82,7 @@ def parts_of(layer: Any) -> tuple[Any, ActiveAdapter | None] | str:
     if (always_casts := _always_casts(type(layer).forward)) is None:
         return "its forward is not a known one"
     if not nn_modules.is_untouched(layer):  # That is also how it is given adapter_names.
-        return "it has a hook"
+        return "it has a hook or a new forward"
     base, all_a, all_b, dropouts = nn_modules.children(layer, _CHILDREN)
     if isinstance(names := _active_names(layer, all_a), str):
         return names

@@ -15,6 +15,7 @@ from fused_act.patching import (  # noqa: F401
     fp8_models,
     fp8_training,
     kernel_gaps,
+    liger,
     survey,
     swap,
 )
@@ -87,7 +88,7 @@ def patch(model: nn.Module, *, recompute: bool = False, fp8: Fp8 = False) -> Rep
             fp8_training.take_over(module, patched := swap.install(module, request))
             outcome = outcome_of(module, patched, wrappers_of[module])
         except LeftAlone as reason:
-            if row := why_skipped(module, reason):
+            if row := why_skipped(module, reason, module is model):
                 report.skipped[name] = row
             continue
         fused.add(module)
@@ -123,5 +124,12 @@ def unpatch(model: nn.Module) -> None:
 
 
 def _check_is_module(name: str, model: object) -> None:
-    if not isinstance(model, nn.Module):
-        raise TypeError(f"{name}: model must be an nn.Module, not {type(model).__name__}.")
+    if isinstance(model, nn.Module):
+        return
+    # As a pipeline or a trainer does. The largest is the likeliest.
+    held = {k: v for k, v in getattr(model, "__dict__", {}).items() if isinstance(v, nn.Module)}
+    keys = sorted(held, key=lambda key: -sum(p.numel() for p in held[key].parameters()))
+    kind = type(model).__name__
+    owner = "pipe" if "Pipeline" in kind else kind.lower()
+    fix = f" Pass a module that it holds: {', '.join(f'{owner}.{key}' for key in keys)}."
+    raise TypeError(f"{name}: model must be an nn.Module, not {kind}.{fix * bool(keys)}")

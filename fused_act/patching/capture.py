@@ -144,6 +144,8 @@ class Recorder:
     def operate(self, function: Callable[..., object], args: Any, kwargs: Any) -> object:
         """Records a call of one of PyTorch's functions."""
         if not _holds_value((*args, *kwargs.values())):
+            if args and args[0] is None:  # A trace leaves optional arguments at their defaults.
+                refuse("needs an argument that it declares as optional")
             refuse_call(function, "makes a tensor that is not its own: register it as a buffer")
         self.admit(function.__name__)
         if function is F.dropout:

@@ -1,22 +1,26 @@
 """What a module will run as it stands now, or why it is left alone, in the words of the report."""
 
+import contextlib
 import inspect
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 from torch import nn
 
+from fused_act.formula.isolation import in_clean_state
 from fused_act.internals import huggingface, nn_modules, peft, quantizers
 from fused_act.matching import LeftAlone
+from fused_act.matching.nodes import ACTIVATIONS, name_of
 from fused_act.nn.fp8_layers import is_taken
 from fused_act.nn.fusion import ALONE, BOTH, FIRST, fusion_level, is_plain, regular_level
 from fused_act.nn.lora_layers import is_opaque, parts_of
 from fused_act.ops.checks import FLOAT_DTYPES, ORDINARY
-from fused_act.patching import experts_lora, survey
+from fused_act.patching import experts_lora, survey, tracing
 from fused_act.patching.forward import FusedForward, Patched, PatchedForward
 from fused_act.patching.fused_call import Fusion
 from fused_act.patching.rules import Untraceable
 from fused_act.patching.stacked_experts import PatchedExperts
+from fused_act.patching.subgraphs import NOT_AN_MLP
 
 _LEVELS = ("alone", "with the first projection", "with both projections")
 _LEVELS_WITH_LORA = ("with LoRA", *(f"{level} and LoRA" for level in _LEVELS[1:]))
@@ -43,29 +47,67 @@ def outcome_of(module: nn.Module, patched: Patched, wrappers: list[nn.Module]) -
     return _outcome_of_experts(module, patched, wrappers)
 
 
-def why_skipped(module: nn.Module, reason: LeftAlone) -> str | None:
-    """For a module with projections. None if it needs no row."""
-    is_block, layers = survey.is_block(module), survey.layers_of_mlps(module)
-    if is_block and type(module).__name__.endswith(("Attention", "Attn")):
+def why_skipped(module: nn.Module, reason: LeftAlone, is_root: bool) -> str | None:
+    """For a module with projections. None if it is neither attention nor seems to hold an MLP."""
+    if survey.is_attention(module):
         return "it is attention"
-    compiles = isinstance(reason, Untraceable) and any(map(_has_plain_weights, layers))
-    if is_block:
+    is_block, layers = survey.is_block(module), survey.layers_of_mlps(module)
+    is_unknown = isinstance(reason, Untraceable)
+    if not (is_root and is_block) and not _seems_an_mlp(module, reason):
+        return None
+    compiles = any(map(_has_plain_weights, layers)) and (is_unknown or _hides_activation(module))
+    if is_block or not is_unknown:
         return f"{reason}; {_COMPILE}" if compiles else str(reason)
     fix = f"{_COMPILE}, or " * compiles
-    return f"{fix}give its MLP a module of its own, since {reason}" if layers else None
+    return f"it runs more than an MLP: {fix}give its MLP a module of its own"
+
+
+def _seems_an_mlp(module: nn.Module, reason: LeftAlone) -> bool:
+    if huggingface.is_experts(type(module)):
+        return True
+    if survey.is_norm(module):
+        return False
+    has_both, activates = bool(survey.layers_of_mlps(module)), str(reason) not in NOT_AN_MLP
+    if not survey.is_block(module):
+        return has_both and activates
+    if isinstance(reason, Untraceable):
+        return has_both or survey.may_be_first_half(module)
+    return has_both or activates
+
+
+def _hides_activation(module: nn.Module) -> bool:
+    """Whether a child that is no activation by itself, as it also splits its input, calls one."""
+
+    def activations(inlines: Callable[[nn.Module], bool]) -> int:
+        graph = in_clean_state(lambda: tracing.trace(module, forward, False, inlines)).graph
+        return sum(name_of(node) in ACTIVATIONS for node in graph.nodes)
+
+    def is_stateless(child: nn.Module) -> bool:
+        return tracing.has_usual_call(child) and next(child.parameters(), None) is None
+
+    forward = inspect.getattr_static(getattr(type(module), "_unpatched", type(module)), "forward")
+    with contextlib.suppress(LeftAlone):
+        return not activations(tracing.is_activation) and activations(is_stateless) > 0
+    return False
 
 
 def why_no_candidate(module: nn.Module) -> str | None:
     """For a module without projections. None unless it seems to be an MLP all the same."""
     if quantizers.has_mxfp4_experts(module):
         return quantizers.FOUR_BITS
-    if survey.has_mlp_of_parameters(module):
-        stacked = " if they are grouped_mm" * any(p.ndim > 2 for p in module.parameters())
-        fix = f"{_COMPILE}{stacked}, or " * _has_plain_weights(module)
-        return f"it does its own matmuls, without nn.Linear: {fix}call fa.mlp there"
     if survey.has_mlp_of_convolutions(module):
         return "its projections are convolutions: use nn.Linear, channels last"
-    return None
+    if not survey.has_mlp_of_parameters(module):
+        return None
+    if survey.is_attention(module):
+        return "it is attention"
+    if not _has_plain_weights(module):
+        return "it does its own matmuls, on quantised or sharded weights"
+    if any(p.ndim > 2 for p in module.parameters()):
+        fix = f"{_COMPILE} if they are grouped_mm, or call fa.mlp or fa.moe there"
+    else:
+        fix = f"{_COMPILE}, or call fa.mlp there"
+    return f"it does its own matmuls, without nn.Linear: {fix}"
 
 
 def _has_plain_weights(module: nn.Module) -> bool:
@@ -201,8 +243,10 @@ def _obstacle(name: str, layer: object) -> str:
         return f"compressed-tensors runs {name}"
     if not (nn_modules.is_plain_subclass(kind) or nn_modules.is_conv1d(kind) or is_taken(layer)):
         return f"{name} is a {kind.__module__}.{kind.__name__}"
-    if not nn_modules.is_untouched(layer):
+    if not nn_modules.is_untouched(layer, but_for_forward=not huggingface.has_device_hook(layer)):
         return f"{name} has a hook"
+    if not nn_modules.is_untouched(layer):
+        return f"{huggingface.replacer_of(layer)} has replaced the forward of {name}"
     if nn_modules.is_conv1d(kind) and not nn_modules.linear_is_watched():
         return f"{name}'s weight or bias is not a plain one"
     return "nn.Linear.forward or F.linear is overridden"

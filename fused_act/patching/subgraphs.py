@@ -17,6 +17,11 @@ from fused_act.patching.capture import call_child
 from fused_act.patching.guards import Path, fetch, path_of
 
 FUSED = "fused"  # This key of a node's meta marks a call that has replaced a subgraph.
+# For a module whose projections lead to no activation, and to one that no op computes.
+NOT_AN_MLP = (
+    "no activation follows its projections",
+    "its activation is no elementwise function of one or two projections",
+)
 _READING = (*nodes.METADATA, *nodes.REDUCTIONS)  # These neither write to an operand nor return one.
 
 
@@ -149,9 +154,9 @@ class Dataflow:
         return next(filter(None, map(self._subgraph_to, ends)), None)
 
     def why_no_subgraph(self) -> str:
-        names = {name_of(node) for node in self._nodes if is_elementwise(node)}
-        has_activation = not LINEAR.issuperset(names)
-        if has_activation and any(map(is_upcast, self._members)):
+        steps = (n for n in self._nodes if is_elementwise(n) and name_of(n) not in LINEAR)
+        activated = ancestors(*steps).intersection(self.sources)
+        if activated and any(map(is_upcast, self._members)):
             return "no activation in float32 is fused unless it is cast back to its input's dtype"
         for source in self.sources.values():
             if (user := self._possible_writer(source, self._members)) is None:
@@ -162,14 +167,14 @@ class Dataflow:
                 return f"{name} is an op of fused_act: fa.nn's MLPs fuse the projections too"
             if name == "glu" or (is_elementwise(user) and name not in LINEAR):
                 return f"{name} is not fused: write it out of place, with chunk if it is gated"
-            if has_activation:
+            if source in activated:
                 return (
                     f"a projection's result goes to {name}, which is not known only to read it: "
                     "give it, or its chunks, straight to the activation"
                 )
-            if child is not None and not survey.is_torch_layer(child):
+            if child is not None and not (survey.is_torch_layer(child) or survey.is_norm(child)):
                 return f"{name} is not a known activation: write it with PyTorch's own functions"
-        return "no activation follows its projections"
+        return NOT_AN_MLP[bool(activated)]
 
     def _subgraph_to(self, end: Node) -> Subgraph | None:
         own = ancestors(end, within=self._members)

@@ -1,16 +1,21 @@
 """Tells what kind of layer a module is, and whether it may hold an MLP."""
 
+import inspect
 import itertools
+import re
 from collections.abc import Iterator
+from typing import Any
 
-from torch import nn
+from torch import Size, nn
 
-from fused_act.internals import huggingface, nn_modules, peft
+from fused_act.internals import cpython, huggingface, nn_modules, peft
+from fused_act.matching.nodes import ACTIVATIONS
 from fused_act.nn.experts_layer import Experts
 from fused_act.nn.mlps import MLP, GatedMLP
 
 _CONVOLUTIONS = (nn.Conv1d, nn.Conv2d, nn.Conv3d)
 _CONTAINERS = (nn.ModuleList, nn.ModuleDict)
+_ACTIVATION = re.compile(r"(^|_)act(\d|_|$)|activ|[eig]lu(?![a-z])|swish|nonlin")
 
 
 def features_of(module: nn.Module) -> tuple[int, int] | None:
@@ -56,30 +61,76 @@ def is_block(module: nn.Module) -> bool:
     )
 
 
+def is_attention(module: nn.Module) -> bool:
+    return type(module).__name__.endswith(("Attention", "Attn")) and is_block(module)
+
+
+def is_norm(module: nn.Module) -> bool:
+    """Adaptive ones too, which project their conditioning."""
+    return bool(re.search("Norm(?!.*(?i:mlp|ffn|feed))", type(module).__name__))
+
+
+# The rest are guesses from sizes and names. They decide only which modules have a row in a report.
+
+
+def _names_an_activation(module: nn.Module) -> bool:
+    """In its forward, in a method or function that this calls, or among its children."""
+    names = _names_in(inspect.getattr_static(type(module), "forward"))
+    for value in [inspect.getattr_static(module, name, None) for name in names]:
+        names |= _names_in(value) if inspect.isroutine(value) else set()
+    names |= {type(child).__name__.lower() for child in module.children()}
+    return any(name in ACTIVATIONS or _ACTIVATION.search(name) for name in names)
+
+
+def _names_in(function: Any) -> set[str]:
+    function = inspect.unwrap(function)
+    own = getattr(function, "__name__", "")
+    return {own, *cpython.attributes_read(function), *cpython.globals_read(function)}
+
+
 def layers_of_mlps(module: nn.Module) -> list[nn.Module]:
-    """Each projection that widens its input, if another takes that width or half of it."""
-    layers = () if is_projection(module) else _projections(module)
-    shapes = [(layer, *pair) for layer in layers if (pair := features_of(layer))]
-    return [
-        first
+    """Each projection that another could follow.
+
+    That one takes its width, half of it, or as in FLUX, its width beside attention's result.
+    """
+    # A model's own projections may only lead into its blocks and out of them.
+    if is_projection(module) or not (is_block(module) or _names_an_activation(module)):
+        return []
+    shapes = [(layer, *pair) for layer in _projections(module) if (pair := features_of(layer))]
+    chains = [
+        (first, narrow, inner)
         for (first, narrow, wide), (_, inner, outer) in itertools.permutations(shapes, 2)
-        if wide in (inner, 2 * inner) and (narrow == outer or narrow < inner)
+        if wide in (inner, 2 * inner, inner - narrow) and (narrow == outer or narrow < inner)
     ]
+    # As in Mamba, a convolution may mix the tokens between the two.
+    convolved = {child.in_channels for child in module.children() if isinstance(child, nn.Conv1d)}
+    is_mixer = any(narrow <= inner and inner in convolved for _, narrow, inner in chains)
+    return [] if is_mixer else [first for first, _, _ in chains]
+
+
+def may_be_first_half(module: nn.Module) -> bool:
+    """Whether it has an activation, and only one projection or a gate and an up."""
+    first, *others = map(features_of, _projections(module))
+    return others in ([], [first]) and _names_an_activation(module)
 
 
 def has_mlp_of_parameters(module: nn.Module) -> bool:
     """Whether two of its matrices or stacks share a size, as in experts without nn.Linear."""
     if is_projection(module) or is_torch_layer(module) or isinstance(module, Experts):
         return False
-    weights = [p.shape[-2:] for p in module.parameters(recurse=False) if p.ndim in (2, 3)]
+    own = [p.shape for name, p in module.named_parameters(recurse=False) if "bias" not in name]
+    # A square stack of its own is a block-diagonal matrix.
+    shapes: list[Size] = [s for s in own if len(s) == 2 or (len(s) == 3 and s[1] != s[2])]
     for child in module.children():  # a stack of experts for each projection
-        stacks = [p.shape[-2:] for p in child.parameters(recurse=False) if p.ndim == 3]
-        weights += stacks if len(stacks) == 1 and not is_torch_layer(child) else []
-    sizes = [set(shape) for shape in weights if min(shape) > 1]
-    return any(a & b for i, a in enumerate(sizes) for b in sizes[:i])
+        stacks = [p.shape for p in child.parameters(recurse=False) if p.ndim == 3]
+        shapes += stacks if len(stacks) == 1 and not is_torch_layer(child) else []
+    weights = [shape for shape in shapes if min(shape) > 1]
+    shares = any({*a[-2:]} & {*b[-2:]} for a, b in itertools.combinations(weights, 2))
+    return shares and (3 in map(len, weights) or _names_an_activation(module))
 
 
 def has_mlp_of_convolutions(module: nn.Module) -> bool:
     layers = [child for child in module.children() if isinstance(child, _CONVOLUTIONS)]
-    pointwise = all(set(layer.kernel_size) == {1} for layer in layers)
-    return pointwise and len(layers) == 2 and layers[0].out_channels % layers[1].in_channels == 0
+    pointwise = len(layers) == 2 and all(set(layer.kernel_size) == {1} for layer in layers)
+    follows = pointwise and layers[0].out_channels % layers[1].in_channels == 0
+    return follows and is_block(module) and _names_an_activation(module)

@@ -148,7 +148,7 @@ def install(module: nn.Module, request: Request) -> Any:
     # That of compressed-tensors calls whichever forward the class has by then.
     is_followed = huggingface.forward_holders(module) or quantizers.is_compressed(module)
     if "forward" in vars(module) and not is_followed:
-        raise LeftAlone("something else has replaced its forward")
+        raise LeftAlone(f"{huggingface.replacer_of(module)} has replaced its forward")
     if huggingface.is_experts(kind) and not huggingface.is_stock_experts(_original_forward(kind)):
         raise LeftAlone(
             "its class has a forward of its own: use model.set_experts_implementation('fused_act')"

@@ -230,6 +230,8 @@ def test_one_other_layer_makes_compressed_tensors_decompress_all(preset, reason,
     assert rows(report) == {"mlp": "swiglu, alone (compressed-tensors runs gate)"}
     with torch.no_grad():
         assert error(ours(x), stock(x)) < max(TOLERANCE, 0.02)
+    # That call has decompressed it, and left each layer a forward but no hook.
+    assert "compressed_tensors has replaced the forward of gate" in rows(fa.patch(ours))["mlp"]
 
 
 def test_a_weight_only_scheme_of_compressed_tensors_is_left_alone(device):

@@ -1,5 +1,9 @@
 """fa.patch's report says what will run, and names each MLP that it leaves alone."""
 
+import functools
+import inspect
+import re
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -210,3 +214,98 @@ def test_recompute_has_no_effect_where_a_bias_broadcasts():
     model[0].bias = nn.Parameter(torch.ones(1))
     with pytest.warns(UserWarning, match="recompute=True has no effect"):
         assert "alone" in repr(fa.patch(model, recompute=True))
+
+
+def skipped(model):
+    """Without attention, and with one entry for all layers."""
+    rows = fa.patch(model).skipped.items()
+    return {re.sub(r"\d+", "*", name): why for name, why in rows if why != "it is attention"}
+
+
+@pytest.mark.parametrize(
+    ("name", "rows"),
+    [
+        ("FluxTransformer2DModel", ["single_transformer_blocks.*"]),
+        ("Flux2Transformer2DModel", ["transformer_blocks.*.ff", "transformer_blocks.*.ff_context"]),
+        *((f"{name}Model", []) for name in ("WanTransformer3D", "CosmosTransformer3D")),
+        ("QwenImageTransformer2DModel", []),
+        ("UNet2DConditionModel", []),
+    ],
+)
+def test_only_the_mlps_of_a_diffusion_model_have_rows(name, rows):
+    kind = getattr(pytest.importorskip("diffusers", reason="needs diffusers"), name)
+    depths = {key: 1 for key in inspect.signature(kind).parameters if re.match("num.*layers", key)}
+    with torch.device("meta"):
+        found = skipped(kind(**depths))
+    assert list(found) == rows
+    assert all(COMPILER in reason for reason in found.values())
+
+
+@pytest.mark.filterwarnings("ignore:fa.patch found nothing")
+@pytest.mark.parametrize("family", ["mamba", "recurrent_gemma", "qwen3_next", "bert", "xlnet"])
+def test_mixers_and_routers_are_no_mlps(family, families):
+    config = families.transformers.AutoConfig.for_model(family, num_hidden_layers=2)
+    with torch.device("meta"):
+        assert skipped(families.transformers.AutoModel.from_config(config)) == {}
+
+
+@pytest.mark.parametrize("family", ["qwen2_moe", "hunyuan_v1_moe"])
+def test_peft_adds_no_row_to_a_model_that_is_fused_throughout(family, families):
+    peft = pytest.importorskip("peft", reason="needs peft")
+    config = peft.LoraConfig(target_modules="all-linear")
+    assert skipped(peft.get_peft_model(families.tiny_model(family), config)) == {}
+
+
+@pytest.mark.filterwarnings("ignore:fa.patch found nothing")
+def test_quantised_experts_are_not_told_to_call_us(families):
+    from transformers.integrations.mxfp4 import Mxfp4GptOssExperts
+
+    experts = Mxfp4GptOssExperts(families.tiny_config("gpt_oss", intermediate_size=64))
+    assert "4-bit" in skipped(experts)[""]
+    assert "fa.m" not in skipped(quantised(families.tiny_experts("llama4_text")))[""]
+
+
+class Conditioned(nn.Module):
+    """As FLUX's AdaLayerNormZero."""
+
+    def __init__(self):
+        super().__init__()
+        self.linear = nn.Linear(4, 8)
+
+    def forward(self, x, emb=None):
+        return x * self.linear(F.silu(emb))
+
+
+@pytest.mark.filterwarnings("ignore:fa.patch found nothing")
+@pytest.mark.parametrize(
+    ("module", "reason"),
+    [
+        (Conditioned(), "needs an argument that it declares as optional"),
+        (nn.Sequential(nn.SiLU(), nn.Linear(4, 8)), "no activation follows"),
+        (Block(lambda m, x: m.down(F.relu((h := m.gate(x)) - h.mean()))), "no elementwise"),
+    ],
+)
+def test_a_reason_blames_no_innocent_step(module, reason):
+    assert reason in skipped(module)[""]
+
+
+def test_a_new_forward_is_not_called_a_hook():
+    block = Block(llama)
+    block.down.forward = functools.partial(nn.Linear.forward, block.down)
+    assert row(fa.patch(block)).endswith("(torch has replaced the forward of down)")
+
+
+@pytest.mark.filterwarnings("ignore:fa.patch found nothing")
+def test_experts_and_first_halves_that_cannot_be_traced_have_rows(families):
+    class Half(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.gate, self.up = nn.Linear(4, 8), nn.Linear(4, 8)
+
+        def forward(self, x):
+            return F.silu(self.gate(x)) * self.up(x) if x.sum() > 0 else x
+
+    experts = families.tiny_experts("mixtral")
+    experts.act_fn = Half()
+    experts.act_fn.gate = experts.act_fn.up = None
+    assert list(fa.patch(nn.ModuleList([Half(), experts])).skipped) == ["0", "1"]
