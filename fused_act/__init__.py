@@ -15,6 +15,7 @@ from fused_act.functional import grouped_mlp as grouped_mlp
 from fused_act.functional import linear_act as linear_act
 from fused_act.functional import mlp as mlp
 from fused_act.functional import moe as moe
+from fused_act.measuring.comparing import compare as compare
 from fused_act.ops.definition import define as define
 from fused_act.ops.mlp import released as _released  # noqa: F401
 from fused_act.ops.mlp.operands import LoRA as LoRA
@@ -38,15 +39,8 @@ else:
     from fused_act.backends.select import backend as backend
 
     __all__ = ["act_quant", "backend", "define", "linear_act", "mlp", "nn", "patch", "unpatch"]
-    __all__ += [
-        "Activation",
-        "FP8Recipe",
-        "LoRA",
-        "QuantizedWeight",
-        "Report",
-        "grouped_mlp",
-        "moe",
-    ]
+    __all__ += ["Activation", "FP8Recipe", "LoRA", "QuantizedWeight", "Report"]
+    __all__ += ["compare", "grouped_mlp", "moe"]
     __all__ += _activations.__all__
     for _public in (
         act_quant,

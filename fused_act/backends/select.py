@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import importlib.util
+import logging
 import os
 import threading
 import warnings
@@ -42,6 +43,7 @@ _warned: set[tuple[str, torch.device]] = set()
 # What an A100's tensor cores do while the host launches one GEMM. Without them it is a sixteenth.
 _FLOPS_OF_A_LAUNCH = 2**31
 _FEW_FP8_TOKENS = 32
+log = logging.getLogger(__name__)  # from which `python -m fused_act` names the kernels
 
 AnyProblem = Problem | LowRankProblem | FactorCopiesProblem | Fp8CopyProblem
 
@@ -195,6 +197,7 @@ def _offers(requested: str, problem: AnyProblem) -> Iterator[tuple[str, Candidat
             for offer in import_apart(f"{__package__}.{_MODULES[name]}").candidates(problem):
                 wins = requested != "auto" or _gains(name, offer, problem)
                 if wins and not _why_not(name, problem.pointwise):
+                    log.debug("%s takes a %s", name, type(problem).__name__)
                     yield name, offer
 
 

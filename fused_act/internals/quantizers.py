@@ -223,6 +223,10 @@ def will_decompress(model: nn.Module) -> bool:
     return "ct_decompress_hook" in vars(model)
 
 
+def next_call_decompresses(model: nn.Module) -> bool:
+    return will_decompress(model) and _HELD_HOOK not in vars(model)
+
+
 def hold_decompression(model: Any, holds: bool) -> None:
     state, hooks = vars(model), nn_modules.pre_hooks_of(model)
     held, handle = state.pop(_HELD_HOOK, None), state.get("ct_decompress_hook")

@@ -172,6 +172,14 @@ def remove(module: nn.Module) -> None:
         _become(module, base)
 
 
+def restore(module: nn.Module, kind: type[nn.Module], plan: object) -> None:
+    """Gives it a class and a plan that it had before. The plan is None if it had none."""
+    vars(module).pop(PLAN, None)
+    _become(module, kind)
+    if plan is not None:
+        vars(module)[PLAN] = plan
+
+
 def _original_forward(kind: type[nn.Module]) -> Callable[..., object]:
     return getattr(kind, "_unpatched", kind).forward
 

@@ -49,7 +49,7 @@ def test_it_installs_and_runs_away_from_the_checkout(source, python, tmp_path):
     """
     printed = python(program, cwd=tmp_path, PYTHONPATH=site)
     assert printed.startswith(str(site))
-    assert re.search(r"torch +available.*fused_act .* within 0\.50 ulp.*eager.*OK$", printed, re.S)
+    assert re.search(r"torch +available.*SwiGLU on \w+, training +ok.*OK$", printed, re.S)
     assert ("cpp    available" in printed) == (not HAS_GPU)
     assert "unfused" not in printed
     if ON_HOPPER:

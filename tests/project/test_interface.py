@@ -60,6 +60,7 @@ def test_exports():
             "Report",
             "act_quant",
             "backend",
+            "compare",
             "define",
             "grouped_mlp",
             "linear_act",

@@ -14,7 +14,7 @@ from tests.support.environment import ROOT
 # From the bottom up. A part imports only itself and those before it.
 LAYERS = (
     *("internals", "formula", "backends", "ops", "integrations", "activations", "functional"),
-    *("nn", "matching", "compiler", "patching", "__init__", "__main__"),
+    *("nn", "matching", "compiler", "patching", "measuring", "__init__", "__main__"),
 )
 
 

@@ -1,0 +1,1 @@
+"""Measures the library on the user's own model and device."""
