@@ -38,7 +38,7 @@ def prepare(job: Job) -> dict[str, float]:
     """Compiles, and returns each backend's peak memory. Others may use the GPU meanwhile."""
     torch.manual_seed(0)
     with torch.device(job.device):
-        model, step, _ = job.case.build(job.scale)
+        model, step, *_ = job.case.build(job.scale)
     peaks = {}
     for name, backend in BACKENDS.items():
         compiled = torch.compile(model, backend=backend, dynamic=False)

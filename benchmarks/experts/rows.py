@@ -132,7 +132,7 @@ def _model_steps(names: list[str], device: str, whole: bool = True) -> dict[str,
     full = model_steps.Scale.FULL if whole else model_steps.Scale.ONE_LAYER
     scale = full if device == "cuda" else model_steps.Scale.TINY
     case = Case("Qwen3", model_steps.qwen3_moe_training, turns=0)
-    return model_contenders.contenders(case, names, scale, device).steps
+    return model_contenders.contenders(case, names, scale, device)
 
 
 def _model(shape: Shape, run: Run) -> None:

@@ -15,7 +15,7 @@ from benchmarks.models.steps import Scale, Setup
 class Case:
     name: str
     build: Callable[[Scale], Setup]
-    turns: int  # more where a step is short, or bound by the host, whose speed varies more
+    turns: int = 0  # 0 leaves these two to fa.compare
     calls: int = 1  # in a turn. One short step alone would mostly time the host's waking up.
     compiled: bool = False
     new_token_counts: bool = False  # which run out, and so limit the turns
@@ -27,33 +27,30 @@ class Case:
 
 _autocast_llama = partial(steps.llama_training, dtype=float32)
 WORKLOADS = (
-    Case("Llama, bf16", steps.llama_training, 7),
-    Case("Llama, float32 under autocast", _autocast_llama, 7),
+    Case("Llama, bf16", steps.llama_training),
+    Case("Llama, float32 under autocast", _autocast_llama),
     Case(
         "Llama, float32 under autocast, checkpointing",
         partial(_autocast_llama, checkpointing=True),
-        7,
     ),
-    Case("Llama, selective checkpointing", steps.llama_selective_checkpointing, 7),
-    Case("Llama, LoRA under autocast", steps.llama_lora, 21),
-    Case("generation, bf16", steps.llama_generation, 11),
-    Case("generation, float32 under autocast", partial(steps.llama_generation, dtype=float32), 11),
-    Case("one MLP called 16 times, float32 under autocast", steps.repeated_mlp_training, 11),
+    Case("Llama, selective checkpointing", steps.llama_selective_checkpointing),
+    Case("Llama, LoRA under autocast", steps.llama_lora),
+    Case("generation, bf16", steps.llama_generation),
+    Case("generation, float32 under autocast", partial(steps.llama_generation, dtype=float32)),
+    Case("one MLP called 16 times, float32 under autocast", steps.repeated_mlp_training),
     Case("16 MLPs with new token counts", steps.expert_loop_training, 13, new_token_counts=True),
-    Case("BERT-base, training", steps.bert_training, 21),
-    Case("ViT-B, float32 under autocast", steps.vit_training, 11),
-    Case("Whisper-small", steps.whisper_training, 9),
-    Case("DiT-XL", steps.dit_training, 11),
-    Case("GPT-2", steps.gpt2_training, 7),
-    Case(
-        "two compiled relu² blocks under autocast", steps.squared_relu_training, 21, compiled=True
-    ),
+    Case("BERT-base, training", steps.bert_training),
+    Case("ViT-B, float32 under autocast", steps.vit_training),
+    Case("Whisper-small", steps.whisper_training),
+    Case("DiT-XL", steps.dit_training),
+    Case("GPT-2", steps.gpt2_training),
+    Case("two compiled relu² blocks under autocast", steps.squared_relu_training, compiled=True),
 )
 
 _deep = partial(Case, extra_contenders=("with recompute", "Liger"))
 DEEP_LLAMA = (
-    _deep("16 layers, training", partial(steps.llama_training, layers=16), 5),
-    _deep("16 layers, one-token forward", partial(steps.llama_one_token, layers=16), 25),
+    _deep("16 layers, training", partial(steps.llama_training, layers=16)),
+    _deep("16 layers, one-token forward", partial(steps.llama_one_token, layers=16)),
 )
 
 

@@ -1,11 +1,10 @@
-"""A case's step for each contender: copies of one model that share its weights."""
+"""Copies of one model that share its weights, for tables of more contenders than two."""
 
 import copy
 import functools
-import types
 import warnings
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import nn
@@ -15,23 +14,13 @@ import fused_act as fa
 from benchmarks.models.cases import Case
 from benchmarks.models.steps import Scale
 
-
-class Contenders(NamedTuple):
-    steps: dict[str, Callable[[], Any]]
-    fused: int  # MLPs in "patched"
+Step = Callable[[], Any]
 
 
 def _patch(model: nn.Module) -> int:
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "fa.patch found nothing")  # the count says so
         return len(fa.patch(model).patched)
-
-
-def _use_liger(llama: Any) -> None:
-    from liger_kernel.transformers.swiglu import LigerSwiGLUMLP
-
-    for layer in llama.model.layers:
-        layer.mlp.forward = types.MethodType(LigerSwiGLUMLP.forward, layer.mlp)
 
 
 def _tile_with_liger(mlp: Any, tiles: int) -> None:
@@ -51,7 +40,6 @@ _CHANGES: dict[str, Callable[[nn.Module], Any]] = {
     "stock again": lambda model: None,
     "patched": _patch,
     "with recompute": functools.partial(fa.patch, recompute=True),
-    "Liger": _use_liger,
     "in a checkpoint": _checkpoint,
     **TILED,
 }
@@ -65,13 +53,9 @@ def copies(original: nn.Module, names: Sequence[str]) -> tuple[dict[str, Any], i
     return models, outcomes.get("patched", 0)
 
 
-def contenders(case: Case, names: Sequence[str], scale: Scale, device: str) -> Contenders:
+def contenders(case: Case, names: Sequence[str], scale: Scale, device: str) -> dict[str, Step]:
     with torch.device(device):  # initialising on the CPU would take longer than measuring
-        original, step, warm_up = case.build(scale)
-    models, fused = copies(original, names)
-    if case.compiled:
-        models = {n: torch.compile(m, fullgraph=True, dynamic=False) for n, m in models.items()}
-    for model in models.values():
-        warm_up(model)
-    steps = {name: functools.partial(step, model) for name, model in models.items()}
-    return Contenders(steps, fused)
+        original, step, *_ = case.build(scale)
+    return {
+        name: functools.partial(step, each) for name, each in copies(original, names)[0].items()
+    }

@@ -26,7 +26,7 @@ CONTENDERS = {
 
 def measure(case: Case, scale: Scale = Scale.FULL, device: str = "cuda") -> str:
     names = CONTENDERS[case]
-    built = contenders(case, names, scale, device).steps
+    built = contenders(case, names, scale, device)
     return table(case.name, side_by_side(built, names[0], device, case.turns, case.calls))
 
 

@@ -48,8 +48,7 @@ def _build_and_compile(cases: Sequence[Case], jobs: int) -> None:
 
 def _measure(case: Case, workers: Sequence[Worker]) -> Results:
     """The workers prepare together, and are timed one after the other."""
-    with_registry = ("patched", *case.extra_contenders, "stock again", "stock")
-    names = {True: with_registry, False: ("patched", "stock")}
+    names = {True: ("patched", *case.extra_contenders), False: ("patched",)}
     results: dict[bool, Any] = {}
     for worker in workers:
         worker.recover()
@@ -60,7 +59,8 @@ def _measure(case: Case, workers: Sequence[Worker]) -> Results:
     for worker, future in zip(workers, prepared):
         try:
             future.result()
-            results[worker.native] = worker.submit(model_timing.measure, case).result()
+            measured = worker.submit(model_timing.measure, case, names[worker.native])
+            results[worker.native] = measured.result()
         except RuntimeError as error:
             results[worker.native] = str(error)
             log(f"{case} FAILED {'with' if worker.native else 'without'} the registry: {error}")

@@ -41,10 +41,14 @@ class Scale(enum.Enum):
 
 
 class Setup(NamedTuple):
-    """`step` takes the model or a copy that shares its weights, and returns what it computed."""
+    """`step` takes the model or a copy that shares its weights, and returns what it computed.
+
+    `forward` is the same step as `fa.compare` takes it, which runs any backward itself.
+    """
 
     model: nn.Module
     step: Callable[[nn.Module], Sequence[Tensor | None]]
+    forward: Callable[[nn.Module], Tensor]
     warm_up: Callable[[nn.Module], Any] = lambda model: None
 
 
@@ -52,16 +56,18 @@ def _training(model: nn.Module, loss_of: Callable[[Any], Tensor], autocast: bool
     parameters = [p for p in model.parameters() if p.requires_grad]
     device = parameters[0].device.type
 
-    def step(model: nn.Module) -> list[Tensor | None]:
+    def forward(model: nn.Module) -> Tensor:
         with torch.autocast(device, bfloat16, enabled=autocast):
-            loss = loss_of(model)
-        loss.backward()
+            return loss_of(model)
+
+    def step(model: nn.Module) -> list[Tensor | None]:
+        (loss := forward(model)).backward()
         gradients = [p.grad for p in parameters]
         for p in parameters:
             p.grad = None
         return [loss.detach(), *gradients]
 
-    return Setup(model.train(), step)
+    return Setup(model.train(), step, forward)
 
 
 def _inference(
@@ -73,7 +79,8 @@ def _inference(
         with torch.no_grad(), torch.autocast(device, bfloat16, enabled=autocast):
             return forward(model)
 
-    return Setup(model.eval(), step)
+    # Only the first: in generation, a near tie may change a token, and all that follows.
+    return Setup(model.eval(), step, lambda model: step(model)[0])
 
 
 def _tokens(model: Any, shape: tuple[int, int]) -> Tensor:
@@ -101,7 +108,7 @@ def _without_loss(block: nn.Module, shape: tuple[int, int], *others: Tensor) -> 
         y = block(x := _leaf(inputs), *others)
         return [y, *torch.autograd.grad(y, [x, *parameters], grad)]
 
-    return Setup(block, step)
+    return Setup(block, step, lambda block: block(_leaf(inputs), *others))
 
 
 def llama(
@@ -414,11 +421,12 @@ def single_mlp_training(
         region = functools.partial(torch.autocast, inputs.device.type, bfloat16)
     parameters = [p for p in model.parameters() if p.requires_grad]
 
-    def step(mlp: nn.Module, count: int = 0) -> list[Tensor]:
-        count = count or draw()
-        x = _leaf(inputs[:count])
+    def forward(mlp: nn.Module, x: Tensor | None = None) -> Tensor:
         with region():
-            y = mlp(x)
-        return [y, *torch.autograd.grad(y, [x, *parameters], grad[:count])]
+            return mlp(_leaf(inputs[: draw()]) if x is None else x)
 
-    return Setup(model, step, lambda mlp: [step(mlp, count) for count in warm_tokens])
+    def step(mlp: nn.Module, count: int = 0) -> list[Tensor]:
+        y = forward(mlp, x := _leaf(inputs[: count or draw()]))
+        return [y, *torch.autograd.grad(y, [x, *parameters], grad[: len(x)])]
+
+    return Setup(model, step, forward, lambda mlp: [step(mlp, count) for count in warm_tokens])

@@ -8,8 +8,8 @@ from benchmarks.models.cases import DEEP_LLAMA, HOST_BOUND, WORKLOADS, Case
 from benchmarks.models.timing import Result
 
 _WITHOUT = "without the registry"
-_RATIOS = ("patched", _WITHOUT, "stock again")
-_DEEP_COLUMNS = ("stock", "patched", _WITHOUT, "with recompute", "Liger", "stock again")
+_RATIOS = ("patched", _WITHOUT, "noise")
+_DEEP_COLUMNS = ("stock", "patched", _WITHOUT, "with recompute", "Liger", "noise")
 
 
 class Results(NamedTuple):
@@ -19,25 +19,21 @@ class Results(NamedTuple):
     without_registry: Result | str
 
 
-def _over_stock(values: Mapping[str, float]) -> dict[str, str]:
-    return {name: f"{v / values['stock']:.3f}" for name, v in values.items() if name != "stock"}
-
-
 def cells(results: Results) -> dict[str, str]:
     """Every figure of a case. Each time is over that of the stock model in the same process."""
     first, second = results
     failed = isinstance(second, str)
-    without = {_WITHOUT: "failed" if failed else _over_stock(second.microseconds)["patched"]}
+    row = {_WITHOUT: "failed" if failed else f"{second.figures['patched'].timing.ratio:.3f}"}
     if isinstance(first, str):
-        return {"patched": "failed"} | without
-    peaks = _over_stock(first.peak_bytes)
-    return {
-        "stock, ms": f"{first.microseconds['stock'] / 1e3:.3f}",
-        **_over_stock(first.microseconds),
-        **without,
-        "stock's peak, GiB": f"{first.peak_bytes['stock'] / 2**30:.2f}",
-        "peak memory": peaks["patched"],
-        **{f"peak memory, {n}": peaks[n] for n in ("with recompute", "Liger") if n in peaks},
+        return {"patched": "failed"} | row
+    for name, figures in first.figures.items():
+        row[name] = f"{figures.timing.ratio:.3f}"
+        if figures.peak_bytes:
+            row["peak memory" + f", {name}" * (name != "patched")] = f"{figures.peak_memory:.3f}"
+            row["stock's peak, GiB"] = f"{figures.peak_bytes[0] / 2**30:.2f}"
+    return row | {
+        "stock, ms": f"{1e3 * first.figures['patched'].timing.stock:.3f}",
+        "noise": f"{max(figures.timing.noise for figures in first.figures.values()):.3f}",
         "MLPs fused": str(first.fused),
     }
 

@@ -2,35 +2,29 @@
 
 import gc
 import time
+import types
+import warnings
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
-import torch._functorch.config
 
 import fused_act as fa
-from benchmarks.common.timing import Step, Times, host_timer, medians
 from benchmarks.models.cases import Case
-from benchmarks.models.contenders import Contenders, contenders
-from benchmarks.models.steps import Scale, llama
+from benchmarks.models.steps import Scale, Setup, llama
 from fused_act.backends import registry
+from fused_act.measuring import comparing
+from fused_act.measuring.comparison import Figures
+from fused_act.measuring.stepping import Stepper
+from fused_act.measuring.turns import Pace
 
-# PyTorch's default, which saves memory. No backward is repeated here.
-torch._functorch.config.donated_buffer = True
-
-_prepared: list[tuple[Contenders, dict[str, int]]] = []
+_OPTIONS = {"patched": {}, "with recompute": {"recompute": True}}
+_prepared: list[Setup] = []
 
 
 class Result(NamedTuple):
-    microseconds: Times
-    peak_bytes: dict[str, int]
-    fused: int
-
-
-def compile_kernels(case: Case, contender: str) -> None:
-    step = contenders(case, [contender], Scale.ONE_LAYER, "cuda").steps[contender]
-    for _ in range(20 if case.new_token_counts else 1):  # the count decides the tile
-        step()
+    figures: dict[str, Figures]  # of each contender, beside stock
+    fused: int  # MLPs in "patched" with a call that is fused
 
 
 def has_registry() -> bool:
@@ -45,26 +39,71 @@ def first_patch_seconds() -> float:
     return time.perf_counter() - start
 
 
-def _peak_bytes(step: Step) -> int:
-    step()  # the first also allocates what is kept, such as cuBLAS's workspace
-    torch.cuda.reset_peak_memory_stats()
-    weights = torch.cuda.memory_allocated()
-    step()
-    return torch.cuda.max_memory_allocated() - weights
+def _use_liger(llama: Any) -> None:
+    from liger_kernel.transformers.swiglu import LigerSwiGLUMLP
+
+    for layer in llama.model.layers:
+        layer.mlp.forward = types.MethodType(LigerSwiGLUMLP.forward, layer.mlp)
 
 
-def prepare(case: Case, names: Sequence[str]) -> None:
-    """Does all that is not timed, so other processes may use the GPU meanwhile."""
+def _undo_liger(llama: Any) -> None:
+    for layer in llama.model.layers:
+        vars(layer.mlp).pop("forward", None)
+
+
+def _warmed_up(case: Case, names: Sequence[str], scale: Scale, device: str, steps: int) -> Setup:
+    """Its model is stock, and has taken that many steps as each contender."""
+    with torch.device(device):  # initialising on the CPU would take longer than measuring
+        setup = case.build(scale)
+    if case.compiled:
+        setup = setup._replace(model=torch.compile(setup.model, fullgraph=True, dynamic=False))
+    model = setup.model
+    warnings.filterwarnings("ignore", "fa.patch found nothing")  # the count says so
+    for name in names:
+        if name == "Liger":
+            _use_liger(model)
+        elif name != "stock":
+            fa.patch(model, **_OPTIONS[name])
+        setup.warm_up(model)
+        for _ in range(steps):
+            setup.step(model)
+        (_undo_liger if name == "Liger" else fa.unpatch)(model)
+    return setup
+
+
+def compile_kernels(case: Case, contender: str) -> None:
+    steps = 20 if case.new_token_counts else 1  # the count decides the tile
+    _warmed_up(case, [contender], Scale.ONE_LAYER, "cuda", steps)
+
+
+def prepare(
+    case: Case, names: Sequence[str], scale: Scale = Scale.FULL, device: str = "cuda"
+) -> None:
+    """Builds the model and loads its kernels, so other processes may use the GPU meanwhile."""
     _prepared.clear()
     gc.collect()
     torch.cuda.empty_cache()
-    built = contenders(case, names, Scale.FULL, "cuda")
-    _prepared.append((built, {name: _peak_bytes(step) for name, step in built.steps.items()}))
-    torch.cuda.synchronize()
+    _prepared.append(_warmed_up(case, ["stock", *names], scale, device, steps=1))
+    torch.get_device_module(device).synchronize()
 
 
-def measure(case: Case) -> Result:
-    """Times what was last prepared."""
-    (steps, fused), peaks = _prepared.pop()
-    timers = {name: host_timer(step, case.calls, warm_up=False) for name, step in steps.items()}
-    return Result(medians(timers, case.turns), peaks, fused)
+def measure(case: Case, names: Sequence[str]) -> Result:
+    """Compares what was last prepared."""
+    model, _, forward, _ = _prepared.pop()
+    figures, fused = {}, 0
+    for name in names:
+        if name == "Liger":
+            with Stepper(model, forward) as stepper:
+                sides = lambda: _undo_liger(model), lambda: _use_liger(model)
+                figures[name] = comparing.measure(stepper, *sides, Pace())
+            _undo_liger(model)
+            continue
+        if case.turns:
+            pace = Pace(turns=case.turns, calls=case.calls)
+            result = comparing.compare_at(pace, model, forward, _OPTIONS[name])
+        else:
+            result = fa.compare(model, forward, **_OPTIONS[name])
+        figures[name] = result._figures
+        if name == "patched":
+            fused = sum(counts["fused"] > 0 for counts in result.calls.values())
+    return Result(figures, fused)

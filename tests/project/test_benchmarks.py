@@ -28,9 +28,12 @@ from benchmarks.experts.inputs import Shape
 from benchmarks.mlp import fp8, lora_rows
 from benchmarks.models import experts_lora, long
 from benchmarks.models import steps as model_steps
+from benchmarks.models import tables as model_tables
+from benchmarks.models import timing as model_timing
 from benchmarks.models.cases import CASES, HOST_BOUND, WORKLOADS, Case
-from benchmarks.models.contenders import contenders
 from benchmarks.models.steps import Scale, token_counts
+from fused_act.measuring import comparing
+from fused_act.measuring.turns import Timing
 
 
 def read(directory: Path) -> str:
@@ -136,33 +139,26 @@ def mlps_to_fuse(case: Case) -> int:
 
 
 @pytest.mark.parametrize("case", CASES, ids=str)
-def test_a_tiny_model_agrees_with_its_patched_copy(
+def test_a_tiny_model_agrees_with_its_patched_form(
     case: Case, monkeypatch: pytest.MonkeyPatch
 ) -> None:
     monkeypatch.setattr(model_steps, "token_counts", lambda choices: lambda: choices[0])
     # Inductor would take longer than all the cases together.
     monkeypatch.setattr(torch, "compile", functools.partial(torch.compile, backend="aot_eager"))
-    names = ["stock", "patched", *(name for name in case.extra_contenders if name != "Liger")]
-    steps, fused = contenders(case, names, Scale.TINY, "cpu")
-    assert fused == mlps_to_fuse(case)
-    results = []
-    for step in steps.values():
-        torch.manual_seed(0)  # for dropout
-        results.append([tensor.detach().float() for tensor in step()])
-    if case.name.startswith("generation"):  # a near tie may change a token, and all that follows
-        results = [logits[:1] for logits in results]
-    expected, *others = results
-    # Some gradients, such as a key's bias's, are nothing but rounding errors.
-    floor = 1e-4 * max(tensor.norm() for tensor in expected)
-    assert floor > 0
-    for actual in others:
-        for ours, stocks in zip(actual, expected, strict=True):
-            assert (ours - stocks).norm() <= 0.05 * stocks.norm() + floor
+    monkeypatch.setattr(model_timing.gc, "collect", lambda: None)
+    monkeypatch.setattr(comparing, "take_turns", lambda *_: Timing(0.002, 0.9, 0.01, 6))
+    names = ["patched", *(name for name in case.extra_contenders if name != "Liger")]
+    model_timing.prepare(case, names, Scale.TINY, "cpu")
+    result = model_timing.measure(case, names)
+    assert [each.mismatch.error < 0.06 for each in result.figures.values()] == [True] * len(names)
+    cells = model_tables.cells(model_tables.Results(result, result))
+    assert (cells["stock, ms"], cells["patched"], cells["noise"]) == ("2.000", "0.900", "0.010")
+    assert cells["MLPs fused"] == str(mlps_to_fuse(case))
 
 
 @pytest.mark.parametrize("case", compiled_cases.CASES, ids=str)
 def test_a_step_to_compile_takes_a_wrapped_model_and_gives_every_gradient(case: Case) -> None:
-    model, step, _ = case.build(Scale.TINY)
+    model, step, *_ = case.build(Scale.TINY)
     results = step(lambda *inputs, **options: model(*inputs, **options))
     assert all(tensor.isfinite().all() for tensor in results)
     assert len(results) > model.training * sum(p.requires_grad for p in model.parameters())
@@ -212,8 +208,8 @@ def test_a_process_has_enough_new_token_counts(
         pools: list[Sequence[int]] = []
         monkeypatch.setattr(model_steps, "token_counts", pools.append)
         case.build(Scale.TINY)
-        # Three contenders, each with two untimed steps.
-        draws.update(dict.fromkeys(pools, 3 * (2 + case.turns * case.calls)))
+        # Two steps warm up, and fa.compare takes six before its turns of three timings.
+        draws.update(dict.fromkeys(pools, 8 + 3 * case.turns * case.calls))
     assert all(n <= len(pool) for pool, n in draws.items() if len(pool) > 1)
     counts = [count for pool in draws for count in pool]
     assert counts
