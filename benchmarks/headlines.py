@@ -22,7 +22,7 @@ class Headline(NamedTuple):
 
     @property
     def is_a_doubtful_gain(self) -> bool:
-        return 0 <= 1 - self.time <= max(2 * self.noise, _DRIFT)
+        return 0 <= 1 - self.time <= max(self.noise, _DRIFT)
 
 
 def tables(title: str) -> dict[str, Table]:
@@ -41,7 +41,8 @@ def _rows(title: str) -> Table:
 
 def _of_row(title: str, label: str, time: str = "patched") -> Headline:
     row = _rows(title)[label]
-    noise = abs(float(row.get("stock again", 1)) - 1)
+    # fa.compare's noise is a bound, and "stock again" is one sample.
+    noise = float(row.get("noise", 2 * abs(float(row.get("stock again", 1)) - 1)))
     return Headline(title, float(row[time]), float(row["peak memory"]), noise)
 
 

@@ -48,20 +48,6 @@ class FunctionalBlock(nn.Module):
         return x + F.linear(F.relu(h).square(), self.w_out)
 
 
-class NormedGatedMlp(nn.Module):
-    """SwiGLU with a norm before the last projection, as in EVA-02."""
-
-    def __init__(self, hidden: int, intermediate: int) -> None:
-        super().__init__()
-        self.gate = nn.Linear(hidden, intermediate)
-        self.up = nn.Linear(hidden, intermediate)
-        self.norm = nn.LayerNorm(intermediate)
-        self.down = nn.Linear(intermediate, hidden)
-
-    def forward(self, x: Tensor) -> Tensor:
-        return self.down(self.norm(F.silu(self.gate(x)) * self.up(x)))
-
-
 class GroupedExperts(nn.Module):
     """SwiGLU experts in torchtitan's style, over rows that are sorted by expert."""
 

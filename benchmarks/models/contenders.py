@@ -2,7 +2,6 @@
 
 import copy
 import functools
-import warnings
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -15,12 +14,6 @@ from benchmarks.models.cases import Case
 from benchmarks.models.steps import Scale
 
 Step = Callable[[], Any]
-
-
-def _patch(model: nn.Module) -> int:
-    with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "fa.patch found nothing")  # the count says so
-        return len(fa.patch(model).patched)
 
 
 def _tile_with_liger(mlp: Any, tiles: int) -> None:
@@ -37,25 +30,22 @@ def _checkpoint(block: Any) -> None:
 TILED = {f"Liger, {n} tiles": functools.partial(_tile_with_liger, tiles=n) for n in (4, 8, 16)}
 _CHANGES: dict[str, Callable[[nn.Module], Any]] = {
     "stock": lambda model: None,
-    "stock again": lambda model: None,
-    "patched": _patch,
+    "patched": fa.patch,
     "with recompute": functools.partial(fa.patch, recompute=True),
     "in a checkpoint": _checkpoint,
     **TILED,
 }
 
 
-def copies(original: nn.Module, names: Sequence[str]) -> tuple[dict[str, Any], int]:
-    """Each contender's model, and the number of MLPs in "patched"."""
+def copies(original: nn.Module, names: Sequence[str]) -> dict[str, Any]:
     weights = {id(p): p for p in original.parameters()}
     models = {name: copy.deepcopy(original, dict(weights)) for name in names}
-    outcomes = {name: _CHANGES[name](model) for name, model in models.items()}
-    return models, outcomes.get("patched", 0)
+    for name, model in models.items():
+        _CHANGES[name](model)
+    return models
 
 
 def contenders(case: Case, names: Sequence[str], scale: Scale, device: str) -> dict[str, Step]:
     with torch.device(device):  # initialising on the CPU would take longer than measuring
         original, step, *_ = case.build(scale)
-    return {
-        name: functools.partial(step, each) for name, each in copies(original, names)[0].items()
-    }
+    return {name: functools.partial(step, each) for name, each in copies(original, names).items()}

@@ -57,13 +57,13 @@ def measure(row: Row, turns: int, scale: Scale = Scale.FULL, device: str = "cuda
     )
     with torch.device(device):
         block = row.make(hidden, intermediate).bfloat16().requires_grad_(False)
-        frozen = copies(block, ["patched"])[0]["patched"]
+        frozen = copies(block, ["patched"])["patched"]
         peft.get_peft_model(block, config)
         x, grad = (torch.randn(1, tokens, hidden, dtype=bfloat16) for _ in range(2))
     x.requires_grad_()
     factors = [p for p in block.parameters() if p.requires_grad]
     steps = {"frozen, patched": functools.partial(_step, frozen, [x], grad)}
-    for name, model in copies(block, ["stock", "patched"])[0].items():
+    for name, model in copies(block, ["stock", "patched"]).items():
         steps[f"PEFT, {name}"] = functools.partial(_step, model, [x, *factors], grad)
     rows = side_by_side(steps, "PEFT, stock", device, turns, scale.pick(5, 1))
     ours, gradients = rows["PEFT, patched"], sum(p.nbytes for p in factors) / 2**20

@@ -18,7 +18,6 @@ from benchmarks.models.blocks import (
     FunctionalBlock,
     GroupedExperts,
     Mlp,
-    NormedGatedMlp,
     OpaqueLinear,
     SquaredReluBlock,
 )
@@ -228,17 +227,16 @@ def _bert(scale: Scale) -> Any:
     return transformers.AutoModelForSequenceClassification.from_config(config, dtype=bfloat16)
 
 
-def bert_training(scale: Scale, shape: tuple[int, int] = (32, 512), masked: bool = False) -> Setup:
+def bert_training(scale: Scale) -> Setup:
     model = _bert(scale)
-    tokens = _tokens(model, scale.pick(shape, (2, 8)))
+    tokens = _tokens(model, scale.pick((32, 512), (2, 8)))
     labels = torch.randint(2, tokens.shape[:1])
-    mask = torch.ones_like(tokens) if masked else None
-    return _training(model, lambda m: m(tokens, attention_mask=mask, labels=labels).loss)
+    return _training(model, lambda m: m(tokens, labels=labels).loss)
 
 
-def bert_inference(scale: Scale, shape: tuple[int, int] = (1, 128)) -> Setup:
+def bert_inference(scale: Scale) -> Setup:
     model = _bert(scale)
-    tokens = _tokens(model, scale.pick(shape, (1, 8)))
+    tokens = _tokens(model, scale.pick((1, 128), (1, 8)))
     return _inference(model, lambda m: [m(tokens).logits])
 
 
@@ -265,24 +263,6 @@ def whisper_training(scale: Scale) -> Setup:
     return _training(model, lambda m: m(audio, labels=labels, use_cache=False).loss)
 
 
-def t5_training(scale: Scale) -> Setup:
-    """flan-t5-base's widths and dropout."""
-    config = transformers.T5Config(
-        vocab_size=scale.pick(32128, 64),
-        d_model=scale.pick(768, 24),
-        d_ff=scale.pick(2048, 48),
-        d_kv=scale.pick(64, 8),
-        num_heads=scale.pick(12, 2),
-        num_layers=min(scale.layers(), 2),  # in each half
-        feed_forward_proj="gated-gelu",
-        dropout_rate=0.1,
-        decoder_start_token_id=0,
-    )
-    model = transformers.AutoModelForSeq2SeqLM.from_config(config, dtype=bfloat16)
-    tokens, labels = (_tokens(model, scale.pick((32, length), (2, 8))) for length in (512, 128))
-    return _training(model, lambda m: m(tokens, labels=labels, use_cache=False).loss)
-
-
 def dit_training(scale: Scale) -> Setup:
     batch, tokens, hidden, heads = scale.pick((32, 256, 1152, 16), (2, 8, 32, 2))
     model = Dit(DitBlock(hidden, heads) for _ in range(scale.layers())).bfloat16()
@@ -302,11 +282,6 @@ def squared_relu_training(scale: Scale) -> Setup:
 def functional_block_training(scale: Scale) -> Setup:
     tokens, hidden = scale.pick((32768, 768), (16, 16))
     return _without_loss(FunctionalBlock(hidden), (tokens, hidden))
-
-
-def normed_mlp_training(scale: Scale) -> Setup:
-    tokens, hidden, intermediate = scale.pick((16384, 1024, 4096), (16, 16, 32))
-    return _without_loss(NormedGatedMlp(hidden, intermediate), (tokens, hidden))
 
 
 def grouped_experts_training(scale: Scale) -> Setup:

@@ -7,6 +7,7 @@ such as hooks, offloading, or a step that ignores its argument.
 import contextlib
 import math
 from collections.abc import Callable, Iterable, Iterator, Mapping
+from functools import partial
 from typing import Any
 
 import torch
@@ -18,7 +19,7 @@ from fused_act.measuring.counting import counting
 from fused_act.measuring.stepping import RESULT, StepFunction, Stepper
 from fused_act.measuring.turns import Pace, take_turns
 from fused_act.nn.fp8_layers import PLAN
-from fused_act.patching import fp8_models, patch, swap
+from fused_act.patching import Report, fp8_models, patch, swap
 
 # Some gradients, such as that of a key's bias, are nothing but rounding errors. So none counts as
 # smaller than this share of the largest.
@@ -41,12 +42,10 @@ def compare_at(
 ) -> Comparison:
     _check(model, step)
     was_patched = any(PLAN in vars(module) for module in model.modules())
-    with Stepper(model, step) as stepper, _restoring_patch(model) as use_stock:
-        report = patch(model, **options)
-        use_patched = _current_patch(model)
+    with Stepper(model, step) as stepper, _patched(model, options) as (report, use_stock, use_ours):
         with counting({name: model.get_submodule(name) for name in report.patched}) as calls:
             stepper.forward()
-        figures = measure(stepper, use_stock, use_patched, pace)
+        figures = measure(stepper, use_stock, use_ours, pace)
     return Comparison(figures, was_patched, report, calls)
 
 
@@ -96,25 +95,26 @@ def _check(model: object, step: object) -> None:
         )
 
 
-def _current_patch(model: nn.Module) -> Callable[[], None]:
-    """Returns a function that brings back what ``fa.patch`` has done to the model so far."""
-    forms = [(module, type(module), vars(module).get(PLAN)) for module in model.modules()]
-
-    def restore() -> None:
-        for module, kind, plan in forms:
-            if vars(module).get(PLAN) is not plan:
-                swap.restore(module, kind, plan)
-
-    return restore
-
-
 @contextlib.contextmanager
-def _restoring_patch(model: nn.Module) -> Iterator[Callable[[], None]]:
-    restore = _current_patch(model)
+def _patched(
+    model: nn.Module, options: Mapping[str, Any]
+) -> Iterator[tuple[Report, Callable[[], None], Callable[[], None]]]:
+    """Also yields functions that put the model in its form before the patch, and after it."""
+
+    def use(forms: Mapping[nn.Module, Any]) -> None:
+        for module, form in forms.items():
+            swap.restore(module, *form)
+
+    def changed() -> dict[nn.Module, Any]:
+        return {module: form for module, form in forms.items() if swap.form_of(module) != form}
+
+    forms = {module: swap.form_of(module) for module in model.modules()}
     try:
-        yield restore
+        report, before = patch(model, **options), changed()
+        after = {module: swap.form_of(module) for module in before}
+        yield report, partial(use, before), partial(use, after)
     finally:
-        restore()
+        use(changed())
         fp8_models.allow_training(model, {each for each in model.modules() if PLAN in vars(each)})
 
 

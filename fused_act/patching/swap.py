@@ -172,12 +172,17 @@ def remove(module: nn.Module) -> None:
         _become(module, base)
 
 
-def restore(module: nn.Module, kind: type[nn.Module], plan: object) -> None:
-    """Gives it a class and a plan that it had before. The plan is None if it had none."""
-    vars(module).pop(PLAN, None)
+def form_of(module: nn.Module) -> tuple[type[nn.Module], dict[str, object]]:
+    """Its class, and the attributes that ``fa.patch`` has given it."""
+    return type(module), {k: v for k, v in vars(module).items() if k.startswith("_fused_act_")}
+
+
+def restore(module: nn.Module, kind: type[nn.Module], attributes: dict[str, object]) -> None:
+    """Gives it a form that it had before."""
+    for name in form_of(module)[1]:
+        del vars(module)[name]
     _become(module, kind)
-    if plan is not None:
-        vars(module)[PLAN] = plan
+    vars(module).update(attributes)
 
 
 def _original_forward(kind: type[nn.Module]) -> Callable[..., object]:

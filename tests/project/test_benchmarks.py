@@ -145,7 +145,7 @@ def test_a_tiny_model_agrees_with_its_patched_form(
     monkeypatch.setattr(model_steps, "token_counts", lambda choices: lambda: choices[0])
     # Inductor would take longer than all the cases together.
     monkeypatch.setattr(torch, "compile", functools.partial(torch.compile, backend="aot_eager"))
-    monkeypatch.setattr(model_timing.gc, "collect", lambda: None)
+    monkeypatch.setattr(model_timing.gc, "collect", lambda *_: None)
     monkeypatch.setattr(comparing, "take_turns", lambda *_: Timing(0.002, 0.9, 0.01, 6))
     names = ["patched", *(name for name in case.extra_contenders if name != "Liger")]
     model_timing.prepare(case, names, Scale.TINY, "cpu")
