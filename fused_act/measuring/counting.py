@@ -96,7 +96,7 @@ class _Tally:
 
 
 def _why_any_declines(plan: Patched, module: nn.Module, x: object) -> str | None:
-    if isinstance(x, Tensor) and not plan.is_fp8 and kernel_gaps.declines(x, plan.recompute):
+    if isinstance(x, Tensor) and not plan.is_fp8 and kernel_gaps.declines(x, plan.spares_memory):
         return kernel_gaps.remedy(x.device.type)
     if plan.for_call(module) is not None:
         return None

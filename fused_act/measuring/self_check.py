@@ -7,6 +7,7 @@ import multiprocessing
 import os
 import platform
 import signal
+import threading
 import time
 import traceback
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -17,6 +18,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from tqdm import tqdm
 
 from fused_act.backends import registry, select
 from fused_act.measuring import trials
@@ -96,6 +98,7 @@ def _serve(rows: Mapping[str, Callable[[], Finding]], sender: Connection) -> Non
     signal.signal(
         signal.SIGINT, signal.SIG_DFL
     )  # so that Ctrl-C prints one traceback, the parent's
+    tqdm.set_lock(threading.RLock())  # Its own is a semaphore, which a killed process would leak.
     for name, row in rows.items():
         try:
             sender.send(row())
@@ -200,7 +203,9 @@ def _error(actual: Tensor, expected: Tensor, by_element: bool) -> Tensor:
         raise ValueError(f"A result is {tuple(actual.shape)}, not {tuple(expected.shape)}.")
     distances, sizes = (actual - expected).abs(), expected.abs()
     if not by_element:
-        distances, sizes = distances.norm(dim=-1), sizes.norm(dim=-1)
+        # A router's gradient has too few numbers in a row for their errors to average out.
+        dim = -1 if expected.shape[-1] >= 16 else 0
+        distances, sizes = distances.norm(dim=dim), sizes.norm(dim=dim)
     # What is small by cancellation has the rounding errors of a typical value.
     floor = sizes.square().mean().sqrt() * (0.01 if by_element else 1)
     return (distances / sizes.maximum(floor)).max()

@@ -146,4 +146,4 @@ def _restore_values(buffer: Tensor, values: Tensor) -> None:
     """A write to an unchanged buffer would break a backward that the caller has yet to run."""
     if not torch.equal(buffer.cpu(), values):
         with torch.inference_mode():
-            buffer.resize_as_(values).copy_(values)
+            buffer.resize_(values.shape).copy_(values)

@@ -112,7 +112,7 @@ def mlp(
 
     def new(rows: int, columns: int) -> Tensor:
         shape = (experts, rows, columns) if experts else (rows, columns)
-        return (torch.randn(shape, device=device) * columns**-0.5).to(dtype)
+        return torch.randn(shape, device=device).mul_(columns**-0.5).to(dtype)
 
     shapes = (2 * width, hidden), (hidden, width)
     weights = [_in_uneven_blocks(new(*shape)) for shape in shapes]
@@ -120,7 +120,7 @@ def mlp(
     weights = [each.dequantize(dtype) for each in frozen] or weights
     factors = [each for n, k in shapes if lora for each in (new(_RANK, k), new(n, _RANK))]
     x = torch.randn(tokens, hidden, device=device, dtype=dtype)
-    scores, ids = torch.rand(tokens, experts, device=device).topk(top_k)
+    scores, ids = torch.rand(tokens, experts or 1, device=device).topk(top_k or 1)
     scores = scores.to(dtype)
     for each in [x, *[scores] * bool(experts), *(factors if lora or frozen else weights)]:
         each.requires_grad_(backward)
@@ -161,6 +161,7 @@ def _plain_experts(x: Tensor, ids: Tensor, scores: Tensor, stacks: Sequence[Tens
 
 _DENSE, _DECODE = MlpSizes(4000, 2048, 8192), MlpSizes(8, 4096, 14336)
 _EXPERTS, _FEW_TOKENS = MlpSizes(4000, 2048, 768, 32, 4), MlpSizes(4, 2048, 768, 32, 4)
+_WIDE_EXPERTS = MlpSizes(8000, 2048, 2048, 4, 2)  # Narrow ones would stay in 16 bits.
 TRIALS: dict[str, Callable[[torch.device], Trial]] = {
     "GELU with a bias, training": with_reduction,
     "MLP, forward": partial(mlp, _DENSE),
@@ -177,4 +178,6 @@ FP8_TRIALS: dict[str, Callable[[torch.device], Trial]] = {
     "FP8 weights, x's gradient": partial(mlp, _DENSE, backward=True, fp8_weights=True),
     "FP8 experts, decode": partial(mlp, _FEW_TOKENS, fp8_weights=True),
     "FP8 experts, forward": partial(mlp, _EXPERTS, fp8_weights=True),
+    "FP8 training": partial(mlp, _DENSE, backward=True, fp8=True),
+    "FP8 training of experts": partial(mlp, _WIDE_EXPERTS, backward=True, fp8=True),
 }

@@ -4,6 +4,7 @@ import re
 
 import pytest
 
+import fused_act as fa
 from fused_act.__main__ import main
 
 transformers = pytest.importorskip("transformers")
@@ -87,3 +88,13 @@ def test_a_size_must_be_positive(tmp_path, capsys):
     with pytest.raises(SystemExit):
         main(["compare", str(tmp_path), "--batch=0"])
     assert "--batch: invalid positive_integer value: '0'" in capsys.readouterr().err
+
+
+def test_fp8_reaches_the_gemms(tmp_path, capsys):
+    """This backend follows the recipe at any size."""
+    saved_config("qwen2", tmp_path)
+    with fa.backend("torch"):
+        main(["compare", str(tmp_path), "--random-weights", "--layers=1", "--fp8"])
+    printed = capsys.readouterr().out
+    assert "; in FP8" in printed
+    assert 0.02 < float(re.search(r"error +([\d.]+),", printed)[1]) < 0.2

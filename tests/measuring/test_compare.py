@@ -96,6 +96,18 @@ def test_a_backward_that_is_still_to_come_can_run(model, x):
     torch.testing.assert_close(torch.autograd.grad(loss, x), expected)
 
 
+def test_torchaos_layers_get_their_class_back():
+    float8 = pytest.importorskip("torchao.float8")
+    block = Block(
+        llama, up=nn.Linear(HIDDEN, 32), gate=nn.Linear(HIDDEN, 32), down=nn.Linear(32, HIDDEN)
+    )
+    float8.convert_to_float8_training(block, config=float8.Float8LinearConfig(emulate=True))
+    kind, keys, seen = type(block.up), set(vars(block.up)), set()
+    fa.compare(block, lambda m: seen.add(type(m.up)) or m(torch.ones(16, HIDDEN)), fp8=True)
+    assert seen == {kind, nn.Linear}
+    assert (type(block.up), set(vars(block.up))) == (kind, keys)
+
+
 def scaled_gradient(tensor, factor):
     return tensor.detach() + factor * (tensor - tensor.detach())
 

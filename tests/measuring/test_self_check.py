@@ -1,5 +1,6 @@
 """That python -m fused_act notices what is wrong. test_install.py runs it whole."""
 
+import multiprocessing
 import os
 import time
 from functools import partial
@@ -18,6 +19,13 @@ ALL = trials.TRIALS | trials.FP8_TRIALS | {"pointwise": partial(trials.pointwise
 @pytest.fixture(autouse=True)
 def _untimed(monkeypatch):
     monkeypatch.setattr(self_check, "take_turns", lambda *_: Timing(0.002, 0.5, 0.0, 3))
+
+
+@pytest.fixture
+def _quick_processes(monkeypatch):
+    """A new one would import torch, which these rows do not need."""
+    context = multiprocessing.get_context("fork")
+    monkeypatch.setattr(multiprocessing, "get_context", lambda method: context)
 
 
 def with_a_wrong_row(tensor):
@@ -65,6 +73,7 @@ def test_tritons_kernels_pass_and_are_named(device):
     assert finding.text.endswith("triton: GroupedGemm")
 
 
+@pytest.mark.usefixtures("_quick_processes")
 def test_a_crash_or_an_error_hides_no_other_row(monkeypatch, capsys):
     rows = {
         "crash": partial(os._exit, 3),
@@ -80,7 +89,18 @@ def test_a_crash_or_an_error_hides_no_other_row(monkeypatch, capsys):
     assert printed.endswith("\nFAILED: crash; wrong; error\n")
 
 
+@pytest.mark.usefixtures("_quick_processes")
 def test_a_row_that_hangs_is_given_up(monkeypatch):
     monkeypatch.setattr(self_check, "_PATIENCE", 0.01)
     ((_, finding),) = self_check.findings({"slow": partial(time.sleep, 60)})
     assert "FAILED it had not ended after 0.01 s" in finding.text
+
+
+@pytest.mark.usefixtures("_quick_processes")
+def test_a_rehearsal_runs_every_row_whatever_fails(tmp_path):
+    def row(name):
+        (tmp_path / name).touch()
+        return Finding(str(1 / int(name)))
+
+    self_check.rehearse({name: partial(row, name) for name in "01234"}, jobs=2)
+    assert sorted(os.listdir(tmp_path)) == list("01234")

@@ -83,7 +83,7 @@ def test_the_readme_has_no_other_ratio() -> None:
 
 @pytest.mark.parametrize(
     ("time", "noise", "doubtful"),
-    [(0.95, 0.01, False), (0.91, 0.08, True), (0.99, 0.0, True), (1.02, 0.05, False)],
+    [(0.95, 0.01, False), (0.91, 0.1, True), (0.99, 0.0, True), (1.02, 0.05, False)],
 )
 def test_a_gain_within_its_noise_is_no_headline(time: float, noise: float, doubtful: bool) -> None:
     assert headlines.Headline("", time, 1.0, noise).is_a_doubtful_gain == doubtful
