@@ -1,7 +1,7 @@
-"""Uses fused_act once for each private name of torch, in a fork in which that name is missing.
+"""Uses fused_act in forks, in each of which some private names of torch are missing.
 
-It is hidden from us alone, since this version of torch still needs it. `test_structure.py` checks
-that we have no other way to it.
+They are hidden from us alone, since this version of torch still needs them. `test_structure.py`
+checks that we have no other way to them.
 """
 
 import copy
@@ -118,30 +118,29 @@ def models(fa):
     torch.testing.assert_close(exported(x), twice(x))
 
 
-def hide(path):
+def hide(*paths):
     """Call it before fused_act is imported."""
 
     def replace(optional):
         look_up = optional.look_up
-        optional.look_up = lambda each: look_up(each + "_is_gone" * (each == path))
+        optional.look_up = lambda each: look_up(each + "_is_gone" * (each in paths))
 
     wrapt.register_post_import_hook(replace, "fused_act.internals.optional")
 
 
-def _without(path, is_first):
-    hide(path)
+def _without(*paths):
+    hide(*paths)
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         import fused_act as fa
         from fused_act.internals.optional import Integration
 
-        # An integration has all of its names or none, so one of them stands for the others.
-        for use in (elementwise, transforms, mlps, models) if is_first else ():
+        for use in (elementwise, transforms, mlps, models):
             use(fa)
-        (owner,) = (each for each in Integration.every if path in each.paths)
-        assert not owner.works()
+        owners = [each for each in Integration.every if {*paths} & {*each.paths}]
+        assert [each.works() for each in owners] == [False] * len(paths)
     ours = [str(each.message) for each in caught if each.category is RuntimeWarning]
-    assert [text.partition(" (")[0] for text in ours] == [owner.message]
+    assert sorted(text.partition(" (")[0] for text in ours) == sorted(o.message for o in owners)
 
 
 def _in_a_fork(function, *arguments):
@@ -156,8 +155,8 @@ def _in_a_fork(function, *arguments):
     return os.waitpid(child, 0)[1] == 0
 
 
-def failures(paths_of_integrations):
-    """The names without which something is wrong. This process must not have imported fused_act."""
+def failures(groups):
+    """The groups of names without which something is wrong. fused_act must not be imported yet."""
     assert "fused_act" not in sys.modules
     torch.set_num_threads(1)
     torch.manual_seed(0)
@@ -166,9 +165,4 @@ def failures(paths_of_integrations):
         torch.compile(Llama())(random(3, 8))
     torch.export.export(Llama(), (random(3, 8),))
     torch.compiler.reset()
-    return [
-        path
-        for paths in paths_of_integrations
-        for path in paths
-        if not _in_a_fork(_without, path, path == paths[0])
-    ]
+    return [paths for paths in groups if not _in_a_fork(_without, *paths)]

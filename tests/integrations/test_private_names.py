@@ -1,5 +1,6 @@
 """When a name of torch is gone or has changed, that costs speed and one warning."""
 
+import re
 import warnings
 
 import pytest
@@ -44,13 +45,38 @@ def without(path):
     return f"from tests.integrations.private_names import hide\nhide({path!r}){INTACT}"
 
 
+# Without one of these, the code that reads the others still runs. So one process may lack them all.
+INDEPENDENT = (
+    *("Dynamo's frames", "Dynamo's back ends", "Dynamo's DDPOptimizer", "torch.func's switch"),
+    *("the removal of an op", "TorchScript's tracer", "functionalization", "implicit_replication"),
+    *("torch's raw CUDA streams", "the SM carve-out", "torch's decompositions"),
+)
+
+
 def test_each_private_name_may_be_missing(python):
-    paths = [each.paths for each in Integration.every]
+    """The first name of an integration stands for the others, as the next test shows."""
+    firsts = {each.message: each.paths[0] for each in Integration.every if each.paths}
+    together = [firsts[text] for name in INDEPENDENT for text in firsts if f"with {name}," in text]
+    assert len(together) == len(INDEPENDENT)
+    groups = [together, *([path] for path in firsts.values() if path not in together)]
     program = f"""
         from tests.integrations.private_names import failures
-        assert not (failed := failures({paths})), failed
+        assert not (failed := failures({groups})), failed
     """
     python(program, CUDA_VISIBLE_DEVICES="", TORCHINDUCTOR_COMPILE_THREADS=1)
+
+
+def test_an_integration_has_all_of_its_names_or_none(monkeypatch):
+    declared = [each.paths for each in Integration.every]
+    monkeypatch.setattr(Integration, "every", [])
+    for paths in declared:
+        for gone in paths:
+            part = Integration(
+                "a part", "it does less", *(p + "_gone" * (p == gone) for p in paths)
+            )
+            with pytest.warns(RuntimeWarning, match="a part") as caught:
+                found = [part.get(re.split("[.:]", path)[-1], "stand-in") for path in paths]
+            assert (set(found), len(caught)) == ({"stand-in"}, 1)
 
 
 def test_this_torch_has_every_private_name():

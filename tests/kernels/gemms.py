@@ -42,8 +42,11 @@ def pretend_hopper(monkeypatch):
     monkeypatch.setattr(devices, "processors_of", lambda device: 132)
 
 
-def disassemble_launches(monkeypatch, directory):
-    """From then on, each CuTe kernel that is prepared adds its SASS to the returned list."""
+def disassemble_launches(monkeypatch, directory, only=None):
+    """From then on, each CuTe kernel that is prepared adds its SASS to the returned list.
+
+    Each takes seconds, so those at other positions than ``only`` add None.
+    """
     compilation = pytest.importorskip("fused_act.backends.cute.compilation", reason="needs the DSL")
     from fused_act.backends.cute import dsl
 
@@ -52,6 +55,8 @@ def disassemble_launches(monkeypatch, directory):
 
     @functools.cache
     def disassemble(kernel, counts):
+        if only is not None and len(found) not in only:
+            return found.append(None)
         own = directory / str(len(found))
         own.mkdir()
         compilation.compile_kernel(kernel, counts, 90, f"--keep-cubin --dump-dir {own}")

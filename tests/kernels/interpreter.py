@@ -10,6 +10,7 @@ import functools
 import operator
 import re
 import types
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -304,15 +305,45 @@ def install(monkeypatch):
             monkeypatch.setattr(libdevice, spelling[1], _library_function(function))
 
 
-def compile_only(monkeypatch, target):
+def compile_only(monkeypatch, target, compiler=driver.compile_kernel):
     """From then on, kernels are compiled for that target, or for None not at all. None runs."""
     kernels = {}
 
     def launcher(arguments, build, grid, device):
         if target and (arguments, build) not in kernels:
-            kernels[arguments, build] = driver.compile_kernel(arguments, build, target)
+            kernels[arguments, build] = compiler(arguments, build, target)
         return lambda *pointers: None
 
     pretend_gpu(monkeypatch, target or GPUTarget("cuda", 90, 32), launcher)
     monkeypatch.setattr(driver, "raw_kernel", lambda *_: None)
     return kernels.values()
+
+
+class Deferred(NamedTuple):
+    """A ``compiler`` for tests that read only some kernels, since each takes a second or two."""
+
+    arguments: tuple
+    build: driver.Build
+    target: GPUTarget
+
+    @property
+    def name(self):
+        named = zip(self.build.kernel.arg_names, self.arguments)
+        constants = {name: x.value for name, x in named if isinstance(x, driver.Constant)}
+        return self.build.kernel.repr(types.SimpleNamespace(constants=constants))
+
+    def compiled(self):
+        return driver.compile_kernel(*self)
+
+
+def largest_of_each_kind(deferred):
+    """Compiles, for each name, tile and pipeline, the kernel that has the most operands."""
+
+    def kind(each):
+        leaves = (leaf for _, leaf in driver.leaves(each.arguments))
+        sizes = {leaf.value for leaf in leaves if isinstance(leaf, driver.Constant)}
+        tile = frozenset(size for size in sizes if type(size) is int and size >= 16)
+        return each.name, each.build, each.build.stages and tile
+
+    by_size = sorted(deferred, key=lambda each: len([*driver.leaves(each.arguments)]))
+    return [each.compiled() for each in {kind(each): each for each in by_size}.values()]

@@ -41,40 +41,33 @@ def compiled(monkeypatch):
     def start(target):
         # It would index with a routing that no kernel has written.
         monkeypatch.setattr(sorted_rows, "_by_slot", lambda *each: each[3].to(each[-1]))
-        return interpreter.compile_only(monkeypatch, target)
+        return interpreter.compile_only(monkeypatch, target, interpreter.Deferred)
 
     return start
 
 
 @pytest.mark.parametrize(
-    ("target", "shared_kibibytes", "transposed"),
+    ("target", "shared_kibibytes", "options"),
     [
-        (GPUTarget("cuda", 89, 32), 99, False),
-        (GPUTarget("cuda", 100, 32), 227, True),
-        (GPUTarget("hip", "gfx942", 64), 64, False),
+        (GPUTarget("cuda", 89, 32), 99, {"dtype": gemms.FP16, "rank": 128}),  # the widest terms
+        (GPUTarget("cuda", 100, 32), 227, {"transposed": True}),
+        (GPUTarget("hip", "gfx942", 64), 64, {}),
     ],
     ids=["sm_89", "sm_100", "gfx942"],
 )
-def test_tritons_kernels_fit_and_use_tensor_cores(target, shared_kibibytes, transposed, compiled):
-    kernels = compiled(target)
-    run("triton", 4, transposed=transposed)
-    run("triton", 300, trains=True, transposed=transposed)
+def test_tritons_kernels_fit_and_use_tensor_cores(target, shared_kibibytes, options, compiled):
+    launched = compiled(target)
+    run("triton", 4, **options)
+    run("triton", 300, trains=True, **options)
+    is_product = re.compile("few_tokens|grouped|weight_gradient").search
+    assert sum(bool(is_product(each.name)) for each in launched) == 8 or "rank" in options
+    kernels = interpreter.largest_of_each_kind(launched)
     assert max(kernel.metadata.shared for kernel in kernels) <= 1024 * shared_kibibytes
-    products = [k for k in kernels if re.search("few_tokens|grouped|weight_gradient", k.name)]
-    assert len(products) == 8
+    products = [kernel for kernel in kernels if is_product(kernel.name)]
+    assert len({kernel.name for kernel in products}) == 6
     for kernel in products:
         assert re.search("mma|mfma", kernel.asm.get("ptx") or kernel.asm["amdgcn"])
         assert target.backend == "hip" or "cp.async.cg" in kernel.asm["ptx"]
-
-
-def test_tritons_kernels_fit_with_the_widest_low_rank_terms(compiled):
-    kernels = compiled(GPUTarget("cuda", 89, 32))
-    run("triton", 4, dtype=gemms.FP16, rank=128)
-    run("triton", 300, trains=True, dtype=gemms.FP16, rank=128)
-    assert max(kernel.metadata.shared for kernel in kernels) <= 1024 * 99
-    for kernel in (k for k in kernels if re.search("few_tokens|grouped|weight_gradient", k.name)):
-        assert "mma" in kernel.asm["ptx"]
-        assert "cp.async.cg" in kernel.asm["ptx"]
 
 
 def test_a_pair_of_integers_is_not_computed_in_64_bits(compiled):
@@ -86,7 +79,7 @@ def test_a_pair_of_integers_is_not_computed_in_64_bits(compiled):
     with own_plans(), fa.backend("triton"):
         fa.moe(x, ids, weights, w_in, w_out, bias, activation="swiglu").sum().backward()
     (backward,) = (k for k in kernels if k.name == "fused_act_swiglu_backward_grouped")
-    assert not re.search(r"mul\.wide\.u32.*2147483648", backward.asm["ptx"])
+    assert not re.search(r"mul\.wide\.u32.*2147483648", backward.compiled().asm["ptx"])
 
 
 @pytest.fixture
@@ -94,28 +87,34 @@ def sass_on_hopper(compiled, monkeypatch, tmp_path):
     compiled(None)
     monkeypatch.setattr(select, "why_unavailable", lambda name, device: None)
     gemms.pretend_hopper(monkeypatch)
-    return gemms.disassemble_launches(monkeypatch, tmp_path)
+    return lambda only: gemms.disassemble_launches(monkeypatch, tmp_path, only)
 
 
 def test_hoppers_kernels_take_low_rank_terms_and_add_to_totals(sass_on_hopper, monkeypatch):
     monkeypatch.setattr(token_tiles, "tokens_of_a_tile", lambda call: 256)
+    # The forward's two, the first again, and then as below. Those left out have lighter epilogues.
+    found = sass_on_hopper(read := (2, 3, 4, 6))
     run("cute", 512, trains=True, rank=16, recompute=True)
-    # The forward's two, the first again, and then as below.
-    assert len(sass_on_hopper) == 7
-    assert all(sass.count("STL") <= 12 * (i == 3) for i, sass in enumerate(sass_on_hopper))
+    assert len(found) == 7
+    assert all(found[i].count("STL") <= 12 * (i == 3) for i in read)
     for i in (4, 6):
-        assert sass_on_hopper[i].count("REDG.E.ADD.F32x2") == 96
+        assert found[i].count("REDG.E.ADD.F32x2") == 96
 
 
 @pytest.mark.parametrize(
-    ("transposed", "dtype"), [(False, gemms.BF16), (True, gemms.BF16), (False, gemms.FP16)], ids=str
+    ("transposed", "dtype", "read"),
+    # The other forms differ most in the epilogues of the activation and of its backward.
+    [(False, gemms.BF16, range(6)), (True, gemms.BF16, (0, 2)), (False, gemms.FP16, (2,))],
+    ids=["qwen", "gpt_oss", "float16"],
 )
-def test_hoppers_kernels_gather_and_keep_their_registers(transposed, dtype, sass_on_hopper):
-    found = sass_on_hopper
+def test_hoppers_kernels_gather_and_keep_their_registers(transposed, dtype, read, sass_on_hopper):
+    found = sass_on_hopper(read)
     run("cute", 300, trains=True, transposed=transposed, dtype=dtype)
     # The first GEMM, the last, the activation's backward, and w_out's, x's and w_in's gradients.
-    assert ["LDGSTS" in sass for sass in found] == [True, False, True, True, False, True]
-    for i, sass in enumerate(found):
+    gathers = [True, False, True, True, False, True]
+    assert len(found) == len(gathers)
+    for i, sass in ((i, found[i]) for i in read):
+        assert ("LDGSTS" in sass) == gathers[i]
         assert "UTMALDG" in sass
         assert "UTMASTG" in sass
         assert sass.count("WARPGROUP.DEPBAR") == 2  # more would mean serialised wgmma

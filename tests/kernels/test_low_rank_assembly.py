@@ -65,9 +65,12 @@ GFX942 = GPUTarget("hip", "gfx942", 64), 64
 def test_tritons_kernel_fits_and_uses_tensor_cores(
     target, shared_kibibytes, rank, largest, monkeypatch
 ):
-    kernels = interpreter.compile_only(monkeypatch, target)
+    launched = interpreter.compile_only(monkeypatch, target, interpreter.Deferred)
     monkeypatch.setattr(select, "adds_terms_after_gemms", lambda device: target.arch != 90)
     train("triton", rank, dropout=largest, wide_bases=largest)
+    # The casts and totals around them need little shared memory, so one rank stands for all.
+    read = [each for each in launched if each.build.stages or (rank, largest) == (16, False)]
+    kernels = interpreter.largest_of_each_kind(read)
     assert max(kernel.metadata.shared for kernel in kernels) <= 1024 * shared_kibibytes
     fused = [kernel for kernel in kernels if kernel.name.endswith("low_rank")]
     names = {kernel.name for kernel in fused}
