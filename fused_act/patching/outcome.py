@@ -18,7 +18,7 @@ from fused_act.ops.checks import FLOAT_DTYPES, ORDINARY
 from fused_act.patching import experts_lora, survey, tracing
 from fused_act.patching.forward import FusedForward, Patched, PatchedForward
 from fused_act.patching.fused_call import Fusion
-from fused_act.patching.rules import Untraceable
+from fused_act.patching.rules import HasOwnBackward, Untraceable
 from fused_act.patching.stacked_experts import PatchedExperts
 from fused_act.patching.subgraphs import NOT_AN_MLP
 
@@ -56,6 +56,7 @@ def why_skipped(module: nn.Module, reason: LeftAlone, is_root: bool) -> str | No
     if not (is_root and is_block) and not _seems_an_mlp(module, reason):
         return None
     compiles = any(map(_has_plain_weights, layers)) and (is_unknown or _hides_activation(module))
+    compiles = compiles and not (is_block and isinstance(reason, HasOwnBackward))
     if is_block or not is_unknown:
         return f"{reason}; {_COMPILE}" if compiles else str(reason)
     fix = f"{_COMPILE}, or " * compiles

@@ -45,11 +45,18 @@ class Untraceable(LeftAlone):
     """The forward was not understood, and so may yet hold an MLP."""
 
 
+class HasOwnBackward(Untraceable):
+    """It calls an autograd.Function, into which the compiler does not look either."""
+
+
 def refuse(reason: str) -> NoReturn:
     raise Untraceable(f"its forward {reason}")
 
 
 def refuse_call(function: object, otherwise: str | None = None) -> NoReturn:
+    owner = function.__self__ if isinstance(function, types.MethodType) else None
+    if isinstance(owner, type) and issubclass(owner, torch.autograd.Function):
+        raise HasOwnBackward(f"its forward calls {owner.__name__}, an autograd.Function")
     name = getattr(function, "__name__", type(function).__name__)
     reason = next((reason for names, reason in _REASONS.items() if name in names), otherwise)
     refuse(reason or f"calls {name}, whose effect a trace cannot know")

@@ -132,6 +132,14 @@ def test_liger_takes_all_but_the_fused_blocks(with_lora, liger):
     assert reason == "liger_kernel has replaced its forward"
 
 
+@pytest.mark.filterwarnings("ignore:fa.patch found nothing")
+def test_ligers_own_mlp_is_not_told_to_compile(llama, liger):
+    mlp = needs("liger_kernel.transformers").LigerSwiGLUMLP(llama.config)
+    assert re.fullmatch(
+        r"its forward calls Liger\w+, an autograd.Function", fa.patch(mlp).skipped[""]
+    )
+
+
 def test_trl(llama):
     trl, tokenizers = needs("trl"), needs("tokenizers")
     words = tokenizers.Tokenizer(tokenizers.models.WordLevel({"end": 0}, "end"))
