@@ -54,7 +54,7 @@ def refuse(reason: str) -> NoReturn:
 
 
 def refuse_call(function: object, otherwise: str | None = None) -> NoReturn:
-    owner = function.__self__ if isinstance(function, types.MethodType) else None
+    owner = getattr(function, "__self__", None)
     if isinstance(owner, type) and issubclass(owner, torch.autograd.Function):
         raise HasOwnBackward(f"its forward calls {owner.__name__}, an autograd.Function")
     name = getattr(function, "__name__", type(function).__name__)

@@ -40,13 +40,15 @@ def test_what_is_no_candidate_has_a_line_too(function, reason, device):
 
 
 def test_torchaos_float8_layers(device):
-    float8 = pytest.importorskip("torchao.float8", reason="needs torchao")
+    float8 = pytest.importorskip("torchao.float8.float8_linear", reason="needs torchao")
     quantization = pytest.importorskip("torchao.quantization")
     trained, served = (
         nn.Sequential(nn.Linear(16, 32), nn.GELU(), nn.Linear(32, 16)).to(device) for _ in range(2)
     )
-    float8.convert_to_float8_training(trained, config=float8.Float8LinearConfig(emulate=True))
-    quantization.quantize_(served.requires_grad_(False), quantization.Float8WeightOnlyConfig())
+    # convert_to_float8_training would also change Inductor, for every later test.
+    trained[0] = float8.Float8Linear.from_float(trained[0], float8.Float8LinearConfig(emulate=True))
+    config = quantization.Float8WeightOnlyConfig(set_inductor_config=False)
+    quantization.quantize_(served.requires_grad_(False), config)
     x = torch.randn(16, 16, device=device)
     assert reasons(trained, x) == ["its matmul is inside a custom op or an autograd.Function"]
     assert reasons(served, x) == ["its matmul takes a tensor that is not plain (Float8Tensor)"]

@@ -33,6 +33,7 @@ def _leaves_no_trace(monkeypatch, tmp_path):
     monkeypatch.chdir(tmp_path)
     with (
         mock.patch.dict(os.environ, CI="1"),  # with which TRL sends no telemetry
+        mock.patch.object(torch, "compile", torch.compile),  # which Lightning's import replaces
         # Inductor has its own tests, and would take a minute here.
         mock.patch("torch._inductor.compile_fx.compile_fx", lambda graph, *_, **__: graph),
     ):
