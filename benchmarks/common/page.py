@@ -70,6 +70,13 @@ PARTS = {
         "MLPs and experts, over bfloat16 (Hopper)",
         ("nvidia-cutlass-dsl",),
     ),
+    "fp8-training": Part(
+        "mlp.fp8_training",
+        "FP8 training",
+        "fp8=True beside torchao, over bfloat16 (Hopper)",
+        ("nvidia-cutlass-dsl", "torchao"),
+        needs_registry=True,
+    ),
     "elementwise": Part(
         "pointwise.section",
         "Elementwise ops",

@@ -1,4 +1,4 @@
-"""MLPs and experts with FP8 weights, as speed-ups over the same call with bfloat16 weights."""
+"""MLPs and experts in FP8, served or trained, as speed-ups over the same call in bfloat16."""
 
 import functools
 import math

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from fused_act.internals import cpython, nn_modules
+from fused_act.internals import cpython, nn_modules, pytorch
 from fused_act.internals.dynamo import constant_under_dynamo
 
 _PACKAGE = "peft.tuners.lora."
@@ -178,9 +178,14 @@ def precede_wrappers(layers: ModuleType, attempt: Callable[..., Tensor | None]) 
         return
 
     @functools.wraps(pefts)
-    def forward(self: nn.Module, x: Any, *args: Any, **kwargs: Any) -> Any:
-        y = attempt(self, (x, *args), kwargs)
-        return pefts(self, x, *args, **kwargs) if y is None else y
+    def forward(self: Any, x: Any, *args: Any, **kwargs: Any) -> Any:
+        if (y := attempt(self, (x, *args), kwargs)) is not None:
+            return y
+        if torch.compiler.is_compiling() or self.get_param().is_inference():
+            return pefts(self, x, *args, **kwargs)
+        # Its parametrization counts as a write to the stack, which a fused call may have saved.
+        with pytorch.keeping_version(self.get_param()):
+            return pefts(self, x, *args, **kwargs)
 
     kind.forward, _wrappers.methods = forward, (forward, activate, factors)
 

@@ -40,6 +40,7 @@ _STATE = Integration(
     "torch._C:_will_engine_execute_node",
     "torch._C:_autograd._saved_tensors_hooks_is_enabled",
     "torch._C:_autograd._get_current_graph_task_keep_graph",
+    "torch.autograd:_unsafe_preserve_version_counter",
     "torch.autograd.forward_ad:_current_level",
     "torch.autograd.profiler:_is_profiler_enabled",
     "torch:Tensor._version",
@@ -136,6 +137,7 @@ _compiled_forward_mode = False  # see ``notice_compiled_forward_mode``
 
 
 _KNOWS_STATE = _STATE.works()
+keeping_version: Any = _STATE.get("_unsafe_preserve_version_counter", nullcontext)
 dispatch_modes_active = _STATE.get("_len_torch_dispatch_stack", lambda: 1)
 _dispatch_mode_at: Callable[[int], object] = _STATE.get("_get_dispatch_stack_at", lambda _: None)
 transforms_active = _STATE.get("_are_functorch_transforms_active", lambda: True)

@@ -106,9 +106,9 @@ def _subclass(base: Any) -> type[nn.Module]:
     def set_state(self: nn.Module, state: dict[str, Any]) -> None:
         base.__setstate__(self, state)
         if request := vars(self).pop(PLAN, None):
-            options = request if isinstance(request, dict) else request.request._asdict()
+            own = request if isinstance(request, dict) else request.request._asdict()
             with contextlib.suppress(LeftAlone):
-                install(self, Request(**options))
+                install(self, Request(own["recompute"], own.get("fp8")))
 
     members = {"forward": dispatch, "__reduce_ex__": reduce, "__setstate__": set_state}
     facts = {"__module__": base.__module__, "__qualname__": base.__qualname__, "_unpatched": base}

@@ -215,7 +215,7 @@ class Fp8Gemm(NamedTensors):
             totals[j] += bias.T.repeat_interleave(repeats, 0) if self.stack else bias
         return totals
 
-    def expected(self):
+    def expected(self, nudge=1.0):
         kind, problem = self.kind, self.problem
         rounded = [total.to(kind.dtype).double() for total in self.products()]
         inputs = [each.requires_grad_() for each in self.doubles(*problem.saved)] or rounded
@@ -230,13 +230,21 @@ class Fp8Gemm(NamedTensors):
         outputs = [each.detach().to(kind.dtype) for each in results]
         found = [each for i, each in enumerate(outputs) if i not in problem.unwritten]
         for i, (_, scale, transposed) in problem.casts:
-            found += cast_of(outputs[i], scale.rows, transposed, self.sizes)
+            found += cast_of(outputs[i], scale.rows, transposed, self.sizes, nudge)
         found += [results[i].sum(0) for i, _ in problem.column_sums]
         found += [(unscaled * rounded[0]).sum(1) for _ in problem.row_sums]
         return [each.detach().double() for each in found]
 
 
-def cast_of(matrix, rows, transposed, sizes):
+def assert_equal_but_for_ties(found, expected):
+    """A GPU's reciprocal may be a bit off. ``expected`` takes a factor for that of each scale."""
+    for result, low, high in zip(found, expected(1 - 2**-21), expected(1 + 2**-21), strict=True):
+        result, low, high = (each.double() for each in (result, low, high))
+        exact = torch.where(result == low, low, high)
+        torch.testing.assert_close(result, exact, rtol=0, atol=0, equal_nan=True)
+
+
+def cast_of(matrix, rows, transposed, sizes, nudge=1.0):
     """Its data and scales, with so many rows in a block. ``sizes`` are the groups of its rows."""
     if transposed:
         matrix = torch.cat(
@@ -246,7 +254,7 @@ def cast_of(matrix, rows, transposed, sizes):
     padded = F.pad(matrix.float(), (0, -n % 128, 0, -m % rows))
     blocks = padded.unflatten(1, (-1, 128)).unflatten(0, (-1, rows))
     scales = blocks.abs().amax((1, 3), keepdim=True).clamp(min=1e-10) / matrix.new_full((), 448)
-    data = (blocks * scales.reciprocal()).clamp(-448, 448).reshape(padded.shape)[:m, :n]
+    data = (blocks * (scales.reciprocal() * nudge)).clamp(-448, 448).reshape(padded.shape)[:m, :n]
     return [data.to(E4M3), scales[:, 0, :, 0]]
 
 

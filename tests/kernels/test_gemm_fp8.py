@@ -19,6 +19,7 @@ from tests.kernels.fp8_gemms import (
     TENSORS,
     Fp8Gemm,
     Kind,
+    assert_equal_but_for_ties,
     cast_of,
     peaked,
 )
@@ -158,8 +159,13 @@ def test_the_estimate_counts_fp8s_deeper_steps(as_on_hopper):
 
 @pytest.mark.parametrize(
     ("kind", "waits"),
-    [(GROUPED["gpt-oss"], 4), (TRANSPOSING["backward"], 4), (DENSE["lora"], 8), (DENSE["rows"], 2)],
-    ids=["gpt-oss", "backward", "lora", "rows"],
+    [
+        (GROUPED["gpt-oss"], 4),
+        (TRANSPOSING["backward"], 4),
+        (DENSE["lora"], 8),
+        (DENSE["rows"], 2),
+    ],
+    ids=["gpt-oss", "transposing", "lora", "rows"],
 )
 def test_fp8_neither_spills_nor_serialises(kind, waits, as_on_hopper, monkeypatch, tmp_path):
     """With promotion it waits for each of two pieces, in a segment's loop and in its last step."""
@@ -173,9 +179,10 @@ def assert_exact(gemm):
     """Only the sums may be rounded, since their terms span more bits than float32 has."""
     problem = gemm.problem
     count = len(problem.outputs) - len(problem.unwritten) + 2 * len(problem.casts)
-    for i, (found, exact) in enumerate(zip(gemm.run(), gemm.expected(), strict=True)):
-        slack = 0 if i < count else 1e-6 * exact.abs().max().item()
-        torch.testing.assert_close(found, exact, rtol=0, atol=slack)
+    found = gemm.run()
+    assert_equal_but_for_ties(found[:count], lambda nudge: gemm.expected(nudge)[:count])
+    for sums, exact in zip(found[count:], gemm.expected()[count:], strict=True):
+        torch.testing.assert_close(sums, exact, rtol=0, atol=1e-6 * exact.abs().max().item())
 
 
 # Each N puts a packed weight's second half in the middle of a block.
@@ -239,9 +246,8 @@ def test_a_cast_is_that_of_the_output_in_16_bits(backward, cute_runs, device):
     a, a_scales, *_ = gemm.factors[0][0]
     a[0], a[1, 0], a_scales[2, 1], a_scales[3], a_scales[4, 0] = 0, torch.nan, torch.inf, 1e-7, 1e3
     output, *casts = gemm.run()
-    expected = [t for flag in {False, backward} for t in cast_of(output.to(BF16), 1, flag, [1000])]
-    for found, exact in zip(casts, expected, strict=True):
-        torch.testing.assert_close(found, exact.double(), rtol=0, atol=0, equal_nan=True)
+    forms = [(output.to(BF16), 1, transposed, [1000]) for transposed in {False, backward}]
+    assert_equal_but_for_ties(casts, lambda nudge: [t for f in forms for t in cast_of(*f, nudge)])
     assert not casts[0][0].any()
     assert not casts[1][1:3].isfinite().any()
 

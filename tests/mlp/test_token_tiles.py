@@ -155,7 +155,6 @@ def test_a_tiled_step_holds_no_tensor_afterwards(twins, tiles):
 def peak_of(function, device):
     """In bytes, above what was allocated before."""
     if device.type == "cuda":
-        torch.cuda.synchronize()  # Autograd's thread may still hold the last step's gradients.
         torch.cuda.reset_peak_memory_stats()
         before, _ = torch.cuda.memory_stats()["requested_bytes.all.current"], function()
         return torch.cuda.memory_stats()["requested_bytes.all.peak"] - before
@@ -194,7 +193,8 @@ def test_only_x_y_and_their_gradients_grow(form, device, monkeypatch):
         return y.requires_grad and torch.autograd.grad(y, (x, w_in, w_out), x.detach())
 
     inputs = [torch.randn(n, HIDDEN, device=device, requires_grad=True) for n in (8192, 16384)]
-    with own_plans():
+    # Autograd's own thread lets go of a step's gradients only some time after it returns them.
+    with own_plans(), torch.autograd.set_multithreading_enabled(False):
         short, long = (run(x) is None or peak_of(lambda x=x: run(x), device) for x in inputs)
     # Untiled, a token would hold 256 numbers at least.
     assert 0 < long - short <= 8192 * 4 * (2 * HIDDEN + 3)

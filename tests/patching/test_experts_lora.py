@@ -113,6 +113,20 @@ def assert_as_peft(ours, stock, calls=TERMS):
     assert made == calls
 
 
+def test_one_graph_may_hold_a_fused_call_and_one_of_pefts(device):
+    def twice(model, x, *routing):
+        first = model(x, *routing)
+        with experts_of(model).register_forward_hook(lambda *_: None):
+            return torch.autograd.grad((first * model(x, *routing)).sum(), x)
+
+    ours, stock = twins(holder(device))
+    x, *routing = inputs_of(stock)
+    with moe_terms() as made:
+        found = twice(ours, x.requires_grad_(), *routing)
+    assert made == TERMS + MERGED
+    assert families.worst_error(found, twice(stock, x, *routing)) < 2e-5
+
+
 @pytest.mark.parametrize("family", ["qwen3_moe", "gpt_oss"])
 @pytest.mark.parametrize(
     ("targets", "inner", "way", "terms"),

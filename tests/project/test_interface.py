@@ -55,6 +55,7 @@ def test_exports():
     assert sorted(fa.__all__) == sorted(
         [
             "Activation",
+            "FP8Recipe",
             "LoRA",
             "QuantizedWeight",
             "Report",

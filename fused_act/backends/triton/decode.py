@@ -5,7 +5,7 @@ gate's and up's alternate, through all of K. Fixed rules choose the tile. Small 
 a few tiles of tokens, for which cuBLAS and a second launch would cost the host three times as much.
 
 FP8 weights take the last projection here too. Its K is split among several programs, since it has
-too few rows to occupy the GPU.
+too few rows to occupy the GPU. A second launch adds the parts up, in a fixed order.
 """
 
 import dataclasses
@@ -32,7 +32,7 @@ from fused_act.backends.triton.fp8_weights import (
     scales_at,
     uses_fp8_cores,
 )
-from fused_act.backends.triton.overlap import overlapped_build, wait_for_previous
+from fused_act.backends.triton.overlap import let_next_start, overlapped_build, wait_for_previous
 
 # mypy: disable-error-code="no-untyped-def, assignment"
 # ruff: noqa: RUF005
@@ -95,6 +95,7 @@ def decode(
     x = inputs[0] + token * input_strides[0] + step
 
     wait_for_previous(OVERLAPPED)
+    let_next_start(OVERLAPPED and len(scale_layouts) > 0)  # which is ours too
     # Hopper's fast instruction needs 64 rows on its left: with fewer tokens, the weights go there.
     SWAPPED: tl.constexpr = TILE_M < 64 or len(scale_layouts) > 0
     acc = tl.full((TILE_N, TILE_M) if SWAPPED else (TILE_M, TILE_N), 0, tl.float32)
@@ -155,6 +156,7 @@ def fused_act_add_splits(
     """The inputs are the (m, SPLITS, n) sums, and any bias."""
     token, column = tl.program_id(1), tl.program_id(0) * COLUMNS + tl.arange(0, COLUMNS)
     wait_for_previous(OVERLAPPED)
+    let_next_start(OVERLAPPED)
     total = tl.zeros((COLUMNS,), tl.float32)
     for split in tl.static_range(SPLITS):
         total += tl.load(inputs[0] + (token * SPLITS + split) * n + column, column < n)
@@ -247,7 +249,9 @@ def prepare(problem: GemmProblem) -> Recipe:
 def _step(problem: GemmProblem, tile: DecodeTile, span: int, splits: int) -> Step:
     pointwise, (segment,) = problem.pointwise, problem.segments
     (m, n), device = pointwise.shape, pointwise.device
-    build = overlapped_build(decode, _THREADS, tile.stages, device)
+    # Two warpgroups share the work of quantising x.
+    threads = _THREADS * (1 + (uses_fp8_cores(problem) and not segment.a_scale))
+    build = overlapped_build(decode, threads, tile.stages, device)
     matrices, vectors = (segment.a, *segment.b), (*problem.biases, *problem.parameters)
     scales = [*segment.b_scales, *filter(None, [segment.a_scale])]
     others = *vectors, *(each.values for each in scales)

@@ -7,6 +7,8 @@ expert's weights through all of K, and finds that expert's rows in the routing b
 import triton
 import triton.language as tl
 
+from fused_act.backends import devices
+from fused_act.backends.architectures import architecture_of
 from fused_act.backends.grouping import FEW_ROWS, FEW_TILE_M, GroupedGemmProblem, Unsorted
 from fused_act.backends.launches import Grid, Recipe, ceil_div, largest
 from fused_act.backends.problems import SCALE_BLOCK
@@ -91,12 +93,19 @@ def few_tokens(
         wait_for_previous(OVERLAPPED and not IS_FIRST)
 
 
+def _tile_and_stages(problem: GroupedGemmProblem) -> tuple[GroupedTile, int]:
+    if not uses_fp8_cores(problem):  # It takes as many bytes in any dtype.
+        return _TILE._replace(k=_TILE.k * 2 // grouped.element_bytes(problem.segments[0])), _STAGES
+    # A wider tile quantises the rows half as often, if the experts in use give it enough programs.
+    device, wide = problem.pointwise.device, _FP8_TILE._replace(n=2 * _FP8_TILE.n)
+    in_use = min(problem.groups, largest(problem.pointwise.shape[0]) // 2)
+    is_full = in_use * grouped.column_tiles(problem, wide) >= 5 * devices.processors_of(device)
+    return wide if is_full and architecture_of(device).tuning else _FP8_TILE, _FP8_STAGES
+
+
 def prepare(problem: GroupedGemmProblem, unsorted: Unsorted) -> Recipe:
     pointwise, experts, from_offsets = problem.pointwise, problem.groups, unsorted.top_k is None
-    tile = _TILE._replace(
-        k=_TILE.k * 2 // grouped.element_bytes(problem.segments[0])
-    )  # as many bytes
-    tile, stages = (_FP8_TILE, _FP8_STAGES) if uses_fp8_cores(problem) else (tile, _STAGES)
+    tile, stages = _tile_and_stages(problem)
     rows, is_first = pointwise.shape[0], problem.gathered is not None
     build = overlapped_build(few_tokens, _THREADS, stages, pointwise.device)
     # With fewer slots than experts, a slot's programs serve its expert if no earlier one's do.

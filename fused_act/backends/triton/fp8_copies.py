@@ -16,7 +16,7 @@ from fused_act.backends.triton.overlap import let_next_start, overlapped_build, 
 
 # mypy: disable-error-code="no-untyped-def"
 
-_THREADS = 256
+_THREADS = 128  # With twice as many, a column's scales took a third longer.
 _TILE, _LARGEST, _MIN_AMAX = map(tl.constexpr, (SCALE_BLOCK, LARGEST_E4M3, MIN_AMAX))
 
 
@@ -32,41 +32,44 @@ def fused_act_copy_fp8(
     groups,
     OVERLAPPED: tl.constexpr,
 ):
-    """A program has one tile. A target's strides are for the source's rows and columns."""
+    """A program has one tile of one target, whose strides are for the source's rows and columns.
+
+    Its neighbour reads the same tile from L2. Both targets would leave room for one program an SM.
+    """
+    program, part = tl.program_id(0) // len(targets), tl.program_id(0) % len(targets)
     across, down = tl.cdiv(columns, _TILE), row_program()
-    expert, first = (tl.program_id(0) // across).to(tl.int64), tl.program_id(0) % across * _TILE
+    expert, first = (program // across).to(tl.int64), program % across * _TILE
     lane, step = tl.arange(0, _TILE)[:, None], tl.arange(0, _TILE)[None, :]
     wait_for_previous(OVERLAPPED)
     let_next_start(OVERLAPPED)
-    IS_SORTED: tl.constexpr = len(inputs) > 2
-    if IS_SORTED:
-        if down >= tl.load(inputs[2] + groups):
-            return
+    start, end = down * _TILE, rows
+    if down >= (tl.load(inputs[2] + groups) if len(inputs) > 2 else tl.cdiv(rows, _TILE)):
+        return
+    if len(inputs) > 2:
         entry = inputs[1] + 4 * down
-        start = tl.load(entry + 2)
-        row = start + (down - tl.load(entry + 1)) * _TILE + lane
-        has_row = row < start + tl.load(entry + 3)
-    else:
-        row = down * _TILE + lane
-        has_row = row < rows
-    source = tl.load(inputs[3] + row, has_row, 0) if len(inputs) > 3 else row
+        start = tl.load(entry + 2) + (down - tl.load(entry + 1)) * _TILE
+        end = tl.load(entry + 2) + tl.load(entry + 3)
+    row = start + lane
     column, has_column = (first + step).to(tl.int64), first + step < columns
+    source = tl.load(inputs[3] + row, row < end, 0) if len(inputs) > 3 else row
     offsets = expert * strides[0] + source.to(tl.int64) * strides[1] + column * strides[2]
-    data = tl.load(inputs[0] + offsets, has_row & has_column, 0.0)
-    if len(scale_layouts) > 0:
-        scales = scales_at(inputs[1], scale_layouts[0], expert, row.to(tl.int32), first, step)
-        data = dequantized(data, scales, outputs[0].dtype.element_ty)
     for i in tl.static_range(len(targets)):
-        own, is_inside = row, has_row
-        if targets[i][3]:  # transposed, with any padding
-            own = down * _TILE + lane
-            is_inside = own < targets[i][2]
-        place = expert, own.to(tl.int64), column, is_inside, has_column
-        if len(outputs) > len(targets):
-            scales = outputs[len(targets) + i]
-            _store_in_fp8(outputs[i], scales, targets[i], place, down, first // _TILE, data)
-        else:
-            _store(outputs[i], targets[i][0], place, data)
+        if part == i:
+            data = tl.load(inputs[0] + offsets, (row < end) & has_column, 0.0)
+            if len(scale_layouts) > 0:
+                own = row.to(tl.int32)
+                factors = scales_at(inputs[1], scale_layouts[0], expert, own, first, step)
+                data = dequantized(data, factors, outputs[0].dtype.element_ty)
+            if targets[i][3]:  # transposed, with any padding
+                padded = down * _TILE + lane
+                place = expert, padded, column, padded < targets[i][2], has_column
+            else:
+                place = expert, row, column, row < end, has_column
+            if len(outputs) > len(targets):
+                scales = outputs[len(targets) + i]
+                _store_in_fp8(outputs[i], scales, targets[i], place, down, first // _TILE, data)
+            else:
+                _store(outputs[i], targets[i][0], place, data)
 
 
 @triton.jit
@@ -80,28 +83,28 @@ def _store(target, strides, place, data):
 def _store_in_fp8(target, scales, layout, place, down, across, data):
     """As ``act_quant`` rounds. As integers, magnitudes put NaN last."""
     expert, row, column, has_row, has_column = place
-    values, strides = data.to(tl.float32), layout[1]
-    amax = values.to(tl.int32, bitcast=True) & 0x7FFFFFFF
+    strides, amax = layout[1], data.to(tl.int16, bitcast=True) & 0x7FFF
     scales += expert * strides[0]
     if layout[4]:  # a block
-        amax, is_inside = tl.max(amax), tl.max(has_row.to(tl.int32)) > 0
+        amax, is_inside = tl.max(amax), True
         scales += down * strides[1] + across * strides[2]
     elif layout[3]:
-        amax, is_inside = tl.max(amax, 0)[None, :], has_column & (down * _TILE < layout[2])
+        amax, is_inside = tl.max(amax, 0)[None, :], has_column
         scales += down * strides[1] + column * strides[2]
     else:
         amax, is_inside = tl.max(amax, 1)[:, None], has_row
         scales += row * strides[1] + across * strides[2]
-    amax = tl.maximum(amax.to(tl.float32, bitcast=True), _MIN_AMAX, tl.PropagateNan.ALL)
-    scale = tl.div_rn(amax, _LARGEST)
+    amax = amax.to(tl.int16).to(data.dtype, bitcast=True).to(tl.float32)
+    scale = tl.div_rn(tl.maximum(amax, _MIN_AMAX, tl.PropagateNan.ALL), _LARGEST)
     tl.store(scales, scale, is_inside)
-    _store(target, layout[0], place, (values * (1.0 / scale)).to(tl.float8e4nv))
+    _store(target, layout[0], place, (data.to(tl.float32) * (1.0 / scale)).to(tl.float8e4nv))
 
 
 def fits(problem: Fp8CopyProblem) -> bool:
     scales = [each.scale for each in problem.targets if each.scale]
     return not scales or (
-        driver.converts_to(E4M3, problem.pointwise.device)
+        problem.source.dtype.itemsize == 2
+        and driver.converts_to(E4M3, problem.pointwise.device)
         and all(each.k == SCALE_BLOCK and each.rows in (1, SCALE_BLOCK) for each in scales)
     )
 
@@ -126,7 +129,11 @@ def prepare(problem: Fp8CopyProblem) -> Recipe:
     targets += [each.scale.values for each in problem.targets if each.scale]
     experts, rows, columns = source.shape
     height = SCALE_BLOCK * routing[0].shape[0] if routing else rows
-    grid = Grid(experts * ceil_div(columns, SCALE_BLOCK), height, tile_height=SCALE_BLOCK)
+    grid = Grid(
+        len(problem.targets) * experts * ceil_div(columns, SCALE_BLOCK),
+        height,
+        tile_height=SCALE_BLOCK,
+    )
     build = overlapped_build(fused_act_copy_fp8, _THREADS, None, device)
     layouts = tuple(map(layout_of, scales)), tuple(map(_layout, problem.targets))
     sizes = (launch.extent(size, dtype=E4M3) for size in (rows, columns))

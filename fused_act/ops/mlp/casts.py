@@ -39,25 +39,27 @@ class Scaled(NamedTuple):
         return Scaled(self.data.mT, Scale(self.scale.values.mT, self.scale.k, self.scale.rows))
 
 
-class Form(NamedTuple):
+class CastForm(NamedTuple):
     """Of an FP8 copy, which is K-major. The block is the copy's own."""
 
     block: Block
     transposed: bool = False
 
 
-ROWS, BLOCKS = Form((1, SCALE_BLOCK)), Form((SCALE_BLOCK, SCALE_BLOCK))
-COLUMNS, TRANSPOSED_BLOCKS = Form(ROWS.block, True), Form(BLOCKS.block, True)
+ROWS, BLOCKS = CastForm((1, SCALE_BLOCK)), CastForm((SCALE_BLOCK, SCALE_BLOCK))
+COLUMNS, TRANSPOSED_BLOCKS = CastForm(ROWS.block, True), CastForm(BLOCKS.block, True)
 
 
 class Uses(NamedTuple):
     """How later steps read a matrix. So one kernel can write all that they need, and no more."""
 
-    forms: Sequence[Form] = ()
+    forms: Sequence[CastForm] = ()
     as_it_is: bool = True
 
 
-def cast(work: Workspace, matrix: Operand, form: Form, routing: Grouping | None = None) -> Scaled:
+def cast(
+    work: Workspace, matrix: Operand, form: CastForm, routing: Grouping | None = None
+) -> Scaled:
     if (matrix, form) not in work.copies:
         if form.block[0] == 1 and not form.transposed:
             cast_result_of(work, matrix, form, work.identity(matrix.shape), [matrix])
@@ -68,7 +70,7 @@ def cast(work: Workspace, matrix: Operand, form: Form, routing: Grouping | None 
 
 
 def expect(
-    work: Workspace, matrix: Operand, forms: Sequence[Form], routing: Grouping | None = None
+    work: Workspace, matrix: Operand, forms: Sequence[CastForm], routing: Grouping | None = None
 ) -> None:
     """Has one cast write both layouts. The rows of a gathered matrix are not in the same order."""
     is_gathered = routing is not None and routing.gathered == matrix and routing.rows.routing.tokens
@@ -77,7 +79,7 @@ def expect(
         _in_one_read(work, matrix, missing, routing)
 
 
-def new_copy(work: Workspace, matrix: Operand, form: Form, routing: Grouping | None) -> Scaled:
+def new_copy(work: Workspace, matrix: Operand, form: CastForm, routing: Grouping | None) -> Scaled:
     *stack, rows, columns = shape = matrix.shape
     if form.transposed:
         if not matrix.name.startswith("w_"):
@@ -94,7 +96,7 @@ def new_copy(work: Workspace, matrix: Operand, form: Form, routing: Grouping | N
 
 
 def _in_one_read(
-    work: Workspace, matrix: Operand, forms: Sequence[Form], routing: Grouping | None
+    work: Workspace, matrix: Operand, forms: Sequence[CastForm], routing: Grouping | None
 ) -> None:
     copies = {form: new_copy(work, matrix, form, routing) for form in forms}
     work.copies |= {(matrix, form): copy for form, copy in copies.items()}
@@ -126,7 +128,11 @@ def _in_blocks(weight: Tensor) -> tuple[Tensor, Tensor]:
 
 
 def cast_result_of(
-    work: Workspace, matrix: Operand, form: Form, math: PointwiseProblem, inputs: Sequence[Operand]
+    work: Workspace,
+    matrix: Operand,
+    form: CastForm,
+    math: PointwiseProblem,
+    inputs: Sequence[Operand],
 ) -> None:
     """The matrix's rows in FP8 are to come straight from the math, as in ``act_quant``."""
     result = work.copies[matrix, form] = new_copy(work, matrix, form, None)

@@ -13,7 +13,7 @@ from fused_act.backends.launches import largest
 from fused_act.backends.operands import Operand
 from fused_act.backends.problems import SCALE_BLOCK, Scale, Segment
 from fused_act.ops.mlp import casts
-from fused_act.ops.mlp.casts import BLOCKS, TRANSPOSED_BLOCKS, Form, Scaled
+from fused_act.ops.mlp.casts import BLOCKS, TRANSPOSED_BLOCKS, CastForm, Scaled
 from fused_act.ops.mlp.quantized_weight import scale_shape
 from fused_act.ops.mlp.workspace import Workspace
 
@@ -29,16 +29,16 @@ def weight_of(work: Workspace, place: str, transposed: bool = False) -> Weight:
     return own.mT if transposed else own
 
 
-def forms_beside(work: Workspace, place: str, transposed: bool = False) -> list[Form]:
+def forms_beside(work: Workspace, place: str, transposed: bool = False) -> list[CastForm]:
     """That in which the weight's GEMM takes its other operand, if it is FP8."""
     if (fp8 := work.call.projection(place).fp8) is None:
         return [casts.ROWS] * work.in_fp8
     return [_form_for(fp8.block[not transposed])]
 
 
-def _form_for(*blocks_along_k: int | None) -> Form:
+def _form_for(*blocks_along_k: int | None) -> CastForm:
     """Without any, a row has one scale."""
-    return Form((1, SCALE_BLOCK if any(blocks_along_k) else None))
+    return CastForm((1, SCALE_BLOCK if any(blocks_along_k) else None))
 
 
 def _cast_a(work: Workspace, segment: Segment) -> Scaled:

@@ -26,7 +26,7 @@ from fused_act.ops.mlp.sorted_rows import Grouping, SortedRows
 from fused_act.ops.mlp.workspace import Workspace
 
 aten = torch.ops.aten
-_Copies = dict[tuple[Operand, casts.Form], casts.Scaled]
+_Copies = dict[tuple[Operand, casts.CastForm], casts.Scaled]
 _ROWS_FOR_A_COPY = 32  # of each expert
 
 

@@ -46,6 +46,7 @@ class Casts(OperandKind):
         self._rows = ROWS if any(each.transposed for each in operands) else ROWS // 2
         self.staging_bytes = self._rows * _ROW_BYTES
         self._held: dict[int, list[Words]] = {}  # by result, and by chunk within the strip
+        self._maxima: dict[tuple[int, int], Words] = {}  # of each of those rows, in each strip
         pair = "bf16x2" if chunks.dtype == torch.bfloat16 else "f16x2"
         self._max = f"max.NaN.xorsign.abs.{pair} {{$w0}}, {{$r0}}, {{$r1}};"
 
@@ -66,16 +67,23 @@ class Casts(OperandKind):
             held = self._held.setdefault(i, [[] for _ in range(self.chunks.in_strip)])
             own = chunk.words[~i] if i < 0 else fragments.packed(results[i], self.chunks.dtype)
             held[chunk.down] += own
+            # N is a multiple of 16. What the math made of the columns past it may be anything.
+            runs = [self._largest(own[j : j + 2]) for j in range(0, len(own), 2)]
+            left = self.tile.shape.n - chunk.column
+            runs = [_or_zeros(16 * j < left, [run])[0] for j, run in enumerate(runs)]
+            # The shuffles also keep the math here, between the other outputs' stores and loads.
+            self._maxima.setdefault((i, chunk.down), []).append(
+                self._of_lanes(self._largest(runs), 4)
+            )
 
     def finish_strip(self, column: Any) -> None:
         """The results wait in registers for the second of two strips."""
         if len(next(iter(self._held.values()))[0]) < SCALE_BLOCK // 8:
             return
-        held, self._held, across = self._held, {}, Int32(Uint32(column) // SCALE_BLOCK)
-        self._lane, self._warp = (
-            cute.arch.lane_idx(),
-            self.tile.place[0] % 2 * WARPS + self.tile.warp,
-        )
+        (held, maxima), self._held, self._maxima = (self._held, self._maxima), {}, {}
+        across = Int32(Uint32(column) // SCALE_BLOCK)
+        self._lane = cute.arch.lane_idx()
+        self._warp = self.tile.place[0] % 2 * WARPS + self.tile.warp
         for i, chunks in held.items():
             pairs = zip(self.operands, self.tensors)
             own = {each.transposed: (each, t) for each, t in pairs if each.results == (i,)}
@@ -84,7 +92,7 @@ class Casts(OperandKind):
             for down, words in enumerate(chunks):
                 self._stage(words, down, is_masked=True in own)
                 if False in own:
-                    self._cast_rows(own[False][1], down, across)
+                    self._cast_rows(own[False][1], down, across, maxima[i, down])
             if True in own:
                 cute.arch.barrier(**_BARRIER)
                 self._cast_columns(*own[True], across)
@@ -105,18 +113,21 @@ class Casts(OperandKind):
             ptx(fragments.STORE_MATRIX, 0, at, *words[i : i + 4])
         cute.arch.sync_warp()
 
-    def _cast_rows(self, tensor: Any, down: int, across: Any) -> None:
+    def _cast_rows(self, tensor: Any, down: int, across: Any, maxima: Words) -> None:
         (address, stride, scales), own, quad = tensor, self._lane // 4, self._lane % 4
         row, column = self.tile.first_row(down) + own, across * SCALE_BLOCK + 16 * quad
         inside = [
             (row < self.tile.shape.m) & (column + at < self.tile.shape.n) for at in (0, _HALF)
         ]
-        runs, largest, staged = [], [], 8 * down % self._rows + own
-        for first, is_inside in zip((0, _HALF // 8), inside):
-            pieces = (self._address(self._warp, staged, first + 2 * quad + i) for i in range(2))
-            runs.append([word for at in pieces for word in ptx(_LOAD_ROW, 4, at)])
-            largest += _or_zeros(is_inside, [self._largest(runs[-1])])
-        scale = self._scale(self._largest(largest), lanes=4)
+        staged, scale = 8 * down % self._rows + own, self._scale(self._largest(maxima), lanes=1)
+        runs = [
+            [
+                word
+                for piece in (first, first + 1)
+                for word in ptx(_LOAD_ROW, 4, self._address(self._warp, staged, piece + 2 * quad))
+            ]
+            for first in (0, _HALF // 8)
+        ]
         self._store(runs, scale, address + row * stride + column, inside)
         _store_scale(inside[0] & (quad == 0), scales, row, across, scale)
 
@@ -164,10 +175,14 @@ class Casts(OperandKind):
         return word
 
     def _scale(self, largest: Any, lanes: int) -> Any:
-        halves = fragments.unpacked([self._of_lanes(largest, lanes)], self.chunks.dtype)
+        # The DSL would give both halves of a lone word one place.
+        halves = fragments.unpacked([self._of_lanes(largest, lanes)] * 2, self.chunks.dtype)[:2]
         larger = functools.partial(cute.arch.fmax, nan=True)
         amax = functools.reduce(larger, map(cute.math.abs, halves), Float32(MIN_AMAX))
-        return cute.math.div(amax, Float32(LARGEST_E4M3))
+        # A correctly rounded division, without its branch. The maximum keeps an infinity.
+        guess = amax * (1 / LARGEST_E4M3)
+        rest = cute.math.fma(guess, Float32(-LARGEST_E4M3), amax)
+        return cute.arch.fmax(cute.math.fma(rest, Float32(1 / LARGEST_E4M3), guess), guess * 0.5)
 
     def _scale_of_block(self, largest: Any) -> Any:
         largest = self._of_lanes(largest, 32)
