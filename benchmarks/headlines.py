@@ -61,6 +61,9 @@ def headlines() -> dict[str, Headline]:
             "LoRA on experts", "Qwen3-30B-A3B, 16384 tokens", "PEFT, patched", "PEFT, stock"
         ),
         "Qwen3-30B-A3B, training": _of_row("Mixture of experts", "two layers of Qwen3-30B-A3B"),
+        "Llama, training with `fp8=True`": _of_row(
+            "FP8 training", "Llama, training with fp8=True", "time"
+        ),
         "Llama, LoRA": _of_row(models, "Llama, LoRA under autocast"),
         "Llama, training": _of_row(models, "Llama, bf16"),
         "Llama, training, `torch.compile` on both sides": _of_row(
@@ -107,7 +110,8 @@ def blocks() -> dict[str, str]:
         "gain": f"On an {card}, a training step of a few layers takes:\n\n"
         f"- {_gain('a mixture of experts', chosen['Qwen3-30B-A3B, training'])},\n"
         f"- {_gain('a Llama with LoRA', chosen['Llama, LoRA'])},\n"
-        f"- {_gain('a dense Llama', chosen['Llama, training'])}.",
+        f"- {_gain('a dense Llama', chosen['Llama, training'])},\n"
+        f"- {_gain('the same in FP8', chosen['Llama, training with `fp8=True`'])}.",
         "headlines": table(f"over the stock model, on an {card}", rows),
     }
 

@@ -74,7 +74,7 @@ PARTS = {
         "mlp.fp8_training",
         "FP8 training",
         "fp8=True beside torchao, over bfloat16 (Hopper)",
-        ("nvidia-cutlass-dsl", "torchao"),
+        ("nvidia-cutlass-dsl", "torchao", "transformers"),
         needs_registry=True,
     ),
     "elementwise": Part(

@@ -121,6 +121,16 @@ def measure(row: Row, turns: int) -> dict[str, str]:
     return cells
 
 
+def whole_model() -> dict[str, str]:
+    from benchmarks.models import steps  # which needs transformers
+
+    with torch.device("cuda"):
+        setup = steps.llama_training(steps.Scale.FULL)
+    result = fa.compare(setup.model, setup.forward, fp8=True)
+    figures = {"time": result.time, "noise": result.noise, "peak memory": result.peak_memory}
+    return {name: f"{value:.3f}" for name, value in figures.items()}
+
+
 def _warm_up(row: Row, names: tuple[str, ...]) -> None:
     torch.compiler.reset()
     steps = steps_of(forwards_of(row))
@@ -132,7 +142,8 @@ def section(options: Namespace) -> list[str]:
     rows = select([*ROWS, *SMALL], options.only)
     jobs = [(row, tuple(RECIPES)) for row in rows]
     jobs += [(row, (f"torchao {each}",)) for row in ROWS[:3] if row in rows for each in TORCHAO]
-    precompile([functools.partial(_warm_up, *job) for job in jobs], options.jobs, gib_each=10)
+    warm_ups = [functools.partial(_warm_up, *job) for job in jobs]
+    precompile(warm_ups, options.jobs, ["benchmarks.models.steps"], gib_each=10)
     cells = each(functools.partial(measure, turns=options.turns), rows)
     large, small = (
         {r: c for r, c in cells.items() if r.is_brief == brief} for brief in (False, True)
@@ -144,5 +155,6 @@ def section(options: Namespace) -> list[str]:
         "and what is saved for the backward besides x and the weights, over bfloat16's.",
         table("SwiGLU", large),
         "Few tokens, in eager calls. A pass that would not gain stays in bfloat16.",
-        table("SwiGLU", small),
+        table("few tokens", small),
+        table("over stock", {"Llama, training with fp8=True": whole_model()}),
     ]

@@ -25,7 +25,7 @@ from benchmarks.compiled import cases as compiled_cases
 from benchmarks.experts import rows as experts_rows
 from benchmarks.experts import tables as experts_tables
 from benchmarks.experts.inputs import Shape
-from benchmarks.mlp import fp8, lora_rows
+from benchmarks.mlp import fp8, fp8_training, lora_rows
 from benchmarks.models import experts_lora, long
 from benchmarks.models import steps as model_steps
 from benchmarks.models import tables as model_tables
@@ -300,6 +300,13 @@ def test_a_long_sequences_contenders_agree(case: Case, monkeypatch: pytest.Monke
 def test_fp8_weights_are_timed_beside_their_own_values(row: fp8.Row) -> None:
     steps = fp8.steps_of(row._replace(shape=(4, 32, 16, 8)[: len(row.shape)]), "cpu")
     assert fp8.errors_of(steps) == {"fused_act": pytest.approx(0, abs=0.01)}
+
+
+@pytest.mark.parametrize("shape", [(64, 32, 48), (64, 32, 48, 8)], ids=["dense", "experts"])
+def test_fp8_training_is_timed_with_its_recipes(shape: tuple[int, ...]) -> None:
+    forwards = fp8_training.forwards_of(fp8_training.Row(shape), "cpu")
+    errors = fp8_training.errors_of(fp8_training.steps_of(forwards))
+    assert errors["bf16"] == errors["fp8=True"] < 0.01 < errors["saved=True"] < 0.06
 
 
 @pytest.mark.parametrize("row", experts_lora.ROWS[::2], ids=str)

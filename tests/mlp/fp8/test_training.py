@@ -285,3 +285,14 @@ def test_a_bad_recipe_is_named(fp8):
     ):
         with pytest.raises(TypeError, match="fp8 must be a bool or an"):
             call()
+
+
+@pytest.mark.hopper
+def test_a_weights_gradient_over_many_positive_tokens_loses_no_more(on_hoppers_gemm, device):
+    for tokens in (128, 2**17):
+        x, grad = (torch.rand(tokens, 256, device=device, dtype=BF16) for _ in range(2))
+        weight = draw(256, 256, device=device)
+        y = fa.linear_act(x, weight, activation=None, fp8=True)
+        (found,), exact = torch.autograd.grad(y, weight, grad), grad.double().T @ x.double()
+        assert 0 < error_of(found, exact) < 0.01
+        assert (found / exact - 1).mean().abs() < 0.002
