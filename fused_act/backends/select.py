@@ -295,24 +295,29 @@ def spares_the_cast(requested: str, tokens: int, device: torch.device) -> bool:
     return tokens <= most and requested != "cute"
 
 
-def why_not_fp8(dtype: torch.dtype, device: torch.device, widths: Sequence[int]) -> str | None:
-    """Why no kernel of ours can train ordinary weights of those widths in FP8."""
-    if not architecture_of(device).tuning:
+def why_not_fp8(
+    requested: str, dtype: torch.dtype, widths: Sequence[int], device: torch.device | None
+) -> str | None:
+    """Why ordinary weights of those widths cannot be trained in FP8. None stands for Hopper."""
+    if requested not in ("auto", "cute"):
+        return None if requested == "torch" else f"backend {requested!r} has no GEMM for it"
+    if device is not None and not architecture_of(device).tuning:
         return "it needs a Hopper GPU"
     if dtype.itemsize != 2:
         return "it needs 16 bits"
     if any(width % VECTOR_BYTES for width in widths):
         return f"its widths are not multiples of {VECTOR_BYTES}"
-    return why_unavailable("triton", device) or why_unavailable("cute", device)
+    reasons = (why_unavailable(name, device) for name in _GPU_BACKENDS if device is not None)
+    return next(filter(None, reasons), None)
 
 
 def casts_weights(
     requested: str, dtype: torch.dtype, device: torch.device, widths: Sequence[int], step: Fp8Step
 ) -> bool:
-    """Whether a pass that may run in FP8 does. Triton has no GEMM for it."""
+    """Whether a pass that may run in FP8 does."""
     tuning = architecture_of(device).tuning
-    gains = requested == "auto" and tuning is not None and tuning.gains_in_fp8(step)
-    return (gains or requested == "cute") and not why_not_fp8(dtype, device, widths)
+    gains = requested != "auto" or (tuning is not None and tuning.gains_in_fp8(step))
+    return gains and not why_not_fp8(requested, dtype, widths, device)
 
 
 def cast_for(requested: str, problem: QuantizeProblem) -> Candidate:

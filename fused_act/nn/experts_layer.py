@@ -10,7 +10,7 @@ from fused_act.nn.mlps import check_has_no_loose_tensors, reset_children, shown_
 from fused_act.ops.checkpoints import as_in_forward
 from fused_act.ops.mlp import entry
 from fused_act.ops.mlp.operands import ExpertChoice, Mlp, Projection
-from fused_act.ops.mlp.recipe import Fp8, recipe_of
+from fused_act.ops.mlp.recipe import Fp8, FP8Recipe, recipe_of
 from fused_act.ops.names import (
     DEFAULT_LAYOUT,
     Activation,
@@ -34,6 +34,7 @@ class Experts(nn.Module):
 
     __module__ = "fused_act.nn"  # the name that pickles hold
     fp8: Fp8 = False  # for pickles that have no such attribute
+    _fused_act_recipe: FP8Recipe | None = None  # fa.patch's, which takes its place
 
     def __init__(
         self,
@@ -92,7 +93,7 @@ class Experts(nn.Module):
             activation=activation,
             layout=self.layout,
             recompute=self.recompute,
-            fp8=self.fp8,
+            fp8=self._fused_act_recipe or self.fp8,
         )
 
     def _tensors(self) -> tuple[Tensor, Tensor, Tensor | None, Tensor | None]:

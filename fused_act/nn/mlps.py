@@ -22,7 +22,7 @@ from fused_act.ops.definition import Bound
 from fused_act.ops.layer import Layer
 from fused_act.ops.mlp import entry
 from fused_act.ops.mlp.operands import Mlp
-from fused_act.ops.mlp.recipe import Fp8, recipe_of
+from fused_act.ops.mlp.recipe import Fp8, FP8Recipe, recipe_of
 from fused_act.ops.names import Activation, call_module, resolve
 
 
@@ -56,6 +56,7 @@ def shown_options(layer: Any) -> list[str]:
 class _MLPLayer(nn.Module):
     _projections: tuple[str, ...]
     fp8: Fp8 = False  # for pickles that have no such attribute
+    _fused_act_recipe: FP8Recipe | None = None  # fa.patch's, which takes its place
 
     def __init__(self, activation: Activation, recompute: bool, fp8: Fp8) -> None:
         super().__init__()
@@ -79,7 +80,7 @@ class _MLPLayer(nn.Module):
         layers = nn_modules.children(self, self._projections)
         level, operands, bases, terms = level_of_call(layers, x, self)
         if level != ALONE:
-            operands.recipe = recipe_of("mlp", self.fp8)
+            operands.recipe = self._fused_act_recipe or recipe_of("mlp", self.fp8)
         must_call = isinstance(activation, nn.Module) and as_in_forward(
             not nn_modules.is_untouched(activation), activation
         )

@@ -78,6 +78,10 @@ def patch(model: nn.Module, *, recompute: bool = False, fp8: Fp8 = False) -> Rep
                 report.patched.append(name)
                 report._fusions[name] = "a linear layer in FP8"
             continue
+        if row := fp8_training.apply_to_layer(module, request.fp8):
+            report.patched.append(name)
+            report._fusions[name] = row
+            continue
         wrappers, inner = peft.unwrapped(module)
         wrappers_of.setdefault(inner, wrappers)  # The outermost comes first.
         if not survey.is_candidate(module):
@@ -85,7 +89,7 @@ def patch(model: nn.Module, *, recompute: bool = False, fp8: Fp8 = False) -> Rep
                 report.skipped[name] = row
             continue
         try:
-            fp8_training.take_over(module, patched := swap.install(module, request))
+            remark = fp8_training.apply_to_block(module, patched := swap.install(module, request))
             outcome = outcome_of(module, patched, wrappers_of[module])
         except LeftAlone as reason:
             if row := why_skipped(module, reason, module is model):
@@ -93,8 +97,7 @@ def patch(model: nn.Module, *, recompute: bool = False, fp8: Fp8 = False) -> Rep
             continue
         fused.add(module)
         report.patched.append(name)
-        report._fusions[name], recomputes = outcome.text, recomputes or outcome.recomputes
-        report._fusions[name] += fp8_training.remark_on(module, patched)
+        report._fusions[name], recomputes = outcome.text + remark, recomputes or outcome.recomputes
         if huggingface.is_fp8_experts(type(module)):  # which are fused on any device
             continue
         if device := kernel_gaps.device_without_kernels(module):

@@ -79,6 +79,8 @@ def _compute(problem, rows, address_of):
         return _weight_gradient(problem, view)
     sizes = view(_BOUNDS, problem.groups + 1).diff().tolist() if is_grouped else [rows]
     m, n, dtype = sum(sizes), problem.pointwise.shape[1], problem.pointwise.dtype
+    if not m:
+        return None
     totals = _totals(problem, m, view, sizes)
     if problem.accumulates:
         return view(*problem.outputs, m, n).add_(*totals)

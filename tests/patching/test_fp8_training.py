@@ -9,7 +9,6 @@ import torch
 from torch import nn
 
 import fused_act as fa
-from fused_act.backends import devices, select
 from tests.mlp.modules import Llama
 from tests.mlp.observing import assert_near, error_of, seeded, step
 from tests.patching.peft_blocks import adapted, block_of, lora
@@ -40,7 +39,9 @@ def test_a_patched_block_switches_at_any_step(recipe, x):
     expected = by_the_recipe(layer_like(block, fp8=recipe), x)
     assert 0.02 < error_of(expected["x"], stock["x"]) < 0.1
     with fa.backend("torch"):
-        assert str(fa.patch(block, fp8=recipe)).endswith("with both projections; in FP8")
+        assert str(fa.patch(block, fp8=recipe)).endswith(
+            "projections; in FP8" + "; saved in FP8" * (recipe is SAVED)
+        )
     torch.save(block, stored := io.BytesIO())
     for each in block, torch.load(io.BytesIO(stored.getvalue()), weights_only=False):
         assert_near(by_the_recipe(each, x), expected, 0)
@@ -83,21 +84,37 @@ class Sized(Llama):
 
 
 @pytest.mark.parametrize(
-    ("capability", "sizes", "remark"),
+    ("sizes", "remark"),
     [
-        (90, (4096, 14336), r"in FP8 from \d{3,4} tokens"),
-        (90, (4096, 14336, torch.float32), r"in FP8 under autocast from \d+ tokens"),
-        (90, (128, 256), "not in FP8: it is too narrow to gain"),
-        (90, (4096, 14344), "not in FP8: its widths are not multiples of 16"),
-        (90, (4096, 14336, torch.float64), "not in FP8: it needs 16 bits"),
-        (80, (4096, 14336), "not in FP8: it needs a Hopper GPU"),
+        ((4096, 14336), r"not in FP8 on meta, but on Hopper from \d{3,4} tokens"),
+        ((4096, 14336, torch.float32), r".* from \d+ tokens under autocast"),
+        ((128, 256), "not in FP8: it is too narrow to gain"),
+        ((4096, 14344), "not in FP8: its widths are not multiples of 16"),
+        ((4096, 14336, torch.float64), "not in FP8: it needs 16 bits"),
     ],
 )
-def test_the_report_says_when_and_why_not(capability, sizes, remark, monkeypatch):
-    fa.patch(block := Sized(*sizes), fp8=True)  # Its probes run on the CPU.
-    monkeypatch.setattr(devices, "capability_of", lambda device: capability)
-    monkeypatch.setattr(select, "why_unavailable", lambda name, device: None)
-    assert re.search(f"; {remark}$", str(fa.patch(block, fp8=True)))
+def test_the_report_says_when_and_why_not(sizes, remark):
+    assert re.search(f"; {remark}$", str(fa.patch(Sized(*sizes), fp8=True)))
+
+
+@pytest.mark.hopper
+def test_the_reports_size_is_that_from_which_it_runs_in_fp8(device):
+    layer = fa.nn.GatedMLP(2048, 8192, device=device, dtype=torch.bfloat16)
+    least = int(re.search(r"; in FP8 from (\d+) tokens$", str(fa.patch(layer, fp8=True)))[1])
+    x = torch.randn(least, 2048, device=device, dtype=torch.bfloat16)
+    with torch.no_grad():
+        found = [layer(rows) for rows in (x, x[:-128])]
+        fa.unpatch(layer)
+        assert [error_of(y, layer(x[: len(y)])) > 0.03 for y in found] == [True, False]
+
+
+def test_our_own_layers_are_switched_too(x):
+    layer = fa.nn.GatedMLP(16, 24, bias=True, device=x.device)
+    plain, expected = (by_the_recipe(each, x) for each in (layer, layer_like(layer, fp8=True)))
+    assert fa.patch(nn.Sequential(layer, fa.nn.Experts(2, 16, 32)), fp8=True).patched == ["0", "1"]
+    assert_near(by_the_recipe(layer, x), expected, 0)
+    fa.unpatch(layer)
+    assert_near(by_the_recipe(layer, x), plain, 0)
 
 
 def test_a_hooked_projection_is_not_in_fp8():
@@ -123,3 +140,15 @@ def test_it_takes_over_torchaos_mlps_and_only_those():
     fa.patch(model, fp8=True)
     fa.unpatch(model := copy.deepcopy(model))
     assert [type(each) for each in model.modules()] == kinds
+
+
+@pytest.mark.parametrize(
+    ("hooked", "width", "taken"), [("up_proj", 32, 0), ("down_proj", 32, 2), (None, 24, 0)]
+)
+def test_torchao_keeps_the_layers_that_we_would_not_serve(hooked, width, taken):
+    """Tensor parallelism works through hooks, too."""
+    block = pytest.importorskip("torchao.float8").convert_to_float8_training(Sized(16, width))
+    if hooked:
+        getattr(block, hooked).register_forward_hook(lambda *_: None)
+    assert str(fa.patch(block, fp8=True)).endswith("in torchao's FP8") == (not taken)
+    assert [type(each) for each in block.children()].count(nn.Linear) == taken

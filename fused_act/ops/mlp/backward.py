@@ -78,12 +78,7 @@ class Backward(Forward):
                 casts.expect(work, tensors[f"w_{place}"], [casts.BLOCKS, TRANSPOSED_BLOCKS])
 
     def _has_fp8_wgrad(self, place: str) -> bool:
-        """A transposed one would need the blocks on the gradient's side, which is coarser."""
-        recipe, name = self.call.recipe, f"w_{place}"
-        is_wanted = gradient_name(name) in self.call.wanted or (
-            name in self._needed and self.work.backend == "torch"
-        )
-        return is_wanted and self.work.in_fp8 and recipe is not None and recipe.weight_gradients
+        return self.work.wants_fp8_wgrad(place) and self.work.in_fp8
 
     def _uses_of_gradient(self, places: Sequence[str], passes_on: bool) -> Uses:
         """Of those projections' results."""

@@ -19,7 +19,7 @@ from fused_act.backends.program import ProgramWriter
 from fused_act.formula.variants import Math
 from fused_act.ops.definition import find_op
 from fused_act.ops.mlp.call import MlpCall
-from fused_act.ops.mlp.operands import source_of
+from fused_act.ops.mlp.operands import PLACES, gradient_name
 
 
 class Settings(NamedTuple):
@@ -52,15 +52,21 @@ class Workspace:
         call, sizes = self.call, self.call.sizes
         if call.recipe is None or not (self.rows and sizes.n):
             return False
-        if self.backend == "torch":
-            return True
-        experts, names = math.prod(sizes.stack), [*map(source_of, call.wanted)]
-        if call.is_routed and not select.routes_in_kernels(self.backend, call.problem, experts):
+        experts, is_reference = math.prod(sizes.stack), self.backend == "torch"
+        if call.is_routed and not (
+            is_reference or select.routes_in_kernels(self.backend, call.problem, experts)
+        ):
             return False
-        learns = call.recipe.weight_gradients and any(name.startswith("w_") for name in names)
+        learns = any(map(self.wants_fp8_wgrad, PLACES))
         hidden, widths = sizes.features or sizes.outputs, (sizes.features, sizes.n, sizes.outputs)
         step = Fp8Step(largest(self.rows), hidden, sizes.n, experts, learns)
         return select.casts_weights(self.backend, call.dtype, call.device, widths, step)
+
+    def wants_fp8_wgrad(self, place: str) -> bool:
+        """For a transposed one, a kernel would have the coarser scales on the gradient's side."""
+        recipe, layouts = self.call.recipe, {False, self.backend == "torch"}
+        is_wanted = any(gradient_name(f"w_{place}", each) in self.call.wanted for each in layouts)
+        return is_wanted and recipe is not None and recipe.weight_gradients
 
     def new_rows(self, width: int, dtype: torch.dtype | None = None) -> Operand:
         return self.program.new((self.rows, width), dtype or self.call.dtype)

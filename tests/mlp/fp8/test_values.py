@@ -78,6 +78,16 @@ def test_gate_and_up_use_the_blocks_that_they_are_stored_in(layout, any_backend,
             assert_exact(value, x.double() @ half.T)
 
 
+@pytest.mark.gpu
+def test_many_experts_decode_in_wide_tiles(device):
+    w_in = fa.QuantizedWeight.quantize(torch.eye(1536, 256, device=device).expand(128, -1, -1))
+    w_out = exact_weight(128, 2048, 1536, block=BLOCK, device=device)
+    x, ids = exact_rows(400, 256, device), torch.randint(128, (400, 1), device=device)
+    y = fa.moe(x, ids, torch.ones(400, 1, device=device), w_in, w_out, activation=None)
+    matrices = expanded(fa.QuantizedWeight(w_out.data[..., :256], w_out.scale))[ids[:, 0]]
+    assert_exact(y, (matrices @ x.double()[..., None])[..., 0])
+
+
 def test_a_scale_is_not_rounded_to_a_power_of_two(any_backend, device):
     scale = torch.tensor([[1.01], [1.99]], device=device) / 64
     weight = fa.QuantizedWeight(torch.ones(256, 128, device=device).to(E4M3), scale)
