@@ -59,5 +59,6 @@ def test_transformers_experts_with_biases(implementation, device):
     families = pytest.importorskip("tests.patching.families", reason="needs transformers")
     experts = families.tiny_experts("gpt_oss").to(device)
     experts.config._experts_implementation = implementation
-    (reason,) = reasons(experts, *families.routed(experts))
+    with torch.no_grad():  # The backward of transformers' own loop does not compile.
+        (reason,) = reasons(experts, *families.routed(experts))
     assert reason

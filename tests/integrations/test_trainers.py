@@ -22,6 +22,7 @@ EXAMPLES = dict(re.findall(r"^##+ (\w+)\n.*?```py\n(.*?)```", PAGE, re.S | re.M)
 STEPS, LAYERS = 2, 2
 SETTINGS = {"max_steps": STEPS, "per_device_train_batch_size": 4, "optim": "sgd"}
 SETTINGS |= {"learning_rate": 0.1, "save_strategy": "no", "dataloader_pin_memory": False}
+SETTINGS |= {"tf32": False}  # or compiling would turn it on for all later tests
 # Liger's other kernels need a GPU.
 LIGER = dict.fromkeys(("rope", "rms_norm", "fused_linear_cross_entropy"), HAS_GPU)
 

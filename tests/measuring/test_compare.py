@@ -181,7 +181,7 @@ def test_the_figures_and_the_verdict(ratio, noise, verdict, model, x, monkeypatc
 
 def test_only_a_gpu_has_a_peak(model, x):
     tokens = x.detach().repeat(4096, 1)
-    peak = fa.compare(model[2], lambda block: block(tokens).sum()).peak_memory
+    peak = fa.compare(model[2], lambda block: block(block(block(tokens))).sum()).peak_memory
     assert 0.3 < peak < 1 if HAS_GPU else peak is None
 
 

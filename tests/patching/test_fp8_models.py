@@ -185,7 +185,7 @@ def test_a_checkpoint_gives_its_twins_logits(qwen3, device):
 @pytest.mark.filterwarnings("ignore:`gradient_checkpointing", "ignore:'pin_memory'")
 def test_the_manuals_examples_generate_and_train(qwen3, device, tmp_path):
     page = (ROOT / "docs" / "fp8.md").read_text(encoding="utf-8")
-    serve, tune = re.findall(r"```py\n(.*?)```", page, re.S)
+    serve, tune, _ = re.findall(r"```py\n(.*?)```", page, re.S)
     ids = torch.randint(128, (8, 16))
     names = {"name": qwen3[0], "prompt": ids[:1].to(device)}
     names["dataset"] = [{"input_ids": row, "labels": row} for row in ids]

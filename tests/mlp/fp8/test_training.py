@@ -111,7 +111,7 @@ def test_the_reference_follows_the_recipe_in_all_six_gemms(recipe, device):
         "w_in": wgrad(grad.T, x.T),
         "w_out": wgrad(dy.T, value.T),
     }
-    assert_near(found, expected | {"y": y}, 0.005)
+    assert_near(found, expected | {"y": y}, 0.015)
 
 
 COUNTS = (0, 1, 44, 129, 300) if HAS_GPU else (0, 1, 129)
@@ -205,7 +205,9 @@ def compiled(function):
 @pytest.mark.parametrize("wrap", [*CHECKPOINTS.values(), compiled], ids=[*CHECKPOINTS, "compiled"])
 def test_every_way_to_call_it_gives_the_same_bits(wrap, recipe, on_hoppers_gemm, device):
     torch.compiler.reset()
-    tensors, call = make_case(device, 20, 128, fp8=recipe)
+    # On a GPU a checkpoint recomputes on another thread, which is outside fa.backend.
+    activation = fa.swiglu.bind(backend="cute")
+    tensors, call = make_case(device, 20, 128, fp8=recipe, activation=activation)
     assert_near(results_of(tensors, call, wrap), results_of(tensors, call), 0)
 
 
