@@ -249,9 +249,7 @@ def prepare(problem: GemmProblem) -> Recipe:
 def _step(problem: GemmProblem, tile: DecodeTile, span: int, splits: int) -> Step:
     pointwise, (segment,) = problem.pointwise, problem.segments
     (m, n), device = pointwise.shape, pointwise.device
-    # Two warpgroups share the work of quantising x.
-    threads = _THREADS * (1 + (uses_fp8_cores(problem) and not segment.a_scale))
-    build = overlapped_build(decode, threads, tile.stages, device)
+    build = overlapped_build(decode, _THREADS, tile.stages, device)
     matrices, vectors = (segment.a, *segment.b), (*problem.biases, *problem.parameters)
     scales = [*segment.b_scales, *filter(None, [segment.a_scale])]
     others = *vectors, *(each.values for each in scales)
