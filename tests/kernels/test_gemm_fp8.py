@@ -160,12 +160,12 @@ def test_the_estimate_counts_fp8s_deeper_steps(as_on_hopper):
 @pytest.mark.parametrize(
     ("kind", "waits"),
     [
-        (GROUPED["gpt-oss"], 4),
-        (TRANSPOSING["backward"], 4),
+        (GROUPED["first"]._replace(op=fa.swiglu), 4),
+        (TRANSPOSING["backward"]._replace(op=fa.swiglu), 4),
         (DENSE["lora"], 8),
         (DENSE["rows"], 2),
     ],
-    ids=["gpt-oss", "transposing", "lora", "rows"],
+    ids=["experts", "transposing", "lora", "rows"],
 )
 def test_fp8_neither_spills_nor_serialises(kind, waits, as_on_hopper, monkeypatch, tmp_path):
     """With promotion it waits for each of two pieces, in a segment's loop and in its last step."""

@@ -151,7 +151,7 @@ def test_a_model_is_fused_once_it_moves(no_kernels, monkeypatch):
 def test_a_fake_gpu_is_taken_to_have_kernels(no_kernels):
     with FakeTensorMode():
         x = torch.empty(2, device="cuda")
-    assert not kernel_gaps.declines(x, recompute=False)
+    assert not kernel_gaps.declines(x, spares_memory=False)
 
 
 def test_without_a_compiler_it_warns_once_and_not_for_the_meta_device(python):

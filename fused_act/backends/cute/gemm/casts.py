@@ -82,7 +82,9 @@ class Casts(OperandKind):
             return
         (held, maxima), self._held, self._maxima = (self._held, self._maxima), {}, {}
         across = Int32(Uint32(column) // SCALE_BLOCK)
-        self._lane = cute.arch.lane_idx()
+        # This adds 0, so that no address is computed ahead and crowds the K loop's registers. That
+        # cost experts 4%. With transposes it is the epilogue that would then spill.
+        self._lane = Int32(cute.arch.lane_idx() + (Uint32(column) >> 31) * (self._rows < ROWS))
         self._warp = self.tile.place[0] % 2 * WARPS + self.tile.warp
         for i, chunks in held.items():
             pairs = zip(self.operands, self.tensors)
