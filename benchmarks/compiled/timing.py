@@ -8,6 +8,7 @@ import torch
 import torch._dynamo
 import torch._functorch.config
 
+import fused_act  # noqa: F401  It registers its backend, if it is not installed.
 from benchmarks.common.meters import mebibytes, wall_timer
 from benchmarks.common.timing import Step, Times, medians
 from benchmarks.models.cases import Case

@@ -33,6 +33,8 @@ CallCounts = dict[str, collections.Counter[str]]
 def counting(modules: Mapping[str, nn.Module]) -> Iterator[CallCounts]:
     """The counts are there once the block has ended."""
     tally, counts = _Tally(), CallCounts()
+    # A layer of fa.nn has no other forward to fall back to.
+    modules = {name: module for name, module in modules.items() if PLAN in vars(module)}
     plans = {vars(module)[PLAN] for module in modules.values()}
     with contextlib.ExitStack() as stack:
         # A graph would be compiled anew for the wrappers, and then not call them.

@@ -179,6 +179,15 @@ def test_the_figures_and_the_verdict(ratio, noise, verdict, model, x, monkeypatc
     assert "(400 MiB -> 300 MiB" in str(result)
 
 
+def test_our_own_layers_are_compared_with_and_without_fp8(x):
+    layer = fa.nn.GatedMLP(HIDDEN, 32, device=x.device)
+    with fa.backend("torch"):
+        before, result = layer(x), fa.compare(layer, lambda block: block(x), fp8=True)
+        assert torch.equal(layer(x), before)
+    assert 0.02 < result.error < 0.15
+    assert "fa.nn.GatedMLP; in FP8" in str(result)
+
+
 def test_only_a_gpu_has_a_peak(model, x):
     tokens = x.detach().repeat(4096, 1)
     peak = fa.compare(model[2], lambda block: block(block(block(tokens))).sum()).peak_memory

@@ -16,7 +16,7 @@ from fused_act.backends.triton.overlap import let_next_start, overlapped_build, 
 
 # mypy: disable-error-code="no-untyped-def"
 
-_THREADS = 128  # With twice as many, a column's scales took a third longer.
+_THREADS = 128  # With twice as many, both layouts took a third longer.
 _TILE, _LARGEST, _MIN_AMAX = map(tl.constexpr, (SCALE_BLOCK, LARGEST_E4M3, MIN_AMAX))
 
 
