@@ -95,9 +95,8 @@ def findings(rows: Mapping[str, Callable[[], Finding]]) -> Iterator[tuple[str, F
 
 
 def _serve(rows: Mapping[str, Callable[[], Finding]], sender: Connection) -> None:
-    signal.signal(
-        signal.SIGINT, signal.SIG_DFL
-    )  # so that Ctrl-C prints one traceback, the parent's
+    # So Ctrl-C prints one traceback, the parent's.
+    signal.signal(signal.SIGINT, signal.SIG_DFL)
     tqdm.set_lock(threading.RLock())  # Its own is a semaphore, which a killed process would leak.
     for name, row in rows.items():
         try:

@@ -73,7 +73,7 @@ def wgrad(
             program.call(aten_grouped.looped_wgrad, result, *operands, bounds, alpha, accumulates)
 
 
-def by_the_recipe(
+def rounded_for_wgrad(
     work: Workspace, grad: Operand, x: Operand, routing: Grouping | None
 ) -> list[Operand]:
     """The operands of a weight's gradient, sorted, once they have passed through FP8."""

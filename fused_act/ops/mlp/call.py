@@ -145,9 +145,8 @@ class MlpCall(Generic[S]):
             ranks = self.rank("out") if is_last else self.rank("in") + self.rank("up")
             return (sizes.rows, ranks) if self.is_routed else (*leading, ranks)
         if part == "pre_scale":
-            return *self.shape_of(f"pre_{place}")[:-1], (
-                sizes.width + SCALE_BLOCK - 1
-            ) // SCALE_BLOCK
+            blocks = (sizes.width + SCALE_BLOCK - 1) // SCALE_BLOCK
+            return *self.shape_of(f"pre_{place}")[:-1], blocks
         if part == "pre" and self.is_routed:
             return sizes.rows, sizes.width
         if name == "pre":

@@ -112,12 +112,9 @@ def _in_one_read(
         if work.launch(Fp8CopyProblem(work.identity(matrix.shape), matrix, targets, None, tables)):
             return
         assert forms[0].block == BLOCKS.block, "only the reference has no kernel, for its weights"
-        for data, scale, transposed in targets:
-            source, results = (
-                matrix.mT if transposed else matrix,
-                given(data, scale and scale.values),
-            )
-            work.program.call(_in_blocks, source, returns=results)
+        for form, (data, scale) in copies.items():
+            source = matrix.mT if form.transposed else matrix
+            work.program.call(_in_blocks, source, returns=[data, scale.values])
 
     buffers = (each for data, scale in copies.values() for each in (data, scale.values))
     work.program.on_demand(fill, *buffers)
@@ -136,10 +133,8 @@ def cast_result_of(
 ) -> None:
     """The matrix's rows in FP8 are to come straight from the math, as in ``act_quant``."""
     result = work.copies[matrix, form] = new_copy(work, matrix, form, None)
-    outputs, problem = (
-        [result.data, result.scale.values],
-        QuantizeProblem(math, E4M3, form.block[1]),
-    )
+    outputs = [result.data, result.scale.values]
+    problem = QuantizeProblem(math, E4M3, form.block[1])
 
     def fill() -> None:
         kernel = select.cast_for(work.backend, problem)

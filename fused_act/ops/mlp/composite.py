@@ -32,8 +32,10 @@ Named = dict[str, Tensor]
 
 
 def outputs(call: MlpCall[Tensor]) -> list[Tensor]:
-    is_backward = any(name.startswith("grad_") for name in call.wanted)
-    gradients = _gradients(call := _with_plain_inputs(call)) if is_backward else {}
+    gradients: Named = {}
+    if any(name.startswith("grad_") for name in call.wanted):
+        call = _with_plain_inputs(call)
+        gradients = _gradients(call)
     values = _Values(call)
     return [
         gradients[source_of(name)].to(call.device) if name.startswith("grad_") else values[name]

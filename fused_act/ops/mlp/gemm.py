@@ -113,7 +113,7 @@ def wgrad(
     The result or its transpose is a whole buffer. A factor's gradient has a ``lora_scale``.
     """
     if in_fp8 and work.backend == "torch":
-        grad, x = aten_gemm.by_the_recipe(work, grad, x, routing)
+        grad, x = aten_gemm.rounded_for_wgrad(work, grad, x, routing)
         routing, in_fp8 = routing and Grouping(routing.rows), False
     if not result.is_contiguous:
         grad, x, result = x, grad, result.mT

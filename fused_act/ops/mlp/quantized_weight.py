@@ -9,7 +9,7 @@ from torch import Tensor
 from fused_act.backends import fp8_weights
 from fused_act.backends.fp8_weights import Block
 from fused_act.backends.launches import ceil_div
-from fused_act.backends.problems import E4M3, MIN_AMAX, SCALE_BLOCK
+from fused_act.backends.problems import E4M3, LARGEST_E4M3, MIN_AMAX, SCALE_BLOCK
 from fused_act.ops.checks import check_float, check_is_tensor
 
 SCALE_DTYPES = (torch.float32, torch.bfloat16, torch.float16, torch.float8_e8m0fnu)
@@ -45,10 +45,9 @@ class QuantizedWeight(NamedTuple):
         rows, columns = block[0] or max(n, 1), block[1] or max(k, 1)
         padded = F.pad(weight.detach().float(), (0, across * columns - k, 0, down * rows - n))
         blocks = padded.unflatten(-1, (across, columns)).unflatten(-3, (down, rows))
-        largest = torch.finfo(E4M3).max
-        scale = blocks.abs().amax((-3, -1), keepdim=True).clamp(min=MIN_AMAX) / largest
-        data = (blocks / scale).clamp(-largest, largest).reshape(padded.shape)[..., :n, :k]
-        data = data.to(E4M3, memory_format=torch.contiguous_format)
+        scale = blocks.abs().amax((-3, -1), keepdim=True).clamp(min=MIN_AMAX) / LARGEST_E4M3
+        data = (blocks / scale).clamp(-LARGEST_E4M3, LARGEST_E4M3).reshape(padded.shape)
+        data = data[..., :n, :k].to(E4M3, memory_format=torch.contiguous_format)
         return cls(data, scale.squeeze(-1).squeeze(-2), block)
 
     def dequantize(self, dtype: torch.dtype) -> Tensor:
