@@ -38,6 +38,12 @@ PARTS = {
         "an MLP beside QuACK, Liger and torch.compile (Hopper)",
         ("nvidia-cutlass-dsl", "quack-kernels", *_LIGER),
     ),
+    "linear": Part(
+        "mlp.linear",
+        "Linear ops",
+        "inference and decoding beside QuACK and torch.compile (Hopper)",
+        ("nvidia-cutlass-dsl", "quack-kernels"),
+    ),
     "experts": Part(
         "experts.section",
         "Mixture of experts",
@@ -114,6 +120,23 @@ def table(
     for label, row in rows.items():
         lines.append([str(label), *(cell(row[c]) if c in row else "" for c in columns)])
     return "\n".join(f"| {' | '.join(line)} |" for line in lines)
+
+
+def best_forms(figures: Mapping[str, float]) -> dict[str, float]:
+    """Replaces each peer's forms, named "peer, form", with the least of their figures."""
+    best: dict[str, float] = {}
+    for name, value in figures.items():
+        peer = name.partition(",")[0]
+        best[peer] = min(value, best.get(peer, value))
+    return best
+
+
+def over(base: str, times: Mapping[str, float], title: str = "") -> dict[str, str]:
+    """A row's cells: the base's time in microseconds, and each other time over it."""
+    if base not in times:
+        return {}
+    ratios = {name: f"{time / times[base]:.3f}" for name, time in times.items() if name != base}
+    return {f"{title or base}, µs": f"{times[base]:.{int(times[base] < 100)}f}"} | ratios
 
 
 def sections(page: str) -> dict[str, str]:

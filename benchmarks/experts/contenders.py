@@ -34,6 +34,11 @@ def transformers_experts(t: Inputs, implementation: str = "grouped_mm") -> Forwa
     return lambda: module(t.x, t.ids, t.weights)
 
 
+def compiled_transformers(t: Inputs) -> Forward:
+    torch.compiler.reset()  # or the shapes would count towards one limit
+    return torch.compile(transformers_experts(t), fullgraph=True, dynamic=False)
+
+
 def with_backward(forward: Forward, inputs: Inputs) -> Callable[[], dict[str, Tensor]]:
     leaves = inputs.leaves()
 

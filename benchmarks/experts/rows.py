@@ -15,6 +15,7 @@ from benchmarks.experts import inputs as experts_inputs
 from benchmarks.experts import sonic as experts_sonic
 from benchmarks.experts.contenders import (
     Contender,
+    compiled_transformers,
     dense_gemms,
     ours,
     transformers_experts,
@@ -72,6 +73,8 @@ def _training(shape: Shape, run: Run) -> None:
         OURS: (ours, given),
         "transformers": (transformers_experts, given),
     }
+    if run.device == "cuda":
+        entries["transformers, compiled"] = compiled_transformers, given
     if run.sonic_tiles:
         with run.attempt("SonicMoE"):
             tiles = experts_sonic.search_anew(run.sonic_tiles)
@@ -181,3 +184,8 @@ def compile_ours(row: Row) -> None:
         with_backward(ours(inputs), inputs)()
     else:
         torch.no_grad()(ours(inputs))()
+
+
+def compile_transformers(shape: Shape) -> None:
+    inputs = plain(shape, "cuda")
+    with_backward(compiled_transformers(inputs), inputs)()

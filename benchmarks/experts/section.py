@@ -18,6 +18,7 @@ from typing import Any
 
 import torch
 
+from benchmarks.common.quack_tiles import GROUPED_TILES
 from benchmarks.common.timing import Step, log, select
 from benchmarks.common.worker import Worker
 from benchmarks.experts import rows as experts_rows
@@ -34,8 +35,10 @@ _ANY_SHAPE = Shape(1024, 512, 384, 8, 2)  # QuACK's kernels do not depend on it
 def _compile_jobs(rows: Sequence[Row]) -> dict[str, Step]:
     jobs = {str(row): functools.partial(experts_rows.compile_ours, row) for row in rows}
     shapes = [row.shape for row in rows if row.table == "training"]
+    for shape in shapes:
+        jobs[f"transformers, {shape}"] = functools.partial(experts_rows.compile_transformers, shape)
     if shapes and importlib.util.find_spec("sonicmoe"):
-        trials = [(_ANY_SHAPE, tile) for tile in experts_sonic.TILES]
+        trials = [(_ANY_SHAPE, tile) for tile in GROUPED_TILES]
         for form in experts_sonic.FORMS:
             for shape, tile in [*trials, *((shape, None) for shape in shapes)]:
                 job = functools.partial(experts_sonic.compile_ahead, form, shape, tile)
@@ -107,7 +110,7 @@ def _sonics_version(rows: Sequence[Row], has_sonic: bool) -> list[str]:
 def section(options: Namespace) -> list[str]:
     rows = select(ROWS, options.only)
     jobs = _compile_jobs(rows)
-    peers = ["sonicmoe"] * (len(jobs) > len(rows))
+    peers = ["sonicmoe"] * any(name.startswith("SonicMoE") for name in jobs)
     with contextlib.closing(Worker(True, [*_IMPORTS, *peers])) as worker:
         tiles = _compile(jobs, options.jobs)
         runs = {row: _measure(row, Run("cuda", options.turns, tiles), worker) for row in rows}

@@ -1,40 +1,21 @@
 """SonicMoE as released, except that a short search picks each GEMM's tile.
 
-QuACK's own search compiles dozens of kernels for each GEMM, one after the other. SonicMoE's
-launches can take a slow host longer than its kernels take the GPU, so it needs `queued_times`.
+Its launches can take a slow host longer than its kernels take the GPU, so it needs `queued_times`.
 """
 
 import functools
 from collections.abc import Callable, Collection
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from benchmarks.common.meters import queued_times
+from benchmarks.common.quack_tiles import GROUPED_TILES, Tile
 from benchmarks.common.timing import log
 from benchmarks.experts.contenders import Contender, Forward, with_backward
 from benchmarks.experts.inputs import Inputs, Shape, plain
 
-
-class Tile(NamedTuple):
-    """One of QuACK's configurations for Hopper."""
-
-    tile_m: int
-    tile_n: int
-    pingpong: bool
-    cluster_m: int = 2
-    cluster_n: int = 1
-
-    def __str__(self) -> str:
-        return f"{self.tile_m}×{self.tile_n}{'p' * self.pingpong}{'n' * (self.cluster_n - 1)}"
-
-
-TILES = (
-    *(Tile(m, n, True) for m, n in ((128, 192), (128, 128), (192, 128))),
-    *(Tile(m, n, False) for m, n in ((128, 256), (256, 128), (256, 192))),
-    *(Tile(128, 192, True, 1, 2), Tile(128, 256, False, 1, 2)),
-)
 # Block of columns, block of top-k and warps, for its sum over top-k.
 _SUMS = ((2048, 2, 8), (2048, 1, 4), (1024, 4, 4), (1024, 8, 4))
 
@@ -89,7 +70,6 @@ def _intercept(run: Callable[[str, _Launch, dict[str, Any]], Any]) -> None:
     import triton
     from quack import gemm_interface as quack
     from quack.autotuner import AutotuneConfig
-    from quack.gemm_config import GemmConfig
     from sonicmoe.functional import backward, forward, reduction_over_k_gather
 
     def plain_gemm(*operands: Any, config: Any, **options: Any) -> Any:
@@ -103,8 +83,7 @@ def _intercept(run: Callable[[str, _Launch, dict[str, Any]], Any]) -> None:
         name += " packed" * bool(options.get("concat_layout"))
 
         def launch(tile: Tile) -> Any:
-            config = GemmConfig(**tile._asdict(), is_dynamic_persistent=False, device_capacity=9)
-            return gemm(*operands, config=config, **options)
+            return gemm(*operands, config=tile.config(), **options)
 
         return run(name, launch, options)
 
@@ -148,7 +127,7 @@ def search_anew(usable: Usable) -> dict[str, Tile]:
 
     def run(name: str, launch: _Launch, options: dict[str, Any]) -> Any:
         if name not in fastest:
-            steps = {t: functools.partial(launch, t) for t in TILES if (name, t) in usable}
+            steps = {t: functools.partial(launch, t) for t in GROUPED_TILES if (name, t) in usable}
             if not steps:
                 raise RuntimeError(f"no tile compiled for its GEMM {name!r}")
             times = queued_times(steps, "cuda", turns=3)

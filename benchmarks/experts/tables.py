@@ -2,27 +2,11 @@
 
 from collections.abc import Mapping
 
-from benchmarks.common.page import table
+from benchmarks.common.page import best_forms, over, table
 from benchmarks.experts.rows import FLOOR, LIMIT, PEAK, TIME, Row, Run
 
 Cells = dict[str, str]
 Figures = Mapping[str, float]
-
-
-def _best(figures: Figures) -> dict[str, float]:
-    """Replaces each peer's forms, named "peer, form", with the least of their figures."""
-    best: dict[str, float] = {}
-    for name, value in figures.items():
-        peer = name.partition(",")[0]
-        best[peer] = min(value, best.get(peer, value))
-    return best
-
-
-def _over(base: str, times: Figures) -> Cells:
-    if base not in times:
-        return {}
-    ratios = {name: f"{time / times[base]:.3f}" for name, time in times.items() if name != base}
-    return {f"{base}, µs": f"{times[base]:.{int(times[base] < 100)}f}"} | ratios
 
 
 def _amounts(figures: Figures) -> Cells:
@@ -37,21 +21,21 @@ def _peak_memory(peaks: Figures) -> Cells:
 def tables(runs: Mapping[Row, Run]) -> list[str]:
     def figures(kind: str, quantity: str) -> dict[Row, Figures]:
         chosen = {row: run for row, run in runs.items() if row.table == kind}
-        return {row: _best(run.figures.get(quantity, {})) for row, run in chosen.items()}
+        return {row: best_forms(run.figures.get(quantity, {})) for row, run in chosen.items()}
 
     layouts = {
         "training, over dense GEMMs: tokens, hidden, intermediate, experts, top-k": {
-            f"{row.name}: {row.shape}": _over(LIMIT, times)
+            f"{row.name}: {row.shape}": over(LIMIT, times)
             for row, times in figures("training", TIME).items()
         },
         "MiB at the peak, besides inputs and results": {
             row.name: _amounts(sizes) for row, sizes in figures("training", PEAK).items()
         },
         "decoding Qwen3-30B-A3B, over reading the experts": {
-            row.name: _over(FLOOR, times) for row, times in figures("decode", TIME).items()
+            row.name: over(FLOOR, times) for row, times in figures("decode", TIME).items()
         },
         "a model's training step, over stock": {
-            row.name: _over("stock", times) | _peak_memory(figures("model", PEAK)[row])
+            row.name: over("stock", times) | _peak_memory(figures("model", PEAK)[row])
             for row, times in figures("model", TIME).items()
         },
     }

@@ -10,7 +10,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 import fused_act as fa
-from benchmarks.common.page import Rows, table
+from benchmarks.common.page import Rows, best_forms, over, table
+from benchmarks.common.quack_tiles import DENSE_TILES, Tile
 from benchmarks.common.timing import Step, each, gpu_times, precompile, select
 from benchmarks.common.workloads import randn, training_step
 
@@ -41,9 +42,10 @@ NETWORKS = (
     Network("Llama 3 70B", Shape(2048, 8192, 28672)),
     Network("BERT base (GELU)", Shape(16384, 768, 3072), gated=False),
 )
+_QUACK = {f"QuACK + cuBLAS, {tile}": tile for tile in DENSE_TILES}
 
 
-def _random_weight(n: int, k: int) -> Tensor:
+def random_weight(n: int, k: int) -> Tensor:
     return randn(n, k).mul_(k**-0.5)
 
 
@@ -65,32 +67,29 @@ def _liger_mlp(x: Tensor, gate: Tensor, up: Tensor, down: Tensor) -> Tensor:
     return F.linear(LigerSiLUMulFunction.apply(F.linear(x, gate), F.linear(x, up)), down)
 
 
-def _quack_with_cublas(x: Tensor, w_in: Tensor, w_out: Tensor, grad: Tensor) -> tuple[Tensor, ...]:
+def _quack_with_cublas(
+    x: Tensor, w_in: Tensor, w_out: Tensor, grad: Tensor, tile: Tile
+) -> tuple[Tensor, ...]:
     """Its two fused kernels, and cuBLAS for the rest, which is faster than its own MLP."""
-    from quack.gemm_config import GemmConfig
     from quack.gemm_interface import gemm_act, gemm_dact
 
-    tile = {"tile_m": 128, "tile_n": 192, "cluster_m": 2, "cluster_n": 1}
-    config = GemmConfig(**tile, pingpong=True, is_dynamic_persistent=False)
-    options = {"activation": "swiglu", "config": config, "tuned": False, "dynamic_scheduler": False}
-    saved, value = gemm_act(x, w_in.T, **options)
+    saved, value = gemm_act(x, w_in.T, **tile.options())
     output = value @ w_out.T
-    gradient, value = gemm_dact(grad, w_out, saved, **options)
+    gradient, value = gemm_dact(grad, w_out, saved, **tile.options())
     return output, grad.T @ value, gradient @ w_in, gradient.T @ x
 
 
 def _contenders(network: Network) -> list[str]:
-    quack = ["QuACK + cuBLAS"] if network.shape in MLP_SHAPES else []
-    liger = ["Liger"] if network.gated else []
-    return ["fused_act", *quack, *liger, "torch.compile", "eager", "recompute", "bare"]
+    peers = [*_QUACK, "Liger"] if network.gated else []
+    return ["fused_act", *peers, "torch.compile", "eager", "recompute", "bare"]
 
 
 def _steps(network: Network) -> dict[str, Step]:
     """A forward and backward for each contender. Nothing is compiled until a step runs."""
     tokens, hidden, intermediate = network.shape
     x, grad = randn(tokens, hidden), randn(tokens, hidden)
-    w_in = _random_weight(intermediate * (1 + network.gated), hidden)
-    w_out = _random_weight(hidden, intermediate)
+    w_in = random_weight(intermediate * (1 + network.gated), hidden)
+    w_out = random_weight(hidden, intermediate)
     if network.gated:
         tensors = [x, *(half.clone() for half in w_in.chunk(2)), w_out]
         ours, eager = functools.partial(_fused_mlp, activation="swiglu"), _swiglu_mlp
@@ -106,7 +105,8 @@ def _steps(network: Network) -> dict[str, Step]:
         "recompute": functools.partial(ours, recompute=True),
     }
     steps = {name: training_step(function, tensors, grad) for name, function in functions.items()}
-    steps["QuACK + cuBLAS"] = functools.partial(_quack_with_cublas, x, w_in, w_out, grad)
+    for name, tile in _QUACK.items():
+        steps[name] = functools.partial(_quack_with_cublas, x, w_in, w_out, grad, tile)
     # The six GEMMs have gate and up in one weight, and nothing between them.
     value, gradient = randn(tokens, intermediate), randn(tokens, len(w_in))
     steps["bare"] = lambda: [
@@ -120,20 +120,16 @@ def _compile(network: Network, contender: str) -> None:
     _steps(network)[contender]()
 
 
-def _over_bare(results: Rows) -> str:
+def over_bare(results: Rows) -> str:
     """A table of the bare GEMMs' time, and of each contender's time over it."""
-    rows = {}
-    for label, times in results.items():
-        bare = times["bare"]
-        ratios = {name: f"{time / bare:.3f}" for name, time in times.items() if name != "bare"}
-        rows[label] = {"cuBLAS alone, µs": f"{bare:.0f}"} | ratios
+    rows = {name: over("bare", best_forms(row), "cuBLAS alone") for name, row in results.items()}
     return table("tokens, hidden, intermediate", rows)
 
 
 def section(options: Namespace) -> list[str]:
     networks = select(NETWORKS, options.only)
     # Each contender compiles in a job of its own, and the slowest to compile start first.
-    order = ("torch.compile", "QuACK + cuBLAS", "fused_act", "recompute", "Liger")
+    order = ("torch.compile", *_QUACK, "fused_act", "recompute", "Liger")
     pairs = [(n, name) for name in order for n in reversed(networks) if name in _contenders(n)]
     peers = ("quack.gemm_interface", "liger_kernel.ops.swiglu", "torch._inductor.compile_fx")
     precompile([functools.partial(_compile, *pair) for pair in pairs], options.jobs, peers)
@@ -141,5 +137,5 @@ def section(options: Namespace) -> list[str]:
     times = each(lambda network: gpu_times([_steps(network)], options.turns), quickest_first)
     return [
         "Forward and backward, over the six bare GEMMs.",
-        _over_bare({network: times[network] for network in networks}),
+        over_bare({network: times[network] for network in networks}),
     ]

@@ -48,6 +48,7 @@ class CastForm(NamedTuple):
 
 ROWS, BLOCKS = CastForm((1, SCALE_BLOCK)), CastForm((SCALE_BLOCK, SCALE_BLOCK))
 COLUMNS, TRANSPOSED_BLOCKS = CastForm(ROWS.block, True), CastForm(BLOCKS.block, True)
+Copies = dict[tuple[Operand, CastForm], Scaled]  # each matrix's, in FP8
 
 
 class Uses(NamedTuple):
@@ -65,8 +66,7 @@ def cast(
             cast_result_of(work, matrix, form, work.identity(matrix.shape), [matrix])
         else:
             _in_one_read(work, matrix, [form], routing)
-    found: Scaled = work.copies[matrix, form]
-    return found
+    return work.copies[matrix, form]
 
 
 def expect(
@@ -155,11 +155,10 @@ def dequantized(work: Workspace, matrix: Scaled, dtype: torch.dtype) -> Operand:
     """It keeps the matrix's orientation in memory."""
     if matrix.data.strides[-2] == 1 != matrix.data.strides[-1]:
         return dequantized(work, matrix.mT, dtype).mT
-    if (key := (matrix, dtype)) not in work.copies:
-        copy = work.copies[key] = work.program.new(matrix.data.shape, dtype)
+    if (key := (matrix, dtype)) not in work.dequantized:
+        copy = work.dequantized[key] = work.program.new(matrix.data.shape, dtype)
         work.program.on_demand(functools.partial(_dequantize, work, matrix, copy), copy)
-    found: Operand = work.copies[key]
-    return found
+    return work.dequantized[key]
 
 
 def _dequantize(work: Workspace, source: Scaled, target: Operand) -> None:

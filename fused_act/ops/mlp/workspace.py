@@ -5,7 +5,7 @@ import functools
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 import torch
 
@@ -20,6 +20,9 @@ from fused_act.formula.variants import Math
 from fused_act.ops.definition import find_op
 from fused_act.ops.mlp.call import MlpCall
 from fused_act.ops.mlp.operands import PLACES, gradient_name
+
+if TYPE_CHECKING:
+    from fused_act.ops.mlp.casts import Copies, Scaled
 
 
 class Settings(NamedTuple):
@@ -36,7 +39,8 @@ class Workspace:
     call: MlpCall[Operand]  # Its tokens have one dimension.
     settings: Settings
     needs_python: bool = False  # whether a step depends on a setting that only Python knows
-    copies: dict[Any, Any] = field(default_factory=dict)  # of matrices, in FP8 or out of it
+    copies: "Copies" = field(default_factory=dict)
+    dequantized: dict[tuple["Scaled", torch.dtype], Operand] = field(default_factory=dict)
 
     @property
     def backend(self) -> str:
