@@ -29,9 +29,7 @@ class Tile(NamedTuple):
         return {"activation": "swiglu", **untuned}
 
 
-DENSE_TILES = (Tile(128, 192, True), Tile(128, 128, True), Tile(128, 256, False))
-GROUPED_TILES = (
-    *DENSE_TILES,
-    *(Tile(192, 128, True), Tile(256, 128, False), Tile(256, 192, False)),
-    *(Tile(128, 192, True, 1, 2), Tile(128, 256, False, 1, 2)),
-)
+_USUAL = (Tile(128, 192, True), Tile(128, 128, True), Tile(128, 256, False))
+# Few tokens cannot fill a cluster along M.
+DENSE_TILES = (*_USUAL, *(tile._replace(cluster_m=1, cluster_n=2) for tile in _USUAL))
+GROUPED_TILES = (*DENSE_TILES, Tile(192, 128, True), Tile(256, 128, False), Tile(256, 192, False))
