@@ -21,7 +21,7 @@ def check_gain(region: Region, cuda_graphs: bool) -> None:
     value, activation, result = region.result, region.activation, example(region.result)
     # A value that only leaves the graph may go to a matmul in a later one.
     if not (region.last or _leads_to_matmul(value, {value}, _SEARCH_DEPTH) or _only_leaves(value)):
-        raise LeftAlone("no matmul follows, and Inductor fuses the activation with what does")
+        raise LeftAlone("no plain matmul follows, so Inductor fuses the activation instead")
     sizes = example(region.x).shape[-1], example(activation.end).shape[-1]
     is_odd = any(statically_known_true(size % VECTOR != 0) for size in sizes)
     has_kernel = not is_odd and select.has_fused_gemms(result.device, region.projections[0].dtype)

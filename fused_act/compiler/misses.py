@@ -6,6 +6,7 @@ from torch.fx import Graph, Node
 
 from fused_act.compiler import dynamo_nodes as dn
 from fused_act.compiler.activation_graphs import Parts
+from fused_act.compiler.own_calls import elementwise_op_of
 from fused_act.compiler.projections import MATMULS
 from fused_act.internals import dynamo
 from fused_act.matching.nodes import ACTIVATIONS, is_cast, is_elementwise, name_of
@@ -17,8 +18,12 @@ _MOST_STEPS = 12
 def find_misses(graph: Graph, parts: Parts, seen: Collection[Node]) -> Iterator[tuple[Node, str]]:
     """The matmul and the reason. ``seen`` has the steps of the candidates."""
     for node in graph.nodes:
-        if name_of(node) in ACTIVATIONS and node not in seen and (path := _path_from_matmul(node)):
+        if _is_activation(node) and node not in seen and (path := _path_from_matmul(node)):
             yield path[0], _reason(path, parts)
+
+
+def _is_activation(node: Node) -> bool:
+    return name_of(node) in ACTIVATIONS or elementwise_op_of(node) is not None
 
 
 def _path_from_matmul(activation: Node) -> list[Node] | None:

@@ -8,6 +8,7 @@ from typing import Any
 
 from torch.fx import Graph, Node
 
+from fused_act import activations
 from fused_act.compiler.activation_graphs import ActivationGraph, Part, Parts
 from fused_act.compiler.dynamo_nodes import constant, is_float, is_number, same_shape
 from fused_act.compiler.projections import LowRankTerm, Projected, Weight
@@ -26,25 +27,28 @@ _COLUMNS_OF = {layout: columns for columns, layout in LAYOUT_OF.items()}
 
 def find_own_calls(graph: Graph, parts: Parts) -> Iterator[ActivationGraph]:
     for node in filter(is_float, graph.nodes):
-        namespace, _, name = str(node.target).removesuffix(".default").partition(".")
         found, options = None, {key: x for key, x in node.kwargs.items() if x is not None}
         if node.target in LINEAR_OPS:
             found = _linear_call(node)
         elif name_of(node) == "glu" and arguments(node, "input", "dim").get("dim", -1) == -1:
-            found = _elementwise_call(node, "fused_act", "glu", [first_operand(node)], {}, parts)
-        elif namespace in ("fused_act", "fused_act_user"):
-            found = _elementwise_call(node, namespace, name, [*node.args], options, parts)
+            found = _elementwise_call(node, activations.glu, [first_operand(node)], {}, parts)
+        elif op := elementwise_op_of(node):
+            found = _elementwise_call(node, op, [*node.args], options, parts)
         if found:
             yield found
 
 
-def _elementwise_call(
-    node: Node, namespace: str, name: str, args: list[Any], options: dict[str, Any], parts: Parts
-) -> ActivationGraph | None:
+def elementwise_op_of(node: Node) -> Op | None:
+    namespace, _, name = str(node.target).removesuffix(".default").partition(".")
     try:
-        op = find_op(namespace, name)
+        return find_op(namespace, name) if namespace in ("fused_act", "fused_act_user") else None
     except LookupError:  # an op of another family
         return None
+
+
+def _elementwise_call(
+    node: Node, op: Op, args: list[Any], options: dict[str, Any], parts: Parts
+) -> ActivationGraph | None:
     if not 0 < len(args) <= op._signature.formula.arity or set(options) & {*SHARED_TENSORS}:
         return None
     operands = [x for x in args if x is not None]

@@ -147,7 +147,7 @@ def _norms(actual: Any, expected: Any) -> tuple[float, float]:
     """Of the difference, and of what was expected. A gradient that one side lacks is zero."""
     actual = torch.zeros_like(expected) if actual is None else actual
     expected = torch.zeros_like(actual) if expected is None else expected
-    if actual.shape != expected.shape:
+    if actual.shape != expected.shape or (len(expected) and expected.isnan().all()):
         return math.inf, 0.0
     distance, size, dtype = 0.0, 0.0, torch.promote_types(actual.dtype, torch.float32)
     for ours, stocks in zip(actual.split(_PART), expected.split(_PART)):

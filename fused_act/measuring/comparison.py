@@ -13,6 +13,8 @@ from fused_act.patching import Report
 _LEAST_CHANGE = 0.01
 # Rounding alone moves the worst gradient of 30 trained layers in bfloat16 by about half of this.
 _LARGE_ERROR = 0.25
+# Kernels that add in no fixed order differ from themselves by less.
+_LARGEST_JITTER = 0.01
 
 
 class Mismatch(NamedTuple):
@@ -82,10 +84,16 @@ class Comparison:
 
     def _caveats(self) -> list[str]:
         caveats = ["Stock is the model as it was patched already."] * self._was_patched
+        own = self._figures.own_mismatch.error
+        if own > _LARGEST_JITTER and 3 * own >= self.error:
+            causes = "NaNs, a KV cache that grows, or a generator of its own"
+            return [
+                *caveats,
+                f"The error says nothing, since two steps of stock differ by {own:.2g}. "
+                f"Does the step have {causes}?",
+            ]
         if self.error <= _LARGE_ERROR:
             return caveats
-        if not 2 * self._figures.own_mismatch.error < self.error:
-            return [*caveats, "The error says nothing, since two steps of stock differ as much."]
         cause = "FP8, great depth or a router's near ties can cause that"
         return [*caveats, f"The error is large. {cause}: check a short run before you rely on it."]
 

@@ -20,6 +20,7 @@ _TASKS = {
     "ImageClassification": "IMAGE_CLASSIFICATION",
 }
 _DEPTHS = ("num_hidden_layers", "num_decoder_layers", "decoder_layers")
+_STACKS = ("text_config", "encoder", "decoder")  # A vision tower stays whole.
 _OWN_STEP = "Load it yourself, and call fa.compare with a step of your own."
 
 
@@ -41,7 +42,9 @@ def load(flags: Namespace) -> tuple[nn.Module, StepFunction, str]:
     if (task := next(tasks, None)) is None:
         raise ValueError(f"No input is known for a {config.model_type} model. {_OWN_STEP}")
     if flags.layers:
-        _keep_layers(config.get_text_config() if config.sub_configs else config, flags.layers)
+        stacks = [getattr(config, name) for name in config.sub_configs if name in _STACKS]
+        for stack in stacks or [config]:
+            _keep_layers(stack, flags.layers)
         transformers.logging.set_verbosity_error()  # or it lists the weights that are left out
     length = _length(config, flags.length, 128 if on_cpu else 2048)
     if flags.random_weights:
@@ -54,6 +57,8 @@ def load(flags: Namespace) -> tuple[nn.Module, StepFunction, str]:
     shape = " x ".join(map(str, inputs[model.main_input_name].shape))
     kind = "a forward" if flags.inference else "a forward and backward"
     description = f"{type(model).__name__}, {dtype}, on {device}: {kind} on {shape}"
+    if flags.random_weights and getattr(config, "quantization_config", None):
+        description += "\nThe random weights are not quantised, unlike the checkpoint's."
     if flags.checkpointing:
         model.gradient_checkpointing_enable({"use_reentrant": False})
     if flags.lora:
@@ -88,6 +93,8 @@ def _keep_layers(config: Any, count: int) -> None:
     for name, value in vars(config).items():
         if isinstance(value, list) and len(value) == most and "layer" in name:  # as layer_types
             del value[count:]
+    if shared := getattr(config, "num_kv_shared_layers", 0):  # which are the last ones
+        config.num_kv_shared_layers = max(shared - (most - count), 0)
     for name, depth in depths.items():
         setattr(config, name, min(depth, count))
 
@@ -97,7 +104,7 @@ def _length(config: Any, asked: int | None, usual: int) -> int:
     limits = (
         getattr(text, f"max_{name}", 0) for name in ("target_positions", "position_embeddings")
     )
-    if not (most := next(filter(None, limits), 0)):
+    if (most := next(filter(None, limits), 0)) <= 0:
         return asked or usual
     if asked and asked > most:
         raise ValueError(f"--length is {asked}, but the model has {most} positions.")
@@ -106,8 +113,10 @@ def _length(config: Any, asked: int | None, usual: int) -> int:
 
 def _inputs(model: Any, batch: int, length: int, dtype: torch.dtype) -> dict[str, Any]:
     config, name = model.config, model.main_input_name
-    if name == "pixel_values" and isinstance(side := getattr(config, "image_size", 224), int):
-        images = torch.randn(batch, config.num_channels, side, side, dtype=dtype)
+    vision = getattr(config, "vision_config", config)
+    side = getattr(vision, "image_size", 224)
+    if name == "pixel_values" and hasattr(vision, "num_channels") and isinstance(side, int):
+        images = torch.randn(batch, vision.num_channels, side, side, dtype=dtype)
         return {name: images, "labels": torch.randint(config.num_labels, (batch,))}
     if name == "input_ids":
         x = tokens = torch.randint(config.get_text_config().vocab_size, (batch, length))

@@ -61,7 +61,9 @@ def rows_for(device: torch.device) -> dict[str, Callable[[], Finding]]:
         rows[name] = partial(_if_available, name, backend, device)
     has_fp8 = device.type in ("cpu", "cuda")
     chosen = trials.TRIALS | (trials.FP8_TRIALS if has_fp8 else {})
-    return rows | {name: partial(judge, name, make, device) for name, make in chosen.items()}
+    rows |= {name: partial(judge, name, make, device) for name, make in chosen.items()}
+    training = trials.FP8_TRAINING_TRIALS.items()
+    return rows | {name: partial(_if_in_fp8, name, make, device) for name, make in training}
 
 
 def rehearse(rows: Mapping[str, Callable[[], Finding]], jobs: int) -> None:
@@ -155,6 +157,13 @@ def _if_available(name: str, backend: str, device: torch.device) -> Finding:
     if select.why_unavailable(backend, device):
         return Finding("")
     return judge(name, partial(trials.pointwise, backend), device)
+
+
+def _if_in_fp8(name: str, make: Callable[[torch.device], Trial], device: torch.device) -> Finding:
+    """The call would stay in 16 bits, and pass."""
+    if reason := select.why_not_fp8(select.ambient_backend(), torch.bfloat16, (), device):
+        return Finding(f"{name:27}skipped, since {reason}")
+    return judge(name, make, device)
 
 
 def judge(name: str, make: Callable[[torch.device], Trial], device: torch.device) -> Finding:

@@ -14,6 +14,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from fused_act.internals.nn_modules import TENSOR_TABLES
 from fused_act.measuring.turns import best_device
+from fused_act.patching import swap
 
 RESULT = "the result"
 StepFunction = Callable[[Any], Tensor]
@@ -28,7 +29,7 @@ class Stepper:
         # An offloaded weight is on the meta device until its layer is called.
         self.devices = {best_device() if each.type == "meta" else each for each in found}
         self._generators = list(_generator_restorers(self.devices))
-        self._buffers = [each for module in model.modules() for each in _buffer_restorers(module)]
+        self._buffers = [_Buffers(module) for module in model.modules()]
         self._trained = {name: p for name, p in model.named_parameters() if p.requires_grad}
         # The inputs that need gradients. The references are weak, since a step may make new ones.
         self._inputs = WeakIdKeyDictionary()
@@ -50,8 +51,8 @@ class Stepper:
 
     def rewind(self) -> None:
         self.rewind_generators()
-        for restore in self._buffers:
-            restore()
+        for buffers in self._buffers:
+            buffers.restore()
 
     def forward(self) -> Tensor:
         result = self._step(self._model)
@@ -62,6 +63,8 @@ class Stepper:
             )
         if result.is_meta:
             raise ValueError("compare: step's result is on the meta device, where nothing runs.")
+        if any(each.grad is not None for each in self._trained.values()):
+            raise ValueError("compare: step must not run the backward. Only return the loss.")
         return result
 
     def run(self) -> None:
@@ -76,7 +79,15 @@ class Stepper:
         for leaf in inputs:
             self._inputs.setdefault(leaf, leaf.grad)
             leaf.grad = None
-        self._backward(result)
+        try:
+            self._backward(result)
+        except RuntimeError as error:
+            if "a second time" not in str(error):
+                raise
+            raise ValueError(
+                "compare: an input of step comes from a graph that has had its backward. "
+                "Detach it, or compute it inside step."
+            ) from error
         yield RESULT, result.detach()
         # Inputs have no names, and the two sides' graphs list them in different orders.
         alike = collections.defaultdict(list)
@@ -129,21 +140,39 @@ def _generator_restorers(devices: set[torch.device]) -> Iterator[Callable[[], ob
         yield partial(numpy.random.set_state, numpy.random.get_state())
 
 
-def _buffer_restorers(module: nn.Module) -> Iterator[Callable[[], object]]:
-    state = vars(module)
-    if not (buffers := state[TENSOR_TABLES[1]]):
-        return
-    # A forward may replace a buffer, and note its size beside it, as dynamic RoPE does.
-    yield partial(buffers.update, dict(buffers))
-    yield partial(state.update, {k: v for k, v in state.items() if isinstance(v, (int, Tensor))})
-    for buffer in module.buffers(recurse=False):
-        if buffer.layout == torch.strided and not buffer.is_meta:
-            # On the CPU, since some quantised layers keep their weights in buffers.
-            yield partial(_restore_values, buffer, buffer.detach().to("cpu", copy=True))
+class _Buffers:
+    """Those of one module.
 
+    A forward that changes one may note that in an attribute, as dynamic RoPE does, so those go back
+    too. Otherwise they stay, since they may describe something that is not restored.
+    """
 
-def _restore_values(buffer: Tensor, values: Tensor) -> None:
-    """A write to an unchanged buffer would break a backward that the caller has yet to run."""
-    if not torch.equal(buffer.cpu(), values):
+    def __init__(self, module: nn.Module) -> None:
+        self._module, self._table = module, vars(module)[TENSOR_TABLES[1]]
+        self._entries, self._attributes = dict(self._table), self._data_attributes()
+        # On the CPU, since some quantised layers keep their weights in buffers.
+        self._values = [
+            (buffer, buffer.detach().to("cpu", copy=True))
+            for buffer in module.buffers(recurse=False)
+            if buffer.layout == torch.strided and not buffer.is_meta
+        ]
+
+    def _data_attributes(self) -> dict[str, Any]:
+        """Without those that patching changes."""
+        ours, state = swap.form_of(self._module)[1], vars(self._module)
+        return {k: v for k, v in state.items() if k not in ours and not callable(v)}
+
+    def restore(self) -> None:
+        written = [(each, old) for each, old in self._values if not torch.equal(each.cpu(), old)]
+        if not written and [*map(id, self._table.values())] == [*map(id, self._entries.values())]:
+            return
         with torch.inference_mode():
-            buffer.resize_(values.shape).copy_(values)
+            for buffer, values in written:
+                if buffer.shape != values.shape:
+                    buffer.resize_(values.shape)
+                buffer.data.copy_(values)  # A new version would break a pending backward.
+        for name in self._data_attributes():
+            del vars(self._module)[name]
+        vars(self._module).update(self._attributes)
+        self._table.clear()
+        self._table.update(self._entries)

@@ -178,6 +178,8 @@ FP8_TRIALS: dict[str, Callable[[torch.device], Trial]] = {
     "FP8 weights, x's gradient": partial(mlp, _DENSE, backward=True, fp8_weights=True),
     "FP8 experts, decode": partial(mlp, _FEW_TOKENS, fp8_weights=True),
     "FP8 experts, forward": partial(mlp, _EXPERTS, fp8_weights=True),
+}
+FP8_TRAINING_TRIALS: dict[str, Callable[[torch.device], Trial]] = {
     "FP8 training": partial(mlp, _DENSE, backward=True, fp8=True),
     "FP8 training of experts": partial(mlp, _WIDE_EXPERTS, backward=True, fp8=True),
 }

@@ -25,6 +25,7 @@ from fused_act.patching.subgraphs import NOT_AN_MLP
 _LEVELS = ("alone", "with the first projection", "with both projections")
 _LEVELS_WITH_LORA = ("with LoRA", *(f"{level} and LoRA" for level in _LEVELS[1:]))
 _COMPILE = 'use torch.compile(model, backend="fused_act")'
+_LIGERS = "it is Liger's: give Liger swiglu=False, or for Gemma geglu=False"
 
 
 class Outcome(NamedTuple):
@@ -50,17 +51,25 @@ def outcome_of(module: nn.Module, patched: Patched, wrappers: list[nn.Module]) -
 def why_skipped(module: nn.Module, reason: LeftAlone, is_root: bool) -> str | None:
     """For a module with projections. None if it is neither attention nor seems to hold an MLP."""
     if survey.is_attention(module):
-        return "it is attention"
+        has_mlp = any("mlp" in name for name, _ in module.named_children())
+        return "it is attention" + ", whose projections also hold an MLP's" * has_mlp
     is_block, layers = survey.is_block(module), survey.layers_of_mlps(module)
     is_unknown = isinstance(reason, Untraceable)
     if not (is_root and is_block) and not _seems_an_mlp(module, reason):
         return None
+    if _is_ligers(module):
+        return _LIGERS
     compiles = any(map(_has_plain_weights, layers)) and (is_unknown or _hides_activation(module))
     compiles = compiles and not (is_block and isinstance(reason, HasOwnBackward))
     if is_block or not is_unknown:
         return f"{reason}; {_COMPILE}" if compiles else str(reason)
     fix = f"{_COMPILE}, or " * compiles
     return f"it runs more than an MLP: {fix}give its MLP a module of its own"
+
+
+def _is_ligers(module: nn.Module) -> bool:
+    """Once Liger has patched a model, the process builds that family with Liger's classes."""
+    return type(module).__module__.startswith("liger_kernel.")
 
 
 def _seems_an_mlp(module: nn.Module, reason: LeftAlone) -> bool:
@@ -102,6 +111,8 @@ def why_no_candidate(module: nn.Module) -> str | None:
         return None
     if survey.is_attention(module):
         return "it is attention"
+    if _is_ligers(module):
+        return _LIGERS
     if not _has_plain_weights(module):
         return "it does its own matmuls, on quantised or sharded weights"
     if any(p.ndim > 2 for p in module.parameters()):

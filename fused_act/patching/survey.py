@@ -16,6 +16,8 @@ from fused_act.nn.mlps import MLP, GatedMLP
 _CONVOLUTIONS = (nn.Conv1d, nn.Conv2d, nn.Conv3d)
 _CONTAINERS = (nn.ModuleList, nn.ModuleDict)
 _ACTIVATION = re.compile(r"(^|_)act(\d|_|$)|activ|[eig]lu(?![a-z])|swish|nonlin")
+_QUERY_AND_KEY = [rf"(\b|_)w?({each})(\b|_)" for each in ("q|query", "k|kv|key")]
+_MLP = re.compile(r"mlp|fc|ff|up|down|linear\d|w\d")
 
 
 def features_of(module: nn.Module) -> tuple[int, int] | None:
@@ -62,7 +64,10 @@ def is_block(module: nn.Module) -> bool:
 
 
 def is_attention(module: nn.Module) -> bool:
-    return type(module).__name__.endswith(("Attention", "Attn")) and is_block(module)
+    """By its name, or by those of its layers, if none of them is named like an MLP's."""
+    names = " ".join(name for name, _ in module.named_children())
+    has_keys = all(re.search(each, names) for each in _QUERY_AND_KEY) and not _MLP.search(names)
+    return (has_keys or type(module).__name__.endswith(("Attention", "Attn"))) and is_block(module)
 
 
 def is_norm(module: nn.Module) -> bool:
@@ -102,9 +107,11 @@ def layers_of_mlps(module: nn.Module) -> list[nn.Module]:
         for (first, narrow, wide), (_, inner, outer) in itertools.permutations(shapes, 2)
         if wide in (inner, 2 * inner, inner - narrow) and (narrow == outer or narrow < inner)
     ]
-    # As in Mamba, a convolution may mix the tokens between the two.
-    convolved = {child.in_channels for child in module.children() if isinstance(child, nn.Conv1d)}
+    # As in Mamba, a convolution may mix the tokens between the two, or those of q, k and v.
+    layers = [child for child in module.children() if isinstance(child, nn.Conv1d)]
+    convolved, hidden = {each.in_channels for each in layers}, {narrow for _, narrow, _ in chains}
     is_mixer = any(narrow <= inner and inner in convolved for _, narrow, inner in chains)
+    is_mixer |= any(1 < each.groups == each.in_channels not in hidden for each in layers)
     return [] if is_mixer else [first for first, _, _ in chains]
 
 

@@ -5,6 +5,7 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
+import fused_act as fa
 from tests.compiler.cases import Pass, compare, tensors
 
 pytestmark = pytest.mark.usefixtures("no_compiled_graphs")
@@ -30,6 +31,7 @@ def masked(x, w):
         (lambda x, w: F.gelu((x @ w)[:2]), "getitem comes between"),
         (lambda x, w: F.glu(x @ w, 0), "is not the same function of each row"),
         (lambda x, w: torch.bmm(x[None], w[None]).relu(), "its bmm is not a known form"),
+        (lambda x, w: fa.relu(torch.bmm(x[None], w[None])), "its bmm is not a known form"),
         (lambda x, w: F.silu(x) @ w, None),
         (lambda x, w: F.layer_norm(x @ w, [8]).relu(), None),
     ],

@@ -137,9 +137,7 @@ def test_liger_takes_all_but_the_fused_blocks(with_lora, liger):
 @pytest.mark.filterwarnings("ignore:fa.patch found nothing")
 def test_ligers_own_mlp_is_not_told_to_compile(llama, liger):
     mlp = needs("liger_kernel.transformers").LigerSwiGLUMLP(llama.config)
-    assert re.fullmatch(
-        r"its forward calls Liger\w+, an autograd.Function", fa.patch(mlp).skipped[""]
-    )
+    assert fa.patch(mlp).skipped[""].startswith("it is Liger's: give Liger swiglu=False")
 
 
 def test_trl(llama):

@@ -12,12 +12,18 @@ pytest.importorskip("peft")
 
 SIZES = {"hidden_size": 32, "intermediate_size": 64, "num_attention_heads": 2}
 TEXT = SIZES | {"num_hidden_layers": 3, "vocab_size": 64, "max_position_embeddings": 18}
+GEMMA = TEXT | {"num_key_value_heads": 2, "head_dim": 8}
 CONFIGS = {
     "qwen2": TEXT | {"num_key_value_heads": 2},  # which lists a type for each layer
     "roberta": TEXT,
     "t5": {"d_model": 16, "d_ff": 32, "d_kv": 8, "vocab_size": 64, "decoder_start_token_id": 0},
     "vit": SIZES | {"image_size": 32},
     "clip_text_model": TEXT,
+    "clip": {"text_config": TEXT, "vision_config": SIZES | {"num_hidden_layers": 1}},
+    "xlnet": {"d_model": 16, "d_inner": 32, "n_head": 2, "d_head": 8, "vocab_size": 64},
+    "t5gemma": {"encoder": GEMMA, "decoder": GEMMA, "vocab_size": 64},
+    "gemma4_text": GEMMA | {"num_kv_shared_layers": 1, "hidden_size_per_layer_input": 0},
+    "llama": TEXT | {"quantization_config": {"quant_method": "fp8"}},
     "convnext": {},
 }
 
@@ -56,6 +62,11 @@ def test_saved_weights_with_fewer_layers(tmp_path, capsys):
         ("roberta", "--checkpointing", 1, "RobertaForMaskedLM"),
         ("t5", "--length=4", 2, "decoder.block"),
         ("vit", "", 1, "on . x 3 x 32 x 32"),
+        ("clip", "", 1, "on . x 3 x 224 x 224"),
+        ("xlnet", "", 1, "XLNet"),
+        ("t5gemma", "", 2, "model.encoder"),
+        ("gemma4_text", "", 1, "Gemma4"),
+        ("llama", "", 1, "not quantised"),
     ],
 )
 def test_random_weights(kind, flags, calls, expected, tmp_path, capsys):

@@ -3,6 +3,7 @@
 import copy
 import math
 import random
+from functools import partial
 
 import numpy as np
 import pytest
@@ -88,9 +89,39 @@ def test_it_leaves_everything_as_it_was(was_patched, failing_call, model, x):
     assert state_of(model, x) == before
 
 
-def test_a_backward_that_is_still_to_come_can_run(model, x):
+class Caching(nn.Module):
+    """It keeps a table for the last length, in one of the ways that RoPEs do."""
+
+    def __init__(self, way):
+        super().__init__()
+        self.way, self.length, self.block = way, None, Block(llama)
+        self.register_buffer("table" if way == "a buffer of None" else "other", None)
+
+    def forward(self, x):
+        if self.length != len(x):
+            self.length, table = len(x), torch.ones_like(x)
+            self.table = nn.Buffer(table) if self.way == "a new buffer" else table
+            self.pair = table, table
+        return self.block(x * self.table * self.pair[0])
+
+
+@pytest.mark.parametrize("way", ["a buffer of None", "a new buffer", "an attribute"])
+@pytest.mark.parametrize("was_called", [False, True])
+def test_a_modules_cache_stays_whole(way, was_called, x):
+    model = Caching(way).to(x.device)
+    if was_called:
+        model(x[:1])
+    keys = list(model.state_dict())
+    assert fa.compare(model, lambda model: model(x)).error < 1e-4
+    assert list(model.state_dict()) == keys
+    torch.testing.assert_close(model(x[:1]), model.block(x[:1]))
+
+
+@pytest.mark.parametrize("training", [False, True])
+def test_a_backward_that_is_still_to_come_can_run(training, model, x):
     model[1](x)
-    twin, loss = copy.deepcopy(model.eval()), model(x).square().sum()
+    model = model[:3].train(training)
+    twin, loss = copy.deepcopy(model), model(x).square().sum()
     fa.compare(model, lambda model: model(x))
     expected = torch.autograd.grad(twin(x).square().sum(), x)
     torch.testing.assert_close(torch.autograd.grad(loss, x), expected)
@@ -151,8 +182,17 @@ def test_steps_of_other_kinds(step, model, x):
 def test_a_step_that_does_not_repeat_is_not_blamed_on_the_patch(model, x):
     sizes = iter(range(2, 99))
     result = fa.compare(model[2], lambda block: block(x.new_ones(next(sizes), HIDDEN)))
-    assert "two steps of stock differ as much" in result.verdict
+    assert "two steps of stock differ by inf" in result.verdict
     assert result.time > 0
+
+
+@pytest.mark.parametrize("spread", [0.05, math.nan])
+def test_a_small_drift_or_nans_are_noticed_too(spread, model, x):
+    def step(block, generator):
+        return block(x * (1 + spread * torch.randn(x.shape, generator=generator).to(x.device)))
+
+    result = fa.compare(model[2], partial(step, generator=torch.Generator()))
+    assert "The error says nothing" in result.verdict
 
 
 @pytest.mark.parametrize(
@@ -201,6 +241,12 @@ def test_only_a_gpu_has_a_peak(model, x):
         (lambda m, x: fa.compare(m, x), TypeError, "step must be a function of the model"),
         (lambda m, x: fa.compare(m, lambda m: [m(x)]), TypeError, "one tensor, not list"),
         (lambda m, x: fa.compare(m, lambda m: x.to("meta")), ValueError, "meta device"),
+        (lambda m, x: fa.compare(m, lambda m: m(x).sum().backward() or x), ValueError, "not run"),
+        (
+            lambda m, x: fa.compare(m, partial(nn.Module.__call__, input=x.exp())),
+            ValueError,
+            "Detach",
+        ),
         (lambda m, x: fa.compare(m, print, fast=True), TypeError, "keyword argument 'fast'"),
         (lambda m, x: fa.compare(nn.LazyLinear(1), print), ValueError, "lazy layers"),
     ],

@@ -13,7 +13,8 @@ from fused_act.measuring import self_check, trials
 from fused_act.measuring.self_check import Finding, judge
 from fused_act.measuring.turns import Timing
 
-ALL = trials.TRIALS | trials.FP8_TRIALS | {"pointwise": partial(trials.pointwise, "auto")}
+ALL = trials.TRIALS | trials.FP8_TRIALS | trials.FP8_TRAINING_TRIALS
+ALL["pointwise"] = partial(trials.pointwise, "auto")
 
 
 @pytest.fixture(autouse=True)
@@ -64,6 +65,11 @@ def test_a_neighbouring_blocks_scale_fails(device, monkeypatch):
 
     monkeypatch.setattr(trials.functional, "mlp", mlp)
     assert not judge("", trials.FP8_TRIALS["FP8 weights, decode"], device).passed
+
+
+def test_fp8_training_is_not_passed_where_it_cannot_run():
+    finding = self_check.rows_for(torch.device("cpu"))["FP8 training"]()
+    assert finding.text.endswith("skipped, since it needs a Hopper GPU")
 
 
 @pytest.mark.usefixtures("on_triton")

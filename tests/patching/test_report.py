@@ -219,7 +219,7 @@ def test_recompute_has_no_effect_where_a_bias_broadcasts():
 def skipped(model):
     """Without attention, and with one entry for all layers."""
     rows = fa.patch(model).skipped.items()
-    return {re.sub(r"\d+", "*", name): why for name, why in rows if why != "it is attention"}
+    return {re.sub(r"\d+", "*", name): why for name, why in rows if "it is attention" not in why}
 
 
 @pytest.mark.parametrize(
@@ -242,7 +242,14 @@ def test_only_the_mlps_of_a_diffusion_model_have_rows(name, rows):
 
 
 @pytest.mark.filterwarnings("ignore:fa.patch found nothing")
-@pytest.mark.parametrize("family", ["mamba", "recurrent_gemma", "qwen3_next", "bert", "xlnet"])
+@pytest.mark.parametrize(
+    "family",
+    [
+        *("mamba", "recurrent_gemma", "qwen3_next", "qwen3_5_text", "falcon_h1", "xlstm"),
+        "bert",
+        "xlnet",
+    ],
+)
 def test_mixers_and_routers_are_no_mlps(family, families):
     config = families.transformers.AutoConfig.for_model(family, num_hidden_layers=2)
     with torch.device("meta"):
