@@ -1,6 +1,5 @@
 """Time and memory of steps that are too large to hold in CUDA graphs. A CPU gets wall time."""
 
-import math
 import time
 from collections.abc import Mapping
 from typing import Any
@@ -8,9 +7,6 @@ from typing import Any
 import torch
 
 from benchmarks.common.timing import Step, Timer, Times, host_timer, medians
-
-# A step that waits for the GPU can never be queued ahead, so the wait for it has a limit.
-_LONGEST_BACKLOG = 50e3
 
 
 def finish(device: str) -> None:
@@ -48,38 +44,6 @@ def busy_timer(step: Step, device: str, calls: int = 2) -> Timer:
 
 def busy_times(steps: Mapping[Any, Step], device: str, turns: int, calls: int = 2) -> Times:
     return medians({name: busy_timer(step, device, calls) for name, step in steps.items()}, turns)
-
-
-def _submission_time(step: Step) -> float:
-    torch.cuda.synchronize()
-    start = time.perf_counter()
-    step()
-    return 1e6 * (time.perf_counter() - start)
-
-
-def queued_times(steps: Mapping[Any, Step], device: str, turns: int, calls: int = 2) -> Times:
-    """GPU times, even of steps that take the host longer than the GPU.
-
-    Every step is submitted behind the same backlog of GEMMs, which outlasts the slowest
-    submission. A sleeping kernel would not do: the card would leave its power cap.
-    """
-    if device != "cuda":
-        return busy_times(steps, device, turns, calls)
-    square = torch.randn(4096, 4096, dtype=torch.bfloat16, device=device)
-    slowest = max(min(_submission_time(step) for _ in range(2)) for step in steps.values())
-    backlog = min(1.25 * (1 + calls) * slowest, _LONGEST_BACKLOG)
-    gemms = math.ceil(backlog / busy_timer(lambda: square @ square, device, 20)())
-
-    def behind_backlog(timer: Timer) -> Timer:
-        def queued() -> float:
-            for _ in range(gemms):
-                square @ square
-            return timer()
-
-        return queued
-
-    timers = {name: behind_backlog(busy_timer(s, device, calls)) for name, s in steps.items()}
-    return medians(timers, turns)
 
 
 def mebibytes(step: Step, device: str) -> tuple[float, float, Any]:

@@ -69,10 +69,15 @@ def precompile(
     log("compiled")
 
 
+def side_stream(device: str = "cuda") -> contextlib.AbstractContextManager[None]:
+    """For `gpu_times`, since the default stream cannot be captured."""
+    return torch.cuda.stream(torch.cuda.Stream() if device == "cuda" else None)
+
+
 def each(measure: Callable[[T], Any], cases: Iterable[T]) -> dict[T, Any]:
     """Each case's result, logged as it comes so that an interrupted run is not lost."""
     results = {}
-    with torch.cuda.stream(torch.cuda.Stream()):  # the default stream cannot be captured
+    with side_stream():
         for case in cases:
             results[case] = measure(case)
             log(f"{case}: {results[case]}")
@@ -112,7 +117,7 @@ def _graph_timer(steps: Sequence[Step]) -> Timer:
 
 
 def gpu_times(rotation: Sequence[Mapping[Any, Step]], turns: int) -> Times:
-    """Each step's time in a CUDA graph. It must be called under `each`.
+    """Each step's time in a CUDA graph. It must be called under `each` or `side_stream`.
 
     `rotation` has the same steps once for each set of buffers, and a graph passes over all sets.
     It also holds the inputs alive, which a graph does not.

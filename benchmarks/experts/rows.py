@@ -4,13 +4,13 @@ import contextlib
 import dataclasses
 import functools
 import traceback
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 import torch
 
-from benchmarks.common.meters import busy_times, finish, mebibytes, queued_times, wall_timer
-from benchmarks.common.timing import Step, gpu_times, log, medians
+from benchmarks.common.meters import busy_times, finish, mebibytes, wall_timer
+from benchmarks.common.timing import Step, Times, gpu_times, log, medians, side_stream
 from benchmarks.experts import inputs as experts_inputs
 from benchmarks.experts import sonic as experts_sonic
 from benchmarks.experts.contenders import (
@@ -67,6 +67,12 @@ def _reported(error: Exception) -> str:
     return f"{type(error).__name__}: {error}".splitlines()[0][:200]
 
 
+def _without_the_host(rotation: Sequence[Mapping[str, Step]], run: Run) -> Times:
+    if run.device != "cuda":
+        return busy_times(rotation[0], run.device, run.turns)
+    return gpu_times(rotation, run.turns)
+
+
 def _training(shape: Shape, run: Run) -> None:
     given, tiles = plain(shape, run.device), {}
     entries: dict[str, tuple[Contender, Inputs]] = {
@@ -92,7 +98,7 @@ def _training(shape: Shape, run: Run) -> None:
             results = sum(t.nbytes for t in (inputs.grad, *inputs.leaves().values())) / 2**20
             run.note(PEAK, {name: max(mebibytes(step, run.device)[1] - results, 0)})
             steps[name] = step
-    run.note(TIME, queued_times(steps, run.device, run.turns))
+    run.note(TIME, _without_the_host([steps], run))
     if tiles:
         log("SonicMoE's tiles: " + ", ".join(f"{name} {tile}" for name, tile in tiles.items()))
 
@@ -120,11 +126,7 @@ def _decode(shape: Shape, run: Run) -> None:
             with run.attempt(name):
                 steps = [contenders[name](call) for call in calls]
                 check(calls[0], {"value": steps[0]()}, exact)
-                if run.device != "cuda":
-                    run.note(TIME, busy_times({name: steps[0]}, run.device, run.turns))
-                    continue
-                with torch.cuda.stream(torch.cuda.Stream()):
-                    run.note(TIME, gpu_times([{name: step} for step in steps], run.turns))
+                run.note(TIME, _without_the_host([{name: step} for step in steps], run))
 
 
 def _model_steps(names: list[str], device: str, whole: bool = True) -> dict[str, Step]:
@@ -168,7 +170,8 @@ def measure(row: Row, run: Run) -> Run:
     """Whatever stops it, it returns the figures that it has."""
     run.interruption = ""
     try:
-        row.measure(row.shape, run)
+        with side_stream(run.device):
+            row.measure(row.shape, run)
     except Exception as error:
         run.interruption = _reported(error)
     return run

@@ -1,6 +1,6 @@
 """SonicMoE as released, except that a short search picks each GEMM's tile.
 
-Its launches can take a slow host longer than its kernels take the GPU, so it needs `queued_times`.
+Its launches can take a slow host longer than its kernels take the GPU, so it is timed in graphs.
 """
 
 import functools
@@ -10,9 +10,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from benchmarks.common.meters import queued_times
 from benchmarks.common.quack_tiles import GROUPED_TILES, Tile
-from benchmarks.common.timing import log
+from benchmarks.common.timing import gpu_times, log, side_stream
 from benchmarks.experts.contenders import Contender, Forward, with_backward
 from benchmarks.experts.inputs import Inputs, Shape, plain
 
@@ -98,7 +97,7 @@ def _intercept(run: Callable[[str, _Launch, dict[str, Any]], Any]) -> None:
         for columns, choices, warps in _SUMS
     ]
     sums.early_config_prune = None
-    sums.do_bench = lambda step, quantiles: [queued_times({0: step}, "cuda", 3)[0]] * len(quantiles)
+    sums.do_bench = lambda step, quantiles: [gpu_times([{0: step}], 3)[0]] * len(quantiles)
 
 
 def compile_ahead(form: str, shape: Shape, tile: Tile | None) -> Usable:
@@ -115,8 +114,9 @@ def compile_ahead(form: str, shape: Shape, tile: Tile | None) -> Usable:
         return None, None, options.get("colvec_scale")  # all that SonicMoE reads of a result
 
     _intercept(attempt)
-    inputs = plain(shape, "cuda")
-    with_backward(FORMS[form](inputs), inputs)()
+    with side_stream():
+        inputs = plain(shape, "cuda")
+        with_backward(FORMS[form](inputs), inputs)()
     torch.cuda.synchronize()
     return usable
 
@@ -130,7 +130,8 @@ def search_anew(usable: Usable) -> dict[str, Tile]:
             steps = {t: functools.partial(launch, t) for t in GROUPED_TILES if (name, t) in usable}
             if not steps:
                 raise RuntimeError(f"no tile compiled for its GEMM {name!r}")
-            times = queued_times(steps, "cuda", turns=3)
+            times = gpu_times([steps], turns=3)
+            log(f"SonicMoE's {name}: " + ", ".join(f"{t} {us:.0f}" for t, us in times.items()))
             fastest[name] = min(times, key=times.__getitem__)
         return launch(fastest[name])
 
