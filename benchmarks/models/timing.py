@@ -99,7 +99,7 @@ def measure(case: Case, names: Sequence[str]) -> Result:
             _undo_liger(model)
             continue
         if case.turns:
-            pace = Pace(turns=case.turns, calls=case.calls)
+            pace = Pace(seconds=2.0, turns=case.turns, calls=case.calls)
             result = comparing.compare_at(pace, model, forward, _OPTIONS[name])
         else:
             result = fa.compare(model, forward, **_OPTIONS[name])
