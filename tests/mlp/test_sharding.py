@@ -52,6 +52,25 @@ def test_data_parallel_training(name, wrapper, tokens):
     assert_near({n: whole(p.grad) for n, p in trainable(twins.ours).items()}, averages, TOLERANCE)
 
 
+@pytest.mark.parametrize("wrapper", WRAPPERS)
+@on_ranks(2)
+def test_data_parallel_training_rounds_to_fp8_as_one_process_does(wrapper):
+    """The forms are too small to gain, but this backend follows the recipe at any size."""
+
+    def gradients(fp8, inputs, wrap=lambda module: module):
+        torch.manual_seed(0)
+        model = wrap(layer := fa.nn.GatedMLP(128, 256, fp8=fp8))
+        with fa.backend("torch"):
+            for x in inputs:
+                (model(x).square().sum() / len(inputs)).backward()
+        return torch.cat([whole(p.grad).flatten() for p in layer.parameters()])
+
+    inputs = torch.randn(2, 130, 128, generator=torch.Generator().manual_seed(0))
+    actual = gradients(True, inputs[dist.get_rank(), None], WRAPPERS[wrapper])
+    assert torch.dist(actual, gradients(True, inputs)) < 1e-5 * actual.norm()
+    assert 0.01 < torch.dist(actual, gradients(False, inputs)) / actual.norm() < 0.1
+
+
 @on_ranks(2)
 def test_tiles_add_no_collective_to_projections_that_are_sharded_apart():
     def run(least_rows):
