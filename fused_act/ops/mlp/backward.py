@@ -25,7 +25,7 @@ from fused_act.ops.mlp.forward import Forward
 from fused_act.ops.mlp.gemm import gemm, matmul, segment, thin_products, wgrad
 from fused_act.ops.mlp.low_rank import NO_TERMS, Terms
 from fused_act.ops.mlp.operands import gradient_name, learnable_name, source_of
-from fused_act.ops.mlp.workspace import Workspace
+from fused_act.ops.mlp.workspace import Scaled, Workspace
 
 AFTER_ACTIVATION = frozenset(("w_out", "b_out", "lora_a_out", "lora_b_out"))
 
@@ -66,7 +66,7 @@ class Backward(Forward):
         work, tensors = self.work, self.tensors
         for place in self.call.first_places:
             if values := tensors.get(f"pre_scale_{place}"):
-                saved = casts.Scaled(tensors[f"pre_{place}"], Scale(values, *casts.ROWS.block))
+                saved = Scaled(tensors[f"pre_{place}"], Scale(values, *casts.ROWS.block))
                 own = casts.dequantized(work, saved, self.call.dtype)
                 self.tensors = {**self.tensors, f"pre_{place}": own}
         if not (self.call.is_self_contained and work.in_fp8):

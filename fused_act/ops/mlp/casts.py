@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from fused_act.backends import fp8_weights, select
-from fused_act.backends.fp8_weights import Block, Fp8CopyProblem
+from fused_act.backends.fp8_weights import Fp8CopyProblem
 from fused_act.backends.launches import ceil_div, largest
 from fused_act.backends.operands import Operand
 from fused_act.backends.problems import (
@@ -25,30 +25,10 @@ from fused_act.backends.problems import (
 from fused_act.ops.checks import given
 from fused_act.ops.mlp.quantized_weight import QuantizedWeight, scale_shape
 from fused_act.ops.mlp.sorted_rows import Grouping
-from fused_act.ops.mlp.workspace import Workspace
-
-
-class Scaled(NamedTuple):
-    """An FP8 matrix, or a stack. Its scale's values have any stack first too."""
-
-    data: Operand
-    scale: Scale
-
-    @property
-    def mT(self) -> "Scaled":
-        return Scaled(self.data.mT, Scale(self.scale.values.mT, self.scale.k, self.scale.rows))
-
-
-class CastForm(NamedTuple):
-    """Of an FP8 copy, which is K-major. The block is the copy's own."""
-
-    block: Block
-    transposed: bool = False
-
+from fused_act.ops.mlp.workspace import CastForm, Scaled, Workspace
 
 ROWS, BLOCKS = CastForm((1, SCALE_BLOCK)), CastForm((SCALE_BLOCK, SCALE_BLOCK))
 COLUMNS, TRANSPOSED_BLOCKS = CastForm(ROWS.block, True), CastForm(BLOCKS.block, True)
-Copies = dict[tuple[Operand, CastForm], Scaled]  # each matrix's, in FP8
 
 
 class Uses(NamedTuple):

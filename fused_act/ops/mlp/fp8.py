@@ -13,9 +13,9 @@ from fused_act.backends.launches import largest
 from fused_act.backends.operands import Operand
 from fused_act.backends.problems import SCALE_BLOCK, Scale, Segment
 from fused_act.ops.mlp import casts
-from fused_act.ops.mlp.casts import BLOCKS, TRANSPOSED_BLOCKS, CastForm, Scaled
+from fused_act.ops.mlp.casts import BLOCKS, TRANSPOSED_BLOCKS
 from fused_act.ops.mlp.quantized_weight import scale_shape
-from fused_act.ops.mlp.workspace import Workspace
+from fused_act.ops.mlp.workspace import CastForm, Scaled, Workspace
 
 Weight = Operand | Scaled
 

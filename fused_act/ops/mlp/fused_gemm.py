@@ -23,7 +23,7 @@ from fused_act.ops.mlp.epilogue import (
     Store,
 )
 from fused_act.ops.mlp.sorted_rows import Grouping, SortedRows
-from fused_act.ops.mlp.workspace import Workspace
+from fused_act.ops.mlp.workspace import Copies, Workspace
 
 aten = torch.ops.aten
 _ROWS_FOR_A_COPY = 32  # of each expert
@@ -58,7 +58,7 @@ def run(
 
 def _casts_of(
     work: Workspace, epilogue: Epilogue, results: Results, routing: Grouping | None
-) -> tuple[casts.Copies, list[Operand]]:
+) -> tuple[Copies, list[Operand]]:
     """The FP8 copies that the epilogue may write, and the outputs that they make needless."""
     if isinstance(epilogue, Store):
         return {}, []
@@ -69,7 +69,7 @@ def _casts_of(
     outputs = [(each, epilogue.uses[1]) for each in given(results.value)]
     if layout is None or (is_whole and layout != "interleaved"):  # or a scale would span tiles
         outputs += [(each, epilogue.uses[0]) for each in firsts]
-    copies: casts.Copies = {}
+    copies: Copies = {}
     unwritten = []
     for matrix, uses in outputs:
         forms = [each for each in uses.forms if each.block[1] and each.transposed <= transposes]
@@ -79,7 +79,7 @@ def _casts_of(
 
 
 def _with_casts(
-    work: Workspace, problem: GemmProblem, copies: casts.Copies, unwritten: Sequence[Operand]
+    work: Workspace, problem: GemmProblem, copies: Copies, unwritten: Sequence[Operand]
 ) -> GemmProblem:
     def parts(matrix: Operand, of: Operand, dim: int = -1) -> Sequence[Operand]:
         return [matrix] if of.shape[1] == work.call.sizes.n else work.parts([matrix], dim)

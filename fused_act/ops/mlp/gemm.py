@@ -9,7 +9,6 @@ from fused_act.backends.operands import Operand
 from fused_act.backends.problems import Segment
 from fused_act.ops.checks import given
 from fused_act.ops.mlp import aten_gemm, fp8, fused_gemm, low_rank
-from fused_act.ops.mlp.casts import Scaled
 from fused_act.ops.mlp.epilogue import (
     Activate,
     Epilogue,
@@ -20,7 +19,7 @@ from fused_act.ops.mlp.epilogue import (
 )
 from fused_act.ops.mlp.low_rank import NO_TERMS, Terms
 from fused_act.ops.mlp.sorted_rows import Grouping
-from fused_act.ops.mlp.workspace import Workspace
+from fused_act.ops.mlp.workspace import Scaled, Workspace
 
 
 def segment(a: Operand, *b: fp8.Weight) -> Segment:

@@ -5,24 +5,22 @@ import functools
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
 import torch
 
 from fused_act.backends import select
 from fused_act.backends.architectures import Fp8Step
 from fused_act.backends.aten_grouped import wide
+from fused_act.backends.fp8_weights import Block
 from fused_act.backends.launches import largest
 from fused_act.backends.operands import Operand
-from fused_act.backends.problems import Candidate, PointwiseProblem
+from fused_act.backends.problems import Candidate, PointwiseProblem, Scale
 from fused_act.backends.program import ProgramWriter
 from fused_act.formula.variants import Math
 from fused_act.ops.definition import find_op
 from fused_act.ops.mlp.call import MlpCall
 from fused_act.ops.mlp.operands import PLACES, gradient_name
-
-if TYPE_CHECKING:
-    from fused_act.ops.mlp.casts import Copies, Scaled
 
 
 class Settings(NamedTuple):
@@ -33,14 +31,35 @@ class Settings(NamedTuple):
     capturing: bool = False  # a CUDA graph
 
 
+class Scaled(NamedTuple):
+    """An FP8 matrix, or a stack. Its scale's values have any stack first too."""
+
+    data: Operand
+    scale: Scale
+
+    @property
+    def mT(self) -> "Scaled":
+        return Scaled(self.data.mT, Scale(self.scale.values.mT, self.scale.k, self.scale.rows))
+
+
+class CastForm(NamedTuple):
+    """Of an FP8 copy, which is K-major. The block is the copy's own."""
+
+    block: Block
+    transposed: bool = False
+
+
+Copies = dict[tuple[Operand, CastForm], Scaled]  # each matrix's, in FP8
+
+
 @dataclass
 class Workspace:
     program: ProgramWriter
     call: MlpCall[Operand]  # Its tokens have one dimension.
     settings: Settings
     needs_python: bool = False  # whether a step depends on a setting that only Python knows
-    copies: "Copies" = field(default_factory=dict)
-    dequantized: dict[tuple["Scaled", torch.dtype], Operand] = field(default_factory=dict)
+    copies: Copies = field(default_factory=dict)
+    dequantized: dict[tuple[Scaled, torch.dtype], Operand] = field(default_factory=dict)
 
     @property
     def backend(self) -> str:
