@@ -24,6 +24,7 @@ torch._inductor.config.autotune_local_cache = False
 torch._inductor.config.compile_threads = 1
 
 _MIN_LAUNCHES = 4
+_ROTATED_BYTES = 200e6
 _MIN_CPU_TURN = 2e3  # microseconds, beside which reading the clock is nothing
 _MIN_CPU_TURNS = 5
 _START = time.perf_counter()
@@ -114,6 +115,11 @@ def _graph_timer(steps: Sequence[Step]) -> Timer:
         return 1e3 * start.elapsed_time(end) / (repeats * len(steps))
 
     return timer
+
+
+def copies_for_cold_l2(weight_bytes: int) -> int:
+    """How many sets of weights a rotation needs."""
+    return math.ceil(_ROTATED_BYTES / weight_bytes)
 
 
 def gpu_times(rotation: Sequence[Mapping[Any, Step]], turns: int) -> Times:

@@ -13,13 +13,12 @@ from torch import Tensor
 import fused_act as fa
 from benchmarks.common.meters import busy_times
 from benchmarks.common.page import shape_name, table
-from benchmarks.common.timing import Step, each, gpu_times, precompile, select
+from benchmarks.common.timing import Step, copies_for_cold_l2, each, gpu_times, precompile, select
 
 BLOCKS = {"block": (128, 128), "row": (1, None)}
 SHAPES = (8192, 4096, 14336), (16384, 2048, 8192), (32768, 1024, 3072)
 QWEN3, DEEPSEEK = (2048, 768, 128), (7168, 2048, 32)
 TOP_K, RANK = 8, 16
-_ROTATED_BYTES = 200e6  # of FP8 weights, so that L2 is cold
 _MOST_IN_A_GRAPH = 1024  # tokens
 
 
@@ -110,7 +109,7 @@ def measure(row: Row, turns: int) -> dict[str, str]:
     if row.shape[0] > _MOST_IN_A_GRAPH:
         times = busy_times(steps, "cuda", turns)
     else:
-        copies = math.ceil(_ROTATED_BYTES / (3 * math.prod(row.shape[1:])))
+        copies = copies_for_cold_l2(3 * math.prod(row.shape[1:]))
         times = gpu_times([steps, *(steps_of(row) for _ in range(copies - 1))], turns)
     cells = {"bf16, µs": f"{times['bf16']:.1f}", "error": f"{errors['fused_act']:.3f}"}
     return cells | {name: f"{times['bf16'] / times[name]:.2f}" for name in errors}

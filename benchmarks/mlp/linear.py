@@ -1,7 +1,6 @@
 """SwiGLU's `fa.linear_act` without gradients, over its bare GEMM, from decoding to a prefill."""
 
 import functools
-import math
 from argparse import Namespace
 
 import torch
@@ -10,7 +9,15 @@ from torch import Tensor
 
 import fused_act as fa
 from benchmarks.common.quack_tiles import DENSE_TILES, Tile
-from benchmarks.common.timing import Step, Times, each, gpu_times, precompile, select
+from benchmarks.common.timing import (
+    Step,
+    Times,
+    copies_for_cold_l2,
+    each,
+    gpu_times,
+    precompile,
+    select,
+)
 from benchmarks.common.workloads import randn
 from benchmarks.mlp.training import MLP_SHAPES, Shape, over_bare, random_weight
 
@@ -18,7 +25,6 @@ SHAPES = (
     *MLP_SHAPES,
     *(shape._replace(tokens=n) for shape in MLP_SHAPES[:2] for n in (1, 16, 64, 256)),
 )
-_ROTATED_BYTES = 200e6  # of weights, so that L2 is cold
 
 
 def _packed(x: Tensor, weight: Tensor) -> Tensor:
@@ -59,7 +65,7 @@ def _check(shape: Shape) -> None:
 
 def _measure(shape: Shape, turns: int) -> Times:
     torch.compiler.reset()
-    copies = math.ceil(_ROTATED_BYTES / (4 * shape.hidden * shape.intermediate))
+    copies = copies_for_cold_l2(4 * shape.hidden * shape.intermediate)
     return gpu_times([steps_of(shape) for _ in range(copies if shape.tokens < 1024 else 1)], turns)
 
 

@@ -219,7 +219,7 @@ def test_recompute_has_no_effect_where_a_bias_broadcasts():
 def skipped(model):
     """Without attention, and with one entry for all layers."""
     rows = fa.patch(model).skipped.items()
-    return {re.sub(r"\d+", "*", name): why for name, why in rows if "it is attention" not in why}
+    return {re.sub(r"\d+", "*", name): why for name, why in rows if why != "it is attention"}
 
 
 @pytest.mark.parametrize(
@@ -237,6 +237,9 @@ def test_only_the_mlps_of_a_diffusion_model_have_rows(name, rows):
     depths = {key: 1 for key in inspect.signature(kind).parameters if re.match("num.*layers", key)}
     with torch.device("meta"):
         found = skipped(kind(**depths))
+    if name == "Flux2Transformer2DModel":
+        reason = found.pop("single_transformer_blocks.*.attn")
+        assert reason == "it is attention, whose projections also hold an MLP's"
     assert list(found) == rows
     assert all(COMPILER in reason for reason in found.values())
 
@@ -270,6 +273,15 @@ def test_quantised_experts_are_not_told_to_call_us(families):
     experts = Mxfp4GptOssExperts(families.tiny_config("gpt_oss", intermediate_size=64))
     assert "4-bit" in skipped(experts)[""]
     assert "fa.m" not in skipped(quantised(families.tiny_experts("llama4_text")))[""]
+
+
+@pytest.mark.filterwarnings("ignore:fa.patch found nothing")
+def test_a_block_with_a_backward_of_its_own_is_not_told_to_compile():
+    class Gate(torch.autograd.Function):
+        forward = staticmethod(lambda ctx, gate, up: F.silu(gate) * up)
+
+    block = Block(lambda m, x: m.down(Gate.apply(m.gate(x), m.up(x))))
+    assert skipped(block) == {"": "its forward calls Gate, an autograd.Function"}
 
 
 class Conditioned(nn.Module):
